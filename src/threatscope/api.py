@@ -1,0 +1,40 @@
+"""`Detector`: a model by its name or its folder."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from threatscope.config.params import load_params
+from threatscope.config.tracking import Tracking
+from threatscope.errors import UsageError
+from threatscope.inference.bundle import MANIFEST, Bundle
+from threatscope.inference.scanner import Scanner
+from threatscope.project.layout import Project
+
+
+class Detector(Scanner):
+    """`Detector.load("gema").scan(["bag.png"])`."""
+
+    @classmethod
+    def load(cls, model: str | os.PathLike[str]) -> Self:
+        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
+
+        Names are looked up in the store of the project around the current folder, or at MLFLOW_TRACKING_URI.
+        """
+        if isinstance(model, os.PathLike) or (Path(model) / MANIFEST).exists():
+            return cls(Bundle.load(Path(model)))
+        project = Project.around(Path.cwd())
+        if project is None and not os.environ.get("MLFLOW_TRACKING_URI"):
+            raise UsageError(
+                f"{model} is no bundle's folder. To load a model by name, go to its project or set MLFLOW_TRACKING_URI."
+            )
+
+        from threatscope.registry.store import Store
+        from threatscope.registry.versions import fetch, resolve
+
+        store = Store(
+            project or Project(Path.cwd()), load_params(project.params).tracking if project else Tracking()
+        )
+        with store.speaking(), tempfile.TemporaryDirectory() as scratch:
+            return cls(Bundle.load(fetch(store, resolve(store, model), "bundle", Path(scratch))))

@@ -1,0 +1,1 @@
+"""Arguments in, one call, an exit status out. Heavy imports wait inside the commands."""

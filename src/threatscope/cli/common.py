@@ -1,0 +1,112 @@
+"""What the commands share: options, the open project, and printing."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import orjson
+import typer
+
+from threatscope.errors import UsageError
+
+if TYPE_CHECKING:
+    from threatscope.config.params import Params
+    from threatscope.project.layout import Project
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Model = Annotated[
+    str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")
+]
+Source = Annotated[str, typer.Argument(metavar="PATH", help="A folder, a zip or an s3:// prefix.")]
+
+Format = Annotated[
+    str | None,
+    typer.Option("--format", help="yolo, coco, voc, csv, opixray, sixray or hod, if the folder has several."),
+]
+Group = Annotated[str | None, typer.Option(help="The column whose images stay in one split, such as person.")]
+Unit = Annotated[str | None, typer.Option(help="The column whose images get one decision, such as bag.")]
+Slices = Annotated[list[str] | None, typer.Option("--slice", help="A column to report by. Repeat for more.")]
+Context = Annotated[
+    list[str] | None, typer.Option(help="A class that is no threat, such as person. Repeat for more.")
+]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OLD=NEW", help="Rename or merge a class. OLD may be * for all other threats."),
+]
+Table = Annotated[str | None, typer.Option(help="A CSV file with more columns for each image.")]
+Pattern = Annotated[
+    str | None, typer.Option(help="A regular expression on file names, whose named groups become columns.")
+]
+Unlabelled = Annotated[
+    str | None,
+    typer.Option(
+        metavar="set-aside|clean", help="What an image without labels is. By default it is set aside."
+    ),
+]
+
+
+def ingest_options(rename: list[str] | None, **given: Any) -> dict[str, Any]:
+    """The `ingest` settings that the user gave."""
+    from threatscope.config.datasets import Ingest
+    from threatscope.errors import ThreatscopeError
+
+    options = {key: value for key, value in (given | {"rename": pairs(rename, "--rename")}).items() if value}
+    try:
+        Ingest.parse(options, "Options")
+    except ThreatscopeError as error:
+        raise UsageError(str(error)) from None
+    return options
+
+
+def pairs(given: list[str] | None, option: str) -> dict[str, str]:
+    if bad := [entry for entry in given or [] if not re.fullmatch(r"[^=]+=.+", entry)]:
+        raise UsageError(f"{option} takes KEY=VALUE, but got {bad[0]!r}.")
+    return dict(entry.split("=", 1) for entry in given or [])
+
+
+def open_project() -> tuple["Project", "Params"]:
+    """Also tells DVC, through its stamps, if the code or the store is another than last time."""
+    from threatscope.config.params import load_params
+    from threatscope.project.layout import Project
+    from threatscope.project.stamps import forget_other_store, link_package, tracking_uri
+
+    project = Project.here()
+    params = load_params(project.params)
+    link_package(project)
+    forget_other_store(project, tracking_uri(project, params.tracking))
+    return project, params
+
+
+def print_json(value: Any) -> None:
+    print(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode(), flush=True)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(_harmless(line))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(headings), *([_harmless(_cell(value)) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_cell, value))
+    return (
+        "-"
+        if value is None
+        else f"{value:.3f}"
+        if isinstance(value, float)
+        else f"{value:,}"
+        if type(value) is int
+        else str(value)
+    )
+
+
+def _harmless(text: str) -> str:
+    """Names from files must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

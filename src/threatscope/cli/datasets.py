@@ -1,0 +1,151 @@
+"""Commands on datasets. `check` and `convert` need no project."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from threatscope.cli import common
+from threatscope.cli.common import Json, Source, open_project, print_json, print_lines, print_table
+from threatscope.errors import UsageError
+from threatscope.files import write_whole
+
+
+def check(
+    source: Source,
+    report: Annotated[Path | None, typer.Option(help="Also write an HTML report to this file.")] = None,
+    group: common.Group = None,
+    context: common.Context = None,
+    unit: common.Unit = None,
+    slices: common.Slices = None,
+    rename: common.Rename = None,
+    table: common.Table = None,
+    pattern: common.Pattern = None,
+    unlabelled: common.Unlabelled = None,
+    label_format: common.Format = None,
+    as_json: Json = False,
+) -> None:
+    """Read and validate any dataset, and look for copies and leaks."""
+    from threatscope.data.dataset_report import dataset_report
+    from threatscope.data.decode import decode, read_image_file
+    from threatscope.data.outside import checked
+    from threatscope.data.summary import findings_in_words, in_words, summarise
+
+    options = common.ingest_options(
+        rename,
+        group=group,
+        context=context,
+        unit=unit,
+        slices=slices,
+        table=table,
+        pattern=pattern,
+        unlabelled=unlabelled,
+        format=label_format,
+    )
+    with checked(source, options) as (folder, dataset):
+        if report:
+            page = dataset_report(
+                source, dataset, lambda image: decode(read_image_file(folder / image["name"]))
+            )
+            write_whole(report, page.encode())
+    summary = summarise(dataset)
+    if as_json:
+        print_json(
+            summary
+            | {
+                "format": dataset.about.read_as,
+                "findings": [finding._asdict() for finding in dataset.found()],
+            }
+        )
+    else:
+        print_lines(
+            [
+                f"{in_words(dataset)}. Read as {', '.join(dataset.about.read_as)}; {summary['clean']:,} images are clean.",
+                "",
+            ]
+        )
+        print_table(["Class", "Boxes"], summary["classes"].items())
+        print_lines(["", *(findings_in_words(dataset.found(), examples=3) or ["No findings."])])
+    raise typer.Exit(1 if dataset.found("error") else 0)
+
+
+def convert(
+    source: Source,
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    to: Annotated[Literal["coco", "yolo"], typer.Option(help="The format to write.")],
+    set_aside: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Leave out the images that break this rule.")
+    ] = None,
+    group: common.Group = None,
+    unit: common.Unit = None,
+    slices: common.Slices = None,
+    rename: common.Rename = None,
+    table: common.Table = None,
+    pattern: common.Pattern = None,
+    unlabelled: common.Unlabelled = None,
+    label_format: common.Format = None,
+) -> None:
+    """Write any dataset as COCO or YOLO, with its splits."""
+    from threatscope.data.convert import convert
+    from threatscope.data.outside import checked, refuse_errors
+    from threatscope.data.summary import findings_in_words, in_words
+
+    options = common.ingest_options(
+        rename,
+        group=group,
+        unit=unit,
+        slices=slices,
+        table=table,
+        pattern=pattern,
+        unlabelled=unlabelled,
+        format=label_format,
+    )
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UsageError(f"{out} is not empty. Give a new folder.")
+    if out.resolve().is_relative_to(Path(source).resolve()):
+        raise UsageError(f"{out} is inside {source}, which is never written to. Give a folder elsewhere.")
+    with checked(source, options, set_aside or []) as (folder, dataset):
+        refuse_errors(dataset)
+        notes = convert(dataset, folder, out, to)
+    print_lines([f"Wrote {out} as {to}: {in_words(dataset)}.", *findings_in_words(dataset.found()), *notes])
+
+
+def diff(
+    old: Annotated[str, typer.Argument(help="A dataset's folder or zip, or NAME@REVISION in a project.")],
+    new: Annotated[
+        str | None, typer.Argument(help="The same, or NAME for the project's data now, which is the default.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what changed between two versions of a dataset."""
+    from threatscope.data.dataset import Dataset
+    from threatscope.data.diff import diff
+    from threatscope.data.outside import read
+    from threatscope.errors import listing
+    from threatscope.project.revisions import dataset_at
+
+    def load(given: str) -> Dataset:
+        if "/" in given or Path(given).exists():
+            return read(given)
+        project, params = open_project()
+        name, _, revision = given.partition("@")
+        params.dataset(name)
+        return dataset_at(project, name, revision or None)
+
+    if new is None and "@" not in old:
+        raise UsageError("Give two versions, such as `diff xray@HEAD xray` or `diff OLD_FOLDER NEW_FOLDER`.")
+    changes = diff(load(old), load(new or old.partition("@")[0]))
+    if as_json:
+        print_json(changes)
+        return
+    classes = changes.pop("classes")
+    lines = [
+        f"{kind.replace('_', ' ')} ({len(own):,}): "
+        + listing((one if isinstance(one, str) else f"{one['image']} (was {one['was']})" for one in own), 5)
+        for kind, own in changes.items()
+        if own
+    ]
+    lines += [
+        f"class {name}: {counts['was']:,} boxes, now {counts['now']:,}" for name, counts in classes.items()
+    ]
+    print_lines(lines or ["No differences."])

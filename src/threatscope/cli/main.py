@@ -1,0 +1,49 @@
+"""The `threatscope` command."""
+
+import errno
+import os
+import sys
+
+import typer
+
+from threatscope.cli import datasets, models, projects, promotion, studies
+from threatscope.errors import ThreatscopeError
+
+COMMANDS = {
+    "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.stage],
+    "Datasets": [datasets.check, datasets.convert, datasets.diff],
+    "Models": [models.model, models.scan, models.explain, studies.study, studies.search],
+    "Judging and promoting": [
+        promotion.score,
+        promotion.compare,
+        promotion.promote,
+        promotion.rollback,
+        promotion.history,
+    ],
+}
+
+app = typer.Typer(
+    help="From labelled screening images to a threat detector that you can defend putting into service.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for panel, commands in COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except ThreatscopeError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.status)
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        advice = (
+            " Free some space and run the command again; finished work is kept."
+            if error.errno == errno.ENOSPC
+            else ""
+        )
+        sys.exit(f"{where}{error.strerror or error}.{advice}")

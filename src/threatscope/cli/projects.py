@@ -1,0 +1,140 @@
+"""Commands that make, extend and describe a project."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from threatscope.cli import common
+from threatscope.cli.common import Json, Source, open_project, print_json, print_lines, print_table
+
+Images = Annotated[int, typer.Option(min=50, help="Images in each of the sample's three datasets.")]
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(), images: Images = 800) -> None:
+    """Make a project: git, DVC, the pipeline, its settings and a generated sample."""
+    from threatscope.project.create import create
+
+    create(folder, images)
+    print(
+        f"Made a project in {folder}. In it, run `dvc repro` to train on the sample, or `threatscope add xray PATH` for your own data."
+    )
+
+
+def sample(images: Images = 800) -> None:
+    """Generate those of the sample's datasets that the project lacks."""
+    from threatscope.project.create import add_missing_samples
+
+    print_lines(
+        f"Generated the synthetic dataset {name}." for name in add_missing_samples(open_project()[0], images)
+    )
+
+
+def add(
+    name: Annotated[
+        str, typer.Argument(help="The dataset. It replaces the sample of that name, or extends your data.")
+    ],
+    source: Source,
+    group: common.Group = None,
+    context: common.Context = None,
+    unit: common.Unit = None,
+    slices: common.Slices = None,
+    rename: common.Rename = None,
+    table: common.Table = None,
+    pattern: common.Pattern = None,
+    unlabelled: common.Unlabelled = None,
+    label_format: common.Format = None,
+) -> None:
+    """Copy a dataset in, track it with DVC and write its entry in params.yaml."""
+    from threatscope.project.adding import add
+
+    options = common.ingest_options(
+        rename,
+        group=group,
+        context=context,
+        unit=unit,
+        slices=slices,
+        table=table,
+        pattern=pattern,
+        unlabelled=unlabelled,
+        format=label_format,
+    )
+    project, params = open_project()
+    added = add(project, name, source, options)
+    if added.reading is None:
+        print(f"{name} has these very files already. To change how they are read, edit params.yaml.")
+        return
+    entries = added.reading.entries.values()
+    lines = [f"Added {len(entries):,} images to {name}, read as {added.reading.formats[0]}."]
+    if added.new_classes:
+        lines.append(f"New classes: {', '.join(added.new_classes)}.")
+    if bare := sum(not entry.labelled for entry in entries):
+        lines.append(f"{bare:,} have no labels, and will be set aside.")
+    if errors := [finding for finding in added.reading.findings if finding.severity == "error"]:
+        lines.append(
+            f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}"
+        )
+    if added.retuned:
+        lines.append(
+            f"{', '.join(added.retuned)}: the recipe is now `tuned`, for 100 epochs. Set train.minutes in params.yaml for a time budget."
+        )
+    if all(model.train.dataset != name for model in params.models.values()):
+        lines.append(
+            f"No model trains on it yet. In params.yaml, set a model's train.dataset to {name}, or copy an entry."
+        )
+    print_lines([*lines, "Next: dvc repro"])
+
+
+def status(as_json: Json = False) -> None:
+    """Show the datasets, the stale stages, and each model's versions and aliases."""
+    from threatscope.data.dataset import Dataset
+    from threatscope.data.summary import in_words, summarise
+    from threatscope.project.pipeline import stale_stages
+    from threatscope.project.stamps import forget_other_store
+    from threatscope.registry.store import Store
+    from threatscope.registry.versions import CHALLENGER, CHAMPION, aliases, versions
+
+    project, params = open_project()
+    folders = {name: project.derived(name, "split") for name in params.datasets}
+    datasets = {name: Dataset.load(folder) if folder.is_dir() else None for name, folder in folders.items()}
+    store = Store(project, params.tracking)
+    models: dict[str, dict[str, Any]] = {
+        name: {CHAMPION: None, CHALLENGER: None, "versions": []} for name in params.models
+    }
+    if store.database is None or store.database.exists():
+        with store.speaking():
+            forget_other_store(project, store.uri, store.identity())
+            for name, entry in models.items():
+                entry |= aliases(store, name) | {
+                    "versions": [version.number for version in versions(store, name)]
+                }
+    stale = stale_stages(project)
+    if as_json:
+        print_json(
+            {
+                "datasets": {name: own and summarise(own) for name, own in datasets.items()},
+                "stale": stale,
+                "models": models,
+            }
+        )
+        return
+    print_table(
+        ["Dataset", "Contents"],
+        [[name, in_words(own) if own else "not split yet"] for name, own in datasets.items()],
+    )
+    print()
+    print_table(
+        ["Model", "Dataset", "Versions", "Challenger", "Champion"],
+        [
+            [name, params.models[name].train.dataset, len(own["versions"]), own[CHALLENGER], own[CHAMPION]]
+            for name, own in models.items()
+        ],
+    )
+    print(f"\nStale: {', '.join(stale)}. Run `dvc repro`." if stale else "\nAll stages are up to date.")
+
+
+def stage(name: str, target: Annotated[str, typer.Argument(help="A dataset or a model.")] = "") -> None:
+    """Run one stage of the pipeline. `dvc repro` calls this."""
+    from threatscope.stages.dispatch import run_stage
+
+    run_stage(open_project()[0], name, target)

@@ -1,0 +1,112 @@
+"""Commands that train many models to answer one question."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from threatscope.cli.common import Json, open_project, pairs, print_json, print_lines, print_table
+from threatscope.errors import UsageError, listing
+
+Changes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a `train` setting for all runs, such as steps=500."
+    ),
+]
+
+
+def _changes(given: list[str] | None) -> dict[str, Any]:
+    from threatscope.config.overrides import value_of
+
+    return {key: value_of(text) for key, text in pairs(given, "--set").items()}
+
+
+def study(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            help="One of the papers' tables, or a name for your own grid. Leave out to list the tables."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The entry of params.yaml to start from. By default, the paper's.")
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="A `train` setting and its values, for your own grid."),
+    ] = None,
+    changes: Changes = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each row.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Run one of the papers' tables, or your own grid, over several seeds."""
+    from threatscope.config.overrides import value_of
+    from threatscope.studies.tables import TABLES, grid
+
+    if name is None:
+        print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
+        return
+    if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+        raise UsageError(
+            f"Name one of {listing(TABLES)}; or give a plain name of your own, with --model and --vary."
+        )
+    if vary and model is None:
+        raise UsageError("Say which entry of params.yaml the grid starts from, with --model.")
+    table = TABLES.get(name) or grid(
+        {key: list(map(value_of, text.split(","))) for key, text in pairs(vary, "--vary").items()}
+    )
+    project, params = open_project()
+
+    from threatscope.studies.results import as_table, caption
+    from threatscope.studies.study import run_study
+
+    # LIM, like GEMA, is for X-ray baggage.
+    model = model or (
+        paper if (paper := name.partition("-")[0]) in params.models or paper != "lim" else "gema"
+    )
+    rows = run_study(project, params, name, model, table, _changes(changes), seeds)
+    if as_json:
+        print_json(rows)
+        return
+    print_table(*as_table(rows))
+    print_lines(["", caption(rows), f"The table and its plot are in {project.show(project.study(name))}."])
+
+
+def search(
+    model: Annotated[str, typer.Argument(help="An entry of params.yaml.")],
+    trials: Annotated[int, typer.Option(min=1, help="In all. Asking for more continues the search.")] = 20,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=LOW..HIGH|A,B", help="What to search. By default, lr and weight_decay."),
+    ] = None,
+    changes: Changes = None,
+    as_json: Json = False,
+) -> None:
+    """Search a model's training settings with Optuna, on validation data only."""
+    from threatscope.config.overrides import value_of
+    from threatscope.studies.search import DEFAULT_SPACE, distribution, run_search
+
+    space = {
+        key: distribution(list(map(value_of, re.split(r"\.\.|,", text))), ".." in text)
+        for key, text in pairs(vary, "--vary").items()
+    }
+    result = run_search(*open_project(), model, space or DEFAULT_SPACE, _changes(changes), trials)
+    if as_json:
+        print_json(result)
+        return
+    headings = list(result["trials"][0])
+    print_table(
+        headings,
+        [
+            [f"{value:.4g}" if isinstance(value := row.get(key), float) else value for key in headings]
+            for row in result["trials"]
+        ],
+    )
+    print(
+        f"\nThe best reached a validation mAP50 of {result['val_map50']:.3f}. To use it, set in models.{model}.train:"
+    )
+    print_lines(
+        f"  {key}: {value:.4g}" if isinstance(value, float) else f"  {key}: {value}"
+        for key, value in result["best"].items()
+    )

@@ -1,0 +1,121 @@
+"""The settings of a dataset: one section for each of its stages."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from threatscope.config.section import Section, Seed, Share
+from threatscope.errors import listing
+
+Format = Literal["yolo", "coco", "voc", "csv", "opixray", "sixray", "hod"]
+
+
+class Batch(Section):
+    """What can differ between the deliveries that make up a dataset."""
+
+    format: Format | None = None
+    table: str | None = None
+    unlabelled: Literal["set-aside", "clean"] = "set-aside"
+
+
+class Ingest(Batch):
+    """Its own `Batch` settings are those of the first delivery."""
+
+    batches: dict[str, Batch] = {}
+    classes: list[str] | None = None
+    context: list[str] = []
+    rename: dict[str, str] = {}
+    group: str | None = None
+    unit: str | None = None
+    slices: list[str] = []
+    pattern: str | None = None
+    window: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_named_groups(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and not re.compile(pattern).groupindex:
+                raise ValueError("it names nothing. Write a named group, such as (?P<person>[^_]+).")
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression ({error}).") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _agrees(self) -> Self:
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError("window must be [black, white], the lower value first.")
+        if self.classes and len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes names a class twice. To merge classes, use rename.")
+        if self.classes and (unknown := [name for name in self.context if name not in self.classes]):
+            raise ValueError(
+                f"context names {listing(unknown)}, but the classes are {listing(self.classes)}."
+            )
+        return self
+
+
+class Expectation(Section):
+    """One of Great Expectations' expectations, on one of a dataset's tables."""
+
+    expect: str
+    table: Literal["images", "boxes", "classes"]
+    arguments: dict[str, Any] = {}
+    severity: Literal["error", "warning"] = "error"
+
+
+class SetAside(Section):
+    files: list[str] = []
+    rules: list[str] = []
+
+
+class Validate(Section):
+    set_aside: SetAside = SetAside()
+    expectations: list[Expectation] = []
+
+
+class Split(Section):
+    val: Share = 0.15
+    test: Share = 0.15
+    supplied: bool = True
+    seed: Seed = 0
+    expectations: list[Expectation] = []
+
+    @model_validator(mode="after")
+    def _leaves_training_data(self) -> Self:
+        if self.val + self.test >= 1:
+            raise ValueError("val and test leave nothing to train on. They must add up to less than 1.")
+        return self
+
+
+class Balance(Section):
+    enabled: bool = False
+    seed: Seed = 0
+
+
+class Bootstrap(Section):
+    alpha: Annotated[int, Field(ge=1, le=100)] | None = None
+    seed: Seed = 0
+
+
+class Denoise(Section):
+    wiener: Annotated[int, Field(ge=3, le=31)] | None = None
+
+    @field_validator("wiener")
+    @classmethod
+    def _has_a_centre(cls, size: int | None) -> int | None:
+        if size is not None and size % 2 == 0:
+            raise ValueError(f"{size} is even, but the filter needs a centre pixel. Use an odd size.")
+        return size
+
+
+class DatasetSettings(Section):
+    """Every section must be present, if only as `{}`: DVC watches each by name."""
+
+    ingest: Ingest
+    validation: Validate = Field(alias="validate")
+    split: Split
+    balance: Balance
+    bootstrap: Bootstrap
+    denoise: Denoise
+    terms: str | None = None  # Who made the data, and what it may be used for. It goes on the model cards.

@@ -1,0 +1,25 @@
+"""Settings given on the command line, as KEY=VALUE."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from threatscope.errors import UsageError
+
+
+def value_of(text: str) -> Any:
+    """What the text would mean in params.yaml."""
+    try:
+        return YAML(typ="safe").load(text)
+    except YAMLError:
+        raise UsageError(f"{text!r} is not a value that params.yaml could hold.") from None
+
+
+def overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A key such as `switches.attention` reaches into a section."""
+    result = dict(values)
+    for key, value in changes.items():
+        section, dot, inner = key.partition(".")
+        result[section] = {**(result.get(section) or {}), inner: value} if dot else value
+    return result

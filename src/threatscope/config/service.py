@@ -1,0 +1,61 @@
+"""How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from threatscope.config.section import Section, Share
+
+Score = Annotated[float, Field(ge=0, le=1)]
+Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+
+
+class Budget(Section):
+    """What one decision may cost in false alarms."""
+
+    pfa: Share
+    pfa_by_class: dict[str, Share] = {}
+    # Stands in for `pfa` when the validation split has no clean images.
+    false_boxes: Annotated[float, Field(gt=0)]
+
+
+class Alarm(Budget):
+    pfa: Share = 0.05
+    false_boxes: Annotated[float, Field(gt=0)] = 0.1
+
+
+class Review(Budget):
+    pfa: Share = 0.2
+    false_boxes: Annotated[float, Field(gt=0)] = 0.5
+
+
+class Package(Section):
+    alarm: Alarm = Alarm()
+    review: Review = Review()
+    confidence: Confidence = 0.95
+
+
+class Evaluate(Section):
+    prevalence: Share = 0.01
+    resamples: Annotated[int, Field(ge=200, le=100_000)] = 1000
+    blur: bool = True
+
+
+class Floors(Section):
+    map50: Score = 0.5
+    pd: Score = 0.5
+
+
+class Margins(Section):
+    overall: Score = 0.05
+    classes: Score = 0.05
+    slices: Score = 0.05
+    named: dict[str, Score] = {}
+
+
+class Gate(Section):
+    floors: Floors = Floors()
+    margins: Margins = Margins()
+    confidence: Confidence = 0.95
+    least_threats: Annotated[int, Field(ge=1)] = 20
+    latency_ms: Annotated[float, Field(gt=0)] | None = None

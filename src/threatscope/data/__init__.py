@@ -1,0 +1,1 @@
+"""Datasets: reading, checking, splitting, sampling and filtering. No torch."""

@@ -1,0 +1,174 @@
+"""The one image decoder. Whatever a file holds, the result is upright, 8-bit, and grey (H, W) or RGB (H, W, 3)."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from threatscope.errors import ImageError
+
+Pixels = NDArray[np.uint8]
+
+MAX_PIXELS = 150_000_000
+MAX_FILE_BYTES = 1 << 30
+# The last few cannot be decoded. They count as images so that they are reported, not passed over.
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .gif .avif .pgm .ppm .heic .dcm .dcs".split()
+)  # noqa: SIM905
+THUMBNAIL = 32
+
+# Content decides, not the file's name. Formats that Pillow hands to another program, such as EPS, are left out.
+_FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "AVIF", "PPM"]
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit.
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What ingest needs to know of an image. Sizes are upright."""
+
+    width: int
+    height: int
+    orientation: int
+    white: float | None  # For more than 8 bits: the top of the bit depth that its values use.
+    thumbnail: Pixels
+
+
+def read_image_file(path: Path) -> bytes:
+    try:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise ImageError(
+                f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB"
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"the file cannot be read ({error.strerror})") from None
+
+
+def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
+    """`window` is the (black, white) of images with more than 8 bits; without it, their own bit depth is used."""
+    with _opened(encoded) as image:
+        return _pixels(image, encoded, window)[0]
+
+
+def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pixels:
+    with _as_image_errors():
+        return _pixels(_checked(image), None, window)[0]
+
+
+def from_array(values: NDArray[Any], window: Sequence[float] | None = None) -> Pixels:
+    """A grey, RGB or RGBA array of any depth."""
+    channels = values.shape[2] if values.ndim == 3 else 1
+    if (
+        values.ndim not in (2, 3)
+        or channels not in (1, 3, 4)
+        or not values.size
+        or values.dtype.kind not in "uif"
+    ):
+        raise ImageError(
+            f"an array of {values.dtype} with shape {values.shape} is not a grey, RGB or RGBA image"
+        )
+    _check_size(*values.shape[1::-1])
+    values = values[..., 0] if values.ndim == 3 and channels == 1 else values
+    if values.dtype != np.uint8:
+        return _windowed(values, window)[0]
+    return from_pillow(Image.fromarray(values)) if channels == 4 else np.ascontiguousarray(values)
+
+
+def inspect(encoded: bytes) -> Facts:
+    """Decodes the whole file, so that damage is found, but a JPEG only at reduced size."""
+    with _opened(encoded) as image:
+        width, height = image.size
+        orientation = _orientation(image)
+        if orientation >= 5 and image.format != "TIFF":  # Pillow gives a TIFF's size upright already.
+            width, height = height, width
+        # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
+        reduced = image.draft("L", (3 * THUMBNAIL, 3 * THUMBNAIL)) if orientation == 1 else None
+        pixels, white = _pixels(image, encoded, None)
+    grey = Image.fromarray(pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))
+    extent = reduced[1] if reduced else None
+    thumbnail = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, extent)
+    return Facts(width, height, orientation, white, np.asarray(thumbnail))
+
+
+@contextmanager
+def _opened(encoded: bytes) -> Iterator[Image.Image]:
+    if not encoded:
+        raise ImageError("the file is empty")
+    with _as_image_errors(), Image.open(io.BytesIO(encoded), formats=_FORMATS) as image:
+        yield _checked(image)
+
+
+def _checked(image: Image.Image) -> Image.Image:
+    _check_size(*image.size)
+    # A decision on the first frame would pass for a decision on all. An MPO's others are previews.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        raise ImageError("the file holds several frames or pages; save each as an image of its own")
+    return image
+
+
+@contextmanager
+def _as_image_errors() -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
+    # Ultralytics wraps Image.open, and answers a file that is no image by importing a plugin.
+    except (UnidentifiedImageError, ImportError):
+        raise ImageError("the file is not an image in a format that can be read") from None
+    except Exception as error:  # Pillow's decoders raise many kinds of error on damaged files.
+        raise ImageError(f"the image is damaged ({error})") from None
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ImageError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _orientation(image: Image.Image) -> int:
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _pixels(
+    image: Image.Image, encoded: bytes | None, window: Sequence[float] | None
+) -> tuple[Pixels, float | None]:
+    if encoded and image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
+        # Pillow keeps only the high byte of 16-bit colour.
+        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH
+        deep = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
+        if deep is None:
+            raise ImageError("the image is damaged")
+        if deep.dtype != np.uint8:
+            return _windowed(deep, window)
+    image.load()
+    if _orientation(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        return _windowed(np.asarray(image), window)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image if image.mode in ("L", "RGB") else image.convert("RGB")), None
+
+
+def _windowed(values: NDArray[Any], window: Sequence[float] | None) -> tuple[Pixels, float]:
+    values = values[..., :3] if values.ndim == 3 else values
+    peak = float(values.max())
+    if not math.isfinite(peak):
+        raise ImageError("the image has values that are not numbers")
+    own_white = (
+        1.0 if peak <= 1 and values.dtype.kind == "f" else 2.0 ** max(8, math.ceil(peak).bit_length()) - 1
+    )
+    black, white = window or (0.0, own_white)
+    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
+    return np.rint(scaled.clip(0, 255)).astype(np.uint8), own_white

@@ -1,0 +1,109 @@
+"""A table with a row for each box. A row with an image's name and no box says that the image is clean."""
+
+import re
+from collections.abc import Iterable
+
+from threatscope.data.formats.labels import Box, Labels, declared_size, numbers
+from threatscope.data.formats.sheets import HEADINGS, SUFFIXES, Sheet, open_sheet
+from threatscope.data.formats.tree import Tree, split_of_file
+from threatscope.errors import ThreatscopeError
+
+_NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_CLEAN = _NOTHING | {"clean", "background", "negative"}
+
+
+def _sheets(tree: Tree) -> list[Sheet]:
+    opened = (
+        next(filter(None, (open_sheet(tree, file, ["image", x]) for x in ("x1", "cx", "x"))), None)
+        for file in tree.ending(*SUFFIXES)
+    )
+    return [sheet for sheet in opened if sheet]
+
+
+def recognises(tree: Tree) -> bool:
+    return bool(_sheets(tree))
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for sheet in _sheets(tree):
+        _read_sheet(labels, sheet)
+    return labels
+
+
+def _layout(sheet: Sheet) -> list[str]:
+    """The four columns that place a box."""
+    options = [["x1", "y1", "x2", "y2"]]
+    options += [
+        [*at, *size]
+        for at in (("x1", "y1"), ("cx", "cy"))
+        for size in (("box_width", "box_height"), ("width", "height"))
+    ]
+    layout = next((option for option in options if set(option) <= set(sheet.columns)), None)
+    if layout and "class" in sheet.columns:
+        return layout
+    if layout:
+        problem = "has no column of classes. Add one called class."
+    elif "x" in sheet.columns:
+        problem = "has x and y, which may be a box's corner or its centre. Call them left and top, or x_center and y_center."
+    else:
+        problem = "needs xmin, ymin, xmax and ymax; or left, top, width and height; or x_center, y_center, width and height."
+    raise ThreatscopeError(f"{sheet.tree.show(sheet.file)} {problem}")
+
+
+def _read_sheet(labels: Labels, sheet: Sheet) -> None:
+    layout, file = _layout(sheet), sheet.file
+    rows = list(sheet.rows())
+    _refuse_thousands(sheet, (row[column] for _, row in rows for column in layout))
+    size_columns = (
+        ("image_width", "image_height")
+        if "width" in layout or "image_width" in sheet.columns
+        else ("width", "height")
+    )
+    images: dict[str, str | None] = {}
+    boxes = []
+    for line, row in rows:
+        cells = [row[column] for column in layout]
+        if not row["image"]:
+            labels.bad(file, "the row names no image. Fill it in on every row.", None, line)
+            continue
+        if row["image"] not in images:
+            images[row["image"]] = labels.locate(file, row["image"], line)
+        if (image := images[row["image"]]) is None:
+            continue
+        entry = labels.entries[image]
+        entry.labelled = True
+        entry.declared_wh = declared_size(*(row.get(column) for column in size_columns))
+        labels.put_in_split(image, None if row.get("split") else split_of_file(file), file)
+        labels.describe(
+            image, {name: value for name, value in row.items() if name not in HEADINGS}, file, line
+        )
+        if row["class"].lower() in _CLEAN and all(cell.lower() in _NOTHING | {"0"} for cell in cells):
+            continue
+        try:
+            if not row["class"]:
+                raise ValueError("the box has no class")
+            boxes.append((entry, Box(row["class"], _corners(numbers(cells), layout), file, line)))
+        except ValueError as error:
+            labels.bad(file, f"{error}. Correct the row.", image, line)
+    relative = all(max(box.xyxy) <= 1.5 for _, box in boxes)
+    for entry, box in boxes:
+        entry.boxes.append(box._replace(relative=relative))
+
+
+def _corners(values: list[float], layout: list[str]) -> list[float]:
+    if layout[2] == "x2":
+        return values
+    x, y, width, height = values
+    x, y = (x - width / 2, y - height / 2) if layout[0] == "cx" else (x, y)
+    return [x, y, x + width, y + height]
+
+
+def _refuse_thousands(sheet: Sheet, cells: Iterable[str]) -> None:
+    """Among whole numbers, 1,200 and 1.200 may be a thousand pixels or one."""
+    marked = [cell for cell in cells if re.search(r"\d[.,]\d", cell)]
+    if marked and all(re.fullmatch(r"[1-9]\d?[.,]\d{3}", cell) for cell in marked):
+        raise ThreatscopeError(
+            f"{sheet.tree.show(sheet.file)}: {marked[0]} may have a thousands separator or three decimals. "
+            "Save the coordinates with no thousands separator, or with two decimals."
+        )

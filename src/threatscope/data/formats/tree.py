@@ -1,0 +1,177 @@
+"""A dataset's files, and the search for the image that a label means."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from bs4 import UnicodeDammit
+
+from threatscope.data.decode import SUFFIXES
+from threatscope.errors import ThreatscopeError
+
+MAX_LABEL_BYTES = 2 << 30
+_JUNK = {"__macosx", "thumbs.db", "desktop.ini"}
+_SPLIT = r"(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*"
+# Words that say what a folder holds, not which images: `train/images` and `train/labels` are one place.
+_KIND = r"(?:jpeg)?(?:images?|imgs?|labels?|annotations?|anns?|jpe?gs?|pngs?|txts?|xmls?)"
+
+
+class Ambiguous(Exception):
+    """A label fits several images."""
+
+
+def list_files(root: Path) -> list[str]:
+    """Sorted paths below `root`, without hidden files and what archivers and file managers leave behind."""
+
+    def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in above:  # A link back up the tree.
+            return
+        for entry in list(os.scandir(folder)):
+            if entry.name.startswith((".", "~$")) or entry.name.lower() in _JUNK:
+                continue
+            if not entry.name.isascii() and re.search("[\udc80-\udcff]", entry.name):
+                raise ThreatscopeError(f"{entry.path!a}: the file's name is not UTF-8. Rename it.")
+            if entry.is_dir():
+                yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+            elif entry.is_file() or entry.is_symlink():
+                yield prefix + entry.name
+
+    return sorted(walk(str(root), "", frozenset()))
+
+
+def fold(text: str) -> str:
+    """The form in which names are compared: people and file systems vary in case, spaces and accents' encoding."""
+    return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
+
+
+def stem(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0]
+
+
+def suffix(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def split_named(word: str) -> str | None:
+    found = re.fullmatch(rf"{_SPLIT}(?:[ _-]?(?:{_KIND}|set|data))?", word.strip().lower())
+    return found and {"tr": "train", "va": "val", "te": "test"}[found[1][:2]]
+
+
+@lru_cache(maxsize=4096)
+def split_of_folder(folder: str) -> str | None:
+    return next(filter(None, map(split_named, reversed(folder.split("/")))), None)
+
+
+def split_of_file(name: str) -> str | None:
+    """The split that a file of labels names, as `instances_val2017.json` and `valid/boxes.csv` do."""
+    named = set(filter(None, map(split_named, words(stem(name)))))
+    return named.pop() if len(named) == 1 else split_of_folder(posixpath.dirname(name))
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", fold(text))
+
+
+@lru_cache(maxsize=4096)
+def _place(folder: str) -> tuple[str, ...]:
+    return tuple(split_named(word) or word for word in words(folder) if not re.fullmatch(_KIND, word))
+
+
+class Tree:
+    def __init__(self, root: Path, files: Iterable[str], shown_as: str) -> None:
+        self.root, self.shown_as = root, shown_as
+        self.files = list(files)
+        self.images = [name for name in self.files if suffix(name) in SUFFIXES]
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return [name for name in self.files if name.lower().endswith(suffixes)]
+
+    def called(self, *names: str) -> list[str]:
+        return [name for name in self.ending(*names) if posixpath.basename(name).lower() in names]
+
+    def show(self, name: str) -> str:
+        """A file as messages name it."""
+        return posixpath.join(self.shown_as, name)
+
+    def text(self, name: str, first_bytes: int | None = None) -> str:
+        with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123
+            if first_bytes is None and os.fstat(file.fileno()).st_size > MAX_LABEL_BYTES:
+                raise ThreatscopeError(
+                    f"{self.show(name)} is over the limit of {MAX_LABEL_BYTES >> 30} GiB. Split it."
+                )
+            raw = file.read(first_bytes)
+        return UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        images = defaultdict(list)
+        for name in self.images:
+            images[fold(stem(name))].append(name)
+        return dict(images)
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, ...], list[str]]:
+        """Only for stems that repeat, as frame numbers do."""
+        images = defaultdict(list)
+        for key, names in self._by_stem.items():
+            for name in names if len(names) > 1 else ():
+                images[key, *_place(posixpath.dirname(name))].append(name)
+        return dict(images)
+
+    def has_image_for(self, label_file: str) -> bool:
+        return fold(stem(label_file)) in self._by_stem
+
+    def image_for(self, label_file: str) -> str | None:
+        """The image that a file of its own labels, by having the same stem in the same place."""
+        key, folder = fold(stem(label_file)), posixpath.dirname(label_file)
+        found = self._by_place.get((key, *_place(folder))) or self._by_stem.get(key, [])
+        exact = [name for name in found if stem(name) == stem(label_file)]
+        # Each split may count its images from 1. A label whose image is gone must not land on another's.
+        split = split_of_folder(folder)
+        return _one(
+            [name for name in exact or found if _agree(split, split_of_folder(posixpath.dirname(name)))]
+        )
+
+    def image_named(self, reference: str, named_in: str) -> str | None:
+        """The image that a file's text names: by a path that may be another machine's, a name or a bare stem."""
+        reference = reference.strip().replace("\\", "/")
+        base, folder = posixpath.basename(reference), posixpath.dirname(reference)
+        key = fold(stem(base) if suffix(base) in SUFFIXES else base)
+        found = self._by_stem.get(key, [])
+        if len(found) > 1:
+            beside = posixpath.normpath(posixpath.join(posixpath.dirname(named_in), folder))
+            placed = self._by_place.get((key, *_place(beside))) or self._by_place.get((key, *_place(folder)))
+            found = placed if placed and (folder or posixpath.dirname(named_in)) else found
+        if len(found) > 1:
+            hints, split = set(words(posixpath.splitext(named_in)[0])), split_of_file(named_in)
+
+            def closeness(name: str) -> tuple[bool, int, bool, int, bool]:
+                own = posixpath.dirname(name)
+                backwards = (reversed(fold(path).split("/")) for path in (own, folder))
+                shared = list(takewhile(bool, map(str.__eq__, *backwards)))
+                in_split = split is not None and split_of_folder(own) == split
+                same_name = fold(posixpath.basename(name)) == fold(base)
+                return same_name, len(shared), in_split, len(hints & set(_place(own))), name.endswith(base)
+
+            best = max(map(closeness, found))
+            found = [name for name in found if closeness(name) == best]
+        split = split_of_folder(folder) or split_of_folder(posixpath.dirname(named_in))
+        return _one([name for name in found if _agree(split, split_of_folder(posixpath.dirname(name)))])
+
+
+def _agree(first: str | None, second: str | None) -> bool:
+    return first is None or second is None or first == second
+
+
+def _one(images: list[str]) -> str | None:
+    if len(images) > 1:
+        raise Ambiguous(
+            f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one."
+        )
+    return images[0] if images else None

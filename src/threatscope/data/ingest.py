@@ -1,0 +1,129 @@
+"""From a raw folder to tables and shards. Bad images and labels become findings; `validate` judges them."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from threatscope.config.datasets import Ingest
+from threatscope.data.boxes import place_boxes
+from threatscope.data.copies import find_copies
+from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
+from threatscope.data.decode import THUMBNAIL, Facts, inspect, read_image_file
+from threatscope.data.formats.tree import fold
+from threatscope.data.reading import Reading, batch_of, read_folder
+from threatscope.data.sample.marker import MARKER
+from threatscope.data.shards import ShardWriter
+from threatscope.data.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
+from threatscope.errors import ImageError, ThreatscopeError, listing
+from threatscope.progress import in_threads
+
+
+def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = None) -> Dataset:
+    """With `pixels`, every readable image is also stored there, whatever its labels."""
+    reading = read_folder(root, settings, shown_as)
+    about = describe(reading, settings)
+    wanted_attributes(reading, settings)  # A wrong name is refused before the slow part.
+    _set_aside_unlabelled(reading)
+    images, boxes = _read_images(reading, settings, about.classes, pixels)
+    images = images.with_columns(attribute_columns(reading, settings))
+    dataset = _newest_labels(Dataset(about, images, boxes, findings_table(reading.findings)), reading)
+    if DIFFICULTY in dataset.slices:
+        return dataset
+    images = dataset.images.with_columns(derived_difficulty(dataset))
+    return replace(dataset, about=about.model_copy(update={"difficulty_is_derived": True}), images=images)
+
+
+def describe(reading: Reading, settings: Ingest) -> About:
+    classes = settings.classes or reading.classes
+    spelt = {fold(name): name for name in classes}
+    if unknown := [name for name in settings.context if fold(name) not in spelt]:
+        raise ThreatscopeError(
+            f"context names {listing(unknown)}, but the classes are {listing(classes, 30)}."
+        )
+    return About(
+        classes=classes,
+        context=[spelt[fold(name)] for name in settings.context],
+        read_as=list(dict.fromkeys(reading.formats)),
+        shown_as=reading.shown_as,
+        synthetic=MARKER in reading.files,
+    )
+
+
+def _set_aside_unlabelled(reading: Reading) -> None:
+    for name, entry in reading.entries.items():
+        if not entry.labelled:
+            entry.set_aside = "unlabelled"
+            message = "it has no labels, and is set aside. If it was checked and is clean, set ingest.unlabelled: clean."
+            reading.findings.append(Finding("unlabelled", "warning", reading.show(name), message, name))
+
+
+def _read_images(
+    reading: Reading, settings: Ingest, classes: list[str], pixels: Path | None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    def read(name: str) -> tuple[bytes, str, Facts] | ImageError:
+        try:
+            encoded = read_image_file(reading.root / name)
+            return encoded, hashlib.sha256(encoded).hexdigest(), inspect(encoded)
+        except ImageError as error:
+            return error
+
+    names = list(reading.entries)
+    ids = {name: class_id for class_id, name in enumerate(classes)}
+    writer = ShardWriter(pixels) if pixels else None
+    thumbnails = np.zeros((len(names), THUMBNAIL, THUMBNAIL), np.uint8)
+    images, boxes, whites = [], [], set()
+    for place, result in enumerate(in_threads(read, names, "Reading images")):
+        name, entry = names[place], reading.entries[names[place]]
+        if isinstance(result, ImageError):
+            message = f"{result}. Replace it, or set it aside."
+            # An image that is out of use already must not stop the run.
+            reading.findings.append(
+                Finding(
+                    "corrupt-image",
+                    "warning" if entry.set_aside else "error",
+                    reading.show(name),
+                    message,
+                    name,
+                )
+            )
+            images.append((name, None, None, None, entry.split, entry.set_aside))
+            continue
+        encoded, sha256, facts = result
+        if writer:
+            writer.add(sha256, encoded)
+        thumbnails[place] = facts.thumbnail
+        whites.add(facts.white)
+        for box in place_boxes(name, entry, facts, reading.show(name), reading.findings):
+            boxes.append(
+                (name, box.name, ids.get(box.name), *box.xyxy, box.crowd, box.mask, box.file, box.line)
+            )
+        images.append((name, sha256, facts.width, facts.height, entry.split, entry.set_aside))
+    if writer:
+        white = max(filter(None, whites), default=None)
+        writer.finish(settings.window or ([0.0, white] if white else None))
+
+    known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
+    table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
+    table = table.with_columns(copies=find_copies(table, thumbnails))
+    return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
+
+
+def _newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
+    """An image that comes again in a later delivery comes with corrected labels."""
+    if len(reading.formats) == 1:
+        return dataset
+    images = dataset.in_use().images.drop_nulls("sha256")
+    batches = pl.Series(
+        "batch", [int(batch_of(name).rpartition("-")[2] or 0) for name in images["name"]], pl.Int64
+    )
+    older = images.with_columns(batches).filter(pl.col("batch") < pl.col("batch").max().over("sha256"))[
+        "name"
+    ]
+    message = "a later delivery has the same image, and its labels are used."
+    dataset = dataset.noting(
+        Finding("superseded", "info", reading.show(name), message, name) for name in older
+    )
+    return dataset.setting_aside(dict.fromkeys(older, "superseded"))

@@ -1,0 +1,36 @@
+"""Datasets outside any project, read and checked where they lie."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from threatscope.config.datasets import Ingest, SetAside, Validate
+from threatscope.data.checks import stop_on_errors, validate
+from threatscope.data.dataset import Dataset
+from threatscope.data.ingest import ingest
+from threatscope.data.sources import opened
+from threatscope.data.split import supplied_leaks
+
+
+def read(source: str) -> Dataset:
+    with opened(source) as folder:
+        return ingest(folder, Ingest(), source.rstrip("/"))
+
+
+@contextmanager
+def checked(
+    source: str, options: dict[str, Any], set_aside: Sequence[str] = ()
+) -> Iterator[tuple[Path, Dataset]]:
+    """The dataset with all its findings, and the folder that holds its files meanwhile. `options` are `ingest` settings."""
+    with opened(source) as folder:
+        if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
+            options = options | {"table": os.path.abspath(table)}  # noqa: PTH100
+        dataset = ingest(folder, Ingest.parse(options, "Options"), source.rstrip("/"))
+        dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))))
+        yield folder, dataset.noting(supplied_leaks(dataset))
+
+
+def refuse_errors(dataset: Dataset) -> None:
+    stop_on_errors(dataset, lambda rules: "pass " + " ".join(f"--set-aside {rule}" for rule in rules))

@@ -1,0 +1,34 @@
+"""The process's surroundings: what keeps libraries off the network, and how many cores there are."""
+
+import os
+from pathlib import Path
+
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "ITERATIVE_DO_NOT_TRACK": "1",
+    "GX_ANALYTICS_ENABLED": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "YOLO_OFFLINE": "true",
+    "YOLO_AUTOINSTALL": "false",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
+
+
+def cores() -> int:
+    """The cores that this process may use, which in a container are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def stay_offline() -> None:
+    os.environ.update(OFFLINE)
+    # Our own folder, so that an account or a tracker in the user's Ultralytics settings is never picked up.
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    os.environ["YOLO_CONFIG_DIR"] = str(cache / "threatscope")
+    os.environ.setdefault("YOLO_VERBOSE", "false")
+    # Ultralytics sets this to 1 when it finds it unset, which would leave torch on one core.
+    os.environ.setdefault("OMP_NUM_THREADS", str(cores()))

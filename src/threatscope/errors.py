@@ -1,0 +1,30 @@
+"""Errors that users are meant to read. A message names the file, what was found and what to do."""
+
+from collections.abc import Iterable
+
+
+class ThreatscopeError(Exception):
+    """The work was refused. The command exits with `status` and shows no traceback."""
+
+    status = 1
+
+
+class UsageError(ThreatscopeError):
+    """The call itself is wrong: a path, a name or an option."""
+
+    status = 2
+
+
+class ImageError(ThreatscopeError):
+    """An image cannot be decoded."""
+
+
+class TrainingDiverged(ThreatscopeError):
+    """The loss or the weights stopped being numbers."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut short when they are many."""
+    shown = [str(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest or "none"

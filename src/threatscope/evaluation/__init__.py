@@ -1,0 +1,1 @@
+"""Metrics, intervals, operating points, the gate and the report. No torch."""

@@ -1,0 +1,66 @@
+"""Curves for the report and for `dvc plots`, as lists of points."""
+
+from typing import Any
+
+import numpy as np
+
+from threatscope.data.geometry import Floats
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.precision import RECALLS
+from threatscope.evaluation.predictions import SCORE_FLOOR
+
+Points = list[dict[str, Any]]
+MOST_POINTS = 300
+
+
+def _reaching(scores: Floats, thresholds: Floats) -> Floats:
+    return len(scores) - np.sort(scores).searchsorted(thresholds)
+
+
+def roc(evidence: Evidence) -> Points:
+    """Pd against false alarms, as one threshold for all classes falls. Pfa is None without clean images."""
+    outcomes = evidence.outcomes
+    threats = outcomes.by_threat(outcomes.scores)
+    clean = outcomes.by_unit(outcomes.by_image(outcomes.scores))[outcomes.clean_units]
+    turns = np.unique(np.concatenate([threats, clean, [SCORE_FLOOR, 1.0]]).clip(SCORE_FLOOR))[::-1]
+    thresholds = turns[np.unique(np.linspace(0, len(turns) - 1, MOST_POINTS).round().astype(int))]
+    pds = _reaching(threats, thresholds) / len(threats)
+    pfas = (_reaching(clean, thresholds) / len(clean)).tolist() if len(clean) else [None] * len(thresholds)
+    false = _reaching(outcomes.scores[outcomes.false], thresholds) / len(outcomes.clean)
+    rows = zip(thresholds.tolist(), pds.tolist(), pfas, false.tolist(), strict=True)
+    return [dict(zip(("threshold", "pd", "pfa", "false_boxes_per_image"), row, strict=True)) for row in rows]
+
+
+def precision_by_class(evidence: Evidence) -> dict[str, Floats]:
+    """At RECALLS and an IoU of 0.5."""
+    everything = np.ones((1, evidence.matches.images))
+    return {name: own.precisions(everything, 1)[0, 0] for name, own in evidence.matches.classes.items()}
+
+
+def precision_recall(evidence: Evidence) -> Points:
+    mean = np.mean(list(precision_by_class(evidence).values()), 0)
+    return [
+        {"recall": recall, "precision": precision}
+        for recall, precision in zip(RECALLS.tolist(), mean.tolist(), strict=True)
+    ]
+
+
+def by_confidence(evidence: Evidence) -> dict[str, Floats]:
+    """Precision, recall and F1 of all classes' boxes, at the confidences 0, 0.01, ... 1."""
+    classes = evidence.matches.classes.values()
+    hits = _reaching(np.concatenate([own.scores[own.hits[0]] for own in classes]), RECALLS)
+    boxes = _reaching(np.concatenate([own.scores[~own.ignored[0]] for own in classes]), RECALLS)
+    objects = sum(own.truths.sum() for own in classes)
+    precision = np.where(boxes > 0, hits / np.maximum(boxes, 1), np.nan)
+    return {"precision": precision, "recall": hits / objects, "F1": 2 * hits / (boxes + objects)}
+
+
+def score_shares(evidence: Evidence, edges: Floats) -> dict[str, Floats]:
+    """Histograms of the best score on each threat, and on what is no threat."""
+    outcomes = evidence.outcomes
+    scores = {"threats": outcomes.by_threat(outcomes.scores)}
+    if outcomes.clean.any():
+        scores["clean images"] = outcomes.by_image(outcomes.scores)[outcomes.clean]
+    else:
+        scores["best false box of each image"] = outcomes.by_image(outcomes.scores * outcomes.false)
+    return {name: np.histogram(values, edges)[0] / len(values) for name, values in scores.items()}

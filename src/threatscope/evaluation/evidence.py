@@ -1,0 +1,90 @@
+"""One model's predictions on one test set, and the figures that can be resampled from them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from threatscope.data.dataset import SLICE, Dataset
+from threatscope.data.geometry import Floats
+from threatscope.errors import ThreatscopeError
+from threatscope.evaluation.intervals import Resampling
+from threatscope.evaluation.outcomes import Flags, Outcomes
+from threatscope.evaluation.precision import match, over_classes
+
+
+class Key(NamedTuple):
+    metric: str
+    scope: str = "overall"  # Or "class" or "slice".
+    name: str = ""
+
+
+class Evidence:
+    def __init__(self, truth: Dataset, predictions: pl.DataFrame, thresholds: Mapping[str, float]) -> None:
+        self.truth, self.predictions, self.thresholds = truth, predictions, thresholds
+        self.outcomes = Outcomes(truth, predictions)
+        if self.outcomes.threats.is_empty():
+            raise ThreatscopeError(
+                f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
+            )
+        self.matches = match(truth, predictions)
+        self.raised = self.outcomes.raised(thresholds)
+        self.caught: Flags = self.outcomes.by_threat(self.raised) > 0
+        self.alarmed: Flags = self.outcomes.by_image(self.raised) > 0
+        self.resampling = Resampling.of(truth.images)
+
+    @cached_property
+    def slices(self) -> dict[str, Flags]:
+        """The images of each slice, by names such as `difficulty=hard`."""
+        columns = {name: self.truth.images[SLICE + name] for name in self.truth.slices}
+        return {
+            f"{name}={value}": column.eq_missing(value).to_numpy()
+            for name, column in columns.items()
+            for value in column.drop_nulls().unique().sort()
+        }
+
+    def threats_in(self, key: Key) -> Flags:
+        if key.scope == "class":
+            return (self.outcomes.threats["class"] == key.name).to_numpy()
+        return (
+            self.slices[key.name][self.outcomes.threat_rows]
+            if key.scope == "slice"
+            else np.ones_like(self.caught)
+        )
+
+    def figures(self, weights: Floats) -> dict[Key, Floats]:
+        """mAP50 and Pd overall, by class and by slice, for each row of (R, images) weights."""
+        precisions = self.matches.average_precisions(weights)
+        by_iou = over_classes(precisions)
+        figures = {Key("map50"): by_iou[:, 0], Key("map50_95"): by_iou.mean(1)}
+        for column, name in enumerate(self.matches.classes):
+            figures[Key("map50", "class", name)] = precisions[:, column, 0]
+        for name, members in self.slices.items():
+            figures[Key("map50", "slice", name)] = over_classes(
+                self.matches.average_precisions(weights * members, 1)
+            )[:, 0]
+        threat_weights = weights[:, self.outcomes.threat_rows]
+        for key in [key._replace(metric="pd") for key in figures if key.metric == "map50"]:
+            figures[key] = _share(threat_weights, self.caught, self.threats_in(key))
+        outcomes = self.outcomes
+        firsts = np.unique(outcomes.units, return_index=True)[1]
+        figures[Key("pfa")] = _share(
+            weights[:, firsts], outcomes.by_unit(self.alarmed) > 0, outcomes.clean_units
+        )
+        return figures
+
+    @cached_property
+    def observed(self) -> dict[Key, float]:
+        return {key: float(value[0]) for key, value in self.figures(np.ones((1, len(self.alarmed)))).items()}
+
+    def resampled(self, resamples: int) -> dict[Key, Floats]:
+        """The same resamples for every model on this test set, so that differences are paired."""
+        pieces = [self.figures(weights) for weights in self.resampling.weights(resamples)]
+        return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+
+
+def _share(weights: Floats, hit: Flags, among: Flags) -> Floats:
+    total = weights @ among
+    return np.where(total > 0, (weights @ (hit & among)) / np.maximum(total, 1), np.nan)

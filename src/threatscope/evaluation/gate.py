@@ -1,0 +1,145 @@
+"""Decides whether a model may go into service: pass, fail or inconclusive, with reasons."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+
+from threatscope.config.service import Gate
+from threatscope.data.dataset import Dataset
+from threatscope.errors import ThreatscopeError, listing
+from threatscope.evaluation.comparison import Comparison, Difference
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.intervals import exact_interval
+from threatscope.evaluation.operating_point import OperatingPoint
+
+Result = Literal["pass", "fail", "inconclusive", "unjudged"]
+TITLES = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": "Pd", "pfa": "Pfa"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Result  # An unjudged check is listed, and does not block.
+    reason: str
+
+
+def verdict(checks: Sequence[Check]) -> Result:
+    results = {check.result for check in checks}
+    return "fail" if "fail" in results else "inconclusive" if "inconclusive" in results else "pass"
+
+
+def _check(name: str, holds: bool, reason: str) -> Check:
+    return Check(name, "pass" if holds else "fail", reason)
+
+
+def floors(evidence: Evidence, alarm: OperatingPoint, gate: Gate) -> list[Check]:
+    checks = []
+    for metric, floor in gate.floors.model_dump().items():
+        value = evidence.observed[Key(metric)]
+        checks.append(
+            _check(f"floor on {TITLES[metric]}", value >= floor, f"{value:.3f} against a floor of {floor:g}")
+        )
+    # Without this, a model could buy its Pd with false alarms.
+    outcomes = evidence.outcomes
+    alarms = outcomes.by_unit(evidence.alarmed)[outcomes.clean_units] > 0
+    if alarm.basis != "pfa" or alarm.budget is None or not len(alarms):
+        return [
+            *checks,
+            Check("false-alarm budget", "unjudged", "Pfa cannot be measured without clean images"),
+        ]
+    low, _ = exact_interval(int(alarms.sum()), len(alarms), 2 * gate.confidence - 1)
+    reason = f"Pfa is {alarms.mean():.1%} (at least {low:.1%}) against a budget of {alarm.budget:.1%}"
+    return [*checks, _check("false-alarm budget", low <= alarm.budget, reason)]
+
+
+def against_champion(comparison: Comparison, gate: Gate) -> list[Check]:
+    """`comparison` has the champion first."""
+    judged = [own for key, own in comparison.differences.items() if key.metric in ("map50", "pd")]
+    known = [*comparison.first.truth.about.threats, *comparison.first.slices]
+    if unknown := [name for name in gate.margins.named if name not in known]:
+        raise ThreatscopeError(
+            f"gate.margins.named has {listing(unknown)}, but the classes and slices are {listing(known, 30)}."
+        )
+    checks = [_not_inferior(own, gate) for own in judged if own.key.scope == "overall"]
+
+    parts = [own for own in judged if own.key.scope != "overall"]
+    thick = [own for own in parts if own.threats >= gate.least_threats]
+    margins = [
+        gate.margins.named.get(
+            own.key.name, gate.margins.classes if own.key.scope == "class" else gate.margins.slices
+        )
+        for own in thick
+    ]
+    worse = holm(
+        [own.p_value(margin) for own, margin in zip(thick, margins, strict=True)], 1 - gate.confidence
+    )
+    for own, margin, is_worse in zip(thick, margins, worse, strict=True):
+        finding = "significantly worse than" if is_worse else "not significantly worse than"
+        reason = f"{own.first:.3f} to {own.second:.3f}: {finding} the margin of {margin:g} allows"
+        checks.append(
+            _check(f"{TITLES[own.key.metric]} on {own.key.scope} {own.key.name}", not is_worse, reason)
+        )
+    for own in parts:
+        if own.threats < gate.least_threats and own.key.metric == "pd":
+            reason = f"too thin to judge: {own.threats} threats, and {gate.least_threats} are needed"
+            checks.append(Check(f"{own.key.scope} {own.key.name}", "unjudged", reason))
+    return checks
+
+
+def _not_inferior(own: Difference, gate: Gate) -> Check:
+    name, margin = f"{TITLES[own.key.metric]} against the champion", gate.margins.overall
+    low, high = own.interval(2 * gate.confidence - 1)  # Each end is a one-sided test.
+    reason = f"{own.first:.3f} to {own.second:.3f}; the change lies between {low:+.3f} and {high:+.3f}"
+    if own.threats < gate.least_threats:
+        return Check(
+            name,
+            "inconclusive",
+            f"the test set has {own.threats} threats, and {gate.least_threats} are needed",
+        )
+    if low >= -margin:
+        return Check(name, "pass", f"{reason}, within the margin of {margin:g}")
+    if high < 0:
+        return Check(name, "fail", f"{reason}: worse, and not within the margin of {margin:g}")
+    return Check(
+        name,
+        "inconclusive",
+        f"{reason}. More test images would tell whether it is within the margin of {margin:g}",
+    )
+
+
+def holm(p_values: Sequence[float], level: float) -> list[bool]:
+    """Which hypotheses to reject, with a chance of at most `level` of rejecting any that is true."""
+    rejected = [False] * len(p_values)
+    for step, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        if p_values[place] > level / (len(p_values) - step):
+            break
+        rejected[place] = True
+    return rejected
+
+
+def unseen(who: str, seen: pl.DataFrame, dataset: Dataset) -> Check:
+    """`seen` has the `sha256`, `group` and `unit` of the images that a model was trained and tuned on."""
+    known = pl.col("sha256").is_in(seen["sha256"].implode())
+    ties = [pl.col("copies").is_in(dataset.images.filter(known)["copies"].implode())]
+    ties += [pl.col(tie).is_in(seen[tie].drop_nulls().implode()) for tie in ("group", "unit")]
+    leaked = dataset.part("test").images.filter(pl.any_horizontal(ties))["name"]
+    reason = f"it has seen {len(leaked)} test images, their copies or their groups: {listing(leaked, 3)}"
+    return _check(
+        f"{who} has not seen the test set",
+        leaked.is_empty(),
+        reason if len(leaked) else "no image, copy or group in common",
+    )
+
+
+def latency(milliseconds: float, budget: float) -> Check:
+    return _check(
+        "latency",
+        milliseconds <= budget,
+        f"{milliseconds:.1f} ms an image on this machine, against a budget of {budget:g}",
+    )
+
+
+def validation(problem: str | None) -> Check:
+    return _check("data validation", problem is None, problem or "today's data passed")

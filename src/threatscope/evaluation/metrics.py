@@ -1,0 +1,196 @@
+"""All figures of one model on one test set, as `metrics.json` holds them.
+
+Headlines are top-level numbers. Detail is in lists, which `dvc metrics show` passes over.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from threatscope.config.service import Evaluate
+from threatscope.data.dataset import CORNERS
+from threatscope.data.geometry import areas
+from threatscope.data.slices import DIFFICULTY_RULE
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.intervals import bootstrap_interval, exact_interval
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.outcomes import Flags, Outcomes
+from threatscope.evaluation.precision import SIZES, Matches, match, over_classes
+
+PAPER_CONFIDENCE = 0.25
+# HiXray's sizes, as shares of the image.
+SHARES = {"under 0.1% of the image": (0, 0.001), "over 0.2% of the image": (0.002, math.inf)}
+Figures = dict[str, Any]
+
+
+def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: Evaluate) -> Figures:
+    """`points` has `alarm`, at whose thresholds `evidence` was taken, and may have `review`."""
+    truth, outcomes, observed = evidence.truth, evidence.outcomes, evidence.observed
+    resampled = evidence.resampled(settings.resamples)
+    decisions = [_decision(name, point, evidence, settings.prevalence) for name, point in points.items()]
+    alarm = decisions[list(points).index("alarm")]
+
+    def detail(key: Key) -> Figures:
+        return {
+            "name": key.name,
+            "map50": _number(observed[key]),
+            "map50_interval": bootstrap_interval(resampled[key]),
+            "pd": rate(evidence.caught[evidence.threats_in(key)]),
+        }
+
+    precisions = evidence.matches.average_precisions()[0]
+    classes = [
+        detail(Key("map50", "class", name))
+        | {"map50_95": float(precisions[column].mean())}
+        | _box_counts(Matches({name: own}, evidence.matches.images), evidence.thresholds)
+        for column, (name, own) in enumerate(evidence.matches.classes.items())
+    ]
+    slices = [
+        detail(Key("map50", "slice", name))
+        | {"map50_95": _number(over_classes(evidence.matches.average_precisions(members[None])).mean())}
+        | {"images": int(members.sum()), "pfa": rate(evidence.alarmed[members & outcomes.clean])}
+        for name, members in evidence.slices.items()
+    ]
+    figures = {
+        "map50": observed[Key("map50")],
+        "map50_95": observed[Key("map50_95")],
+        "pd": alarm["pd"]["value"],
+        "pfa": alarm["pfa"]["value"],
+        "images": len(truth.images),
+        "synthetic": truth.about.synthetic,
+        "intervals": {
+            **{name: bootstrap_interval(resampled[Key(name)]) for name in ("map50", "map50_95")},
+            **{name: alarm[name]["interval"] for name in ("pd", "pfa")},
+        },
+        "decisions": decisions,
+        "at_confidence": [_as_the_papers_do(evidence)],
+        "classes": classes,
+        "slices": slices,
+        "sizes": _sizes(evidence),
+        "notes": _notes(evidence, points),
+    }
+    if evidence.predictions["mask"].count() and not outcomes.threats["mask"].has_nulls():
+        figures["mask_map50"], figures["mask_map50_95"] = match(truth, evidence.predictions, "segm").mean_ap()
+    return figures
+
+
+def rate(flags: Flags) -> Figures:
+    count, total = int(flags.sum()), len(flags)
+    return {
+        "value": count / total if total else None,
+        "count": count,
+        "of": total,
+        "interval": exact_interval(count, total) if total else None,
+    }
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: float) -> Figures:
+    outcomes = evidence.outcomes
+    raised = outcomes.raised(point.thresholds)
+    caught, alarmed = outcomes.by_threat(raised) > 0, outcomes.by_image(raised) > 0
+    image_caught, has_threat = (_images_with(outcomes, flags) for flags in (caught, np.ones_like(caught)))
+    pd_units = rate((outcomes.by_unit(image_caught) > 0)[outcomes.by_unit(has_threat) > 0])
+    pfa = rate((outcomes.by_unit(alarmed) > 0)[outcomes.clean_units])
+
+    def precision(pd: float, pfa: float) -> float | None:
+        return pd * prevalence / raises if (raises := pd * prevalence + pfa * (1 - prevalence)) else None
+
+    expected = None
+    if pfa["of"]:
+        # With no false alarm seen the estimate is 100%, so the cautious end matters more.
+        at_least = precision(pd_units["interval"][0], pfa["interval"][1])
+        expected = {
+            "prevalence": prevalence,
+            "value": precision(pd_units["value"], pfa["value"]),
+            "at_least": at_least,
+        }
+    return {
+        "decision": name,
+        **point.model_dump(exclude={"notes"}),
+        "images_raised": int(alarmed.sum()),
+        "pd": rate(caught),
+        "pd_images": rate(image_caught[has_threat]),
+        "pd_units": pd_units,
+        "pfa": pfa,
+        "pfa_images": rate(alarmed[outcomes.clean]),
+        "false_boxes_per_image": float((raised & outcomes.false).sum() / len(alarmed)),
+        "expected_precision": expected,
+        **_box_counts(evidence.matches, point.thresholds),
+    }
+
+
+def _images_with(outcomes: Outcomes, threats: Flags) -> Flags:
+    return np.bincount(outcomes.threat_rows[threats], minlength=len(outcomes.clean)) > 0
+
+
+def _box_counts(matches: Matches, thresholds: Mapping[str, float]) -> Figures:
+    """Precision, recall and F1 of boxes, which must have the right class and an IoU of 0.5."""
+    hits = boxes = objects = 0
+    for name, own in matches.classes.items():
+        raised = own.scores >= thresholds.get(name, math.inf)
+        hits += int((raised & own.hits[0]).sum())
+        boxes += int((raised & ~own.ignored[0]).sum())
+        objects += int(own.truths.sum())
+    return {
+        "precision": hits / boxes if boxes else None,
+        "recall": hits / objects,
+        "f1": 2 * hits / (boxes + objects),
+    }
+
+
+def _as_the_papers_do(evidence: Evidence) -> Figures:
+    outcomes = evidence.outcomes
+    counts = _box_counts(evidence.matches, dict.fromkeys(evidence.matches.classes, PAPER_CONFIDENCE))
+    type1 = rate(outcomes.by_image(outcomes.scores)[outcomes.clean] >= PAPER_CONFIDENCE)["value"]
+    return {
+        "confidence": PAPER_CONFIDENCE,
+        **counts,
+        "type1_error": type1,
+        "type2_error": 1 - counts["recall"],
+    }
+
+
+def _sizes(evidence: Evidence) -> list[Figures]:
+    outcomes = evidence.outcomes
+    pixels = areas(outcomes.threats.select(CORNERS).to_numpy())
+    image_pixels = (
+        evidence.truth.images.select(pl.col("width").cast(pl.Float64) * pl.col("height"))
+        .to_series()
+        .to_numpy()
+    )
+    shares = pixels / image_pixels[outcomes.threat_rows]
+    rows = [(name, pixels, limits) for name, limits in SIZES.items()] + [
+        (name, shares, limits) for name, limits in SHARES.items()
+    ]
+    by_size = evidence.matches.by_size()
+    return [
+        {
+            "name": name,
+            **by_size.get(name, {"map50": None, "map50_95": None}),
+            "pd": rate(evidence.caught[members]),
+        }
+        for name, values, (low, high) in rows
+        if (members := (values >= low) & (values < high)).any()
+    ]
+
+
+def _notes(evidence: Evidence, points: Mapping[str, OperatingPoint]) -> list[str]:
+    about = evidence.truth.about
+    absent = [name for name in about.threats if name not in evidence.matches.classes]
+    notes = [
+        about.synthetic and "The images are synthetic. These figures say nothing about real scans.",
+        *(note for point in points.values() for note in point.notes),
+        not evidence.outcomes.clean.any()
+        and "The test images include no clean ones, so there is no Pfa to report.",
+        evidence.resampling.note,
+        about.difficulty_is_derived and f"Normal and hard are derived, not labelled. {DIFFICULTY_RULE}",
+        absent and f"No test image shows {', '.join(absent)}; mAP is the mean of the other classes.",
+    ]
+    return list(dict.fromkeys(note for note in notes if isinstance(note, str)))

@@ -1,0 +1,132 @@
+"""One HTML page on a model: the verdict, then the figures, curves and cases behind it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from threatscope.data.dataset import CORNERS
+from threatscope.data.decode import Pixels
+from threatscope.data.pictures import LABELLED, PREDICTED, data_uri, drawn
+from threatscope.evaluation import curves
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.gate import Check, verdict
+from threatscope.evaluation.metrics import Figures
+from threatscope.evaluation.mistakes import Case, find_mistakes
+from threatscope.evaluation.outcomes import LANDS_IOU
+from threatscope.evaluation.precision import RECALLS
+from threatscope.pages import render
+
+MOST_CASES = 8
+
+
+def model_report(
+    title: str,
+    evidence: Evidence,
+    figures: Figures,
+    checks: Sequence[Check],
+    facts: Mapping[str, str],
+    pixels_of: Callable[[str], Pixels] | None,
+    blur: bool = True,
+) -> str:
+    """`pixels_of` decodes an image by its hash. Without it, the page names its cases and holds no pixels."""
+    mistakes = find_mistakes(evidence)
+    cases = {
+        "Misses": mistakes.misses,
+        "False alarms": mistakes.false_alarms,
+        "Likely label mistakes": mistakes.doubtful_labels,
+    }
+    decisions = {entry["decision"]: entry for entry in figures["decisions"]}
+    return render(
+        __file__,
+        title=title,
+        figures=figures,
+        alarm=decisions["alarm"],
+        decisions=decisions,
+        units=bool(evidence.truth.images["unit"].count()),
+        checks=checks,
+        verdict=verdict(checks),
+        facts=facts,
+        lands_iou=LANDS_IOU,
+        charts=_charts(evidence, decisions),
+        mistakes=mistakes,
+        confused=[
+            name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)
+        ],
+        galleries={
+            heading: (
+                len(own),
+                [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_CASES]],
+            )
+            for heading, own in cases.items()
+        },
+        pixels=pixels_of is not None,
+        blur=blur,
+    )
+
+
+def _shown(
+    case: Case, evidence: Evidence, pixels_of: Callable[[str], Pixels] | None, predicted: bool
+) -> dict[str, str]:
+    image = evidence.truth.images.row(case.row, named=True)
+    shown = {"name": image["name"], "caption": case.caption}
+    if pixels_of is None:
+        return shown
+    labels = (
+        evidence.outcomes.threats.filter(row=case.row).select(CORNERS).rows()
+        if predicted
+        else [case.box_xyxy]
+    )
+    outlines = [(box, LABELLED) for box in labels] + [(case.box_xyxy, PREDICTED)] * predicted
+    return shown | {"uri": data_uri(drawn(pixels_of(image["sha256"]), 360, outlines))}
+
+
+def _charts(evidence: Evidence, decisions: Mapping[str, Figures]) -> list[dict[str, Any]]:
+    """Each has axes that start at 0, named lines, and named marks."""
+
+    def chart(title: str, x: str, y: str, xs: Any, lines: Mapping[str, Any], **more: Any) -> dict[str, Any]:
+        x_max = more.get("x_max", 1.0)
+        points = {
+            name: [(float(a), float(b)) for a, b in zip(xs, ys, strict=True) if np.isfinite(b) and a <= x_max]
+            for name, ys in lines.items()
+        }
+        return {
+            "title": title,
+            "x": x,
+            "y": y,
+            "x_max": x_max,
+            "lines": points,
+            "marks": more.get("marks", {}),
+        }
+
+    roc = curves.roc(evidence)
+    measured = decisions["alarm"]["pfa"]["value"] is not None
+    across, label = ("pfa", "Pfa") if measured else ("false_boxes_per_image", "false boxes an image")
+    marks = {
+        name: (entry["pfa"]["value"] if measured else entry[across], entry["pd"]["value"])
+        for name, entry in decisions.items()
+    }
+    x_max = max(1.0, *(float(np.ceil(x)) for x, _ in marks.values()))
+    edges = np.linspace(0, 1, 21)
+    steps = {name: np.repeat(shares, 2) for name, shares in curves.score_shares(evidence, edges).items()}
+    pds = {"all threats": [point["pd"] for point in roc]}
+    return [
+        chart(
+            "Detection against false alarms (ROC)",
+            label,
+            "Pd",
+            [point[across] for point in roc],
+            pds,
+            marks=marks,
+            x_max=x_max,
+        ),
+        chart(
+            "Precision against recall, at IoU 0.5",
+            "recall",
+            "precision",
+            RECALLS,
+            curves.precision_by_class(evidence),
+        ),
+        chart("Boxes by confidence", "confidence", "", RECALLS, curves.by_confidence(evidence)),
+        chart("Score distributions", "best score", "share", np.repeat(edges, 2)[1:-1], steps),
+    ]

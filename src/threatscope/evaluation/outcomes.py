@@ -1,0 +1,94 @@
+"""What a screener would see: which threats are caught, and which clean images raise an alarm.
+
+A threat is caught when a box of any threat class lands on it. Calling a knife scissors still opens the bag,
+but an alarm elsewhere in the image catches nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from threatscope.data.dataset import CORNERS, Dataset
+from threatscope.data.geometry import Floats, areas, iou, overlaps
+from threatscope.evaluation.precision import with_rows
+
+LANDS_IOU = 0.3
+Flags = NDArray[np.bool_]
+Indexes = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Each threat with each box in its image."""
+
+    threats: Indexes
+    boxes: Indexes
+    ious: Floats
+
+
+class Outcomes:
+    def __init__(self, truth: Dataset, predictions: pl.DataFrame) -> None:
+        self.truth = truth
+        labels = with_rows(truth.boxes, truth)
+        self.threats = labels.filter(~pl.col("crowd"))
+        self.boxes = with_rows(predictions, truth)
+        self.scores: Floats = self.boxes["score"].to_numpy()
+        self.box_rows: Indexes = self.boxes["row"].to_numpy()
+        self.threat_rows: Indexes = self.threats["row"].to_numpy()
+        self.clean: Flags = np.bincount(labels["row"], minlength=len(truth.images)) == 0
+
+        threats, boxes, *corners = self._paired(self.threats)
+        self.pairs = Pairs(threats, boxes, iou(*corners))
+        self._landing = self.pairs.ious >= LANDS_IOU
+        self.false: Flags = np.ones(len(self.boxes), bool)
+        self.false[boxes[self._landing]] = False
+        _, boxes, crowd, box = self._paired(labels.filter("crowd"))
+        self.false[boxes[overlaps(crowd, box) >= 0.5 * areas(box)]] = False
+
+    def _paired(self, labels: pl.DataFrame) -> tuple[Indexes, Indexes, Floats, Floats]:
+        sides = labels.select("row").with_row_index("label"), self.boxes.select("row").with_row_index("box")
+        first, second = sides[0].join(sides[1], "row").select("label", "box").to_numpy().astype(np.int64).T
+        return (
+            first,
+            second,
+            labels.select(CORNERS).to_numpy()[first],
+            self.boxes.select(CORNERS).to_numpy()[second],
+        )
+
+    @cached_property
+    def units(self) -> Indexes:
+        """Each image's unit. An image with none is its own."""
+        key = pl.coalesce("unit:" + pl.col("unit"), "image:" + pl.col("name"))
+        return self.truth.images.select(key.rank("dense") - 1).to_series().to_numpy().astype(np.int64)
+
+    @cached_property
+    def clean_units(self) -> Flags:
+        return self.by_unit(~self.clean) == 0
+
+    def by_unit(self, per_image: NDArray[np.generic]) -> Floats:
+        return _highest(per_image, self.units, self.units.max(initial=-1) + 1)
+
+    def by_image(self, per_box: NDArray[np.generic]) -> Floats:
+        """The highest value among each image's boxes, or 0."""
+        return _highest(per_box, self.box_rows, len(self.clean))
+
+    def by_threat(self, per_box: NDArray[np.generic]) -> Floats:
+        """The highest value among the boxes that land on each threat, or 0."""
+        return _highest(
+            per_box[self.pairs.boxes[self._landing]], self.pairs.threats[self._landing], len(self.threats)
+        )
+
+    def raised(self, thresholds: Mapping[str, float]) -> Flags:
+        """The boxes that reach their class's threshold."""
+        needed = self.boxes["class"].replace_strict(dict(thresholds), default=np.inf, return_dtype=pl.Float64)
+        return self.scores >= needed.to_numpy()
+
+
+def _highest(values: NDArray[np.generic], owners: Indexes, count: int) -> Floats:
+    result = np.zeros(count)
+    np.maximum.at(result, owners, values.astype(float))
+    return result

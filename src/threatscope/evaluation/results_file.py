@@ -1,0 +1,200 @@
+"""Anyone's predictions in COCO's results format, and the truth that their ids refer to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from threatscope.config.service import Evaluate
+from threatscope.data.checks import stop_on_errors
+from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.data.formats import coco
+from threatscope.data.formats.labels import numbers
+from threatscope.data.formats.tree import Ambiguous, Tree, list_files
+from threatscope.data.outside import checked
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import Figures, measure
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.predictions import PREDICTIONS
+
+
+@dataclass(frozen=True)
+class Truth:
+    dataset: Dataset
+    image_ids: dict[str, str]
+    category_ids: dict[str, str]
+
+
+def score(
+    source: str,
+    results: Path,
+    threshold: float,
+    split: str | None,
+    first_category: int,
+    context: list[str],
+    group: str | None,
+    resamples: int,
+) -> Figures:
+    truth = _truth(source, first_category, group)
+    about = truth.dataset.about
+    if unknown := [name for name in context if name not in about.classes]:
+        raise UsageError(
+            f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}."
+        )
+    dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
+    dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
+    predictions = read_results(results, truth)
+    supplied = dataset.images.select(
+        "supplied_split", predicted=pl.col("name").is_in(predictions["image"].implode())
+    )
+    if len(predictions) and len(
+        idle := supplied.drop_nulls()
+        .group_by("supplied_split")
+        .agg(pl.col("predicted").any())
+        .filter(predicted=False)
+    ):
+        raise UsageError(
+            f"{results} has no prediction for {listing(sorted(idle['supplied_split']))}. Say which split it covers, with --split."
+        )
+    point = OperatingPoint(thresholds=dict.fromkeys(dataset.about.threats, threshold))
+    return measure(
+        Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples)
+    )
+
+
+def _truth(source: str, first_category: int, group: str | None) -> Truth:
+    """A folder in COCO's format has ids of its own. Any other is numbered as `convert --to coco` numbers it."""
+    if source.lower().endswith(".json"):
+        return truth_of_coco_file(Path(source), group or "group")
+    with checked(source, {"group": group}) as (folder, dataset):
+        stop_on_errors(dataset, lambda _: "convert the dataset with --set-aside, and score that")
+        if dataset.about.read_as == ["coco"]:
+            files = coco.files(Tree(folder, list_files(folder), source))
+            if len(files) > 1:
+                raise UsageError(
+                    f"{source} has several COCO files, each with its own ids. Give one of {listing(files)}."
+                )
+            return truth_of_coco_file(folder / files[0], group or "group")
+    names = {str(number): name for number, name in enumerate(dataset.in_use().images["name"], 1)}
+    return Truth(
+        dataset,
+        names,
+        {str(number): name for number, name in enumerate(dataset.about.classes, first_category)},
+    )
+
+
+def _json(path: Path) -> Any:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist.")
+    return coco.parse(Tree(path.parent, [], str(path.parent)).text(path.name), str(path))
+
+
+def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
+    """The file as it stands: nothing is mended, so that the figures equal those of COCO's own tools."""
+    document = _json(path)
+    try:
+        # COCO's tools break ties between scores by image id.
+        images = dict(
+            sorted(
+                coco.by_id(document["images"], "images", str(path)).items(),
+                key=lambda item: (len(item[0]), item[0]),
+            )
+        )
+        classes = _distinct(
+            {
+                key: str(entry["name"])
+                for key, entry in coco.by_id(document["categories"], "categories", str(path)).items()
+            }
+        )
+        names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
+        boxes = []
+        for annotation in document["annotations"]:
+            image, name = (
+                names[coco.identity(annotation["image_id"])],
+                classes[coco.identity(annotation["category_id"])],
+            )
+            box = coco.box_of(annotation, name, str(path))
+            boxes.append((image, name, None, *box.xyxy, box.crowd, coco.mask_json(box.mask), None, None))
+        columns = {
+            "name": list(names.values()),
+            **{
+                side: [int(float(entry.get(side) or 0)) or None for entry in images.values()]
+                for side in ("width", "height")
+            },
+            **{
+                column: pl.Series(
+                    [None if entry.get(key) is None else str(entry[key]) for entry in images.values()],
+                    dtype=pl.String,
+                )
+                for column, key in (
+                    ("group", group),
+                    ("unit", "unit"),
+                    ("supplied_split", "split"),
+                    (SLICE + "difficulty", "difficulty"),
+                )
+            },
+        }
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ThreatscopeError(
+            f"{path} is not a COCO file of images, categories and annotations: {problem}."
+        ) from None
+    table = pl.DataFrame(columns, schema_overrides={"name": pl.String, "width": pl.Int32, "height": pl.Int32})
+    about = About(classes=list(classes.values()), shown_as=str(path))
+    dataset = Dataset(
+        about,
+        pl.concat([IMAGES.to_frame(), table], how="diagonal"),
+        pl.DataFrame(boxes, BOXES, orient="row"),
+        findings_table([]),
+    )
+    return Truth(dataset, names, classes)
+
+
+def _distinct(names: dict[str, str]) -> dict[str, str]:
+    return (
+        names
+        if len(set(names.values())) == len(names)
+        else {key: f"{name} ({key})" for key, name in names.items()}
+    )
+
+
+def read_results(path: Path, truth: Truth) -> pl.DataFrame:
+    document = _json(path)
+    entries = document.get("annotations") if isinstance(document, dict) else document
+    if not isinstance(entries, list):
+        raise ThreatscopeError(
+            f"{path} should be a list of objects with image_id, category_id, bbox and score."
+        )
+    image_of, rows = _image_finder(truth), []
+    for place, entry in enumerate(entries, 1):
+        try:
+            if (category := coco.identity(entry["category_id"])) not in truth.category_ids:
+                raise ValueError(
+                    f"category_id is {category}, but the truth's are {listing(truth.category_ids)}"
+                )
+            box = coco.box_of(entry, truth.category_ids[category], str(path))
+            (score,) = numbers([entry["score"]])
+            if not 0 <= score <= 1:
+                raise ValueError(f"score is {score:g}, but should be from 0 to 1")
+            rows.append((image_of(entry), box.name, score, *box.xyxy, coco.mask_json(box.mask)))
+        except (KeyError, TypeError, ValueError, Ambiguous) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ThreatscopeError(f"{path}, prediction {place}: {problem}.") from None
+    return pl.DataFrame(rows, PREDICTIONS, orient="row")
+
+
+def _image_finder(truth: Truth) -> Callable[[dict[str, Any]], str]:
+    """A `file_name` decides where there is one; then `image_id`, as the truth's id or as a file's name."""
+    tree = Tree(Path(), truth.dataset.images["name"], "")
+
+    def find(entry: dict[str, Any]) -> str:
+        given = entry.get("file_name") or entry["image_id"]
+        by_id = None if "file_name" in entry else truth.image_ids.get(coco.identity(given))
+        if (image := by_id or (isinstance(given, str) and tree.image_named(given, ""))) in (None, False):
+            raise ValueError(f"the truth has no image {given!r}")
+        return str(image)
+
+    return find

@@ -1,0 +1,84 @@
+"""Chooses thresholds on validation data, so that they keep to a false-alarm budget on new data.
+
+Whatever the scores' distribution, a threshold that lets k of n clean units alarm exceeds a rate p on new data
+with a probability of at most P(Binomial(n, p) <= k) (Tong, Feng and Li 2018).
+"""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from threatscope.config.service import Budget, Package
+from threatscope.data.geometry import Floats
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.outcomes import Outcomes
+from threatscope.evaluation.predictions import SCORE_FLOOR
+
+
+def choose(validation: Outcomes, settings: Package) -> tuple[OperatingPoint, OperatingPoint]:
+    """The alarm and review points. Whatever raises an alarm is also up for review."""
+    alarm, review = (
+        _point(validation, budget, settings.confidence) for budget in (settings.alarm, settings.review)
+    )
+    lower = {name: min(threshold, alarm.thresholds[name]) for name, threshold in review.thresholds.items()}
+    return alarm, review.model_copy(update={"thresholds": lower})
+
+
+def clean_units_needed(pfa: float, confidence: float) -> int:
+    return math.ceil(math.log1p(-confidence) / math.log1p(-pfa))
+
+
+def threshold_for_pfa(clean: Floats, caught: Floats, pfa: float, confidence: float) -> float:
+    """From the highest score on each clean unit, and on each threat."""
+    risks = special.bdtr(np.arange(len(clean)), len(clean), pfa)
+    return _above(clean, int((risks <= 1 - confidence).sum()) - 1, caught)
+
+
+def _point(validation: Outcomes, budget: Budget, confidence: float) -> OperatingPoint:
+    threats, scores = validation.truth.about.threats, validation.scores
+    if not validation.clean_units.any():
+        false = scores[validation.false]
+        risks = special.pdtr(np.arange(len(false) + 1), budget.false_boxes * len(validation.clean))
+        threshold = _above(false, int((risks <= 1 - confidence).sum()) - 1, validation.by_threat(scores))
+        note = (
+            "Pfa cannot be measured: the validation split has no clean images. "
+            f"The threshold allows {budget.false_boxes:g} false boxes an image instead."
+        )
+        return OperatingPoint(
+            thresholds=dict.fromkeys(threats, threshold),
+            basis="false-boxes",
+            budget=budget.false_boxes,
+            notes=[note],
+        )
+
+    rest = [name for name in threats if name not in budget.pfa_by_class]
+    shares = [([name], pfa) for name, pfa in budget.pfa_by_class.items() if name in threats] + [
+        (rest, budget.pfa)
+    ] * bool(rest)
+    thresholds, notes = {}, []
+    for names, pfa in shares:
+        own = scores * validation.boxes["class"].is_in(names).to_numpy()
+        clean = validation.by_unit(validation.by_image(own))[validation.clean_units]
+        thresholds |= dict.fromkeys(
+            names, threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence)
+        )
+        if len(clean) < (needed := clean_units_needed(pfa, confidence)):
+            kind = "units" if validation.truth.images["unit"].count() else "images"
+            notes.append(
+                f"A Pfa of {100 * pfa:g}% at {100 * confidence:g}% confidence needs {needed:,} clean validation {kind}, and there are "
+                f"{len(clean):,}. The threshold lies above them all, which supports {1 - (1 - confidence) ** (1 / len(clean)):.1%}."
+            )
+    total = min(1.0, sum(pfa for _, pfa in shares))
+    return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total, notes=list(dict.fromkeys(notes)))
+
+
+def _above(false: Floats, allowed: int, caught: Floats) -> float:
+    """A threshold that at most `allowed` false scores reach.
+
+    It goes halfway, on a log scale, to the next threat's score: that loses no threat here, and drops noise.
+    """
+    ranked = np.sort(false)[::-1][max(allowed, 0) :]
+    highest = max(float(ranked[0]) if len(ranked) else 0.0, SCORE_FLOOR)
+    next_threat = float(caught[caught > highest].min(initial=1.0))
+    return max(math.sqrt(highest * next_threat), math.nextafter(highest, 2))

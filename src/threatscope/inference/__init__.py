@@ -1,0 +1,1 @@
+"""Bundles, and running them: preprocessing, the runtime, decisions and explanations."""

@@ -1,0 +1,28 @@
+"""A model's predictions on a dataset, from the original files' bytes, as a user's would be."""
+
+import polars as pl
+
+from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.predictions import predictions_table
+from threatscope.inference.scanner import Scanner
+from threatscope.progress import shown
+
+TIMED_IMAGES = 20
+
+
+def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> pl.DataFrame:
+    found = shown(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(part.images))
+    table = predictions_table(part.images["name"], found, scanner.manifest.classes)
+    return table.filter(~pl.col("class").is_in(scanner.manifest.context))
+
+
+def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
+    return Evidence(part, predictions_on(scanner, part, original), scanner.bundle.points["alarm"].thresholds)
+
+
+def latency_on(scanner: Scanner, part: Dataset, original: Shards) -> float:
+    return scanner.milliseconds(
+        [original.encoded(sha256) for sha256 in part.images["sha256"].sort().head(TIMED_IMAGES)]
+    )

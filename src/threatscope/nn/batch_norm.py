@@ -1,0 +1,25 @@
+"""BatchNorm statistics that fit the network as it is served.
+
+Dropout adds variance in training that is gone at inference, so each BatchNorm after it divides by too much
+(Li et al. 2019). FER has eight such places, and without this a short run of it detects nothing.
+"""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+
+@torch.no_grad()
+def recalibrated(model: nn.Module, batches: Iterable[Tensor]) -> nn.Module:
+    """A copy of `model`, in evaluation mode, whose statistics are measured on `batches` with dropout off."""
+    model = deepcopy(model).eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.reset_running_stats()
+            layer.momentum = None  # A plain mean over the batches.
+            layer.train()
+    for images in batches:
+        model(images)
+    return model.eval()

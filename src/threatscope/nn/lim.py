@@ -1,0 +1,77 @@
+"""The lateral inhibition module (Tao et al. 2021). The equations are reconstructed from the paper's prose."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from ultralytics.nn.modules import Conv
+
+# An exported graph takes images of any size, so it needs enough doublings for the largest: 4096 px, stride 8.
+_EXPORT_REACH = 512
+
+
+def running_max(x: Tensor, dim: int) -> Tensor:
+    """The largest value so far along `dim`."""
+    if not torch.onnx.is_in_onnx_export():
+        return x.cummax(dim).values
+    # ONNX has no cummax. Doubling the reach each time, with the edge as padding, gives the same values.
+    positions = torch.arange(x.shape[dim], device=x.device)
+    reach = 1
+    while reach < _EXPORT_REACH:
+        x = torch.maximum(x, x.index_select(dim, (positions - reach).clamp(min=0)))
+        reach *= 2
+    return x
+
+
+def boundary_scans(x: Tensor) -> Tensor:
+    """(B, C, H, W) to (B, 5C, H, W): x, then its running maxima from the left, right, top and bottom."""
+    scans = [x]
+    for dim in (3, 2):
+        scans += [running_max(x, dim), running_max(x.flip(dim), dim).flip(dim)]
+    return torch.cat(scans, 1)
+
+
+class LateralInhibition(nn.Module):
+    """Takes the backbone's maps, fine to coarse, and returns maps of the same shapes."""
+
+    def __init__(self, channels: list[int], width: int, steps: str) -> None:
+        super().__init__()
+        self.lateral = nn.ModuleList(Conv(count, width) for count in channels)
+        self.smooth = nn.ModuleList(Conv(width, width, 3) for _ in channels)
+        self.boundary = nn.ModuleList(Conv(5 * width, width) for _ in channels if steps == "boundary")
+        # One chain of stride-2 Convs for each source level; its m-th output goes m levels up.
+        self.chains = nn.ModuleList(
+            nn.ModuleList(Conv(width, width, 3, 2) for _ in channels[level + 1 :])
+            for level in range(len(channels))
+            if steps != "top-down"
+        )
+        self.out = nn.ModuleList(Conv(width, count) for count in channels)
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        maps = [lateral(x) for lateral, x in zip(self.lateral, features, strict=True)]
+        for level in reversed(range(len(maps))):
+            for distance, coarser in enumerate(maps[level + 1 :], 1):
+                maps[level] = maps[level] + functional.interpolate(coarser, scale_factor=2.0**distance)
+            maps[level] = self.smooth[level](maps[level])
+        for level, boundary in enumerate(self.boundary):
+            maps[level] = boundary(boundary_scans(maps[level]))
+        for level, chain in enumerate(self.chains):
+            x = maps[level]
+            for target, down in enumerate(chain, level + 1):
+                x = down(x)
+                maps[target] = maps[target] + x
+        return [out(x) + skip for out, x, skip in zip(self.out, maps, features, strict=True)]
+
+    def start_as_identity(self) -> None:
+        for out in self.out:
+            nn.init.zeros_(out.bn.weight)
+
+
+class Level(nn.Module):
+    """Picks one of the module's maps, so that later layers can name it by index."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self.level = level
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return maps[self.level]

@@ -1,0 +1,45 @@
+"""Work on many images at once, with a progress bar on a terminal."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from threatscope.environment import cores
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def say(message: str) -> None:
+    """Tell the user how the work goes. Standard output is kept for results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def shown(items: Iterable[Item], doing: str, total: int) -> Iterable[Item]:
+    if not sys.stderr.isatty():
+        return items
+    return track(items, doing, total=total, console=Console(stderr=True), transient=True)
+
+
+def in_threads(
+    work: Callable[[Item], Result], items: Iterable[Item], doing: str = "", threads: int = 0
+) -> Iterable[Result]:
+    """`map` on all cores, in order. Only a few results wait at a time, so memory stays flat."""
+    threads = threads or cores()
+
+    def results() -> Iterator[Result]:
+        waiting: deque[Future[Result]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for item in items:
+                waiting.append(pool.submit(work, item))
+                if len(waiting) > 4 * threads:
+                    yield waiting.popleft().result()
+            for future in waiting:
+                yield future.result()
+
+    return shown(results(), doing, len(items)) if doing and isinstance(items, Sized) else results()

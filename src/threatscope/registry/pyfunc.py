@@ -1,0 +1,30 @@
+"""The file that MLflow stores with each version. All it does is call `Detector`."""
+
+import base64
+from typing import Any
+
+import mlflow
+
+from threatscope import Detector
+
+
+class Model(mlflow.pyfunc.PythonModel):
+    def load_context(self, context: Any) -> None:
+        self.detector = Detector.load(context.artifacts["bundle"])
+
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow enforces hints.
+        """Takes a file's bytes, a list of them, or a table with an `image` column. Over HTTP they are base64."""
+        images = model_input["image"] if hasattr(model_input, "keys") else model_input
+        images = [images] if isinstance(images, bytes | str) else images
+        # Text is never taken as a path: a caller must not read the server's files.
+        return [result.as_json() for result in self.detector.scan([_bytes(image) for image in images])]
+
+
+def _bytes(image: Any) -> Any:
+    try:
+        return base64.b64decode(image) if isinstance(image, str) else image
+    except ValueError:
+        return b""
+
+
+mlflow.models.set_model(Model())

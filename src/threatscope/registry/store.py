@@ -1,0 +1,83 @@
+"""A project's MLflow store: SQLite inside it, or the team's server."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Experiment
+from mlflow.exceptions import MlflowException
+
+from threatscope.config.tracking import Tracking
+from threatscope.errors import ThreatscopeError
+from threatscope.project.layout import Project
+from threatscope.project.stamps import tracking_uri
+
+# MLflow's default of 7 takes four minutes to say that a server is down.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+for _library in ("mlflow", "alembic"):
+    logging.getLogger(_library).setLevel(logging.ERROR)
+
+
+class Store:
+    def __init__(self, project: Project, settings: Tracking) -> None:
+        self.project, self.settings = project, settings
+        self.uri = tracking_uri(project, settings)
+        self.database = (
+            Path(self.uri.removeprefix("sqlite:///")).absolute()
+            if self.uri.startswith("sqlite:///")
+            else None
+        )
+
+    @cached_property
+    def client(self) -> MlflowClient:
+        if self.database is None:
+            return MlflowClient(self.uri, self.uri)
+        # Of processes that race to create the tables, most fail.
+        with FileLock(f"{self.database}.lock"):
+            client = MlflowClient(self.uri, self.uri)
+            client.search_registered_models(max_results=1)
+        return client
+
+    def experiment(self, name: str | None = None) -> tuple[Experiment, bool]:
+        """The experiment, by default the project's own, and whether this call created it."""
+        name, created = name or self.settings.experiment, False
+        if self.client.get_experiment_by_name(name) is None:
+            # Left to itself, MLflow would put artifacts under the current folder.
+            location = (self.database.parent / "mlruns").as_uri() if self.database else None
+            try:
+                created = bool(self.client.create_experiment(name, location))
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage == "deleted":
+            self.client.restore_experiment(experiment.experiment_id)
+        return experiment, created
+
+    def identity(self) -> str:
+        """Differs for a new store at the same address."""
+        return str(self.experiment()[0].creation_time)
+
+    @contextmanager
+    def speaking(self) -> Iterator[None]:
+        """Turns MLflow's errors into ours."""
+        try:
+            yield
+        except MlflowException as error:
+            said = f"MLflow at {self.uri}: {error.message.splitlines()[0][:300]}"
+            raise ThreatscopeError(
+                re.sub(r"://[^/@\s]+@", "://", said) + "\nCheck tracking.uri, and that the server is up."
+            ) from None
+
+
+def is_missing(error: MlflowException) -> bool:
+    # A missing alias is reported as a bad parameter.
+    return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")

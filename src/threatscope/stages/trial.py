@@ -1,0 +1,34 @@
+"""trial: one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
+
+from threatscope.config.params import ModelSettings
+from threatscope.config.tracking import Tracking
+from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
+from threatscope.files import read_json, write_json
+from threatscope.inference.bundle import Bundle
+from threatscope.inference.scanner import Scanner
+from threatscope.inference.scoring import latency_on
+from threatscope.nn.cost import gflops, parameters
+from threatscope.nn.networks import build
+from threatscope.project.layout import Project
+from threatscope.stages import evaluate, package, train
+
+
+def run(project: Project, target: str, tracking: Tracking) -> None:
+    """`target` is STUDY/RUN."""
+    path, folders = project.trial_settings(target), project.trial(target)
+    settings = ModelSettings.parse(read_json(path), path)
+    dataset = settings.train.dataset
+    train.run(project, folders, settings.train, tracking, {"study": target.partition("/")[0]})
+    package.run(project, folders, dataset, settings.package)
+    evaluate.run(project, folders, dataset, settings.evaluate, settings.gate)
+
+    bundle = Bundle.load(folders.bundle)
+    unfused = build(bundle.manifest.network, len(bundle.manifest.classes))
+    validation = Dataset.load(project.derived(dataset, "split")).part("val")
+    cost = {
+        "parameters": parameters(unfused),
+        "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),
+        "latency_ms": latency_on(Scanner(bundle), validation, Shards(project.derived(dataset, "original"))),
+    }
+    write_json(folders.report / "cost.json", cost)

@@ -1,0 +1,1 @@
+"""Training on the Ultralytics engine. It needs neither DVC nor MLflow."""

@@ -1,0 +1,34 @@
+"""Images decoded and resized once, in a file that all of a run's processes map."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from threatscope.data.decode import Pixels
+from threatscope.data.shards import Shards
+from threatscope.inference.preprocess import resized
+from threatscope.progress import in_threads
+
+
+class ImageCache:
+    def __init__(self, path: Path, shards: Shards, hashes: list[str], image_size: int) -> None:
+        self._path = path
+        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
+        images = in_threads(lambda sha256: resized(shards.pixels(sha256), image_size), hashes, "Resizing")
+        with path.open("wb") as file:
+            for sha256, rgb in zip(hashes, images, strict=True):
+                self._places[sha256] = file.tell(), rgb.shape
+                file.write(rgb.tobytes())
+
+    @cached_property
+    def _bytes(self) -> Pixels:
+        return np.asarray(np.memmap(self._path, np.uint8, "r"))
+
+    def __getitem__(self, sha256: str) -> Pixels:
+        start, shape = self._places[sha256]
+        return self._bytes[start : start + shape[0] * shape[1] * 3].reshape(shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_path": self._path, "_places": self._places}

@@ -1,0 +1,101 @@
+"""A training run's inputs, and the folder where it keeps what a later run needs to continue."""
+
+import hashlib
+import io
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import torch
+
+from threatscope.config.training import Train
+from threatscope.data.dataset import SLICE, Dataset
+from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError, listing
+from threatscope.files import read_json, sha256_of, write_json, write_whole
+from threatscope.inference.preprocess import Preprocessing
+from threatscope.training.recipes import Plan, plan
+
+Epoch = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Train
+    dataset: Dataset
+    shards: Shards
+    checkpoints: Path
+    donor: Path | None = None
+    label: str = "model"
+    code: str = ""  # Identifies the code, so that changed code never resumes an old checkpoint.
+
+    @cached_property
+    def training(self) -> Dataset:
+        part = self.dataset.part("train")
+        for name, value in self.settings.only.items():
+            if name not in part.slices:
+                raise ThreatscopeError(
+                    f"train.only names {name!r}, but the slices are {listing(part.slices)}."
+                )
+            part = part.where(pl.col(SLICE + name) == value)
+        return part
+
+    @cached_property
+    def validation(self) -> Dataset:
+        return self.dataset.part("val")
+
+    @cached_property
+    def plan(self) -> Plan:
+        self._check()
+        return plan(self.settings, self.training)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(
+            image_size=self.plan.image_size, window=self.shards.window, wiener=self.shards.wiener
+        )
+
+    @cached_property
+    def data_hash(self) -> str:
+        return hashlib.sha256(f"{self.training.digest()}{self.validation.digest()}".encode()).hexdigest()
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named by everything that decides the result."""
+        inputs = [self.label, self.code, self.settings, self.plan, self.preprocessing, self.dataset.about]
+        inputs += [self.data_hash, self.donor and sha256_of(self.donor)]
+        return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+
+    def history(self) -> list[Epoch]:
+        path = self.folder / "history.json"
+        return read_json(path) if path.is_file() else []
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()  # torch.save on a full disk raises an error that does not say so.
+        torch.save(state, buffer)
+        write_whole(self.folder / "checkpoint.pt", buffer.getvalue())
+        write_json(self.folder / "history.json", state["history"])
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        path = self.folder / "checkpoint.pt"
+        return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
+
+    def _check(self) -> None:
+        name = self.settings.dataset
+        for split, part in (("training", self.training), ("validation", self.validation)):
+            boxes = part.boxes.filter(crowd=False)
+            if part.threat_boxes.filter(crowd=False).is_empty():
+                raise ThreatscopeError(
+                    f"{self.label}: the {split} images of {name} show no threat. Add some."
+                )
+            if self.settings.architecture.segment and len(bare := boxes.filter(pl.col("mask").is_null())):
+                raise ThreatscopeError(
+                    f"{self.label} learns masks, but {len(bare)} {split} boxes of {name} have none, such as in "
+                    f"{bare['file'][0]}. Label them with polygons, or use a network without segment."
+                )
+        if self.training.images["uses"].sum() < 2 * self.settings.devices:
+            raise ThreatscopeError(
+                f"{self.label}: {name} has too few training images to fill a batch. Add some."
+            )
