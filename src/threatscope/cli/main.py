@@ -1,6 +1,8 @@
 """The `threatscope` command."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 
@@ -34,6 +36,10 @@ for panel, commands in COMMANDS.items():
 
 
 def main() -> None:
+    # Our libraries make millions of objects as they load. Looking for cycles among them would take a quarter
+    # of the start-up, and a second more at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except ThreatscopeError as error:

@@ -80,7 +80,7 @@ RAW = [
     _between(
         "whole-image-box",
         "warning",
-        "boxes",
+        "threats",
         "area_share",
         _BOX + "fills its image, so it may stand in for an image label.",
         max_value=0.98,
@@ -202,7 +202,7 @@ def _set_aside(dataset: Dataset, wanted: SetAside) -> Dataset:
 
 
 def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
-    """The tables that users' expectations can name."""
+    """Users' expectations can name boxes, images and classes."""
     x1, y1, x2, y2 = map(pl.col, CORNERS)
     sizes = dataset.images.select("width", "height", "split", image="name")
     boxes = (
@@ -223,7 +223,13 @@ def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
         file=pl.lit(dataset.about.shown_as + "/") + pl.col("name"),
     )
     classes = pl.DataFrame({"class": dataset.about.classes}, {"class": pl.String})
-    return {"boxes": boxes, "images": images, "classes": _with_counts(classes, boxes, "boxes")}
+    threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
+    return {
+        "boxes": boxes,
+        "threats": threats,
+        "images": images,
+        "classes": _with_counts(classes, boxes, "boxes"),
+    }
 
 
 def _with_counts(keys: pl.DataFrame, rows: pl.DataFrame, name: str) -> pl.DataFrame:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +23,25 @@ MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
 # The last few cannot be decoded. They count as images so that they are reported, not passed over.
 SUFFIXES = frozenset(
-    ".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .gif .avif .pgm .ppm .heic .dcm .dcs".split()
-)  # noqa: SIM905
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".webp",
+        ".gif",
+        ".avif",
+        ".pgm",
+        ".ppm",
+        ".heic",
+        ".dcm",
+        ".dcs",
+    ]
+)
 THUMBNAIL = 32
 
 # Content decides, not the file's name. Formats that Pillow hands to another program, such as EPS, are left out.
@@ -56,7 +74,7 @@ def read_image_file(path: Path) -> bytes:
 def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
     """`window` is the (black, white) of images with more than 8 bits; without it, their own bit depth is used."""
     with _opened(encoded) as image:
-        return _pixels(image, encoded, window)[0]
+        return _pixels(image, _deep_colour(image, encoded), window)[0]
 
 
 def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pixels:
@@ -87,12 +105,13 @@ def inspect(encoded: bytes) -> Facts:
     """Decodes the whole file, so that damage is found, but a JPEG only at reduced size."""
     with _opened(encoded) as image:
         width, height = image.size
+        deep = _deep_colour(image, encoded)
         orientation = _orientation(image)
         if orientation >= 5 and image.format != "TIFF":  # Pillow gives a TIFF's size upright already.
             width, height = height, width
         # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
         reduced = image.draft("L", (3 * THUMBNAIL, 3 * THUMBNAIL)) if orientation == 1 else None
-        pixels, white = _pixels(image, encoded, None)
+        pixels, white = _pixels(image, deep, None)
     grey = Image.fromarray(pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))
     extent = reduced[1] if reduced else None
     thumbnail = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, extent)
@@ -140,17 +159,21 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
+def _deep_colour(image: Image.Image, encoded: bytes) -> NDArray[Any] | None:
+    """16-bit colour, of which Pillow keeps only the high byte. Only an image that is not yet loaded tells."""
+    if image.mode not in ("RGB", "RGBA") or not re.search(r";16[BLN]", str(getattr(image, "tile", ""))):
+        return None
+    values = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    if values is None:
+        raise ImageError("the image is damaged")
+    return values
+
+
 def _pixels(
-    image: Image.Image, encoded: bytes | None, window: Sequence[float] | None
+    image: Image.Image, deep: NDArray[Any] | None, window: Sequence[float] | None
 ) -> tuple[Pixels, float | None]:
-    if encoded and image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
-        # Pillow keeps only the high byte of 16-bit colour.
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH
-        deep = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
-        if deep is None:
-            raise ImageError("the image is damaged")
-        if deep.dtype != np.uint8:
-            return _windowed(deep, window)
+    if deep is not None:
+        return _windowed(deep, window)
     image.load()
     if _orientation(image) != 1:
         image = ImageOps.exif_transpose(image)

@@ -40,9 +40,11 @@ def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Data
         dict(named.drop_nulls("aside").select("name", "aside").rows())
     )
     entries = named.drop_nulls("split").select(LEDGER.names())
-    return result.noting(_findings(named, dataset.about.shown_as)), pl.concat(
-        [entries, ledger.join(entries, ["name", "hash"], how="anti")]
-    )
+    extended = pl.concat([entries, ledger.join(entries, ["name", "hash"], how="anti")])
+    if named["aside"].count() and len(extended) > len(ledger):
+        # What is set aside can depend on which images are new. The next run must find nothing to change.
+        return split(dataset, settings, extended)
+    return result.noting(_findings(named, dataset.about.shown_as)), extended
 
 
 def supplied_leaks(dataset: Dataset) -> list[Finding]:
@@ -179,11 +181,14 @@ def _in_drawing_order(rows: pl.DataFrame, seed: int) -> pl.DataFrame:
 
 def _deal(sizes: list[int], shares: list[float], empty: list[int]) -> list[int]:
     """Give each cluster to the split that is furthest behind its share. The `empty` ones each get at least one."""
-    owed, dealt = [0.0 if share else -np.inf for share in shares], []
+    given, dealt = [0, 0, 0], []
     for size in sizes:
-        owed = [debt + share * size for debt, share in zip(owed, shares, strict=True)]
-        dealt.append(owed.index(max(owed)))
-        owed[dealt[-1]] -= size
+        # Sainte-Laguë's rule for seats, which favours neither the large split nor the small ones.
+        filled = [
+            (held + size / 2) / share if share else np.inf for held, share in zip(given, shares, strict=True)
+        ]
+        dealt.append(filled.index(min(filled)))
+        given[dealt[-1]] += size
     for place in [place for place in empty if place not in dealt]:
         counts = [dealt.count(giver) - (giver in empty) for giver in range(3)]
         if max(counts) > 0:

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from threatscope.data.decode import Pixels
 from threatscope.data.geometry import outlines
@@ -62,7 +61,12 @@ def select(
     kept = ((scores >= floor) & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
     kept = kept[scores[kept].argsort(descending=True, stable=True)][:MOST_CANDIDATES]
     if needs_nms(model):
-        kept = kept[batched_nms(boxes[kept], scores[kept], classes[kept], NMS_IOU)]
+        # OpenCV's, because importing torchvision for its own would double the time to a first result.
+        xywh = torch.cat([boxes[kept, :2], boxes[kept, 2:] - boxes[kept, :2]], 1).double()
+        survivors = cv2.dnn.NMSBoxesBatched(
+            xywh.tolist(), scores[kept].tolist(), classes[kept].tolist(), 0, NMS_IOU
+        )
+        kept = kept[sorted(map(int, survivors))]
     kept = kept[:MOST_BOXES]
 
     scale = np.array(given.original_wh) / (width, height)

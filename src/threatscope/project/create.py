@@ -24,7 +24,12 @@ TEMPLATE = {
 
 
 def create(folder: Path, images: int = IMAGES) -> Project:
-    project = Project(folder.absolute())
+    project = copy_template(folder)
+    add_missing_samples(project, images)
+    return project
+
+
+def copy_template(folder: Path) -> Project:
     # These two are lists, so the user's own can be extended.
     if taken := [
         name
@@ -45,8 +50,7 @@ def create(folder: Path, images: int = IMAGES) -> Project:
         else:
             with (folder / target).open("ab") as file:
                 file.write(b"\n" * bool(file.tell()) + source.read_bytes())
-    add_missing_samples(project, images)
-    return project
+    return Project(folder.absolute())
 
 
 def add_missing_samples(project: Project, images: int = IMAGES) -> list[str]:

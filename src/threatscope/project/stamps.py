@@ -37,12 +37,16 @@ _IMPORT = re.compile(r"^\s*from threatscope\.([\w.]+) import (\([^)]*\)|.*)", re
 
 
 def code_hash(stage: str) -> str:
+    return sha256_of(*sources(stage))
+
+
+def sources(stage: str) -> list[Path]:
     reached, waiting = set(), [PACKAGE / "stages" / f"{stage}.py"]
     while waiting:
         if (module := waiting.pop()) not in reached:
             reached.add(module)
             waiting += _needs(module)
-    return sha256_of(*sorted(reached))
+    return sorted(reached)
 
 
 @cache
@@ -81,7 +85,7 @@ def donor_file(project: Project, settings: Train) -> Path | None:
 
 
 def link_donors(project: Project, models: Mapping[str, Train]) -> None:
-    """DVC has no optional dependencies, so each model has this file: a link to its donor, or empty."""
+    """DVC has no optional dependencies, so each model has this file: a link to its donor, or a blank."""
     folder = project.local / "weights"
     folder.mkdir(parents=True, exist_ok=True)
     for unused in [path for path in folder.iterdir() if path.name not in models]:
@@ -95,7 +99,7 @@ def _link(path: Path, target: Path | None) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     new = path.with_name(f".{path.name}.{os.getpid()}")
-    new.symlink_to(target) if target else new.touch()
+    new.symlink_to(target) if target else new.write_text("none\n")
     new.replace(path)
 
 

@@ -4,6 +4,7 @@ import base64
 from typing import Any
 
 import mlflow
+from mlflow.types.type_hints import TypeFromExample
 
 from threatscope import Detector
 
@@ -12,7 +13,8 @@ class Model(mlflow.pyfunc.PythonModel):
     def load_context(self, context: Any) -> None:
         self.detector = Detector.load(context.artifacts["bundle"])
 
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow enforces hints.
+    # MLflow enforces most hints. This one means "whatever the caller gives".
+    def predict(self, context: Any, model_input: TypeFromExample, params: Any = None) -> Any:
         """Takes a file's bytes, a list of them, or a table with an `image` column. Over HTTP they are base64."""
         images = model_input["image"] if hasattr(model_input, "keys") else model_input
         images = [images] if isinstance(images, bytes | str) else images

@@ -1,0 +1,56 @@
+import os
+
+# Before any library reads them. Two workers share the machine, and no test may look for real credentials.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import Phase, settings
+
+from threatscope.cli.main import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, which saves its imports."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["threatscope", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        if isinstance(stop.value.code, str):
+            return SimpleNamespace(status=1, out=out, err=err + stop.value.code)
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A small GEMA with masks that has really learnt the sample's bags. Workers share one training."""
+    from projects import train_once
+
+    base = tmp_path_factory.getbasetemp()
+    return train_once(base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)

@@ -1,0 +1,190 @@
+import json
+
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from threatscope.config.service import Evaluate
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.mistakes import find_mistakes
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.precision import match
+
+from builders import in_memory, predicted, voc, write
+from simulation import detect, scene
+
+
+def random_case(rng):
+    """With crowds, gaps in the ids, tied scores, a class without labels, and more than 100 boxes on one image."""
+    images = rng.choice(500, 14, replace=False).tolist()
+    labels, results = [], []
+
+    def shaped(image, category, box):
+        x, y, w, h = box = [float(round(value)) for value in box]
+        return {
+            "image_id": image,
+            "category_id": int(category),
+            "bbox": box,
+            "segmentation": [[x, y, x + w, y, x + w, y + h]],
+        }
+
+    for image in images:
+        for _ in range(rng.integers(0, 5)):
+            box, category = (
+                np.array([*rng.uniform(10, 150, 2), *rng.uniform(15, 140, 2)]),
+                rng.choice([2, 7, 11]),
+            )
+            labels.append(
+                shaped(image, category, box)
+                | {"id": 3 * len(labels) + 1, "iscrowd": int(rng.random() < 0.15)}
+            )
+            labels[-1]["area"] = labels[-1]["bbox"][2] * labels[-1]["bbox"][3]
+            for _ in range(rng.integers(0, 4) + 110 * (len(labels) == 1)):
+                near = shaped(
+                    image, rng.choice([category, category, 40]), np.maximum(box + rng.normal(0, 5, 4), 2)
+                )
+                results.append(near | {"score": round(rng.random(), 1)})
+    categories = [{"id": number, "name": f"class {number}"} for number in (11, 2, 40, 7)]
+    return {
+        "info": {},
+        "images": [{"id": image, "width": 320, "height": 320} for image in images],
+        "categories": categories,
+        "annotations": labels,
+    }, results
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_map_equals_pycocotools(tmp_path, cli, seed):
+    truth, results = random_case(np.random.default_rng(seed))
+    write(tmp_path, {"truth.json": truth, "results.json": results})
+    ours = json.loads(
+        cli("score", tmp_path / "truth.json", tmp_path / "results.json", "--json", "--resamples", 200).out
+    )
+    labels = COCO(tmp_path / "truth.json")
+    for kind, prefix in (("segm", "mask_"), ("bbox", "")):
+        judge = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
+        judge.evaluate()
+        judge.accumulate()
+        judge.summarize()
+        assert [ours[f"{prefix}map50_95"], ours[f"{prefix}map50"]] == pytest.approx(judge.stats[:2], abs=1e-6)
+    sizes = {entry["name"]: entry["map50_95"] for entry in ours["sizes"]}
+    assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(
+        judge.stats[3:6], abs=1e-6
+    )
+
+
+def test_a_weight_counts_as_that_many_copies_of_the_image():
+    rng = np.random.default_rng(0)
+    truth, eases = scene(rng, 60, 1)
+    found, weights = detect(rng, truth, eases, skill=0), rng.integers(0, 4, 60)
+    copies = {
+        name: [f"{name}/{copy}" for copy in range(count)]
+        for name, count in zip(truth.images["name"], weights, strict=True)
+    }
+    boxes = [
+        (copy, *rest)
+        for image, *rest in truth.boxes.select("image", "class", "x1", "y1", "x2", "y2").rows()
+        for copy in copies[image]
+    ]
+    repeated = in_memory(
+        [{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes
+    )
+    found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
+    np.testing.assert_allclose(
+        match(truth, found).average_precisions(weights[None]),
+        match(repeated, found_again).average_precisions(),
+    )
+
+
+@pytest.fixture
+def by_hand():
+    units = {"front": "1", "side": "1", "mistaken": "2", "noisy": "3", "quiet": "3", "empty": "4"}
+    on, off = (0, 0, 100, 100), (500, 500, 600, 600)
+    truth = in_memory(
+        [{"name": name, "unit": unit} for name, unit in units.items()],
+        [("front", "gun", *on), ("side", "gun", *on), ("mistaken", "gun", *on), ("empty", "person", *on)],
+        ("gun", "knife", "person"),
+        ("person",),
+    )
+    found = predicted(
+        [
+            ("front", "gun", 0.9, *on),
+            ("front", "gun", 0.6, 0, 0, 100, 90),
+            ("side", "gun", 0.8, *off),  # An alarm on the right bag, for the wrong reason.
+            ("mistaken", "knife", 0.7, *on),
+            ("noisy", "gun", 0.5, *off),
+            ("quiet", "gun", 0.3, *off),
+            ("empty", "person", 0.99, *off),
+        ]
+    )
+    return Evidence(truth, found, {"gun": 0.5, "knife": 0.5})
+
+
+def test_rates_by_hand(by_hand):
+    figures = measure(
+        by_hand,
+        {"alarm": OperatingPoint(thresholds=by_hand.thresholds)},
+        Evaluate(prevalence=0.1, resamples=200),
+    )
+    (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
+    counts = {
+        key: (alarm[key]["count"], alarm[key]["of"])
+        for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")
+    }
+    assert counts == {
+        "pd": (2, 3),
+        "pd_images": (2, 3),
+        "pd_units": (2, 2),
+        "pfa_images": (1, 3),
+        "pfa": (1, 2),
+    }
+    assert (alarm["images_raised"], alarm["false_boxes_per_image"]) == (4, 2 / 6)
+    assert (alarm["precision"], alarm["recall"], alarm["f1"]) == (1 / 5, 1 / 3, 2 / 8)
+    assert alarm["expected_precision"]["value"] == pytest.approx(0.1 / (0.1 + 0.5 * 0.9))
+    assert (paper["type1_error"], paper["type2_error"]) == pytest.approx((2 / 3, 2 / 3))
+    assert [entry["name"] for entry in figures["classes"]] == ["gun"]
+
+
+def test_kinds_of_error_by_hand(by_hand):
+    mistakes = find_mistakes(by_hand)
+    assert mistakes.kinds == {
+        "Right": 1,
+        "Wrong class": 1,
+        "Loose box": 0,
+        "Duplicate": 1,
+        "On the background": 2,
+        "Missed": 1,
+    }
+    assert mistakes.confusion == {("gun", "gun"): 1, ("gun", "knife"): 1, (None, "gun"): 3, ("gun", None): 1}
+    assert [
+        [case.row for case in cases]
+        for cases in (mistakes.misses, mistakes.false_alarms, mistakes.doubtful_labels)
+    ] == [[1], [1, 3], [1, 2]]
+
+
+def test_score_takes_any_dataset_and_refuses_ids_that_it_cannot_place(tmp_path, cli):
+    truth = write(
+        tmp_path / "set",
+        {
+            "test/a.jpg": 1,
+            "test/a.xml": voc(("gun", 10, 20, 30, 60)),
+            "train/b.jpg": 2,
+            "train/b.xml": voc(("gun", 1, 2, 30, 40)),
+        },
+    )
+    hit = {"image_id": "a", "category_id": 1, "bbox": [10, 20, 20, 40], "score": 0.9}
+
+    def score(results, *options):
+        return cli(
+            "score", truth, write(tmp_path, {"results.json": results}) / "results.json", "--json", *options
+        )
+
+    assert "--split" in score([hit]).err
+    for results, wanted in (([hit], 1), ([hit | {"image_id": 1}], 1), ([], 0)):
+        figures = json.loads(score(results, "--split", "test").out)
+        assert (figures["map50"], figures["pd"], figures["pfa"]) == (wanted, wanted, None)
+    assert "no image 'c'" in score([hit | {"image_id": "c"}]).err
+    assert "category_id is 0" in score([hit | {"category_id": 0}]).err
+    assert "from 0 to 1" in score([hit | {"score": 90}]).err

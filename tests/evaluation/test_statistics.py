@@ -1,0 +1,163 @@
+"""The statistical promises, checked by simulation."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+
+from threatscope.config.service import Gate, Package
+from threatscope.evaluation import gate
+from threatscope.evaluation.comparison import Comparison
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.intervals import Resampling, bootstrap_interval, exact_interval
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.outcomes import Outcomes
+from threatscope.evaluation.precision import match
+from threatscope.evaluation.thresholds import choose, threshold_for_pfa
+
+from builders import in_memory
+from simulation import CLASSES, detect, scene
+
+THRESHOLDS = dict.fromkeys(CLASSES, 0.5)
+
+
+@pytest.mark.parametrize("total", [5, 40, 400])
+def test_exact_intervals_cover_at_least_95_percent(total):
+    low, high = np.array([exact_interval(count, total) for count in range(total + 1)]).T
+    assert [low[2], high[2]] == pytest.approx(stats.binomtest(2, total).proportion_ci())
+    for rate in np.linspace(0.001, 0.999, 97):
+        assert stats.binom.pmf(range(total + 1), total, rate)[(low <= rate) & (rate <= high)].sum() >= 0.95
+
+
+@pytest.mark.long
+def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
+    rng, covered = np.random.default_rng(0), []
+    population, eases = scene(rng, 30_000, 5)
+    true = match(population, detect(rng, population, eases, skill=0.5)).mean_ap()[0]
+    for _ in range(400):
+        truth, eases = scene(rng, 100, 5)
+        low, high = bootstrap_interval(
+            Evidence(truth, detect(rng, truth, eases, skill=0.5), THRESHOLDS).resampled(300)[Key("map50")]
+        )
+        covered.append(low <= true <= high)
+    print(f"covered {np.mean(covered):.1%}")
+    assert 0.92 <= np.mean(covered) <= 0.98
+
+
+def test_groups_are_drawn_whole_unless_they_are_too_few():
+    many, few = (Resampling.of(scene(np.random.default_rng(0), groups, 4)[0].images) for groups in (30, 8))
+    for resampling, whole in ((many, True), (few, False)):
+        weights = next(resampling.weights(50)).reshape(50, -1, 4)
+        assert (weights == weights[..., :1]).all() == whole
+    assert many.note is None
+    assert "those 8 groups" in few.note
+
+
+@pytest.mark.parametrize(("clean", "budget"), [(59, 0.05), (400, 0.05), (1000, 0.01)])
+def test_a_threshold_keeps_to_its_budget_on_new_data(clean, budget):
+    rng = np.random.default_rng(0)
+    # Clean scores are uniform, so a threshold's true Pfa is 1 minus itself.
+    rates = np.array(
+        [
+            1 - threshold_for_pfa(rng.random(clean), rng.uniform(0.8, 1, 2000), budget, 0.95)
+            for _ in range(2000)
+        ]
+    )
+    assert (rates > budget).mean() <= 0.05 + 0.01
+    assert rates.mean() > budget / 4, "it must not waste the budget either"
+
+
+def chosen(truth, found, **settings):
+    return choose(Outcomes(truth, found), Package.parse(settings, "test"))
+
+
+def test_budgets_by_class_too_few_clean_images_and_none():
+    rng = np.random.default_rng(0)
+    truth, eases = scene(rng, 500, 1)
+    found = detect(rng, truth, eases)
+    alarm, review = chosen(truth, found, alarm={"pfa": 0.2, "pfa_by_class": {"gun": 0.02}})
+    assert alarm.thresholds["gun"] > alarm.thresholds["knife"] == alarm.thresholds["scissors"]
+    assert all(review.thresholds[name] <= alarm.thresholds[name] for name in CLASSES)
+    assert (alarm.budget, alarm.notes) == (pytest.approx(0.22), [])
+    assert "needs 2,995 clean validation images" in chosen(truth, found, alarm={"pfa": 0.001})[0].notes[0]
+
+    no_clean = truth.where(truth.has_threat())
+    alarm, _ = chosen(no_clean, found)
+    outcomes = Outcomes(no_clean, found)
+    assert (alarm.basis, alarm.notes[0][:22]) == ("false-boxes", "Pfa cannot be measured")
+    assert 0.05 < (outcomes.raised(alarm.thresholds) & outcomes.false).sum() / len(no_clean.images) < 0.1
+
+
+def contest(rng, images=1000, **challenger):
+    truth, eases = scene(rng, images, 1)
+    first, second = (
+        Evidence(truth, detect(rng, truth, eases, **skill), THRESHOLDS) for skill in ({}, challenger)
+    )
+    return Comparison.of(first, second, 200)
+
+
+@pytest.mark.long
+def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
+    rng = np.random.default_rng(0)
+    contests = (contest(rng) for _ in range(200))
+    better, passed = np.mean(
+        [
+            (one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass")
+            for one in contests
+        ],
+        0,
+    )
+    print(f"called better {better:.1%}, passed {passed:.1%}")
+    assert better <= 0.05
+    assert passed >= 0.8
+
+
+@pytest.mark.parametrize(
+    ("images", "challenger", "verdict", "blockers"),
+    [
+        (1000, {"skill": 2.0}, "pass", set()),
+        (1000, {"skill": 0.5}, "fail", {"mAP50 against the champion", "Pd against the champion"}),
+        (1000, {"skill": 5, "on_hard": -4.4}, "fail", {"Pd on slice difficulty=hard"}),
+        (25, {"skill": 2.0}, "inconclusive", {"Pd against the champion"}),
+    ],
+    ids=["better", "worse", "worse on hard", "too few"],
+)
+def test_verdicts(images, challenger, verdict, blockers):
+    checks = gate.against_champion(contest(np.random.default_rng(1), images, **challenger), Gate())
+    assert gate.verdict(checks) == verdict
+    assert blockers <= {check.name for check in checks if check.result == verdict}
+
+
+def test_thin_slices_are_listed_and_do_not_block():
+    checks = gate.against_champion(
+        contest(np.random.default_rng(1), skill=6, on_hard=-5),
+        Gate(least_threats=300, margins={"overall": 0.1}),
+    )
+    assert gate.verdict(checks) == "pass"
+    assert "slice difficulty=hard" in {check.name for check in checks if check.result == "unjudged"}
+
+
+def test_pd_cannot_be_bought_with_false_alarms():
+    rng = np.random.default_rng(0)
+    truth, eases = scene(rng, 500, 1)
+    point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.2), basis="pfa", budget=0.05)
+    checks = gate.floors(Evidence(truth, detect(rng, truth, eases), point.thresholds), point, Gate())
+    assert [check.name for check in checks if check.result == "fail"] == ["false-alarm budget"]
+
+
+def test_holm():
+    assert gate.holm([0.04, 0.01, 0.03, 0.015], 0.05) == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("tie", "result"),
+    [({}, "pass"), ({"content": "old"}, "fail"), ({"copies": "c"}, "fail"), ({"group": "ann"}, "fail")],
+)
+def test_a_model_that_has_seen_a_test_image_is_found_out(tie, result):
+    dataset = in_memory(
+        [
+            {"name": "old", "copies": "c", "group": "ann"},
+            {"name": "new", "split": "test", "uses": 1, "copies": "c" if "content" in tie else "d"} | tie,
+        ]
+    )
+    assert gate.unseen("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result

@@ -1,0 +1,158 @@
+import json
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from threatscope import Detector
+from threatscope.data.dataset import CORNERS, Dataset
+from threatscope.data.geometry import iou
+from threatscope.errors import ThreatscopeError
+from threatscope.files import read_json, write_json
+from threatscope.inference.explain import explain
+
+from builders import encoded
+
+
+@pytest.fixture(scope="module")
+def detector(trained):
+    return Detector.load(trained.model("gema").bundle)
+
+
+@pytest.fixture(scope="module")
+def held_out(trained):
+    test = Dataset.load(trained.derived("xray", "split")).part("test")
+    return {
+        trained.raw("xray") / name: test.boxes.filter(image=name).select(CORNERS).to_numpy()
+        for name in test.images["name"]
+    }
+
+
+@pytest.fixture(scope="module")
+def armed(detector, held_out):
+    return next(Image.open(result.source) for result in detector.scan(held_out) if result.decision == "alarm")
+
+
+def boxes(result):
+    return np.array([one.box_xyxy for one in result.detections])
+
+
+def test_it_has_learnt_boxes_and_masks(trained):
+    figures = read_json(trained.model("gema").report / "metrics.json")
+    assert figures["map50"] > 0.6
+    assert figures["mask_map50"] > 0.3
+
+
+def test_the_reports_counts_are_the_decisions_of_scan(trained, held_out, cli):
+    folders = trained.model("gema")
+    results = [json.loads(line) for line in cli("scan", folders.bundle, *held_out, "--json").out.splitlines()]
+    decisions = Counter(result["decision"] for result in results)
+    on_clean = Counter(
+        result["decision"]
+        for result, labels in zip(results, held_out.values(), strict=True)
+        if not len(labels)
+    )
+    alarm, review = read_json(folders.report / "metrics.json")["decisions"]
+    assert 0 < decisions["alarm"] < len(results)
+    assert (alarm["images_raised"], review["images_raised"]) == (
+        decisions["alarm"],
+        decisions["alarm"] + decisions["review"],
+    )
+    assert (alarm["pfa"]["count"], review["pfa"]["count"]) == (
+        on_clean["alarm"],
+        on_clean["alarm"] + on_clean["review"],
+    )
+    caught = sum(
+        any(
+            one["score"] >= alarm["thresholds"][one["class"]] and iou(np.array(one["box_xyxy"]), label) >= 0.3
+            for one in result["detections"]
+        )
+        for result, labels in zip(results, held_out.values(), strict=True)
+        for label in labels
+    )
+    assert alarm["pd"]["count"] == caught
+    assert f"{caught} of {alarm['pd']['of']}" in (folders.report / "report.html").read_text()
+    assert all(one["polygons"] is not None for result in results for one in result["detections"])
+
+
+def test_every_form_of_an_image_gives_the_same_boxes_whatever_its_neighbours(detector, armed):
+    exif = Image.Exif()
+    exif[274] = 6
+    turned = encoded(armed.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    forms = [
+        armed.filename,
+        np.zeros((30, 500), np.uint8),
+        encoded(armed),
+        armed,
+        np.asarray(armed),
+        np.asarray(armed).astype(np.uint16) * 257,
+        turned,
+    ]
+    first, _, *others = detector.scan(forms)
+    for result in (*others, *detector.scan(armed.filename)):
+        np.testing.assert_allclose(boxes(result), boxes(first), atol=0.02)
+    (large,) = detector.scan(armed.resize((800, 800), Image.Resampling.NEAREST))
+    assert iou(boxes(large)[0] / 5, boxes(first)).max() > 0.9
+
+
+def test_any_readable_image_gets_a_decision_and_no_other_is_clear(detector, tmp_path, cli, trained):
+    thin = [np.full(shape, 255, np.uint8) for shape in ((1, 1), (1, 5000), (5000, 1, 3))]
+    assert "error" not in {result.decision for result in detector.scan(thin)}
+    bad = [b"", b"text", tmp_path / "missing.png", np.zeros((0, 3)), np.full((4, 4), np.nan), None]
+    assert {result.decision for result in detector.scan(bad)} == {"error"}
+    (tmp_path / "broken.jpg").write_bytes(b"x")
+    done = cli("scan", trained.model("gema").bundle, tmp_path, "--json")
+    assert (done.status, json.loads(done.out)["decision"]) == (1, "error")
+
+
+def test_context_raises_no_alarm(trained, armed, tmp_path):
+    shutil.copytree(trained.model("gema").bundle, tmp_path, dirs_exist_ok=True)
+    manifest = read_json(tmp_path / "bundle.json")
+    write_json(tmp_path / "bundle.json", manifest | {"context": manifest["classes"]})
+    (result,) = Detector.load(tmp_path).scan(armed)
+    assert (result.decision, bool(result.detections)) == ("clear", True)
+
+
+def test_a_newer_or_altered_bundle_is_refused(trained, tmp_path):
+    shutil.copytree(trained.model("gema").bundle, tmp_path, dirs_exist_ok=True)
+    with (tmp_path / "model.safetensors").open("ab") as weights:
+        weights.write(b" ")
+    with pytest.raises(ThreatscopeError, match="not the file that was packaged"):
+        Detector.load(tmp_path)
+    write_json(tmp_path / "bundle.json", {"format": 99})
+    with pytest.raises(ThreatscopeError, match="Upgrade threatscope"):
+        Detector.load(tmp_path)
+
+
+def test_grad_cam_peaks_inside_most_true_detections(detector, held_out):
+    inside = []
+    for path, labels in held_out.items():
+        for one in explain(detector, detector.decoded(path)):
+            x1, y1, x2, y2 = box = np.array(one.detection.box_xyxy)
+            if len(labels) and iou(box, labels).max() >= 0.5:
+                y, x = np.array(np.unravel_index(one.heat.argmax(), one.heat.shape)) * 160 / 96
+                inside.append(x1 <= x <= x2 and y1 <= y <= y2)
+    assert len(inside) > 30
+    assert np.mean(inside) > 0.7
+
+
+def test_explain_writes_pictures(trained, armed, tmp_path, cli):
+    bundle = trained.model("gema").bundle
+    for options in ([], ["--layer", 0]):
+        written = cli("explain", bundle, armed.filename, tmp_path, *options).out.split()[0]
+        assert np.asarray(Image.open(written)).std() > 10
+    assert cli("explain", bundle, armed.filename, tmp_path, "--layer", 99).status == 2
+
+
+def test_the_report_stands_alone_and_blurs_its_pictures(trained):
+    page, bare = (
+        (trained.model("gema").report / name).read_text()
+        for name in ("report.html", "report-without-pixels.html")
+    )
+    assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+    assert page.count('type="checkbox"') == page.count("<img") > 0
+    assert "data:image" not in bare
+    assert page.index("its floors, on synthetic images") < page.index("<svg")

@@ -1,0 +1,174 @@
+"""Real projects and trainings for tests."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+
+from filelock import FileLock
+from ruamel.yaml import YAML
+
+from threatscope.project.create import create
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import stage_environment
+from threatscope.stages.dispatch import run_stage
+
+DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
+
+
+def command(folder, *arguments, check=True, **environment):
+    """As from a shell. Libraries behave differently when they see pytest's variables, so those are left out."""
+    done = subprocess.run(
+        list(map(str, arguments)),
+        cwd=folder,
+        env=shell_environment(**environment),
+        capture_output=True,
+        text=True,
+    )
+    done.said = done.stdout + done.stderr
+    assert not check or done.returncode == 0, done.said
+    return done
+
+
+def shell_environment(**more):
+    from threatscope.environment import OFFLINE
+
+    plain = {
+        key: value
+        for key, value in stage_environment().items()
+        if not key.startswith("PYTEST") and key not in OFFLINE
+    }
+    who = {
+        f"GIT_{role}_{key}": value
+        for role in ("AUTHOR", "COMMITTER")
+        for key, value in (("NAME", "Test"), ("EMAIL", "test@example.com"))
+    }
+    # Only what the libraries' own commands need. Our code must turn the rest off by itself.
+    return plain | who | {"MLFLOW_DISABLE_TELEMETRY": "true"} | more
+
+
+@contextmanager
+def editing(project):
+    yaml = YAML(typ="safe")
+    params = yaml.load(project.params)
+    yield params
+    yaml.dump(params, project.params)
+
+
+def small_project(folder, dataset="xray", images=60, **train):
+    """One of the sample's datasets, with its model."""
+    from threatscope.project.create import add_missing_samples, copy_template
+
+    project = copy_template(folder)
+    with editing(project) as params:
+        params["datasets"] = {dataset: params["datasets"][dataset]}
+        params["models"] = {
+            name: model for name, model in params["models"].items() if model["train"]["dataset"] == dataset
+        }
+        for model in params["models"].values():
+            model["train"] |= {"epochs": 1, "image_size": 64} | train
+    add_missing_samples(project, images)
+    return project
+
+
+def whole_project(folder, images=60):
+    project = create(folder, images)
+    with editing(project) as params:
+        for model in params["models"].values():
+            model["train"] |= {"epochs": 1, "image_size": 64}
+    return project
+
+
+def run_stages(project, target, *stages):
+    for stage in stages:
+        run_stage(project, stage, target)
+
+
+def train_once(base):
+    project = Project(base / "trained")
+    with FileLock(base / "trained.lock"):
+        if not (project.model("gema").report / "report.html").exists():
+            small_project(
+                project.root,
+                images=400,
+                network="gema-seg",
+                switches={"gelan": "neck"},
+                epochs=None,
+                steps=200,
+                image_size=96,
+                batch=8,
+            )
+            run_stages(project, "xray", *DATA_STAGES)
+            run_stages(project, "gema", "train", "package", "evaluate")
+    return project
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+@contextmanager
+def started(folder, *arguments, **environment):
+    """A process with its children, all killed at the end."""
+    with (folder / "process.log").open("ab") as log:
+        process = subprocess.Popen(
+            list(map(str, arguments)),
+            cwd=folder,
+            env=shell_environment(**environment),
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    def answers():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
+        except OSError:
+            return False
+
+    folder.mkdir(exist_ok=True)
+    options = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--workers",
+        1,
+        "--backend-store-uri",
+        f"sqlite:///{folder}/server.db",
+    ]
+    with started(
+        folder,
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        *options,
+        MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        MLFLOW_MODEL_CATALOG_URI="",
+        DO_NOT_TRACK="1",
+    ):
+        wait_for(answers)
+        yield

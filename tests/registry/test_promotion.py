@@ -1,0 +1,259 @@
+"""The gate and its record, with real models in a real MLflow store."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import polars as pl
+import pytest
+import safetensors.torch
+from mlflow import MlflowClient
+
+from threatscope import Detector
+from threatscope.config.tracking import Tracking
+from threatscope.data.dataset import Dataset
+from threatscope.errors import ThreatscopeError
+from threatscope.inference.bundle import WEIGHTS, Bundle
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import dvc
+from threatscope.registry import journal
+from threatscope.registry.journal import Entry, Journal, in_service
+from threatscope.registry.store import Store
+from threatscope.registry.versions import aliases, versions
+
+from projects import editing, run_stages
+
+ODD = "<b>knife (folding)@1"
+GOOD, STRICT, LOOSE, SCISSORS_ONLY, NO_SCISSORS = range(1, 6)
+
+
+@pytest.fixture(scope="module")
+def registered(trained, tmp_path_factory):
+    """Five versions of one model. Its images are `hard` if all they show is scissors, and its knives have an odd name."""
+    project = Project(tmp_path_factory.mktemp("registry") / "project")
+    shutil.copytree(
+        trained.root, project.root, symlinks=True, ignore=shutil.ignore_patterns("mlflow.db*", "checkpoints")
+    )
+    folders, dataset = project.model("gema"), Dataset.load(project.derived("xray", "split"))
+    only_scissors = dataset.boxes.filter((pl.col("class") == "scissors").all().over("image"))
+    hard = pl.col("name").is_in(only_scissors["image"].implode())
+    classes = ["gun", ODD, "scissors"]
+    replace(
+        dataset,
+        about=dataset.about.model_copy(update={"classes": classes}),
+        images=dataset.images.with_columns(
+            pl.when(hard).then(pl.lit("hard")).otherwise(pl.lit("normal")).alias("slice:difficulty")
+        ),
+        boxes=dataset.boxes.with_columns(pl.col("class").replace("knife", ODD)),
+    ).save(project.derived("xray", "split"))
+    run_stages(project, "", "prepare")
+    dvc(project, "commit", "--force", "--quiet", "prepare", "ingest", "validate", "split")
+
+    manifest, weights = (
+        dict(Bundle.load(folders.run).manifest) | {"classes": classes},
+        (folders.run / WEIGHTS).read_bytes(),
+    )
+    for pfa, blind in ((0.2, []), (0.15, []), (0.3, []), (0.2, [0, 1]), (0.2, [2])):
+        tensors = safetensors.torch.load(weights)
+        for level in range(3):
+            tensors[f"model.22.cv3.{level}.2.bias"][blind] = -50
+        Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
+        with editing(project) as params:
+            params["models"]["gema"]["package"] = {"alarm": {"pfa": pfa}, "review": {"pfa": 0.5}}
+            params["models"]["gema"]["evaluate"] = {"resamples": 200}
+            params["datasets"]["xray"]["terms"] = "Research only"
+        run_stages(project, "gema", "package", "evaluate", "register")
+    shutil.copy(project.root / "mlflow.db", project.root / "unpromoted.db")
+    return project
+
+
+@pytest.fixture
+def store(registered, monkeypatch, tmp_path):
+    """The five versions, with no champion yet."""
+    shutil.copy(registered.root / "unpromoted.db", tmp_path / "mlflow.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    monkeypatch.chdir(registered.root)
+    set_gate(registered)
+    return Store(registered, Tracking())
+
+
+def set_gate(project, **gate):
+    with editing(project) as params:
+        params["models"]["gema"]["gate"] = gate
+
+
+def champion(store):
+    return aliases(store, "gema").get("champion")
+
+
+def promote(cli, version, *options):
+    done = cli("promote", f"gema/{version}", "--json", *options)
+    assert done.out, done.err
+    result = json.loads(done.out)
+    assert done.status == (0 if result["promoted"] or result["verdict"] == "pass" else 1)
+    return result["verdict"], {check["name"] for check in result["checks"] if check["result"] == "fail"}
+
+
+def test_the_best_on_validation_data_is_the_challenger_and_has_a_card(store):
+    assert aliases(store, "gema") == {"challenger": LOOSE}
+    card = store.client.get_model_version("gema", "1").description
+    assert all(
+        words in card
+        for words in ("Research only", "synthetic", "mAP50: 0.", "&#60;b&#62;knife (folding)&#64;1")
+    )
+    run = store.client.get_run(store.client.get_model_version("gema", "1").run_id)
+    assert "test_map50/classes/_b_knife_folding_1" in run.data.metrics
+    page = open(f"{run.info.artifact_uri.removeprefix('file://')}/report.html").read()  # noqa: PTH123, SIM115
+    assert "&lt;b&gt;knife (folding)@1" in page
+    assert ODD not in page
+    assert "data:image" not in page
+
+
+def test_registering_again_adds_no_version(store):
+    run_stages(store.project, "", "register")
+    assert len(versions(store, "gema")) == 5
+
+
+def test_a_worse_model_is_refused_and_an_override_needs_a_reason(store, cli):
+    assert promote(cli, SCISSORS_ONLY) == ("fail", {"floor on mAP50", "floor on Pd"})
+    assert "has no champion" in cli("scan", "gema", ".").err
+    assert promote(cli, GOOD) == ("pass", set())
+    set_gate(store.project, floors={"map50": 0.0, "pd": 0.0})
+    verdict, failed = promote(cli, SCISSORS_ONLY)
+    assert (verdict, "mAP50 against the champion" in failed, champion(store)) == ("fail", True, GOOD)
+    assert cli("promote", "gema/4", "--override").status == 2
+    promote(cli, SCISSORS_ONLY, "--override", "--reason", "a drill")
+    entries = json.loads(cli("history", "gema", "--json").out)["entries"]
+    assert [(entry["action"], entry["verdict"]) for entry in entries] == [
+        ("refused", "fail"),
+        ("promote", "pass"),
+        ("refused", "fail"),
+        ("override", "fail"),
+    ]
+    assert all(
+        entries[-1][key]
+        for key in ("who", "when", "reason", "bundle_sha256", "data_sha256", "commit", "blocked_by")
+    )
+
+
+def test_a_model_that_is_better_overall_but_worse_on_hard_is_refused(store, cli):
+    set_gate(store.project, floors={"map50": 0.0, "pd": 0.0}, margins={"classes": 1.0}, least_threats=3)
+    promote(cli, SCISSORS_ONLY)
+    compared = json.loads(cli("compare", "gema", f"gema/{NO_SCISSORS}", "--json", "--resamples", 200).out)
+    assert compared["better"] == "second"
+    assert {threat["class"] for threat in compared["only_first_catches"]} == {"scissors"}
+    verdict, failed = promote(cli, NO_SCISSORS)
+    assert (verdict, champion(store)) == ("fail", SCISSORS_ONLY)
+    assert all("difficulty=hard" in name for name in failed)
+
+
+def test_latency_and_unvalidated_data_block_and_a_dry_run_changes_nothing(store, cli):
+    assert promote(cli, GOOD, "--dry-run") == ("pass", set())
+    set_gate(store.project, latency_ms=0.001)
+    (stray := store.project.raw("xray") / "images" / "new.jpg").write_bytes(b"x")
+    try:
+        assert promote(cli, GOOD, "--dry-run") == ("fail", {"latency", "data validation"})
+    finally:
+        stray.unlink()
+    assert Journal(store, "gema").entries() == []
+
+
+def test_three_promotions_and_two_rollbacks_with_their_thresholds(store, cli):
+    set_gate(store.project, margins={"overall": 0.3, "classes": 0.3, "slices": 0.3})
+    points, moments = {}, {}
+    for version in (GOOD, STRICT, LOOSE):
+        assert promote(cli, version) == ("pass", set())
+        points[version], moments[version] = (
+            Detector.load("gema").manifest.alarm,
+            datetime.now(UTC).isoformat(),
+        )
+    assert len({point.thresholds["gun"] for point in points.values()}) == 3
+    for version in (STRICT, GOOD):
+        assert cli("rollback", "gema", "--reason", "too many alarms").status == 0
+        assert (champion(store), Detector.load("gema").manifest.alarm) == (version, points[version])
+    assert cli("rollback", "gema").status == 1
+    for version, moment in {**moments, None: "2001-01-01", GOOD: "2999-01-01"}.items():
+        assert json.loads(cli("history", "gema", "--at", moment, "--json").out)["champion"] == version
+
+
+def change(version, previous):
+    return Entry(action="promote", version=version, previous=previous, who="test")
+
+
+def test_an_alias_moved_by_hand_is_noticed_and_can_be_rolled_back(store, cli):
+    Journal(store, "gema").append(change(1, None))
+    store.client.set_registered_model_alias("gema", "champion", "3")
+    assert "moved outside threatscope" in cli("history", "gema").out
+    cli("rollback", "gema")
+    assert [(entry.action, entry.version) for entry in Journal(store, "gema").entries()] == [
+        ("promote", 1),
+        ("moved", 3),
+        ("rollback", 1),
+    ]
+
+
+def in_processes(*works):
+    """Forked, so that they start at once. Returns their exit codes."""
+    processes = [multiprocessing.get_context("fork").Process(target=work) for work in works]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    return [process.exitcode for process in processes]
+
+
+def own_store(store):
+    """With connections of its own: a parent's must not cross a fork."""
+    fresh = Store(store.project, Tracking())
+    fresh.uri += "?timeout=30"
+    return fresh
+
+
+def test_of_promotions_at_once_exactly_one_wins(store):
+    barrier = multiprocessing.get_context("fork").Barrier(4)
+
+    def contender(version):
+        def work():
+            record = Journal(own_store(store), "gema")
+            record.store.client  # noqa: B018
+            barrier.wait()
+            try:
+                record.append(change(version, None))
+            except ThreatscopeError:
+                os._exit(3)
+
+        return work
+
+    codes = in_processes(*map(contender, range(1, 5)))
+    assert sorted(codes) == [0, 3, 3, 3]
+    assert (
+        [entry.version for entry in Journal(store, "gema").entries()]
+        == [champion(store)]
+        == [codes.index(0) + 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("moved", "wanted"), [(False, 1), (True, 2)], ids=["before the alias moves", "after"]
+)
+def test_a_kill_in_the_middle_leaves_alias_and_record_in_agreement(store, monkeypatch, moved, wanted):
+    Journal(store, "gema").append(change(1, None))
+
+    def work():
+        def die(client, *arguments):
+            if moved:
+                move(client, *arguments)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        move, MlflowClient.set_registered_model_alias = MlflowClient.set_registered_model_alias, die
+        Journal(own_store(store), "gema").append(change(2, 1))
+
+    assert in_processes(work) == [-signal.SIGKILL]
+    assert champion(store) == in_service(Journal(store, "gema").entries()) == wanted
+    monkeypatch.setattr(journal, "LEASE_SECONDS", 0.1)
+    Journal(store, "gema").append(change(3, wanted))
+    assert [entry.version for entry in Journal(store, "gema").entries()] == [*range(1, wanted + 1), 3]

@@ -1,0 +1,231 @@
+import errno
+import functools
+import http.server
+import pickle
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ultralytics.cfg import get_cfg
+from ultralytics.nn.tasks import DetectionModel
+
+from threatscope.config.networks import SIZES, Network
+from threatscope.config.overrides import overridden
+from threatscope.config.training import Train
+from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError
+from threatscope.training.cache import ImageCache
+from threatscope.training.donors import build_from, read_donor
+from threatscope.training.downloads import downloaded
+from threatscope.training.engine import Engine
+from threatscope.training.images import TrainingImages
+from threatscope.training.job import Job
+from threatscope.training.run import train
+
+from builders import in_memory
+from projects import DATA_STAGES, run_stages, small_project
+
+CLASSES = ["gun", "knife", "scissors"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    project = small_project(tmp_path_factory.mktemp("training"))
+    run_stages(project, "xray", *DATA_STAGES)
+    return project
+
+
+@pytest.fixture
+def job(project, tmp_path):
+    def make(**changes):
+        settings = {
+            "dataset": "xray",
+            "data": "split",
+            "pixels": "original",
+            "network": "yolov8",
+            "recipe": "quick",
+            "image_size": 64,
+            "epochs": 1,
+        }
+        return Job(
+            Train(**overridden(settings, changes)),
+            Dataset.load(project.derived("xray", "split")),
+            Shards(project.derived("xray", "original")),
+            tmp_path,
+        )
+
+    return make
+
+
+def cache_for(job):
+    return ImageCache(job.checkpoints / "images.bin", job.shards, job.shards.hashes(), job.plan.image_size)
+
+
+@pytest.mark.parametrize(
+    ("network", "optimiser", "lr", "momentum", "batch", "epochs", "mixup"),
+    [
+        ("gema", "SGD", 0.01, 0.937, 16, 300, 0.6),
+        ("lim", "SGD", 1e-4, 0.9, 32, 100, 0),
+        ("fer", "AdamW", 0.01, 0.9, 16, 100, 0),
+        ("eod", "SGD", 0.01, 0.937, 16, 100, 0),
+    ],
+)
+def test_the_papers_settings_reach_the_optimiser(job, network, optimiser, lr, momentum, batch, epochs, mixup):
+    run = job(network=network, size="n", recipe="paper", epochs=None)
+    engine = Engine(run, cache_for(run))
+    engine._setup_train()
+    assert (type(engine.optimizer).__name__, engine.batch_size, engine.epochs) == (optimiser, batch, epochs)
+    for group in engine.optimizer.param_groups:
+        assert (group["lr"], group.get("momentum") or group["betas"][0]) == (lr, momentum)
+    assert sorted({group["weight_decay"] for group in engine.optimizer.param_groups}) == [0, 5e-4]
+    assert engine.train_loader.dataset.transforms[1].p == mixup
+
+
+def test_the_schedule_fits_a_budget_of_steps_or_minutes(job):
+    by_steps = train(job(epochs=None, steps=7, lr=0.007, recipe="tuned"))
+    assert by_steps.steps == 7
+    assert [epoch["lr"] for epoch in by_steps.history[1:]] == pytest.approx(
+        [0.007 * (1 - 0.99 * done / 7) for done in (3, 5, 6)]
+    )
+    by_time = train(job(epochs=None, minutes=0.04))
+    assert by_time.history[-1]["seconds"] >= 2.4
+    assert "val_map50" in by_time.history[-1]
+
+
+def test_a_run_continues_with_its_optimiser_and_only_with_the_same_inputs(job):
+    def interrupt(epoch):
+        if epoch["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    run = job(epochs=4)
+    with pytest.raises(KeyboardInterrupt):
+        train(run, interrupt)
+    early, seen = run.history(), []
+    relabelled = replace(run.dataset, boxes=run.dataset.boxes.with_columns(x1=run.dataset.boxes["x1"] + 1))
+    for other in (
+        job(epochs=5),
+        job(epochs=4, seed=1),
+        replace(run, dataset=relabelled),
+        replace(run, code="other"),
+    ):
+        assert other.history() == []
+    done = train(job(epochs=4), seen.append)
+    assert (done.history[:2], [epoch["epoch"] for epoch in seen], done.steps) == (early, [3, 4], 8)
+    assert run.load_checkpoint()["optimizer"]["state"][0]["step"] == 8
+
+
+def test_a_diverged_loss_and_a_full_disk_are_clear_errors(job, monkeypatch, cli, project):
+    with pytest.raises(ThreatscopeError, match=r"diverged.*Lower train\.lr"):
+        train(job(lr=1e12, epochs=10))
+
+    def fill(path, content):
+        if "checkpoint" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device", str(path))
+        return real(path, content)
+
+    real = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    monkeypatch.chdir(project.root)
+    done = cli("stage", "train", "gema")
+    assert done.status == 1
+    assert "No space left on device. Free some space" in done.err
+
+
+def test_masks_need_polygons_and_a_slice_must_exist(job):
+    run = job(network="gema-seg")
+    with pytest.raises(ThreatscopeError, match="learns masks"):
+        train(replace(run, dataset=replace(run.dataset, boxes=run.dataset.boxes.with_columns(mask=None))))
+    with pytest.raises(ThreatscopeError, match="the slices are difficulty"):
+        train(job(only={"weather": "fine"}))
+
+
+def test_tuned_learns_small_objects_from_windows_and_large_ones_from_whole_images(job):
+    def planned(side):
+        images = [
+            {"name": f"{split}{n}", "split": split, "uses": 1} for split in ("train", "val") for n in range(2)
+        ]
+        return replace(
+            job(recipe="tuned", image_size=None),
+            dataset=in_memory(images, [(image["name"], "gun", 0, 0, side, side) for image in images]),
+        ).plan
+
+    assert (planned(120).image_size, planned(120).crop, planned(500).crop) == (640, 160, None)
+
+
+def test_a_window_keeps_its_boxes_on_their_objects(job):
+    run = job(image_size=320)
+    images = TrainingImages(
+        run.training,
+        cache_for(run),
+        128,
+        get_cfg(overrides={"imgsz": 320, "mosaic": 0.0, "scale": 0.2, "translate": 0.3, "flipud": 0.5}),
+    )
+    metal = []
+    for sample in (images[index] for index in range(len(images))):
+        assert sample["img"].shape == (3, 128, 128)
+        for x, y, width, height in (sample["bboxes"] * 128).tolist():
+            patch = sample["img"][
+                :, round(y - height / 2) : round(y + height / 2), round(x - width / 2) : round(x + width / 2)
+            ]
+            metal.append((patch[2] > patch[0]).float().mean())  # Only metal is more blue than red.
+    assert len(metal) > 15
+    assert np.median(metal) > 0.2
+
+
+def test_an_ultralytics_checkpoint_is_read_without_running_it(tmp_path):
+    stock = DetectionModel("yolov8n.yaml", nc=2, verbose=False)
+    stock.names, stock.args = {0: "Knife", 1: "cat"}, get_cfg()
+    stock.criterion = stock.init_criterion()
+    torch.save({"model": None, "ema": stock.half(), "train_args": {}}, tmp_path / "best.pt")
+    model, carried = build_from(read_donor(tmp_path / "best.pt"), Network(head_convs=3), CLASSES)
+    assert carried > 0.99
+    assert torch.equal(model.model[0].conv.weight, stock.model[0].conv.weight.float())
+    assert torch.equal(model.model[-1].cv3[0][-1].weight[1], stock.model[-1].cv3[0][-1].weight[0].float())
+    for network in (Network(size="s"), Network(base="yolo11")):
+        with pytest.raises(ThreatscopeError, match="does not fit"):
+            build_from(read_donor(tmp_path / "best.pt"), network, CLASSES)
+
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"model": Writes()}, tmp_path / "odd.pt")
+    (tmp_path / "plain.pt").write_bytes(pickle.dumps(Writes()))
+    for name in ("odd.pt", "plain.pt"):
+        with pytest.raises(ThreatscopeError, match=name):
+            read_donor(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_donor_trained_here_gives_a_head_start(job, trained):
+    run = job(network="gema-seg", switches={"gelan": "neck"}, image_size=96, lr=1e-4)
+    done = train(replace(run, donor=trained.model("gema").bundle / "model.safetensors"))
+    assert done.carried == pytest.approx(1)
+    assert done.val_map50 > 0.5
+
+
+def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
+    (tmp_path / "yolov8n.pt").write_bytes(b"weights")
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        monkeypatch.setenv("THREATSCOPE_WEIGHTS_URL", f"http://127.0.0.1:{mirror.server_port}")
+        monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path / "cache"))
+        assert downloaded("yolov8n.pt").read_bytes() == b"weights"
+        with pytest.raises(ThreatscopeError, match="put it at"):
+            downloaded("yolov8s.pt")
+        mirror.shutdown()
+    assert downloaded("yolov8n.pt").read_bytes() == b"weights"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("base", SIZES)
+def test_every_stock_network_trains(job, base):
+    done = train(job(network=base, epochs=None, steps=2, batch=4))
+    assert all(tensor.isfinite().all() for tensor in done.weights.values())
+    assert done.history[0]["cls_loss"] > 0
