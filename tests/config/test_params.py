@@ -42,7 +42,7 @@ def test_a_bad_setting_is_refused_by_name(key, value, said):
     for parent in parents:
         section = section[parent]
     section[last] = value
-    with pytest.raises(ThreatscopeError, match="params.yaml") as refusal:
+    with pytest.raises(ThreatscopeError, match=r"params\.yaml") as refusal:
         Params.parse(values, "params.yaml")
     assert said in str(refusal.value)
 

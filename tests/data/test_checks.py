@@ -7,6 +7,7 @@ import pytest
 
 from threatscope.config.datasets import Validate
 from threatscope.data.checks import validate, validate_derived
+from threatscope.data.expectations import run_directly
 from threatscope.errors import ThreatscopeError
 
 from builders import column, in_memory, read, rules, voc, write
@@ -15,7 +16,11 @@ GOOD = {"good.jpg": 1, "good.xml": voc(("gun", 10, 20, 30, 60))}
 
 
 def validated(dataset, **settings):
-    return validate(dataset, Validate.parse(settings, "test"))[0]
+    """By Great Expectations, as the pipeline does it. `check`'s quicker way must find the same."""
+    result = validate(dataset, Validate.parse(settings, "test"))[0]
+    if "expectations" not in settings:
+        assert validate(dataset, Validate.parse(settings, "test"), run_directly)[0].found() == result.found()
+    return result
 
 
 @pytest.mark.parametrize(

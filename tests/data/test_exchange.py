@@ -42,8 +42,8 @@ def test_round_trips_keep_every_box_split_and_clean_image(tmp_path, cli):
     source = write(tmp_path / "voc", FILES)
     wanted = by_pixels(read(source))
     for step, kind in enumerate(("coco", "yolo", "coco")):
-        assert cli("convert", source, out := tmp_path / str(step), "--to", kind).status == 0
-        dataset = read(source := out)
+        assert cli("convert", source, tmp_path / str(step), "--to", kind).status == 0
+        dataset = read(source := tmp_path / str(step))
         assert by_pixels(dataset) == wanted
         assert dataset.images["set_aside"].drop_nulls().to_list() == ["unlabelled"]
     assert len(COCO(source / "annotations.json").anns) == 4

@@ -17,6 +17,7 @@ from threatscope import Detector
 from threatscope.config.tracking import Tracking
 from threatscope.data.dataset import Dataset
 from threatscope.errors import ThreatscopeError
+from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.inference.bundle import WEIGHTS, Bundle
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
@@ -57,16 +58,23 @@ def registered(trained, tmp_path_factory):
         dict(Bundle.load(folders.run).manifest) | {"classes": classes},
         (folders.run / WEIGHTS).read_bytes(),
     )
-    for pfa, blind in ((0.2, []), (0.15, []), (0.3, []), (0.2, [0, 1]), (0.2, [2])):
+    for threshold, blind in ((0.3, []), (0.35, []), (0.25, []), (0.3, [0, 1]), (0.3, [2])):
         tensors = safetensors.torch.load(weights)
         for level in range(3):
             tensors[f"model.22.cv3.{level}.2.bias"][blind] = -50
         Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
         with editing(project) as params:
-            params["models"]["gema"]["package"] = {"alarm": {"pfa": pfa}, "review": {"pfa": 0.5}}
             params["models"]["gema"]["evaluate"] = {"resamples": 200}
             params["datasets"]["xray"]["terms"] = "Research only"
-        run_stages(project, "gema", "package", "evaluate", "register")
+        run_stages(project, "gema", "package")
+        # The model is too good for different budgets to give different thresholds.
+        point = OperatingPoint(thresholds=dict.fromkeys(classes, threshold), basis="pfa", budget=0.05)
+        Bundle.create(
+            folders.bundle,
+            (folders.run / WEIGHTS).read_bytes(),
+            **manifest | {"alarm": point, "review": point},
+        )
+        run_stages(project, "gema", "evaluate", "register")
     shutil.copy(project.root / "mlflow.db", project.root / "unpromoted.db")
     return project
 

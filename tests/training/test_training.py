@@ -119,8 +119,11 @@ def test_a_run_continues_with_its_optimiser_and_only_with_the_same_inputs(job):
 
 
 def test_a_diverged_loss_and_a_full_disk_are_clear_errors(job, monkeypatch, cli, project):
+    weights = DetectionModel("yolov8n.yaml", nc=3, verbose=False).state_dict()
+    weights["model.22.cv3.0.2.weight"].fill_(1e38)  # The class logits overflow.
+    torch.save(weights, donor := project.root / "huge.pt")
     with pytest.raises(ThreatscopeError, match=r"diverged.*Lower train\.lr"):
-        train(job(lr=1e12, epochs=10))
+        train(replace(job(epochs=10), donor=donor))
 
     def fill(path, content):
         if "checkpoint" in path.name:

@@ -82,10 +82,9 @@ def compare(
     if dataset is None:
         known = {name for detector in detectors for name in detector.manifest.classes}
         fitting = [name for name, own in params.datasets.items() if known <= set(own.ingest.classes or known)]
+        fitting = fitting or list(params.datasets)
         if len(fitting) != 1:
-            raise UsageError(
-                f"Say which dataset to compare them on, with --dataset: {listing(fitting or params.datasets)}."
-            )
+            raise UsageError(f"Say which dataset to compare them on, with --dataset: {listing(fitting)}.")
         dataset = fitting[0]
     params.dataset(dataset)
     test, original = (

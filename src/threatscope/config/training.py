@@ -26,7 +26,7 @@ class Train(Section):
     epochs: Annotated[int, Field(ge=1)] | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
     steps: Annotated[int, Field(ge=1)] | None = None
-    lr: Annotated[float, Field(gt=0)] | None = None
+    lr: Annotated[float, Field(gt=0, le=1)] | None = None
     weight_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
     batch: Annotated[int, Field(ge=2)] | None = None
     image_size: Annotated[int, Field(ge=64, le=4096, multiple_of=32)] | None = None

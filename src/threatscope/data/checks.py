@@ -1,6 +1,6 @@
 """What must hold of a dataset as it was read, and of each one derived from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,6 +15,7 @@ from threatscope.data.summary import MOST_ERRORS_SHOWN
 from threatscope.errors import ThreatscopeError, listing
 
 Verdicts = list[dict[str, Any]]
+Judge = Callable[[Sequence[Rule], Mapping[str, pl.DataFrame], str], tuple[list[Finding], Verdicts]]
 
 LABEL_TOLERANCE = 0.02  # Of an image's side: two people never draw quite the same box.
 # Findings that readers and ingest make about one image.
@@ -127,7 +128,9 @@ RATIO = _between(
 )
 
 
-def validate(dataset: Dataset, settings: Validate) -> tuple[Dataset, Verdicts]:
+def validate(
+    dataset: Dataset, settings: Validate, judge: Judge = expectations.run
+) -> tuple[Dataset, Verdicts]:
     """Adds the suite's findings, and sets aside the images that the user named by file or by rule."""
     rules = RAW + [Rule.of_user(given) for given in settings.expectations]
     if unknown := set(settings.set_aside.rules) - (known := IMAGE_RULES | {rule.name for rule in rules}):
@@ -136,9 +139,7 @@ def validate(dataset: Dataset, settings: Validate) -> tuple[Dataset, Verdicts]:
         )
     dataset = _set_aside(dataset, settings.set_aside)
     live = dataset.in_use().where(pl.col("sha256").is_not_null())
-    findings, verdicts = expectations.run(
-        rules, _tables(live) | {"copies": _copies(live)}, dataset.about.shown_as
-    )
+    findings, verdicts = judge(rules, _tables(live) | {"copies": _copies(live)}, dataset.about.shown_as)
     return _set_aside(dataset.noting(findings), settings.set_aside), verdicts
 
 

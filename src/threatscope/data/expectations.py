@@ -1,6 +1,7 @@
 """Runs rules as a Great Expectations suite, and turns each row that fails into a finding."""
 
 import logging
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import polars as pl
-from pydantic.v1 import ValidationError
 
 from threatscope.config.datasets import Expectation
 from threatscope.data.dataset import Finding, Severity
@@ -55,7 +55,7 @@ def build(rule: Rule) -> Any:
         raise ThreatscopeError(
             f"params.yaml: Great Expectations has no {rule.expect}. Names look like expect_column_values_to_be_between."
         ) from None
-    except (ValidationError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise ThreatscopeError(
             f"params.yaml: the arguments of {rule.expect} are wrong: {' '.join(str(error).split())}"
         ) from None
@@ -106,10 +106,34 @@ _RESULT_FORMAT = {
 }
 
 
+def run_directly(
+    rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str
+) -> tuple[list[Finding], list[Any]]:
+    """The findings of our own rules, for `check`: importing Great Expectations takes longer than all else it does."""
+    findings = []
+    for rule in sorted(rules, key=lambda rule: [one.table for one in rules].index(rule.table)):
+        table, limits = (
+            tables[rule.table],
+            (rule.arguments.get("min_value", -math.inf), rule.arguments.get("max_value", math.inf)),
+        )
+        if "column" not in rule.arguments:
+            findings += [Finding(rule.name, rule.severity, shown_as, str(rule.message))] * (
+                len(table) < limits[0]
+            )
+            continue
+        value = pl.col(rule.arguments["column"]).cast(pl.Float64).fill_nan(None)
+        fails = value.is_null() if rule.expect.endswith("not_be_null") else ~value.is_between(*limits)
+        findings += _of_rows(rule, table.filter(fails), shown_as)
+    return findings, []
+
+
 def _findings(rule: Rule, table: pl.DataFrame, result: Any, shown_as: str) -> list[Finding]:
-    if not result.result and "raised_exception': True" in str(result.exception_info).replace(
-        '"', "'"
-    ).replace("true", "True"):
+    # A missing column fails with no result and no exception.
+    if (
+        not result.result
+        and rule.arguments.get("column", "") not in table.columns
+        and "to_exist" not in rule.expect
+    ):
         raise ThreatscopeError(
             f"params.yaml: {rule.expect} cannot be run on {rule.table} with {rule.arguments}. "
             f"Its columns are {', '.join(table.columns)}."
@@ -118,8 +142,12 @@ def _findings(rule: Rule, table: pl.DataFrame, result: Any, shown_as: str) -> li
         found = result.result.get("observed_value")
         message = rule.message or f"{rule.table} fail {rule.expect} with {rule.arguments}; found {found}."
         return [Finding(rule.name, rule.severity, shown_as, message)]
+    return _of_rows(rule, table[list(places)], shown_as)
+
+
+def _of_rows(rule: Rule, failed: pl.DataFrame, shown_as: str) -> list[Finding]:
     findings = []
-    for row in table[list(places)].iter_rows(named=True):
+    for row in failed.iter_rows(named=True):
         value = f"{column} is {row[column]}, which" if (column := rule.arguments.get("column")) else "it"
         message = (
             rule.message.format_map(row)

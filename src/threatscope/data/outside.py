@@ -9,6 +9,7 @@ from typing import Any
 from threatscope.config.datasets import Ingest, SetAside, Validate
 from threatscope.data.checks import stop_on_errors, validate
 from threatscope.data.dataset import Dataset
+from threatscope.data.expectations import run_directly
 from threatscope.data.ingest import ingest
 from threatscope.data.sources import opened
 from threatscope.data.split import supplied_leaks
@@ -28,7 +29,7 @@ def checked(
         if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
             options = options | {"table": os.path.abspath(table)}  # noqa: PTH100
         dataset = ingest(folder, Ingest.parse(options, "Options"), source.rstrip("/"))
-        dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))))
+        dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))), run_directly)
         yield folder, dataset.noting(supplied_leaks(dataset))
 
 

@@ -49,7 +49,8 @@ def by_confidence(evidence: Evidence) -> dict[str, Floats]:
     """Precision, recall and F1 of all classes' boxes, at the confidences 0, 0.01, ... 1."""
     classes = evidence.matches.classes.values()
     hits = _reaching(np.concatenate([own.scores[own.hits[0]] for own in classes]), RECALLS)
-    boxes = _reaching(np.concatenate([own.scores[~own.ignored[0]] for own in classes]), RECALLS)
+    ignored = np.concatenate([own.scores[own.ignored[0]] for own in classes])
+    boxes = _reaching(evidence.outcomes.scores, RECALLS) - _reaching(ignored, RECALLS)
     objects = sum(own.truths.sum() for own in classes)
     precision = np.where(boxes > 0, hits / np.maximum(boxes, 1), np.nan)
     return {"precision": precision, "recall": hits / objects, "F1": 2 * hits / (boxes + objects)}

@@ -4,7 +4,7 @@ Headlines are top-level numbers. Detail is in lists, which `dvc metrics show` pa
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import bootstrap_interval, exact_interval
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Flags, Outcomes
-from threatscope.evaluation.precision import SIZES, Matches, match, over_classes
+from threatscope.evaluation.precision import SIZES, match, over_classes
 
 PAPER_CONFIDENCE = 0.25
 # HiXray's sizes, as shares of the image.
@@ -45,8 +45,8 @@ def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: 
     classes = [
         detail(Key("map50", "class", name))
         | {"map50_95": float(precisions[column].mean())}
-        | _box_counts(Matches({name: own}, evidence.matches.images), evidence.thresholds)
-        for column, (name, own) in enumerate(evidence.matches.classes.items())
+        | _box_counts(evidence, {name: evidence.thresholds.get(name, math.inf)}, [name])
+        for column, name in enumerate(evidence.matches.classes)
     ]
     slices = [
         detail(Key("map50", "slice", name))
@@ -122,7 +122,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
         "pfa_images": rate(alarmed[outcomes.clean]),
         "false_boxes_per_image": float((raised & outcomes.false).sum() / len(alarmed)),
         "expected_precision": expected,
-        **_box_counts(evidence.matches, point.thresholds),
+        **_box_counts(evidence, point.thresholds),
     }
 
 
@@ -130,13 +130,15 @@ def _images_with(outcomes: Outcomes, threats: Flags) -> Flags:
     return np.bincount(outcomes.threat_rows[threats], minlength=len(outcomes.clean)) > 0
 
 
-def _box_counts(matches: Matches, thresholds: Mapping[str, float]) -> Figures:
+def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:
     """Precision, recall and F1 of boxes, which must have the right class and an IoU of 0.5."""
-    hits = boxes = objects = 0
-    for name, own in matches.classes.items():
+    # Counted apart from the matches, which leave out a class that no test image shows.
+    boxes, hits, objects = int(evidence.outcomes.raised(thresholds).sum()), 0, 0
+    for name in classes or evidence.matches.classes:
+        own = evidence.matches.classes[name]
         raised = own.scores >= thresholds.get(name, math.inf)
         hits += int((raised & own.hits[0]).sum())
-        boxes += int((raised & ~own.ignored[0]).sum())
+        boxes -= int((raised & own.ignored[0]).sum())
         objects += int(own.truths.sum())
     return {
         "precision": hits / boxes if boxes else None,
@@ -147,7 +149,7 @@ def _box_counts(matches: Matches, thresholds: Mapping[str, float]) -> Figures:
 
 def _as_the_papers_do(evidence: Evidence) -> Figures:
     outcomes = evidence.outcomes
-    counts = _box_counts(evidence.matches, dict.fromkeys(evidence.matches.classes, PAPER_CONFIDENCE))
+    counts = _box_counts(evidence, dict.fromkeys(outcomes.boxes["class"].unique(), PAPER_CONFIDENCE))
     type1 = rate(outcomes.by_image(outcomes.scores)[outcomes.clean] >= PAPER_CONFIDENCE)["value"]
     return {
         "confidence": PAPER_CONFIDENCE,

@@ -76,9 +76,9 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
 def _above(false: Floats, allowed: int, caught: Floats) -> float:
     """A threshold that at most `allowed` false scores reach.
 
-    It goes halfway, on a log scale, to the next threat's score: that loses no threat here, and drops noise.
+    It goes halfway to the next threat's score: that loses no threat here, and drops noise.
     """
     ranked = np.sort(false)[::-1][max(allowed, 0) :]
     highest = max(float(ranked[0]) if len(ranked) else 0.0, SCORE_FLOOR)
     next_threat = float(caught[caught > highest].min(initial=1.0))
-    return max(math.sqrt(highest * next_threat), math.nextafter(highest, 2))
+    return max((highest + next_threat) / 2, math.nextafter(highest, 2))

@@ -1,0 +1,124 @@
+"""All our metrics with 1,000 resamples, against hotcoco's bootstrap, on 9,000 generated images with 50 boxes each.
+
+hotcoco's bootstrap is paired, so our paired comparison is timed too, and the ratio is taken from that. Its 1,000
+resamples would take minutes: it is timed at 20 and at 60, and the line is extended.
+"""
+
+import hotcoco
+import numpy as np
+import polars as pl
+
+from benchmarks.timing import interleaved
+from threatscope.config.service import Evaluate
+from threatscope.data.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.evaluation.comparison import Comparison
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.operating_point import OperatingPoint
+
+TARGET = 10
+COUNT, FOUND, RESAMPLES = 9_000, 50, 1_000
+CLASSES = [f"class {number}" for number in range(12)]
+
+
+def run():
+    rng = np.random.default_rng(0)
+    owners = np.repeat(np.arange(COUNT), rng.integers(0, 4, COUNT))
+    labels = np.column_stack(
+        [owners, _boxes(rng, len(owners)), np.ones(len(owners)), rng.integers(len(CLASSES), size=len(owners))]
+    )
+    models = [_predictions(rng, labels) for _ in range(2)]
+    images = pl.DataFrame(
+        {"name": np.arange(COUNT).astype(str), SLICE + "difficulty": rng.choice(["normal", "hard"], COUNT)}
+    )
+    images = pl.concat([IMAGES.to_frame(), images], how="diagonal").fill_null(1000)
+    boxes = pl.concat(
+        [BOXES.to_frame(), _table(labels).drop("score").with_columns(crowd=False)], how="diagonal"
+    )
+    truth, point = (
+        Dataset(About(classes=CLASSES), images, boxes, findings_table([])),
+        OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5)),
+    )
+    tables, scores = [_table(model) for model in models], {}
+
+    def one_model():
+        scores["ours"] = measure(
+            Evidence(truth, tables[0], point.thresholds), {"alarm": point}, Evaluate(resamples=RESAMPLES)
+        )["map50_95"]
+
+    def paired():
+        Comparison.of(*(Evidence(truth, table, point.thresholds) for table in tables), RESAMPLES).as_json()
+
+    def peer(resamples):
+        coco = hotcoco.COCO(_document(labels))
+        judges = [hotcoco.COCOeval(coco, coco.load_res(model), "bbox") for model in models]
+        for judge in judges:
+            judge.evaluate()
+        scores["hotcoco"] = hotcoco.compare(*judges, n_bootstrap=resamples)["metrics_a"]["AP"]
+
+    seconds = interleaved(
+        {
+            "all metrics": one_model,
+            "paired": paired,
+            "hotcoco 20": lambda: peer(20),
+            "hotcoco 60": lambda: peer(60),
+        },
+        1,
+    )
+    seconds["hotcoco 1000"] = round(
+        seconds["hotcoco 20"] + (seconds["hotcoco 60"] - seconds["hotcoco 20"]) / 40 * (RESAMPLES - 20), 1
+    )
+    ratio = round(seconds["hotcoco 1000"] / max(seconds["paired"], seconds["all metrics"]), 1)
+    met = ratio >= TARGET and abs(scores["ours"] - scores["hotcoco"]) < 1e-6
+    return {"ratio": ratio, "target": TARGET, "met": met, "seconds": seconds, "map50_95": scores}
+
+
+def _boxes(rng, count):
+    return np.column_stack([rng.uniform(0, 800, (count, 2)), rng.uniform(20, 200, (count, 2))])
+
+
+def _predictions(rng, labels):
+    """Rows of image, x, y, width, height, score and class: three near each object, and the rest anywhere."""
+    near = np.repeat(labels, 3, 0)
+    near[:, 1:5] += rng.normal(0, 0.08, (len(near), 4)) * near[:, [3, 4, 3, 4]]
+    near[:, 5] = rng.beta(3, 2, len(near))
+    owners = np.repeat(np.arange(COUNT), FOUND - np.bincount(near[:, 0].astype(int), minlength=COUNT))
+    far = np.column_stack(
+        [
+            owners,
+            _boxes(rng, len(owners)),
+            rng.beta(1, 12, len(owners)),
+            rng.integers(len(CLASSES), size=len(owners)),
+        ]
+    )
+    return np.concatenate([near, far])
+
+
+def _table(rows):
+    corners = np.column_stack([rows[:, 1:3], rows[:, 1:3] + rows[:, 3:5]])
+    columns = {
+        "image": rows[:, 0].astype(int).astype(str),
+        "class": np.array(CLASSES)[rows[:, 6].astype(int)],
+        "score": rows[:, 5],
+    }
+    return pl.DataFrame(columns | dict(zip(CORNERS, corners.T, strict=True))).with_columns(
+        mask=pl.lit(None, pl.String)
+    )
+
+
+def _document(labels):
+    return {
+        "images": [{"id": image, "width": 1000, "height": 1000} for image in range(COUNT)],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
+        "annotations": [
+            {
+                "id": number,
+                "image_id": int(row[0]),
+                "category_id": int(row[6]),
+                "bbox": row[1:5],
+                "area": row[3] * row[4],
+                "iscrowd": 0,
+            }
+            for number, row in enumerate(labels.tolist(), 1)
+        ],
+    }

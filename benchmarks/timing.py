@@ -1,0 +1,61 @@
+"""Clocks, and where the data comes from."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from threatscope.project.pipeline import stage_environment
+
+
+def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median seconds of each. They take turns, so that a busy moment slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work()
+            times[name].append(time.perf_counter() - started)
+    return {name: round(statistics.median(own), 5) for name, own in times.items()}
+
+
+def timed(folder: Path, *command: object, **environment: str) -> tuple[float, float]:
+    """A command's seconds, and its peak memory in GB."""
+    started = time.perf_counter()
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=folder, env=stage_environment() | environment, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed.")
+    return round(time.perf_counter() - started, 2), round(usage.ru_maxrss / 2**20, 2)
+
+
+def real_data() -> Path:
+    if not (folder := os.environ.get("THREATSCOPE_REAL_DATA")):
+        sys.exit("Set THREATSCOPE_REAL_DATA to the folder that holds xray/, body/ and photos/.")
+    return Path(folder).absolute()
+
+
+def generated(folder: Path, count: int) -> Path:
+    """A YOLO set of distinct 160 px pictures, about 10 kB each. They cost less to make than the sample's."""
+    rng = np.random.default_rng(0)
+    for kind in ("images", "labels"):
+        (folder / kind).mkdir(parents=True)
+    (folder / "data.yaml").write_text("names: [gun, knife]\n")
+    for number in range(count):
+        picture = cv2.resize(
+            rng.integers(0, 256, (20, 20, 3), np.uint8), (160, 160), interpolation=cv2.INTER_CUBIC
+        )
+        cv2.imwrite(str(folder / "images" / f"{number:06}.jpg"), picture, [cv2.IMWRITE_JPEG_QUALITY, 85])
+        rows = [
+            f"{rng.integers(2)} {x:.4f} {y:.4f} 0.2 0.2\n" for x, y in rng.uniform(0.2, 0.8, (number % 3, 2))
+        ]
+        (folder / "labels" / f"{number:06}.txt").write_text("".join(rows))
+    return folder
