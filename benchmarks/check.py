@@ -28,9 +28,7 @@ assert sum(item.media.has_data for item in dataset) == int(sys.argv[2])
 
 def run():
     if not (peer := os.environ.get("THREATSCOPE_DATUMARO_PYTHON")):
-        sys.exit(
-            "Install datumaro in another environment, and set THREATSCOPE_DATUMARO_PYTHON to its python."
-        )
+        sys.exit("Install datumaro in another environment, and set THREATSCOPE_DATUMARO_PYTHON to its python.")
     sets = {}
     for name in ("xray", "body", "photos"):
         with tempfile.TemporaryDirectory() as scratch:

@@ -44,15 +44,9 @@ def _planted_in(source):
     own = images.select(origin="name", picture="sha256", own_set="copies")
     images = images.with_columns(origin=pl.col("name").replace(origins)).join(own, "origin")
     planted = images.filter(pl.col("name") != pl.col("origin"))
-    sets = (
-        images.unique(["copies", "picture"])
-        .group_by("copies")
-        .agg("origin")
-        .filter(pl.col("origin").list.len() > 1)
-    )
+    sets = images.unique(["copies", "picture"]).group_by("copies").agg("origin").filter(pl.col("origin").list.len() > 1)
     joined = sorted(
-        tuple(sorted(name.partition("_jpg")[0].removesuffix(".jpg") for name in names))
-        for names in sets["origin"]
+        tuple(sorted(name.partition("_jpg")[0].removesuffix(".jpg") for name in names)) for names in sets["origin"]
     )
     wrong = [names for names in joined if names not in TRUE_COPIES]
     return {

@@ -32,9 +32,7 @@ def run():
         {"name": np.arange(COUNT).astype(str), SLICE + "difficulty": rng.choice(["normal", "hard"], COUNT)}
     )
     images = pl.concat([IMAGES.to_frame(), images], how="diagonal").fill_null(1000)
-    boxes = pl.concat(
-        [BOXES.to_frame(), _table(labels).drop("score").with_columns(crowd=False)], how="diagonal"
-    )
+    boxes = pl.concat([BOXES.to_frame(), _table(labels).drop("score").with_columns(crowd=False)], how="diagonal")
     truth, point = (
         Dataset(About(classes=CLASSES), images, boxes, findings_table([])),
         OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5)),
@@ -101,9 +99,7 @@ def _table(rows):
         "class": np.array(CLASSES)[rows[:, 6].astype(int)],
         "score": rows[:, 5],
     }
-    return pl.DataFrame(columns | dict(zip(CORNERS, corners.T, strict=True))).with_columns(
-        mask=pl.lit(None, pl.String)
-    )
+    return pl.DataFrame(columns | dict(zip(CORNERS, corners.T, strict=True))).with_columns(mask=pl.lit(None, pl.String))
 
 
 def _document(labels):

@@ -28,9 +28,7 @@ def run():
         origin, worker = Path(scratch) / "origin", Path(scratch) / "worker"
         raw = generated(origin / "raw", IMAGES)
         ingest(raw, Ingest(), "raw", origin / "shards" / "original").save(origin / "shards" / "tables")
-        shutil.move(
-            raw / "images", origin / "loose"
-        )  # Without their label files, which would double the peer's time.
+        shutil.move(raw / "images", origin / "loose")  # Without their label files, which would double the peer's time.
         timed(origin, "dvc", "init", "--no-scm", "-q")
         timed(origin, "dvc", "remote", "add", "-q", "-d", "store", "s3://data")
         timed(origin, "dvc", "remote", "modify", "store", "endpointurl", endpoint)

@@ -15,8 +15,7 @@ def run():
         project = create(Path(scratch))
         first, again = (timed(project.root, "dvc", "repro")[0] for _ in range(2))
         scores = {
-            name: read_json(project.model(name).report / "metrics.json")["map50"]
-            for name in ("gema", "fer", "eod")
+            name: read_json(project.model(name).report / "metrics.json")["map50"] for name in ("gema", "fer", "eod")
         }
     met = first <= MOST_SECONDS and again <= MOST_IDLE_SECONDS and min(scores.values()) >= LEAST_MAP50
     return {"met": met, "seconds": first, "idle_seconds": again, "map50_on_synthetic_images": scores}

@@ -39,8 +39,6 @@ def _stages(count):
         )
         generated(project.raw("set"), count)
         return {
-            stage: dict(
-                zip(("seconds", "gb"), timed(project.root, "threatscope", "stage", stage, "set"), strict=True)
-            )
+            stage: dict(zip(("seconds", "gb"), timed(project.root, "threatscope", "stage", stage, "set"), strict=True))
             for stage in STAGES
         }

@@ -50,12 +50,8 @@ def generated(folder: Path, count: int) -> Path:
         (folder / kind).mkdir(parents=True)
     (folder / "data.yaml").write_text("names: [gun, knife]\n")
     for number in range(count):
-        picture = cv2.resize(
-            rng.integers(0, 256, (20, 20, 3), np.uint8), (160, 160), interpolation=cv2.INTER_CUBIC
-        )
+        picture = cv2.resize(rng.integers(0, 256, (20, 20, 3), np.uint8), (160, 160), interpolation=cv2.INTER_CUBIC)
         cv2.imwrite(str(folder / "images" / f"{number:06}.jpg"), picture, [cv2.IMWRITE_JPEG_QUALITY, 85])
-        rows = [
-            f"{rng.integers(2)} {x:.4f} {y:.4f} 0.2 0.2\n" for x, y in rng.uniform(0.2, 0.8, (number % 3, 2))
-        ]
+        rows = [f"{rng.integers(2)} {x:.4f} {y:.4f} 0.2 0.2\n" for x, y in rng.uniform(0.2, 0.8, (number % 3, 2))]
         (folder / "labels" / f"{number:06}.txt").write_text("".join(rows))
     return folder

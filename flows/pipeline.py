@@ -62,9 +62,7 @@ def pipeline(targets: list[str] | None = None) -> None:
     stages = needed(stages, targets or stages)
     tasks: dict[str, object] = {}
     for stage in TopologicalSorter(stages).static_order():
-        tasks[stage] = reproduce.submit(
-            project.root, stage, wait_for=[tasks[before] for before in stages[stage]]
-        )
+        tasks[stage] = reproduce.submit(project.root, stage, wait_for=[tasks[before] for before in stages[stage]])
     for future in tasks.values():
         future.result()  # type: ignore[attr-defined]
 

@@ -38,9 +38,7 @@ def shell_environment(**more):
     from threatscope.environment import OFFLINE
 
     plain = {
-        key: value
-        for key, value in stage_environment().items()
-        if not key.startswith("PYTEST") and key not in OFFLINE
+        key: value for key, value in stage_environment().items() if not key.startswith("PYTEST") and key not in OFFLINE
     }
     who = {
         f"GIT_{role}_{key}": value

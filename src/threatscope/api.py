@@ -33,8 +33,6 @@ class Detector(Scanner):
         from threatscope.registry.store import Store
         from threatscope.registry.versions import fetch, resolve
 
-        store = Store(
-            project or Project(Path.cwd()), load_params(project.params).tracking if project else Tracking()
-        )
+        store = Store(project or Project(Path.cwd()), load_params(project.params).tracking if project else Tracking())
         with store.speaking(), tempfile.TemporaryDirectory() as scratch:
             return cls(Bundle.load(fetch(store, resolve(store, model), "bundle", Path(scratch))))

@@ -9,9 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 def render(module_file: str, **values: Any) -> str:
     template = Path(module_file).with_suffix(".html")
     loader = FileSystemLoader([template.parent, Path(__file__).parent])
-    pages = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {
         "count": lambda value: f"{value:,}",
         "percent": lambda value: "\N{EN DASH}" if value is None else f"{value:.1%}",

@@ -62,9 +62,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 
 
 def train(**changes):
-    return Train(
-        **overridden({"dataset": "d", "data": "split", "pixels": "original", "network": "eod"}, changes)
-    )
+    return Train(**overridden({"dataset": "d", "data": "split", "pixels": "original", "network": "eod"}, changes))
 
 
 def test_tuned_eod_takes_the_split_that_keeps_pretrained_weights():

@@ -48,9 +48,7 @@ def test_every_failing_row_is_reported():
 
 
 def test_nan_and_an_empty_table_do_not_pass():
-    assert "bad-box" in rules(
-        validated(in_memory([{"name": "a"}], [("a", "gun", float("nan"), 0, 5, 9)])), "error"
-    )
+    assert "bad-box" in rules(validated(in_memory([{"name": "a"}], [("a", "gun", float("nan"), 0, 5, 9)])), "error")
     assert rules(validated(in_memory([{"name": "a", "set_aside": "unlabelled"}])), "error") == ["no-labels"]
 
 
@@ -89,9 +87,9 @@ def test_users_can_add_expectations(tmp_path):
         ("error", "raw/a.xml"),
         ("warning", "raw"),
     ]
-    assert column(
-        validated(dataset, expectations=[narrow], set_aside={"rules": [narrow["expect"]]}), "set_aside"
-    )["a.jpg"]
+    assert column(validated(dataset, expectations=[narrow], set_aside={"rules": [narrow["expect"]]}), "set_aside")[
+        "a.jpg"
+    ]
     for wrong, said in (
         ({"expect": "expect_luck"}, "has no expect_luck"),
         ({"arguments": {"colum": "x"}}, "arguments"),

@@ -86,10 +86,7 @@ def test_what_cannot_be_read_is_refused(read, file, said):
 def test_the_filter_agrees_with_scipy(seed, height, width, size):
     plane = np.random.default_rng(seed).integers(0, 256, (height, width), np.uint8)
     assert (
-        np.abs(
-            wiener_plane(plane, size, cv2.BORDER_CONSTANT) - signal.wiener(plane.astype(float), size)
-        ).max()
-        < 0.01
+        np.abs(wiener_plane(plane, size, cv2.BORDER_CONSTANT) - signal.wiener(plane.astype(float), size)).max() < 0.01
     )
 
 

@@ -50,9 +50,7 @@ def test_round_trips_keep_every_box_split_and_clean_image(tmp_path, cli):
 
 
 def test_masks_survive_a_round_trip(tmp_path, cli):
-    source = write(
-        tmp_path / "yolo", {"classes.txt": "gun", "a.jpg": 1, "a.txt": "0 0.5 0.25 0.9 0.25 0.7 0.75"}
-    )
+    source = write(tmp_path / "yolo", {"classes.txt": "gun", "a.jpg": 1, "a.txt": "0 0.5 0.25 0.9 0.25 0.7 0.75"})
     cli("convert", source, tmp_path / "coco", "--to", "coco")
     cli("convert", tmp_path / "coco", tmp_path / "back", "--to", "yolo")
     assert read(tmp_path / "back").boxes["mask"].to_list() == ["[[50.0,20.0,90.0,20.0,70.0,60.0]]"]
@@ -62,9 +60,7 @@ def test_masks_survive_a_round_trip(tmp_path, cli):
 def test_convert_refuses_errors_and_never_overwrites(tmp_path, cli):
     source = write(tmp_path / "voc", FILES | {"loose/b.jpg": b"x"})
     assert "--set-aside corrupt-image" in cli("convert", source, tmp_path / "out", "--to", "coco").err
-    assert (
-        cli("convert", source, tmp_path / "out", "--to", "coco", "--set-aside", "corrupt-image").status == 0
-    )
+    assert cli("convert", source, tmp_path / "out", "--to", "coco", "--set-aside", "corrupt-image").status == 0
     assert cli("convert", source, tmp_path / "out", "--to", "yolo").status == 2
     assert cli("convert", source, source / "inside", "--to", "yolo").status == 2
 
@@ -93,9 +89,7 @@ def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
         client = boto3.client("s3")
         client.create_bucket(Bucket="scans")
-        for key, data in (
-            {f"set/{name}": data for name, data in contents.items()} | {"set-old/x.jpg": b"x"}
-        ).items():
+        for key, data in ({f"set/{name}": data for name, data in contents.items()} | {"set-old/x.jpg": b"x"}).items():
             client.put_object(Bucket="scans", Key=key, Body=data)
         with opened("s3://scans/set") as fetched:
             assert read(fetched).images.equals(read(folder).images)
@@ -128,9 +122,7 @@ def test_an_archive_that_swells_is_refused_before_it_is_unpacked(tmp_path):
 
 
 def test_diff(tmp_path, cli):
-    changed = {
-        name: content for name, content in FILES.items() if not name.startswith(("loose", "test/unseen"))
-    }
+    changed = {name: content for name, content in FILES.items() if not name.startswith(("loose", "test/unseen"))}
     changed |= {
         "val/c.jpg": 4,
         "val/c.xml": FILES["loose/b.xml"],
@@ -138,9 +130,7 @@ def test_diff(tmp_path, cli):
         "train/clean.png": 7,
         "test/a.xml": voc(("gun", 1, 2, 3, 4)),
     }
-    assert json.loads(
-        cli("diff", write(tmp_path / "old", FILES), write(tmp_path / "new", changed), "--json").out
-    ) == {
+    assert json.loads(cli("diff", write(tmp_path / "old", FILES), write(tmp_path / "new", changed), "--json").out) == {
         "added": ["train/new.jpg"],
         "removed": ["test/unseen.jpg"],
         "renamed": [{"image": "val/c.jpg", "was": "loose/b.jpg", "now": "val/c.jpg"}],

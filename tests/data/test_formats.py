@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from threatscope.errors import ThreatscopeError
 
-from builders import boxes_of, column, read, rules, voc
+from builders import boxes_of, column, encoded, picture, read, rules, voc
 
 ROW = "0 0.2 0.5 0.2 0.5\n"  # (10, 20, 30, 60) on a 100x80 image
 BOX = (10, 20, 30, 60)
@@ -52,10 +52,7 @@ def test_yolo_splits_follow_the_yaml_file_then_lists(tmp_path):
     }
     by_yaml = read(
         tmp_path / "1",
-        files
-        | {
-            "set.yml": "train: D:\\work\\images\\first\nval: images/first\ntest: [images/second]\nnames: [gun]"
-        },
+        files | {"set.yml": "train: D:\\work\\images\\first\nval: images/first\ntest: [images/second]\nnames: [gun]"},
     )
     by_list = read(
         tmp_path / "2",
@@ -72,9 +69,7 @@ def test_a_label_whose_image_is_gone_does_not_land_in_another_split(tmp_path):
 
 
 def test_yolo_without_names_goes_by_numbers_that_can_be_renamed(tmp_path):
-    dataset = read(
-        tmp_path, {"a.png": 1, "a.txt": "10 0.2 0.5 0.2 0.5\n7 0.6 0.5 0.2 0.5"}, rename={"7": "gun"}
-    )
+    dataset = read(tmp_path, {"a.png": 1, "a.txt": "10 0.2 0.5 0.2 0.5\n7 0.6 0.5 0.2 0.5"}, rename={"7": "gun"})
     assert (dataset.about.classes, rules(dataset)) == (["gun", "10"], ["unnamed-classes"])
 
 
@@ -83,9 +78,7 @@ def test_yolo_without_names_goes_by_numbers_that_can_be_renamed(tmp_path):
     ["0,0.2,0.5,0.2,0.5", "0\t0,2\t0,5\t0,2\t0,5", "0.0, 2e-1, .5, 0.2, 0.5  # gun", "0;0,2;0,5;0,2;0,5"],
 )
 def test_yolo_rows_as_people_write_them(tmp_path, row):
-    assert boxes_of(read(tmp_path, NAMES | {"a.jpg": 1, "a.txt": row.encode("utf-16")})) == [
-        ("a.jpg", "gun", *BOX)
-    ]
+    assert boxes_of(read(tmp_path, NAMES | {"a.jpg": 1, "a.txt": row.encode("utf-16")})) == [("a.jpg", "gun", *BOX)]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +100,7 @@ def test_a_bad_yolo_row_names_its_file_and_line(tmp_path, row, said):
 
 @given(st.lists(st.text("0123456789.,-e ;\tx", max_size=24), max_size=5))
 def test_no_yolo_row_vanishes(tmp_path_factory, lines):
-    dataset = read(
-        tmp_path_factory.mktemp("yolo"), NAMES | {"a.jpg": 1, "a.txt": "\n".join(lines)}, format="yolo"
-    )
+    dataset = read(tmp_path_factory.mktemp("yolo"), NAMES | {"a.jpg": 1, "a.txt": "\n".join(lines)}, format="yolo")
     explained = set(dataset.boxes["line"]) | set(dataset.findings["line"])
     assert {number for number, line in enumerate(lines, 1) if any(map(str.isalnum, line))} <= explained
 
@@ -117,8 +108,7 @@ def test_no_yolo_row_vanishes(tmp_path_factory, lines):
 def coco(names, annotations):
     return {
         "images": [
-            {"id": 10 * number, "file_name": name, "width": 100, "height": 80}
-            for number, name in enumerate(names, 1)
+            {"id": 10 * number, "file_name": name, "width": 100, "height": 80} for number, name in enumerate(names, 1)
         ],
         "categories": [{"id": 9, "name": "knife"}, {"id": 3, "name": "gun"}],
         "annotations": [
@@ -187,8 +177,6 @@ def test_coco_errors_name_the_annotation(tmp_path):
 
 
 def test_terahertz_voc_with_png_data_sizes_of_zero_and_the_person_in_the_name(tmp_path):
-    from builders import encoded, picture
-
     dataset = read(
         tmp_path,
         {
@@ -263,9 +251,7 @@ def test_sixray_with_its_reported_faults(tmp_path):
     ids=["both", "authors' ids", "sorted ids"],
 )
 def test_hod(tmp_path, labels):
-    table = (
-        "Category,Case Type,Image Name,Annotation Name (YOLOv5),Annotation Name (Faster R-CNN),Reference\n"
-    )
+    table = "Category,Case Type,Image Name,Annotation Name (YOLOv5),Annotation Name (Faster R-CNN),Reference\n"
     files = {}
     for number, case in ((1, "Normal"), (2, "Hard")):
         stem = f"img_hod_00000{number}"
@@ -342,3 +328,74 @@ def test_a_name_that_fits_two_images_is_an_error(tmp_path):
         },
     )
     assert (rules(dataset, "error"), boxes_of(dataset)) == (["ambiguous-image"], [("two/a.jpg", "gun", *BOX)])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"boxes.csv": "file,class,x1,y1,x2,y2\ncam1/1.jpg,gun,10,20,30,60"},
+        {"labels/cam1/1.txt": "", "labels/cam1/2.txt": ""},
+        {"annotations/val.json": coco(["1.jpg"], [{}]), "val/3.jpg": 3, "train/1.jpg": 4},
+    ],
+    ids=["table", "yolo", "coco"],
+)
+def test_a_label_whose_image_is_gone_does_not_land_on_a_namesake(tmp_path, labels):
+    images = {} if "train/1.jpg" in labels else {"images/cam1/2.jpg": 1, "images/cam2/1.jpg": 2}
+    dataset = read(tmp_path, images | labels)
+    assert "missing-image" in rules(dataset)
+    assert not [name for name in dataset.in_use().images["name"] if name.endswith("1.jpg")]
+
+
+def test_paths_from_another_machine_find_their_images_among_namesakes(tmp_path):
+    rows = "".join(f"D:\\scans\\bag{bag}\\top.jpg,c{bag},10,20,30,60\n" for bag in range(3))
+    dataset = read(
+        tmp_path, {f"bag{bag}/top.jpg": bag for bag in range(3)} | {"b.csv": "file,class,x1,y1,x2,y2\n" + rows}
+    )
+    assert [box[:2] for box in boxes_of(dataset)] == [(f"bag{bag}/top.jpg", f"c{bag}") for bag in range(3)]
+
+
+def test_labels_that_went_unread_stop_images_from_being_taken_as_clean(tmp_path):
+    files = {
+        "a.jpg": 1,
+        "b.jpg": 2,
+        "one.csv": "file,class,x1,y1,x2,y2\na.jpg,gun,10,20,30,60",
+        "two.csv": "b.jpg,gun,1,2,30,40",
+    }
+    assert rules(read(tmp_path, files), "error") == []
+    assert rules(read(tmp_path, unlabelled="clean"), "error") == ["unread-file"]
+    assert boxes_of(read(tmp_path / "yolo", NAMES | {"a.jpg": 1, "a.jpg.txt": ROW})) == [("a.jpg", "gun", *BOX)]
+
+
+def test_nested_overlapping_and_trainval_splits(tmp_path):
+    files = {
+        f"images/{name}.{kind}": content
+        for n, name in enumerate(["a", "b", "val/c"])
+        for kind, content in (("jpg", n), ("txt", ROW))
+    }
+    nested = read(tmp_path / "1", files | {"data.yaml": "train: images\nval: images/val\nnames: [gun]"})
+    listed = read(
+        tmp_path / "2",
+        files
+        | {"data.yaml": "train: train.txt\ntest: test.txt\nnames: [gun]", "train.txt": "a\nb", "test.txt": "b\nc"},
+    )
+    both = read(tmp_path / "3", files | NAMES | {"trainval.txt": "a\nb", "test.txt": "c"})
+    assert nested.images["supplied_split"].to_list() == ["train", "train", "val"]
+    assert (listed.images["supplied_split"].to_list(), rules(listed)) == (["train", "test", "test"], ["leak"])
+    assert both.images["supplied_split"].to_list() == ["train", "train", "test"]
+
+
+@pytest.mark.parametrize("corners", ['"1,010.5",20,"1,300",60', '"1.010,5",20,"1.300",60', "1 010.5,20,1 300,60"])
+def test_thousands_separators_that_the_table_itself_explains(tmp_path, corners):
+    files = {
+        "a.jpg": encoded(picture(1, (1400, 80)), "JPEG"),
+        "b.csv": f"file,class,x1,y1,x2,y2\n,,px,px,px,px\na.jpg,gun,{corners}",
+    }
+    assert boxes_of(read(tmp_path, files)) == [("a.jpg", "gun", 1010.5, 20, 1300, 60)]
+
+
+def test_shares_are_not_read_as_pixels_nor_the_images_size_as_the_boxs(tmp_path):
+    assert rules(
+        read(tmp_path / "1", {"a.jpg": 1, "set.json": coco(["a.jpg"], [{"bbox": [0.1, 0.1, 0.4, 0.4]}])}), "error"
+    ) == ["bad-label"]
+    table = "filename,width,height,class,left,top,w,h\na.jpg,100,80,gun,10,20,20,40"
+    assert boxes_of(read(tmp_path / "2", {"a.jpg": 1, "b.csv": table})) == [("a.jpg", "gun", *BOX)]

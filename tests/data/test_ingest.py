@@ -14,20 +14,20 @@ HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
 
 
 def test_blemishes_are_mended_and_counted(tmp_path):
-    table = "a.jpg,gun,10,20,101,60\na.jpg,gun,10,20,101,60\na.jpg,Gun ,5,5,5,9\nb.jpg,gun,5,5,9,5\nc.jpg,gun,-8,0,30,60"
+    table = (
+        "a.jpg,gun,10,20,101,60\na.jpg,gun,10,20,101,60\na.jpg,Gun ,5,5,5,9\nb.jpg,gun,5,5,9,5\nc.jpg,gun,-8,0,30,60"
+    )
     dataset = read(tmp_path, {"a.jpg": 1, "b.jpg": 2, "c.jpg": 3, "boxes.csv": HEADER + table})
     assert boxes_of(dataset) == [("a.jpg", "gun", 10, 20, 100, 60), ("c.jpg", "gun", 0, 0, 30, 60)]
     assert rules(dataset, "info") == ["class-spelling", "clipped-box", "repeated-box"]
     assert rules(dataset, "warning") == ["clipped-box", "empty-box"]
-    assert column(dataset, "set_aside")["b.jpg"] == "empty-box", (
-        "an image that lost its only box is not clean"
-    )
+    assert column(dataset, "set_aside")["b.jpg"] == "empty-box", "an image that lost its only box is not clean"
 
 
 def test_labels_made_for_another_size_are_an_error(tmp_path):
-    assert rules(
-        read(tmp_path, {"a.jpg": 1, "a.xml": voc(("gun", 1, 2, 30, 40), size=(200, 160))}), "error"
-    ) == ["wrong-size"]
+    assert rules(read(tmp_path, {"a.jpg": 1, "a.xml": voc(("gun", 1, 2, 30, 40), size=(200, 160))}), "error") == [
+        "wrong-size"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,7 @@ def test_labels_follow_the_exif_rotation(tmp_path, declared, box):
 def test_classes_are_merged_and_keep_their_ids(tmp_path):
     files = {
         "a.jpg": 1,
-        "boxes.csv": HEADER
-        + "a.jpg,KK,1,1,9,9\na.jpg,CK,11,1,19,9\na.jpg,HUMAN,0,0,90,70\na.jpg,axe,21,1,29,9",
+        "boxes.csv": HEADER + "a.jpg,KK,1,1,9,9\na.jpg,CK,11,1,19,9\na.jpg,HUMAN,0,0,90,70\na.jpg,axe,21,1,29,9",
     }
     merged = read(tmp_path, files, rename={"kk": "knife", "CK": "knife"}, classes=["knife", "HUMAN", "axe"])
     assert merged.boxes["class_id"].to_list() == [0, 0, 1, 2]
@@ -129,8 +128,7 @@ def test_labels_never_change_a_shard_and_a_new_image_changes_few(tmp_path, monke
         dataset = ingest(raw, Ingest(), "raw", tmp_path / name)
         opened = shards.Shards(tmp_path / name)
         assert all(
-            opened.encoded(sha256) == (raw / image).read_bytes()
-            for image, sha256 in column(dataset, "sha256").items()
+            opened.encoded(sha256) == (raw / image).read_bytes() for image, sha256 in column(dataset, "sha256").items()
         )
         return {path.name: sha256_of(path) for path in (tmp_path / name).iterdir()}
 
@@ -141,3 +139,23 @@ def test_labels_never_change_a_shard_and_a_new_image_changes_few(tmp_path, monke
     write(raw, {"30b.jpg": 99})
     assert len(first) > 8
     assert len(first.items() - stored("third").items()) <= 2  # One shard, and the index.
+
+
+def test_a_hot_pixel_or_a_stray_image_does_not_darken_the_dataset(tmp_path):
+    scans = np.full((12, 60, 60), 4000, np.uint16)
+    scans[:, 0, 0] = scans[11] = 65535
+    files = {f"{number:02}.png": encoded(Image.fromarray(scan)) for number, scan in enumerate(scans)}
+    dataset = ingest(write(tmp_path / "raw", files), Ingest(unlabelled="clean"), "raw", tmp_path / "pixels")
+    assert shards.Shards(tmp_path / "pixels").window == [0, 4095]
+    assert [(finding.rule, finding.image) for finding in dataset.found()] == [("over-window", "11.png")]
+
+
+def test_a_threat_is_never_lost_to_an_empty_box_or_an_assumption(tmp_path):
+    files = {
+        "a.jpg": 1,
+        "b.jpg": 2,
+        "boxes.csv": HEADER + "a.jpg,person,0,0,90,70\na.jpg,gun,5,5,5,9\nb.jpg,gun,1,1,9,9",
+        "added-002/b.jpg": 2,
+    }
+    dataset = read(tmp_path, files, context=["person"], batches={"added-002": {"unlabelled": "clean"}})
+    assert column(dataset, "set_aside") == {"a.jpg": "empty-box", "b.jpg": None, "added-002/b.jpg": "superseded"}

@@ -17,9 +17,7 @@ from builders import column, in_memory, rules
 
 
 def done(images, ledger=None, boxes=(), classes=("gun",), **settings):
-    return split(
-        in_memory(images, boxes, classes), Split(**settings), LEDGER.to_frame() if ledger is None else ledger
-    )
+    return split(in_memory(images, boxes, classes), Split(**settings), LEDGER.to_frame() if ledger is None else ledger)
 
 
 def plain(count, start=0, **more):
@@ -88,9 +86,7 @@ def test_shares_hold_inside_each_slice_and_for_a_rare_class():
     images = plain(800) + plain(200, 800, **{"slice:difficulty": "hard"})
     dataset, _ = done(
         images,
-        boxes=[
-            (image["name"], "rare" if n < 20 else "gun", 0, 0, 9, 9) for n, image in enumerate(images[:500])
-        ],
+        boxes=[(image["name"], "rare" if n < 20 else "gun", 0, 0, 9, 9) for n, image in enumerate(images[:500])],
         classes=("gun", "rare"),
     )
     assert sizes(dataset) == [700, 150, 150]
@@ -133,18 +129,14 @@ def test_the_ledger_outlasts_renaming_resaving_deleting_and_new_shares():
     renamed = [{"name": f"new-{image['name']}", "content": image["name"]} for image in images]
     resaved = [{"name": image["name"], "content": f"again {image['name']}"} for image in images]
     successors = [
-        {"name": f"later-{image['name']}", "group": image["group"], "supplied_split": "test"}
-        for image in images
+        {"name": f"later-{image['name']}", "group": image["group"], "supplied_split": "test"} for image in images
     ]
     for later in (renamed, resaved, successors):
         assert done(later, ledger, seed=5, test=0.5)[0].images["split"].to_list() == was
 
 
 def test_a_new_image_that_would_join_two_splits_is_set_aside():
-    old = [
-        {"name": name, "supplied_split": name, "group": name, "copies": name}
-        for name in ("train", "val", "test")
-    ]
+    old = [{"name": name, "supplied_split": name, "group": name, "copies": name} for name in ("train", "val", "test")]
     dataset, _ = done([*old, {"name": "bridge", "group": "train", "copies": "test"}], done(old)[1])
     assert (sizes(dataset), rules(dataset)) == ([1, 1, 1], ["joins-splits"])
 

@@ -37,14 +37,11 @@ def random_case(rng):
                 rng.choice([2, 7, 11]),
             )
             labels.append(
-                shaped(image, category, box)
-                | {"id": 3 * len(labels) + 1, "iscrowd": int(rng.random() < 0.15)}
+                shaped(image, category, box) | {"id": 3 * len(labels) + 1, "iscrowd": int(rng.random() < 0.15)}
             )
             labels[-1]["area"] = labels[-1]["bbox"][2] * labels[-1]["bbox"][3]
             for _ in range(rng.integers(0, 4) + 110 * (len(labels) == 1)):
-                near = shaped(
-                    image, rng.choice([category, category, 40]), np.maximum(box + rng.normal(0, 5, 4), 2)
-                )
+                near = shaped(image, rng.choice([category, category, 40]), np.maximum(box + rng.normal(0, 5, 4), 2))
                 results.append(near | {"score": round(rng.random(), 1)})
     categories = [{"id": number, "name": f"class {number}"} for number in (11, 2, 40, 7)]
     return {
@@ -70,9 +67,7 @@ def test_map_equals_pycocotools(tmp_path, cli, seed):
         judge.summarize()
         assert [ours[f"{prefix}map50_95"], ours[f"{prefix}map50"]] == pytest.approx(judge.stats[:2], abs=1e-6)
     sizes = {entry["name"]: entry["map50_95"] for entry in ours["sizes"]}
-    assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(
-        judge.stats[3:6], abs=1e-6
-    )
+    assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(judge.stats[3:6], abs=1e-6)
 
 
 def test_a_weight_counts_as_that_many_copies_of_the_image():
@@ -88,9 +83,7 @@ def test_a_weight_counts_as_that_many_copies_of_the_image():
         for image, *rest in truth.boxes.select("image", "class", "x1", "y1", "x2", "y2").rows()
         for copy in copies[image]
     ]
-    repeated = in_memory(
-        [{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes
-    )
+    repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes)
     found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
     np.testing.assert_allclose(
         match(truth, found).average_precisions(weights[None]),
@@ -130,8 +123,7 @@ def test_rates_by_hand(by_hand):
     )
     (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
     counts = {
-        key: (alarm[key]["count"], alarm[key]["of"])
-        for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")
+        key: (alarm[key]["count"], alarm[key]["of"]) for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")
     }
     assert counts == {
         "pd": (2, 3),
@@ -159,8 +151,7 @@ def test_kinds_of_error_by_hand(by_hand):
     }
     assert mistakes.confusion == {("gun", "gun"): 1, ("gun", "knife"): 1, (None, "gun"): 3, ("gun", None): 1}
     assert [
-        [case.row for case in cases]
-        for cases in (mistakes.misses, mistakes.false_alarms, mistakes.doubtful_labels)
+        [case.row for case in cases] for cases in (mistakes.misses, mistakes.false_alarms, mistakes.doubtful_labels)
     ] == [[1], [1, 3], [1, 2]]
 
 
@@ -177,9 +168,7 @@ def test_score_takes_any_dataset_and_refuses_ids_that_it_cannot_place(tmp_path, 
     hit = {"image_id": "a", "category_id": 1, "bbox": [10, 20, 20, 40], "score": 0.9}
 
     def score(results, *options):
-        return cli(
-            "score", truth, write(tmp_path, {"results.json": results}) / "results.json", "--json", *options
-        )
+        return cli("score", truth, write(tmp_path, {"results.json": results}) / "results.json", "--json", *options)
 
     assert "--split" in score([hit]).err
     for results, wanted in (([hit], 1), ([hit | {"image_id": 1}], 1), ([], 0)):

@@ -58,10 +58,7 @@ def test_a_threshold_keeps_to_its_budget_on_new_data(clean, budget):
     rng = np.random.default_rng(0)
     # Clean scores are uniform, so a threshold's true Pfa is 1 minus itself.
     rates = np.array(
-        [
-            1 - threshold_for_pfa(rng.random(clean), rng.uniform(0.8, 1, 2000), budget, 0.95)
-            for _ in range(2000)
-        ]
+        [1 - threshold_for_pfa(rng.random(clean), rng.uniform(0.8, 1, 2000), budget, 0.95) for _ in range(2000)]
     )
     assert (rates > budget).mean() <= 0.05 + 0.01
     assert rates.mean() > budget / 4, "it must not waste the budget either"
@@ -90,9 +87,7 @@ def test_budgets_by_class_too_few_clean_images_and_none():
 
 def contest(rng, images=1000, **challenger):
     truth, eases = scene(rng, images, 1)
-    first, second = (
-        Evidence(truth, detect(rng, truth, eases, **skill), THRESHOLDS) for skill in ({}, challenger)
-    )
+    first, second = (Evidence(truth, detect(rng, truth, eases, **skill), THRESHOLDS) for skill in ({}, challenger))
     return Comparison.of(first, second, 200)
 
 
@@ -101,10 +96,7 @@ def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
     rng = np.random.default_rng(0)
     contests = (contest(rng) for _ in range(200))
     better, passed = np.mean(
-        [
-            (one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass")
-            for one in contests
-        ],
+        [(one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass") for one in contests],
         0,
     )
     print(f"called better {better:.1%}, passed {passed:.1%}")

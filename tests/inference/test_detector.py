@@ -56,9 +56,7 @@ def test_the_reports_counts_are_the_decisions_of_scan(trained, held_out, cli):
     results = [json.loads(line) for line in cli("scan", folders.bundle, *held_out, "--json").out.splitlines()]
     decisions = Counter(result["decision"] for result in results)
     on_clean = Counter(
-        result["decision"]
-        for result, labels in zip(results, held_out.values(), strict=True)
-        if not len(labels)
+        result["decision"] for result, labels in zip(results, held_out.values(), strict=True) if not len(labels)
     )
     alarm, review = read_json(folders.report / "metrics.json")["decisions"]
     assert 0 < decisions["alarm"] < len(results)
@@ -161,9 +159,7 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
     # With no predictions, every threat is a miss to show.
     evidence = Evidence(test, predicted([]), {})
     figures = measure(evidence, detector.bundle.points, Evaluate(resamples=200))
-    page, bare = (
-        model_report("gema", evidence, figures, [], {}, pixels) for pixels in (original.pixels, None)
-    )
+    page, bare = (model_report("gema", evidence, figures, [], {}, pixels) for pixels in (original.pixels, None))
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert page.count('type="checkbox"') == page.count("<img") > 0
     assert "data:image" not in bare

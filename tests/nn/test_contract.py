@@ -51,9 +51,7 @@ def tiny_set():
     for place, (x1, y1, x2, y2) in enumerate(BOXES.astype(int)):
         images[place, y1:y2, x1:x2, place % 2] = 255
         masks[place, y1 // 4 : y2 // 4, x1 // 4 : x2 // 4] = 1
-    centred = torch.from_numpy(
-        np.hstack([BOXES[:, :2] + BOXES[:, 2:], 2 * (BOXES[:, 2:] - BOXES[:, :2])]) / 128
-    )
+    centred = torch.from_numpy(np.hstack([BOXES[:, :2] + BOXES[:, 2:], 2 * (BOXES[:, 2:] - BOXES[:, :2])]) / 128)
     batch = {
         "img": torch.from_numpy(images).permute(0, 3, 1, 2) / 255,
         "bboxes": centred,
@@ -120,9 +118,7 @@ def test_every_trainable_parameter_moves(network):
         model(dict(batch))[0].sum().backward()
         optimiser.step()
     assert [
-        name
-        for name, weight in model.named_parameters()
-        if weight.requires_grad and torch.equal(weight, first[name])
+        name for name, weight in model.named_parameters() if weight.requires_grad and torch.equal(weight, first[name])
     ] == []
 
 
@@ -140,9 +136,7 @@ class Exported(torch.nn.Module):
 def test_onnx_agrees_with_pytorch(fitted):
     model, images, file = Exported(deepcopy(fitted)).eval(), tiny_set()[1]["img"], io.BytesIO()
     torch.onnx.export(model, images, file, dynamo=False, input_names=["images"])
-    scores, boxes = onnxruntime.InferenceSession(file.getvalue()).run(
-        None, {"images": images.contiguous().numpy()}
-    )
+    scores, boxes = onnxruntime.InferenceSession(file.getvalue()).run(None, {"images": images.contiguous().numpy()})
     with torch.no_grad():
         wanted = model(images)
     np.testing.assert_allclose(scores, wanted[0], atol=2e-3)
@@ -166,9 +160,7 @@ def test_the_bundle_loads_in_a_new_process(fitted, tmp_path):
     np.save(tmp_path / "image.npy", images[0])
     script = "import numpy, threatscope; print(*next(threatscope.Detector.load('.').find([numpy.load('image.npy')])).boxes_xyxy[0])"
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
-    assert box == pytest.approx(
-        predict(model, [Input(images[0], (64, 64))])[0].boxes_xyxy[0].tolist(), abs=0.05
-    )
+    assert box == pytest.approx(predict(model, [Input(images[0], (64, 64))])[0].boxes_xyxy[0].tolist(), abs=0.05)
 
 
 @pytest.fixture(scope="module")
@@ -196,14 +188,10 @@ def donor():
     ids=str,
 )
 def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
-    model, share = build_from(
-        Donor(Path("donor"), donor.state_dict(), ["a", "b"]), Network(**switches), ["a", "b"]
-    )
+    model, share = build_from(Donor(Path("donor"), donor.state_dict(), ["a", "b"]), Network(**switches), ["a", "b"])
     images = torch.rand(2, 3, 96, 96)
     with torch.no_grad():
-        ours, theirs = (
-            one.eval()(images)[1]["boxes"] - 2 for one in (model, donor)
-        )  # Less the constant bias.
+        ours, theirs = (one.eval()(images)[1]["boxes"] - 2 for one in (model, donor))  # Less the constant bias.
     relative = (ours - theirs).norm() / theirs.norm()
     assert relative > 0.1 if error is None else relative <= error
     assert share == pytest.approx(carried, abs=0.03)
@@ -213,7 +201,5 @@ def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
 def test_other_sizes_build_and_run(size):
     for network in OURS.values():
         with torch.no_grad():
-            found = candidates(
-                build(network.model_copy(update={"size": size}), 3).eval(), torch.rand(1, 3, 64, 96)
-            )
+            found = candidates(build(network.model_copy(update={"size": size}), 3).eval(), torch.rand(1, 3, 64, 96))
         assert found.boxes_xyxy.shape == (1, 8 * 12 + 4 * 6 + 2 * 3, 4)

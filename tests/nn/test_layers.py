@@ -96,9 +96,7 @@ def test_attention():
     for image, group in product(range(2), range(32)):
         z = x[image, 3 * group : 3 * group + 3].numpy()
         rows, columns = (
-            special.expit(
-                weights["profile.weight"][:, :, 0, 0] @ z.mean(axis) + weights["profile.bias"][:, None]
-            )
+            special.expit(weights["profile.weight"][:, :, 0, 0] @ z.mean(axis) + weights["profile.bias"][:, None])
             for axis in (2, 1)
         )
         u, v = np.empty_like(z), np.empty_like(z)
@@ -111,10 +109,7 @@ def test_attention():
                 sum(signal.correlate2d(z[k], weights["local.weight"][c, k], "same") for k in range(3))
                 + weights["local.bias"][c]
             )
-        w = sum(
-            special.softmax(u.mean((1, 2)))[c] * v[c] + special.softmax(v.mean((1, 2)))[c] * u[c]
-            for c in range(3)
-        )
+        w = sum(special.softmax(u.mean((1, 2)))[c] * v[c] + special.softmax(v.mean((1, 2)))[c] * u[c] for c in range(3))
         wanted[image, 3 * group : 3 * group + 3] = z * special.expit(w)
     for memory in (torch.contiguous_format, torch.channels_last):
         np.testing.assert_allclose(layer(x.contiguous(memory_format=memory)).detach(), wanted, atol=1e-9)

@@ -26,10 +26,7 @@ def test_the_samples_models_learn_and_pass_their_default_gates(tmp_path):
     command(tmp_path, *dvc_command("repro"))
     for name in ("gema", "fer", "eod"):
         assert read_json(project.model(name).report / "metrics.json")["map50"] >= 0.6
-        assert (
-            json.loads(command(tmp_path, "threatscope", "promote", name, "--json").stdout)["verdict"]
-            == "pass"
-        )
+        assert json.loads(command(tmp_path, "threatscope", "promote", name, "--json").stdout)["verdict"] == "pass"
 
 
 def test_the_tables_and_the_split_take_a_million_images(tmp_path):

@@ -41,7 +41,7 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
 
     split()
     first = scans(tmp_path / "first", range(8))
-    assert cli("add", "body", first, "--group", "person", "--context", "human").status == 0
+    assert cli("add", "body", first, "--context", "human").status == 0
     params, before = load_params(project.params), split()
     assert (
         params.models["fer"].train.recipe,
@@ -57,6 +57,7 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
         {"x.jpg": 500, "x.xml": voc(("axe", 1, 1, 30, 30), ("ga", 40, 1, 70, 30)), "y.jpg": 501},
     )
     side = write(tmp_path, {"who.csv": "image,person\nx,3\ny,9"}) / "who.csv"
+    assert "would also apply" in cli("add", "body", later, "--table", side, "--rename", "ga=knife").err
     assert "no column 'person'" in cli("add", "body", later).err
     assert cli("add", "body", later, "--table", side, "--unlabelled", "clean").status == 0
     after = split()

@@ -54,9 +54,7 @@ def run(tmp_path_factory):
     project = whole_project(tmp_path_factory.mktemp("sample") / "un été")
 
     def shell(*arguments, **options):
-        return command(
-            project.root, *arguments, PYTHONPATH=str(guard), XDG_CACHE_HOME=str(guard / "cache"), **options
-        )
+        return command(project.root, *arguments, PYTHONPATH=str(guard), XDG_CACHE_HOME=str(guard / "cache"), **options)
 
     shell("git", "add", "-A")
     shell("git", "commit", "-m", "Start")
@@ -76,9 +74,7 @@ def test_a_run_opens_no_outside_connection(run):
     assert "register" in ran(run.said)
     assert not run.attempts.exists(), run.attempts.read_text()
     # The guard does notice. This only raises the event: nothing is sent.
-    run.shell(
-        sys.executable, "-c", "import sys; sys.audit('socket.getaddrinfo', 'example.invalid')", check=False
-    )
+    run.shell(sys.executable, "-c", "import sys; sys.audit('socket.getaddrinfo', 'example.invalid')", check=False)
     assert "example.invalid" in run.attempts.read_text()
     run.attempts.unlink()
 
@@ -118,9 +114,7 @@ def test_the_data_is_the_same_when_it_is_made_again(run, tmp_path):
 
     def hashes(project):
         return {
-            project.show(path): sha256_of(path)
-            for path in (project.root / "data").rglob("[!.]*")
-            if path.is_file()
+            project.show(path): sha256_of(path) for path in (project.root / "data").rglob("[!.]*") if path.is_file()
         }
 
     assert hashes(again) == hashes(run.project)
@@ -137,9 +131,7 @@ def test_runs_hold_parameters_curves_the_data_and_the_commit(run):
         )
         assert data.tags["mlflow.source.git.commit"] == run.project.git("rev-parse", "HEAD~")
         assert {"box_loss", "val_map50", "test_map50"} <= set(data.metrics)
-    assert not [
-        path for path in (run.project.root / "mlruns").rglob("*.html") if "data:image" in path.read_text()
-    ]
+    assert not [path for path in (run.project.root / "mlruns").rglob("*.html") if "data:image" in path.read_text()]
 
 
 def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(run):
@@ -159,8 +151,7 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
 
     sha256 = Dataset.load(run.project.derived("body", "split")).images["sha256"][0]
     trained_on, raw = (
-        resized(Shards(run.project.derived("body", step)).pixels(sha256), 64)
-        for step in ("denoised", "original")
+        resized(Shards(run.project.derived("body", step)).pixels(sha256), 64) for step in ("denoised", "original")
     )
     served = detector.prepare(detector.decoded(image)).rgb
     assert np.array_equal(served, trained_on)
@@ -168,9 +159,7 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
 
 
 def test_dvc_shows_metrics_and_plots(run):
-    assert re.search(
-        r"map50 .*pd .*synthetic.*reports/gema/metrics.json", run.dvc("metrics", "show").stdout, re.DOTALL
-    )
+    assert re.search(r"map50 .*pd .*synthetic.*reports/gema/metrics.json", run.dvc("metrics", "show").stdout, re.DOTALL)
     run.dvc("plots", "show")
     assert "val_map50" in (run.project.root / "dvc_plots" / "index.html").read_text()
 
@@ -226,9 +215,7 @@ def test_bad_data_stops_at_validate_and_names_its_files(copy):
     done = command(copy.root, *dvc_command("repro"), check=False)
     assert (done.returncode, ran(done.said)[-1]) == (1, "validate@xray")
     assert "data/raw/xray/images/bag_0003.jpg: the image is damaged" in done.said
-    assert (
-        "data/raw/xray/labels/bag_0004.txt, line 2: class 7, but data.yaml names only 3 classes" in done.said
-    )
+    assert "data/raw/xray/labels/bag_0004.txt, line 2: class 7, but data.yaml names only 3 classes" in done.said
     assert "Traceback" not in done.said
 
 
@@ -249,8 +236,7 @@ def test_a_change_in_nn_retrains_without_redoing_data(copy, tmp_path):
     def stale():
         command(copy.root, *dvc_command("repro", "prepare"), PYTHONPATH=str(code.parent))
         return {
-            name.partition("@")[0]
-            for name in json.loads(command(copy.root, *dvc_command("status", "--json")).stdout)
+            name.partition("@")[0] for name in json.loads(command(copy.root, *dvc_command("status", "--json")).stdout)
         }
 
     assert stale() == {"register"}, "the same code elsewhere is the same code"

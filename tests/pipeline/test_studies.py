@@ -36,10 +36,7 @@ def test_a_grid_is_cached_grouped_and_summed_up(project, cli, monkeypatch):
     assert "Running stage" not in again.said
     assert "The images are synthetic" in again.stdout
     assert len(children(project, "study heads")) == 2
-    assert (
-        "train.lerning is not a setting"
-        in cli("study", "odd", "--model", "gema", "--vary", "lerning=1,2").err
-    )
+    assert "train.lerning is not a setting" in cli("study", "odd", "--model", "gema", "--vary", "lerning=1,2").err
 
 
 def test_a_search_prunes_continues_and_never_sees_test_data(project, cli, monkeypatch):
@@ -50,9 +47,7 @@ def test_a_search_prunes_continues_and_never_sees_test_data(project, cli, monkey
     assert result["trials"][:2] == first["trials"]
     assert len({trial["lr"] for trial in result["trials"]}) == 5
     assert "pruned" in {trial["state"] for trial in result["trials"]}
-    assert result["val_map50"] == max(
-        trial["val_map50"] for trial in result["trials"] if trial["state"] == "complete"
-    )
+    assert result["val_map50"] == max(trial["val_map50"] for trial in result["trials"] if trial["state"] == "complete")
     runs = children(project, "search gema")
     assert len(runs) == 5
     assert not [name for run in runs for name in run.data.metrics if name.startswith("test")]

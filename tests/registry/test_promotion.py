@@ -110,8 +110,7 @@ def test_the_best_on_validation_data_is_the_challenger_and_has_a_card(store):
     assert aliases(store, "gema") == {"challenger": LOOSE}
     card = store.client.get_model_version("gema", "1").description
     assert all(
-        words in card
-        for words in ("Research only", "synthetic", "mAP50: 0.", "&#60;b&#62;knife (folding)&#64;1")
+        words in card for words in ("Research only", "synthetic", "mAP50: 0.", "&#60;b&#62;knife (folding)&#64;1")
     )
     run = store.client.get_run(store.client.get_model_version("gema", "1").run_id)
     assert "test_map50/classes/_b_knife_folding_1" in run.data.metrics
@@ -143,8 +142,7 @@ def test_a_worse_model_is_refused_and_an_override_needs_a_reason(store, cli):
         ("override", "fail"),
     ]
     assert all(
-        entries[-1][key]
-        for key in ("who", "when", "reason", "bundle_sha256", "data_sha256", "commit", "blocked_by")
+        entries[-1][key] for key in ("who", "when", "reason", "bundle_sha256", "data_sha256", "commit", "blocked_by")
     )
 
 
@@ -238,16 +236,10 @@ def test_of_promotions_at_once_exactly_one_wins(store):
 
     codes = in_processes(*map(contender, range(1, 5)))
     assert sorted(codes) == [0, 3, 3, 3]
-    assert (
-        [entry.version for entry in Journal(store, "gema").entries()]
-        == [champion(store)]
-        == [codes.index(0) + 1]
-    )
+    assert [entry.version for entry in Journal(store, "gema").entries()] == [champion(store)] == [codes.index(0) + 1]
 
 
-@pytest.mark.parametrize(
-    ("moved", "wanted"), [(False, 1), (True, 2)], ids=["before the alias moves", "after"]
-)
+@pytest.mark.parametrize(("moved", "wanted"), [(False, 1), (True, 2)], ids=["before the alias moves", "after"])
 def test_a_kill_in_the_middle_leaves_alias_and_record_in_agreement(store, monkeypatch, moved, wanted):
     Journal(store, "gema").append(change(1, None))
 

@@ -148,9 +148,7 @@ def test_masks_need_polygons_and_a_slice_must_exist(job):
 
 def test_tuned_learns_small_objects_from_windows_and_large_ones_from_whole_images(job):
     def planned(side):
-        images = [
-            {"name": f"{split}{n}", "split": split, "uses": 1} for split in ("train", "val") for n in range(2)
-        ]
+        images = [{"name": f"{split}{n}", "split": split, "uses": 1} for split in ("train", "val") for n in range(2)]
         return replace(
             job(recipe="tuned", image_size=None),
             dataset=in_memory(images, [(image["name"], "gun", 0, 0, side, side) for image in images]),

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from threatscope.project.layout import Project
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Model = Annotated[
-    str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")
-]
+Model = Annotated[str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")]
 Source = Annotated[str, typer.Argument(metavar="PATH", help="A folder, a zip or an s3:// prefix.")]
 
 Format = Annotated[
@@ -26,9 +24,7 @@ Format = Annotated[
 Group = Annotated[str | None, typer.Option(help="The column whose images stay in one split, such as person.")]
 Unit = Annotated[str | None, typer.Option(help="The column whose images get one decision, such as bag.")]
 Slices = Annotated[list[str] | None, typer.Option("--slice", help="A column to report by. Repeat for more.")]
-Context = Annotated[
-    list[str] | None, typer.Option(help="A class that is no threat, such as person. Repeat for more.")
-]
+Context = Annotated[list[str] | None, typer.Option(help="A class that is no threat, such as person. Repeat for more.")]
 Rename = Annotated[
     list[str] | None,
     typer.Option(metavar="OLD=NEW", help="Rename or merge a class. OLD may be * for all other threats."),
@@ -39,9 +35,7 @@ Pattern = Annotated[
 ]
 Unlabelled = Annotated[
     str | None,
-    typer.Option(
-        metavar="set-aside|clean", help="What an image without labels is. By default it is set aside."
-    ),
+    typer.Option(metavar="set-aside|clean", help="What an image without labels is. By default it is set aside."),
 ]
 
 

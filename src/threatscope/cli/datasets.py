@@ -44,9 +44,7 @@ def check(
     )
     with checked(source, options) as (folder, dataset):
         if report:
-            page = dataset_report(
-                source, dataset, lambda image: decode(read_image_file(folder / image["name"]))
-            )
+            page = dataset_report(source, dataset, lambda image: decode(read_image_file(folder / image["name"])))
             write_whole(report, page.encode())
     summary = summarise(dataset)
     if as_json:
@@ -145,7 +143,5 @@ def diff(
         for kind, own in changes.items()
         if own
     ]
-    lines += [
-        f"class {name}: {counts['was']:,} boxes, now {counts['now']:,}" for name, counts in classes.items()
-    ]
+    lines += [f"class {name}: {counts['was']:,} boxes, now {counts['now']:,}" for name, counts in classes.items()]
     print_lines(lines or ["No differences."])

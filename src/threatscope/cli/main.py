@@ -48,8 +48,6 @@ def main() -> None:
     except OSError as error:
         where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         advice = (
-            " Free some space and run the command again; finished work is kept."
-            if error.errno == errno.ENOSPC
-            else ""
+            " Free some space and run the command again; finished work is kept." if error.errno == errno.ENOSPC else ""
         )
         sys.exit(f"{where}{error.strerror or error}.{advice}")

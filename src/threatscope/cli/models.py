@@ -12,9 +12,7 @@ from threatscope.files import write_whole
 
 
 def model(
-    network: Annotated[
-        str, typer.Argument(help="gema, gema-seg, lim, fer, eod, or a stock one such as yolov8n.")
-    ],
+    network: Annotated[str, typer.Argument(help="gema, gema-seg, lim, fer, eod, or a stock one such as yolov8n.")],
     classes: Annotated[int, typer.Option(min=1, max=10_000, help="How many classes it detects.")],
     size: Annotated[str | None, typer.Option(help="By default, the paper's.")] = None,
     switches: Annotated[
@@ -99,9 +97,7 @@ def explain(
         pixels = detector.decoded(image)
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
-    pictures = {
-        f"layer-{layer}": (feature_picture(detector, pixels, layer), "") for layer in layers or []
-    } or {
+    pictures = {f"layer-{layer}": (feature_picture(detector, pixels, layer), "") for layer in layers or []} or {
         f"detection-{number}": (
             heat_picture(pixels, one),
             f"  {one.detection.name} {one.detection.score:.2f}",

@@ -25,9 +25,7 @@ def sample(images: Images = 800) -> None:
     """Generate those of the sample's datasets that the project lacks."""
     from threatscope.project.create import add_missing_samples
 
-    print_lines(
-        f"Generated the synthetic dataset {name}." for name in add_missing_samples(open_project()[0], images)
-    )
+    print_lines(f"Generated the synthetic dataset {name}." for name in add_missing_samples(open_project()[0], images))
 
 
 def add(
@@ -68,12 +66,13 @@ def add(
     lines = [f"Added {len(entries):,} images to {name}, read as {added.reading.formats[0]}."]
     if added.new_classes:
         lines.append(f"New classes: {', '.join(added.new_classes)}.")
+    if added.settings.group:
+        lines.append(f"The images of one {added.settings.group} stay in one split.")
+    lines.append(f"Context classes, which raise no alarm: {', '.join(added.settings.context) or 'none'}.")
     if bare := sum(not entry.labelled for entry in entries):
         lines.append(f"{bare:,} have no labels, and will be set aside.")
     if errors := [finding for finding in added.reading.findings if finding.severity == "error"]:
-        lines.append(
-            f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}"
-        )
+        lines.append(f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}")
     if added.retuned:
         lines.append(
             f"{', '.join(added.retuned)}: the recipe is now `tuned`, for 100 epochs. Set train.minutes in params.yaml for a time budget."
@@ -105,9 +104,7 @@ def status(as_json: Json = False) -> None:
         with store.speaking():
             forget_other_store(project, store.uri, store.identity())
             for name, entry in models.items():
-                entry |= aliases(store, name) | {
-                    "versions": [version.number for version in versions(store, name)]
-                }
+                entry |= aliases(store, name) | {"versions": [version.number for version in versions(store, name)]}
     stale = stale_stages(project)
     if as_json:
         print_json(

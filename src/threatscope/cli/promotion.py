@@ -92,9 +92,7 @@ def compare(
         Shards(project.derived(dataset, "original")),
     )
     before, after = (evidence_on(detector, test, original) for detector in detectors)
-    result = {"first": first, "second": second, "dataset": dataset} | Comparison.of(
-        before, after, resamples
-    ).as_json()
+    result = {"first": first, "second": second, "dataset": dataset} | Comparison.of(before, after, resamples).as_json()
     if as_json:
         print_json(result)
         return
@@ -138,9 +136,7 @@ def compare(
 def promote(
     model: Annotated[str, typer.Argument(help="NAME (its challenger), NAME@ALIAS or NAME/VERSION.")],
     reason: Reason = None,
-    override: Annotated[
-        bool, typer.Option("--override", help="Promote even without a pass. Needs --reason.")
-    ] = False,
+    override: Annotated[bool, typer.Option("--override", help="Promote even without a pass. Needs --reason.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Give the verdict, and change nothing.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -175,16 +171,12 @@ def promote(
     elif result is None:
         print(f"{candidate} is the champion already.")
     else:
-        outcome = (
-            "is now the champion" + ", by override" * (result != "pass") if promoted else "was not promoted"
-        )
+        outcome = "is now the champion" + ", by override" * (result != "pass") if promoted else "was not promoted"
         print(f"Verdict: {result}{', on synthetic images' * done.synthetic}. {candidate} {outcome}.\n")
         ordered = sorted(
             done.checks, key=lambda check: ("fail", "inconclusive", "pass", "unjudged").index(check.result)
         )
-        print_table(
-            ["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in ordered]
-        )
+        print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in ordered])
     raise typer.Exit(0 if promoted or result in (None, "pass") else 1)
 
 
@@ -213,9 +205,7 @@ def history(
             help="Show what was in service then: 2027-03-01, or 2027-03-01T14:30+01:00. UTC unless it says.",
         ),
     ] = None,
-    reason: Annotated[
-        str | None, typer.Option(help="Show only the entries whose reason has these words.")
-    ] = None,
+    reason: Annotated[str | None, typer.Option(help="Show only the entries whose reason has these words.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the record: who promoted what, when and why."""
@@ -235,13 +225,9 @@ def history(
     champion = in_service(entries)
     entries = [entry for entry in entries if (reason or "").casefold() in (entry.reason or "").casefold()]
     if as_json:
-        print_json(
-            {"model": name, "champion": champion, "entries": [entry.model_dump() for entry in entries]}
-        )
+        print_json({"model": name, "champion": champion, "entries": [entry.model_dump() for entry in entries]})
         return
-    print(
-        f"In service {f'at the end of {at}' if at else 'now'}: {f'{name}/{champion}' if champion else 'nothing'}\n"
-    )
+    print(f"In service {f'at the end of {at}' if at else 'now'}: {f'{name}/{champion}' if champion else 'nothing'}\n")
     print_table(
         ["When (UTC)", "Action", "Version", "Verdict", "Who", "Bundle", "Data", "Commit", "Reason"],
         [

@@ -10,9 +10,7 @@ from threatscope.errors import UsageError, listing
 
 Changes = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change a `train` setting for all runs, such as steps=500."
-    ),
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a `train` setting for all runs, such as steps=500."),
 ]
 
 
@@ -25,9 +23,7 @@ def _changes(given: list[str] | None) -> dict[str, Any]:
 def study(
     name: Annotated[
         str | None,
-        typer.Argument(
-            help="One of the papers' tables, or a name for your own grid. Leave out to list the tables."
-        ),
+        typer.Argument(help="One of the papers' tables, or a name for your own grid. Leave out to list the tables."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="The entry of params.yaml to start from. By default, the paper's.")
@@ -48,9 +44,7 @@ def study(
         print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
         return
     if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
-        raise UsageError(
-            f"Name one of {listing(TABLES)}; or give a plain name of your own, with --model and --vary."
-        )
+        raise UsageError(f"Name one of {listing(TABLES)}; or give a plain name of your own, with --model and --vary.")
     if vary and model is None:
         raise UsageError("Say which entry of params.yaml the grid starts from, with --model.")
     table = TABLES.get(name) or grid(
@@ -62,9 +56,7 @@ def study(
     from threatscope.studies.study import run_study
 
     # LIM, like GEMA, is for X-ray baggage.
-    model = model or (
-        paper if (paper := name.partition("-")[0]) in params.models or paper != "lim" else "gema"
-    )
+    model = model or (paper if (paper := name.partition("-")[0]) in params.models or paper != "lim" else "gema")
     rows = run_study(project, params, name, model, table, _changes(changes), seeds)
     if as_json:
         print_json(rows)

@@ -49,9 +49,7 @@ class Ingest(Batch):
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ValueError("classes names a class twice. To merge classes, use rename.")
         if self.classes and (unknown := [name for name in self.context if name not in self.classes]):
-            raise ValueError(
-                f"context names {listing(unknown)}, but the classes are {listing(self.classes)}."
-            )
+            raise ValueError(f"context names {listing(unknown)}, but the classes are {listing(self.classes)}.")
         return self
 
 

@@ -43,9 +43,7 @@ class Network(Switches):
     @property
     def stock_name(self) -> str:
         """What Ultralytics calls the network before our edits."""
-        return {"yolov3-tiny": self.base, "rtdetr": f"rtdetr-{self.size}"}.get(
-            self.base, self.base + self.size
-        )
+        return {"yolov3-tiny": self.base, "rtdetr": f"rtdetr-{self.size}"}.get(self.base, self.base + self.size)
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:

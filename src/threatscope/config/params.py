@@ -44,9 +44,7 @@ class Params(Section):
             threats = [name for name in dataset.ingest.classes or [] if name not in dataset.ingest.context]
             for named in [*model.package.alarm.pfa_by_class, *model.package.review.pfa_by_class]:
                 if threats and named not in threats:
-                    raise ValueError(
-                        f"{key}.package names {named!r}, but the threats are {listing(threats)}."
-                    )
+                    raise ValueError(f"{key}.package names {named!r}, but the threats are {listing(threats)}.")
         return self
 
     def dataset(self, name: str) -> DatasetSettings:

@@ -47,9 +47,7 @@ class Train(Section):
         network = self.architecture
         if self.weights == "coco":
             anchor_free = "u" if network.base in ("yolov3-tiny", "yolov5") else ""
-            return (
-                f"{network.stock_name}{anchor_free}{'-seg' if network.segment and not anchor_free else ''}.pt"
-            )
+            return f"{network.stock_name}{anchor_free}{'-seg' if network.segment and not anchor_free else ''}.pt"
         named = re.fullmatch(
             r"(yolo(?:v\d+|11|26)(?:[nsmlxtbce]|-tiny)u?(?:-seg)?|rtdetr-[lx])(?:\.pt)?", self.weights or ""
         )

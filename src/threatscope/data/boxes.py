@@ -9,14 +9,16 @@ from threatscope.data.decode import Facts
 from threatscope.data.formats.coco import mask_json
 from threatscope.data.formats.labels import Box, Entry, extent
 from threatscope.data.geometry import polygons, upright
+from threatscope.data.reading import Reading
 
 # A box that loses more of its area to the image's edge is left as it is, for validation to refuse.
 MOST_CLIPPED = 0.5
 ROUNDING_PIXELS = 2
 
 
-def place_boxes(name: str, entry: Entry, facts: Facts, shown: str, findings: list[Finding]) -> list[Box]:
-    """Adds to `findings`, and sets the entry aside if it loses its only label."""
+def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], reading: Reading) -> list[Box]:
+    """Adds to the reading's findings, and sets the entry aside if it loses its only threat."""
+    findings, shown = reading.findings, reading.show(name)
     size_wh = facts.width, facts.height
     turn = 1
     if entry.boxes and entry.declared_wh and not entry.boxes[0].relative and entry.declared_wh != size_wh:
@@ -48,14 +50,18 @@ def place_boxes(name: str, entry: Entry, facts: Facts, shown: str, findings: lis
         clipped = max(x1, 0.0), max(y1, 0.0), min(x2, facts.width), min(y2, facts.height)
         kept_area = max(clipped[2] - clipped[0], 0) * max(clipped[3] - clipped[1], 0)
         if x1 == x2 or y1 == y2:
-            lost = True
+            lost |= box.name not in context
             findings.append(_about(box, name, "empty-box", "warning", "has no area, and is left out."))
             continue
+        if not box.relative and 0 <= min(box.xyxy) <= max(box.xyxy) <= 1.5 < min(size_wh):
+            findings.append(
+                _about(
+                    box, name, "bad-label", "error", "is in shares of the image, where pixels are expected. Correct it."
+                )
+            )
         if clipped != (x1, y1, x2, y2) and x1 < x2 and y1 < y2:
             over = max(-x1, -y1, x2 - facts.width, y2 - facts.height)
-            if kept_area >= (1 - MOST_CLIPPED) * (x2 - x1) * (y2 - y1) or (
-                kept_area and over <= ROUNDING_PIXELS
-            ):
+            if kept_area >= (1 - MOST_CLIPPED) * (x2 - x1) * (y2 - y1) or (kept_area and over <= ROUNDING_PIXELS):
                 box = box._replace(xyxy=clipped)
                 severity: Severity = "info" if over <= ROUNDING_PIXELS else "warning"
                 if over >= 0.1:  # Less is the rounding of YOLO's decimals.
@@ -70,7 +76,7 @@ def place_boxes(name: str, entry: Entry, facts: Facts, shown: str, findings: lis
             note = _about(box, name, "repeated-box", "info", "is given twice, and counts once.")
         if note:
             findings.append(note)
-    if lost and not placed:
+    if lost and all(box.name in context for box in placed.values()):
         entry.set_aside = "empty-box"  # Somebody saw a threat in it, so it must not train as clean.
     return list(placed.values())
 

@@ -18,8 +18,12 @@ Verdicts = list[dict[str, Any]]
 Judge = Callable[[Sequence[Rule], Mapping[str, pl.DataFrame], str], tuple[list[Finding], Verdicts]]
 
 LABEL_TOLERANCE = 0.02  # Of an image's side: two people never draw quite the same box.
-# Findings that readers and ingest make about one image.
-IMAGE_RULES = {
+# Findings that readers and ingest make about one file.
+FILE_RULES = {
+    "ambiguous-image",
+    "missing-image",
+    "unread-file",
+    "over-window",
     "bad-label",
     "clipped-box",
     "corrupt-image",
@@ -32,9 +36,7 @@ IMAGE_RULES = {
 
 
 def _between(name: str, severity: Severity, table: str, column: str, message: str, **limits: float) -> Rule:
-    return Rule(
-        name, severity, table, "expect_column_values_to_be_between", {"column": column, **limits}, message
-    )
+    return Rule(name, severity, table, "expect_column_values_to_be_between", {"column": column, **limits}, message)
 
 
 def _present(name: str, table: str, column: str, message: str) -> Rule:
@@ -114,9 +116,7 @@ DERIVED = [
         "the {split} split has no {class!r}.",
         min_value=1,
     ),
-    _between(
-        "leak", "error", "ties", "splits", "it shares its {tie} with an image of another split.", max_value=1
-    ),
+    _between("leak", "error", "ties", "splits", "it shares its {tie} with an image of another split.", max_value=1),
 ]
 RATIO = _between(
     "class-ratio",
@@ -128,12 +128,10 @@ RATIO = _between(
 )
 
 
-def validate(
-    dataset: Dataset, settings: Validate, judge: Judge = expectations.run
-) -> tuple[Dataset, Verdicts]:
+def validate(dataset: Dataset, settings: Validate, judge: Judge = expectations.run) -> tuple[Dataset, Verdicts]:
     """Adds the suite's findings, and sets aside the images that the user named by file or by rule."""
     rules = RAW + [Rule.of_user(given) for given in settings.expectations]
-    if unknown := set(settings.set_aside.rules) - (known := IMAGE_RULES | {rule.name for rule in rules}):
+    if unknown := set(settings.set_aside.rules) - (known := FILE_RULES | {rule.name for rule in rules}):
         raise ThreatscopeError(
             f"validate.set_aside.rules names {listing(unknown)}. The rules are {listing(sorted(known), 30)}."
         )
@@ -171,7 +169,7 @@ def stop_on_errors(dataset: Dataset, how_to_set_aside: Callable[[list[str]], str
     lines = [str(error) for error in errors[:MOST_ERRORS_SHOWN]]
     if len(errors) > MOST_ERRORS_SHOWN:
         lines.append(f"... and {len(errors) - MOST_ERRORS_SHOWN} more errors.")
-    if rules := sorted({error.rule for error in errors if error.image}):
+    if rules := sorted({error.rule for error in errors if error.image or error.rule in FILE_RULES}):
         lines.append(f"To go on without these images, {how_to_set_aside(rules)}")
     raise ThreatscopeError("\n".join(lines))
 
@@ -187,15 +185,14 @@ def _set_aside(dataset: Dataset, wanted: SetAside) -> Dataset:
     findings = dataset.found()
     reasons = {name: "by-name" for name in dataset.images["name"] if is_named(name)} if wanted.files else {}
     for finding in findings:
-        if finding.image and (
-            finding.rule in wanted.rules or (finding.severity == "error" and is_named(finding.file))
-        ):
+        if finding.image and (finding.rule in wanted.rules or (finding.severity == "error" and is_named(finding.file))):
             reasons.setdefault(finding.image, finding.rule)
     dataset = dataset.setting_aside(reasons)
     aside = set(dataset.images.drop_nulls("set_aside")["name"])
 
     def eased(finding: Finding) -> Finding:
-        if finding.severity == "error" and finding.image in aside:
+        named = finding.image is None and (finding.rule in wanted.rules or is_named(finding.file))
+        if finding.severity == "error" and (finding.image in aside or (named and finding.rule in FILE_RULES)):
             return finding._replace(severity="warning", message=f"(set aside) {finding.message}")
         return finding
 
@@ -265,12 +262,8 @@ def _copies(dataset: Dataset) -> pl.DataFrame:
     """Each copy against the first of its set: the furthest that a corner moves, or 1 if their classes differ."""
     # An augmented copy's boxes have moved with its pixels.
     picture = pl.when(pl.col("name").str.contains(ROBOFLOW)).then("sha256").otherwise("copies")
-    images = dataset.images.with_columns(other=pl.col("name").first().over(picture)).filter(
-        pl.len().over("other") > 1
-    )
-    shares = [
-        pl.col(corner) / pl.col(side) for corner, side in zip(CORNERS, ["width", "height"] * 2, strict=True)
-    ]
+    images = dataset.images.with_columns(other=pl.col("name").first().over(picture)).filter(pl.len().over("other") > 1)
+    shares = [pl.col(corner) / pl.col(side) for corner, side in zip(CORNERS, ["width", "height"] * 2, strict=True)]
     boxes = (
         dataset.boxes.join(images, left_on="image", right_on="name")
         .select("image", "class", *shares)
@@ -283,11 +276,7 @@ def _copies(dataset: Dataset) -> pl.DataFrame:
         if [box[0] for box in ours] != [box[0] for box in theirs]:
             return 1.0
         return max(
-            (
-                abs(a - b)
-                for one, two in zip(ours, theirs, strict=True)
-                for a, b in zip(one[1:], two[1:], strict=True)
-            ),
+            (abs(a - b) for one, two in zip(ours, theirs, strict=True) for a, b in zip(one[1:], two[1:], strict=True)),
             default=0.0,
         )
 

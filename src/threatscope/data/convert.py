@@ -34,9 +34,7 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
         extra = {"split": image["supplied_split"], "group": image["group"], "unit": image["unit"]}
         extra |= {name: image[SLICE + name] for name in _given_slices(dataset)}
         size = {"width": image["width"], "height": image["height"]}
-        images.append(
-            {"id": len(images) + 1, "file_name": target, **size, **{k: v for k, v in extra.items() if v}}
-        )
+        images.append({"id": len(images) + 1, "file_name": target, **size, **{k: v for k, v in extra.items() if v}})
         for box in boxes:
             x1, y1, x2, y2 = (box[corner] for corner in CORNERS)
             annotation = {
@@ -54,9 +52,7 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
                 }
             annotations.append(annotation)
     categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.about.classes, 1)]
-    write_json(
-        out / "annotations.json", {"images": images, "categories": categories, "annotations": annotations}
-    )
+    write_json(out / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})
     return []
 
 
@@ -72,11 +68,7 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
         for box in boxes:
             x1, y1, x2, y2 = (box[corner] for corner in CORNERS)
             parts = polygons(box["mask"], size_wh) if as_polygons else []
-            values = (
-                one_polygon(parts).ravel().tolist()
-                if parts
-                else [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
-            )
+            values = one_polygon(parts).ravel().tolist() if parts else [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
             shares = (min(1.0, max(0.0, value / size_wh[place % 2])) for place, value in enumerate(values))
             lines.append(f"{box['class_id']} {' '.join(f'{share:.8f}' for share in shares)}\n")
         label = (out / "labels" / target.removeprefix("images/")).with_suffix(".txt")
@@ -86,7 +78,9 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
     config = {split: f"images/{split}" for split in SPLITS if split in supplied}
     YAML().dump(config | {"names": dict(enumerate(dataset.about.classes))}, out / "data.yaml")
 
-    notes = []
+    notes = (
+        [] if {"train", "val"} <= supplied else ["data.yaml lacks train or val, because the data came without them."]
+    )
     if masks and not as_polygons:
         notes.append(f"Only {masks} of {len(live.boxes)} objects have masks, so all are written as boxes.")
     if crowds := live.boxes["crowd"].sum():
@@ -97,9 +91,7 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
 
 
 def _given_slices(dataset: Dataset) -> list[str]:
-    return [
-        name for name in dataset.slices if not (name == "difficulty" and dataset.about.difficulty_is_derived)
-    ]
+    return [name for name in dataset.slices if not (name == "difficulty" and dataset.about.difficulty_is_derived)]
 
 
 def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, list[Row], str]]:

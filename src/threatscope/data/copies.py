@@ -42,12 +42,7 @@ def find_copies(images: pl.DataFrame, thumbnails: Pixels) -> pl.Series:
 
 def same_value(rows: pl.DataFrame, column: str) -> Indexes:
     """(N, 2) links that join the rows with equal values in `column`."""
-    return (
-        rows.drop_nulls(column)
-        .select("row", first=pl.col("row").first().over(column))
-        .to_numpy()
-        .astype(np.int64)
-    )
+    return rows.drop_nulls(column).select("row", first=pl.col("row").first().over(column)).to_numpy().astype(np.int64)
 
 
 def components(count: int, links: Indexes) -> Indexes:
@@ -58,9 +53,7 @@ def components(count: int, links: Indexes) -> Indexes:
 def _same_upload(rows: pl.DataFrame) -> Indexes:
     """Roboflow names every copy of `a.jpg` `a_jpg.rf.<hash>.jpg`. Two deliveries may each have an `a.jpg`."""
     name = pl.col("name")
-    upload = name.str.extract(r"^(added-\d+/)").fill_null("") + name.str.extract(r"([^/]+)$").str.replace(
-        ROBOFLOW, ""
-    )
+    upload = name.str.extract(r"^(added-\d+/)").fill_null("") + name.str.extract(r"([^/]+)$").str.replace(ROBOFLOW, "")
     return same_value(rows.filter(name.str.contains(ROBOFLOW)).with_columns(upload=upload), "upload")
 
 

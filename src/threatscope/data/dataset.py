@@ -58,9 +58,7 @@ class Finding(NamedTuple):
     line: int | None = None
 
     def __str__(self) -> str:
-        return (
-            f"{self.file}, line {self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
-        )
+        return f"{self.file}, line {self.line}: {self.message}" if self.line else f"{self.file}: {self.message}"
 
 
 FINDINGS = pl.Schema({**dict.fromkeys(Finding._fields, pl.String), "line": pl.Int32})
@@ -100,10 +98,7 @@ class Dataset:
             raise ThreatscopeError(
                 f"{folder} has format {about['format']}, but this version reads up to {FORMAT}. Upgrade threatscope."
             )
-        tables = (
-            pl.read_parquet(folder / f"{name}.parquet", glob=False)
-            for name in ("images", "boxes", "findings")
-        )
+        tables = (pl.read_parquet(folder / f"{name}.parquet", glob=False) for name in ("images", "boxes", "findings"))
         return cls(About.parse(about, folder), *tables)
 
     def save(self, folder: Path) -> None:

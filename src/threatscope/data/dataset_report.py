@@ -31,8 +31,7 @@ def dataset_report(
         outlines = [(box, LABELLED) for box in dataset.boxes.filter(image=name).select(CORNERS).rows()]
         rows = readable.filter(name=name).rows(named=True)
         return [
-            {"uri": data_uri(drawn(pixels_of(row), 300, outlines)), "caption": caption, "name": name}
-            for row in rows
+            {"uri": data_uri(drawn(pixels_of(row), 300, outlines)), "caption": caption, "name": name} for row in rows
         ]
 
     rules = [
@@ -42,10 +41,7 @@ def dataset_report(
             "total": len(findings),
             "listed": findings[:MOST_LISTED],
             "pictures": [
-                one
-                for found in findings[:MOST_PICTURED]
-                if found.image
-                for one in picture(found.image, found.message)
+                one for found in findings[:MOST_PICTURED] if found.image for one in picture(found.image, found.message)
             ],
         }
         for (severity, rule), findings in findings_by_rule(dataset.found()).items()
@@ -59,25 +55,17 @@ def dataset_report(
     share = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1")) / pl.col("width") / pl.col("height")
     bands = [f"under {SHARE_EDGES[0]:.1%}", *(f"{edge:.1%} or more" for edge in SHARE_EDGES)]
     threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
-    band = np.array(bands)[
-        np.searchsorted(SHARE_EDGES, threats.select(share).to_series().to_numpy(), "right")
-    ]
+    band = np.array(bands)[np.searchsorted(SHARE_EDGES, threats.select(share).to_series().to_numpy(), "right")]
     content = pl.when(live.has_threat()).then(pl.lit("with a threat")).otherwise(pl.lit("clean"))
     tables = {
         "Boxes by class": _counts(boxes, pl.col("class"), columns, dataset.about.classes),
         "Images": _counts(images, content, columns),
-        "Threats by share of the image": _counts(
-            threats, pl.lit(pl.Series(band, dtype=pl.String)), columns, bands
-        ),
+        "Threats by share of the image": _counts(threats, pl.lit(pl.Series(band, dtype=pl.String)), columns, bands),
         "Images by size": _counts(
             images, pl.format("{} \N{MULTIPLICATION SIGN} {}", "width", "height"), columns, most=8
         ),
         **{f"Images by {name}": _counts(images, pl.col(SLICE + name), columns) for name in dataset.slices},
-        **(
-            {"Images by group": _counts(images, pl.col("group"), columns, most=20)}
-            if images["group"].count()
-            else {}
-        ),
+        **({"Images by group": _counts(images, pl.col("group"), columns, most=20)} if images["group"].count() else {}),
     }
     examples = images.filter(live.has_threat()).sort("sha256").head(MOST_PICTURED)
     return render(

@@ -63,9 +63,7 @@ class Facts:
 def read_image_file(path: Path) -> bytes:
     try:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise ImageError(
-                f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB"
-            )
+            raise ImageError(f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
@@ -85,15 +83,8 @@ def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pi
 def from_array(values: NDArray[Any], window: Sequence[float] | None = None) -> Pixels:
     """A grey, RGB or RGBA array of any depth."""
     channels = values.shape[2] if values.ndim == 3 else 1
-    if (
-        values.ndim not in (2, 3)
-        or channels not in (1, 3, 4)
-        or not values.size
-        or values.dtype.kind not in "uif"
-    ):
-        raise ImageError(
-            f"an array of {values.dtype} with shape {values.shape} is not a grey, RGB or RGBA image"
-        )
+    if values.ndim not in (2, 3) or channels not in (1, 3, 4) or not values.size or values.dtype.kind not in "uif":
+        raise ImageError(f"an array of {values.dtype} with shape {values.shape} is not a grey, RGB or RGBA image")
     _check_size(*values.shape[1::-1])
     values = values[..., 0] if values.ndim == 3 and channels == 1 else values
     if values.dtype != np.uint8:
@@ -186,12 +177,11 @@ def _pixels(
 
 def _windowed(values: NDArray[Any], window: Sequence[float] | None) -> tuple[Pixels, float]:
     values = values[..., :3] if values.ndim == 3 else values
-    peak = float(values.max())
-    if not math.isfinite(peak):
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ImageError("the image has values that are not numbers")
-    own_white = (
-        1.0 if peak <= 1 and values.dtype.kind == "f" else 2.0 ** max(8, math.ceil(peak).bit_length()) - 1
-    )
+    # Not the maximum: one hot pixel would turn a 12-bit scan almost black.
+    peak = float(np.quantile(values[:: 1 + len(values) // 256], 0.999, method="higher"))
+    own_white = 1.0 if peak <= 1 and values.dtype.kind == "f" else 2.0 ** max(8, math.ceil(peak).bit_length()) - 1
     black, white = window or (0.0, own_white)
     scaled = (values.astype(np.float32) - black) * (255 / (white - black))
     return np.rint(scaled.clip(0, 255)).astype(np.uint8), own_white

@@ -43,6 +43,4 @@ def _states(dataset: Dataset) -> pl.DataFrame:
     box = pl.concat_str("class", pl.col(CORNERS).round(1), "crowd", separator=" ")
     labels = dataset.boxes.group_by(name="image").agg(labels=box.sort().str.join("\n"))
     place = pl.coalesce("set aside: " + pl.col("set_aside"), "split", "supplied_split")
-    return dataset.images.select("name", "sha256", place=place).join(
-        labels, "name", how="left", maintain_order="left"
-    )
+    return dataset.images.select("name", "sha256", place=place).join(labels, "name", how="left", maintain_order="left")

@@ -61,9 +61,7 @@ def build(rule: Rule) -> Any:
         ) from None
 
 
-def run(
-    rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str
-) -> tuple[list[Finding], list[Any]]:
+def run(rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str) -> tuple[list[Finding], list[Any]]:
     """The findings, and Great Expectations' verdict on each rule."""
     batches = _context()
     from great_expectations import ExpectationSuite
@@ -79,21 +77,15 @@ def run(
         for place, expectation in enumerate(suite.expectations):
             expectation.meta = {"place": place}
         # Converting text columns that no rule reads would take most of the time.
-        read = [
-            column for column in table.columns if any(repr(column) in repr(rule.arguments) for rule in own)
-        ]
+        read = [column for column in table.columns if any(repr(column) in repr(rule.arguments) for rule in own)]
         frame = (
             table if any(rule.message is None for rule in own) else table.select(read or table.columns[:1])
         ).to_pandas()
         with warnings.catch_warnings(action="ignore"):
-            results = (
-                batches.get_batch({"dataframe": frame}).validate(suite, result_format=_RESULT_FORMAT).results
-            )
+            results = batches.get_batch({"dataframe": frame}).validate(suite, result_format=_RESULT_FORMAT).results
         for result in sorted(results, key=lambda result: result.expectation_config.meta["place"]):
             rule = own[result.expectation_config.meta["place"]]
-            verdicts.append(
-                {"rule": rule.name, "table": name, "expect": rule.expect, "success": bool(result.success)}
-            )
+            verdicts.append({"rule": rule.name, "table": name, "expect": rule.expect, "success": bool(result.success)})
             if not result.success:
                 findings += _findings(rule, table, result, shown_as)
     return findings, verdicts
@@ -117,9 +109,7 @@ def run_directly(
             (rule.arguments.get("min_value", -math.inf), rule.arguments.get("max_value", math.inf)),
         )
         if "column" not in rule.arguments:
-            findings += [Finding(rule.name, rule.severity, shown_as, str(rule.message))] * (
-                len(table) < limits[0]
-            )
+            findings += [Finding(rule.name, rule.severity, shown_as, str(rule.message))] * (len(table) < limits[0])
             continue
         value = pl.col(rule.arguments["column"]).cast(pl.Float64).fill_nan(None)
         fails = value.is_null() if rule.expect.endswith("not_be_null") else ~value.is_between(*limits)
@@ -129,11 +119,7 @@ def run_directly(
 
 def _findings(rule: Rule, table: pl.DataFrame, result: Any, shown_as: str) -> list[Finding]:
     # A missing column fails with no result and no exception.
-    if (
-        not result.result
-        and rule.arguments.get("column", "") not in table.columns
-        and "to_exist" not in rule.expect
-    ):
+    if not result.result and rule.arguments.get("column", "") not in table.columns and "to_exist" not in rule.expect:
         raise ThreatscopeError(
             f"params.yaml: {rule.expect} cannot be run on {rule.table} with {rule.arguments}. "
             f"Its columns are {', '.join(table.columns)}."
@@ -150,9 +136,7 @@ def _of_rows(rule: Rule, failed: pl.DataFrame, shown_as: str) -> list[Finding]:
     for row in failed.iter_rows(named=True):
         value = f"{column} is {row[column]}, which" if (column := rule.arguments.get("column")) else "it"
         message = (
-            rule.message.format_map(row)
-            if rule.message
-            else f"{value} fails {rule.expect} with {rule.arguments}."
+            rule.message.format_map(row) if rule.message else f"{value} fails {rule.expect} with {rule.arguments}."
         )
         findings.append(
             Finding(

@@ -40,9 +40,7 @@ def outlines(mask: NDArray[np.uint8]) -> list[Floats]:
     x, y, width, height = cv2.boundingRect(mask)
     if not width:
         return []
-    doubled = cv2.resize(
-        mask[y : y + height, x : x + width], None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST
-    )
+    doubled = cv2.resize(mask[y : y + height, x : x + width], None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
     contours, _ = cv2.findContours(doubled, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     return [(contour[:, 0] + 0.5) / 2 + (x, y) for contour in contours]
 
@@ -54,11 +52,7 @@ def as_rle(segmentation: Any, size_wh: tuple[int, int]) -> dict[str, Any]:
         segmentation = {"size": [height, width], "counts": [width * height]}
     if isinstance(segmentation, list):
         return rle.merge(rle.frPyObjects(segmentation, height, width))
-    return (
-        rle.frPyObjects(segmentation, height, width)
-        if isinstance(segmentation["counts"], list)
-        else segmentation
-    )
+    return rle.frPyObjects(segmentation, height, width) if isinstance(segmentation["counts"], list) else segmentation
 
 
 def polygons(mask_json: str, size_wh: tuple[int, int]) -> list[Floats]:

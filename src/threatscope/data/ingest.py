@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ from threatscope.data.copies import find_copies
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
 from threatscope.data.decode import THUMBNAIL, Facts, inspect, read_image_file
 from threatscope.data.formats.tree import fold
-from threatscope.data.reading import Reading, batch_of, read_folder
+from threatscope.data.reading import Reading, batch_number, read_folder
 from threatscope.data.sample.marker import MARKER
 from threatscope.data.shards import ShardWriter
 from threatscope.data.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
@@ -27,7 +28,7 @@ def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = No
     about = describe(reading, settings)
     wanted_attributes(reading, settings)  # A wrong name is refused before the slow part.
     _set_aside_unlabelled(reading)
-    images, boxes = _read_images(reading, settings, about.classes, pixels)
+    images, boxes = _read_images(reading, settings, about, pixels)
     images = images.with_columns(attribute_columns(reading, settings))
     dataset = _newest_labels(Dataset(about, images, boxes, findings_table(reading.findings)), reading)
     if DIFFICULTY in dataset.slices:
@@ -40,9 +41,7 @@ def describe(reading: Reading, settings: Ingest) -> About:
     classes = settings.classes or reading.classes
     spelt = {fold(name): name for name in classes}
     if unknown := [name for name in settings.context if fold(name) not in spelt]:
-        raise ThreatscopeError(
-            f"context names {listing(unknown)}, but the classes are {listing(classes, 30)}."
-        )
+        raise ThreatscopeError(f"context names {listing(unknown)}, but the classes are {listing(classes, 30)}.")
     return About(
         classes=classes,
         context=[spelt[fold(name)] for name in settings.context],
@@ -56,12 +55,14 @@ def _set_aside_unlabelled(reading: Reading) -> None:
     for name, entry in reading.entries.items():
         if not entry.labelled:
             entry.set_aside = "unlabelled"
-            message = "it has no labels, and is set aside. If it was checked and is clean, set ingest.unlabelled: clean."
+            message = (
+                "it has no labels, and is set aside. If it was checked and is clean, set ingest.unlabelled: clean."
+            )
             reading.findings.append(Finding("unlabelled", "warning", reading.show(name), message, name))
 
 
 def _read_images(
-    reading: Reading, settings: Ingest, classes: list[str], pixels: Path | None
+    reading: Reading, settings: Ingest, about: About, pixels: Path | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     def read(name: str) -> tuple[bytes, str, Facts] | ImageError:
         try:
@@ -71,10 +72,11 @@ def _read_images(
             return error
 
     names = list(reading.entries)
-    ids = {name: class_id for class_id, name in enumerate(classes)}
+    ids = {name: class_id for class_id, name in enumerate(about.classes)}
     writer = ShardWriter(pixels) if pixels else None
     thumbnails = np.zeros((len(names), THUMBNAIL, THUMBNAIL), np.uint8)
-    images, boxes, whites = [], [], set()
+    images: list[tuple[Any, ...]] = []
+    boxes, whites = [], {}
     for place, result in enumerate(in_threads(read, names, "Reading images")):
         name, entry = names[place], reading.entries[names[place]]
         if isinstance(result, ImageError):
@@ -95,15 +97,14 @@ def _read_images(
         if writer:
             writer.add(sha256, encoded)
         thumbnails[place] = facts.thumbnail
-        whites.add(facts.white)
-        for box in place_boxes(name, entry, facts, reading.show(name), reading.findings):
-            boxes.append(
-                (name, box.name, ids.get(box.name), *box.xyxy, box.crowd, box.mask, box.file, box.line)
-            )
+        if facts.white:
+            whites[name] = facts.white
+        for box in place_boxes(name, entry, facts, about.context, reading):
+            boxes.append((name, box.name, ids.get(box.name), *box.xyxy, box.crowd, box.mask, box.file, box.line))
         images.append((name, sha256, facts.width, facts.height, entry.split, entry.set_aside))
+    window = settings.window or _window(whites, reading)
     if writer:
-        white = max(filter(None, whites), default=None)
-        writer.finish(settings.window or ([0.0, white] if white else None))
+        writer.finish(window)
 
     known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
     table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
@@ -111,19 +112,29 @@ def _read_images(
     return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
 
 
+def _window(whites: dict[str, float], reading: Reading) -> list[float] | None:
+    """The bit depth that holds nine in ten of the deep images, so that a stray one does not darken the rest."""
+    if not whites:
+        return None
+    white = float(np.quantile(list(whites.values()), 0.9, method="inverted_cdf"))
+    message = f"its values pass {white:g}, the dataset's white, and are clipped. If that is wrong, set ingest.window."
+    reading.findings += [
+        Finding("over-window", "warning", reading.show(name), message, name)
+        for name, own in whites.items()
+        if own > white
+    ]
+    return [0.0, white]
+
+
 def _newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
     """An image that comes again in a later delivery comes with corrected labels."""
     if len(reading.formats) == 1:
         return dataset
     images = dataset.in_use().images.drop_nulls("sha256")
-    batches = pl.Series(
-        "batch", [int(batch_of(name).rpartition("-")[2] or 0) for name in images["name"]], pl.Int64
-    )
-    older = images.with_columns(batches).filter(pl.col("batch") < pl.col("batch").max().over("sha256"))[
-        "name"
-    ]
-    message = "a later delivery has the same image, and its labels are used."
-    dataset = dataset.noting(
-        Finding("superseded", "info", reading.show(name), message, name) for name in older
-    )
+    # An image that is only assumed to be clean corrects nothing.
+    ages = [0 if reading.entries[name].assumed else batch_number(name) for name in images["name"]]
+    age = pl.col("age")
+    older = images.with_columns(age=pl.Series(ages, dtype=pl.Int64)).filter(age < age.max().over("sha256"))["name"]
+    message = "another delivery has the same image with newer labels, and those are used."
+    dataset = dataset.noting(Finding("superseded", "info", reading.show(name), message, name) for name in older)
     return dataset.setting_aside(dict.fromkeys(older, "superseded"))

@@ -20,14 +20,8 @@ def read_ledger(path: Path) -> pl.DataFrame:
         ledger = pl.read_csv(path.read_bytes(), infer_schema=False).select(LEDGER.names())
     except pl.exceptions.PolarsError:
         ledger = None
-    if (
-        ledger is None
-        or not ledger["split"].is_in(SPLITS).fill_null(False).all()
-        or ledger["hash"].has_nulls()
-    ):
-        raise ThreatscopeError(
-            f"{path} is damaged. Restore it from git, and keep both sides' rows if a merge did it."
-        )
+    if ledger is None or not ledger["split"].is_in(SPLITS).fill_null(False).all() or ledger["hash"].has_nulls():
+        raise ThreatscopeError(f"{path} is damaged. Restore it from git, and keep both sides' rows if a merge did it.")
     return ledger.with_columns(pl.col(_TEXT).str.strip_prefix("'"))
 
 

@@ -1,6 +1,7 @@
 """Reads the labels of a raw folder, which may have grown by several deliveries, as one set with one list of classes."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,10 @@ BATCH = re.compile(r"added-\d{3,}(?=/)")
 def batch_of(name: str) -> str:
     found = BATCH.match(name)
     return found[0] if found else ""
+
+
+def batch_number(name: str) -> int:
+    return int(batch_of(name).rpartition("-")[2] or 1)
 
 
 @dataclass
@@ -73,13 +78,18 @@ def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch) -> No
     reading.formats.append(name)
     reading.classes += labels.classes
     reading.slices += labels.slices
-    reading.findings += [
-        found._replace(image=found.image and prefix + found.image) for found in labels.findings
-    ]
     for image, entry in labels.entries.items():
-        entry.labelled |= settings.unlabelled == "clean"
+        if settings.unlabelled == "clean" and not entry.labelled and not entry.set_aside:
+            entry.labelled = entry.assumed = True
         entry.boxes = [box._replace(file=tree.show(box.file)) for box in entry.boxes]
         reading.entries[prefix + image] = entry
+    assuming = any(entry.assumed for entry in labels.entries.values())
+    for found in labels.findings:
+        if assuming and found.rule in ("missing-image", "unread-file"):
+            found = found._replace(
+                severity="error", message=f"{found.message} They may belong to an image that is taken as clean."
+            )
+        reading.findings.append(found._replace(image=found.image and prefix + found.image))
 
 
 def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
@@ -96,7 +106,7 @@ def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
     final = {}
     for name in given:
         rest = name if fold(name) in context else renames.get("*", name)
-        renamed = renames.get(fold(name), rest).strip()
+        renamed = unicodedata.normalize("NFC", renames.get(fold(name), rest).strip("\0").strip())
         final[name] = spellings.setdefault(fold(renamed), renamed)
         if final[name] != renamed and name in used:
             message = f"{used[name]} boxes of {name!r} are read as {final[name]!r}."

@@ -21,7 +21,9 @@ def balance(dataset: Dataset, rng: Generator) -> Dataset:
     """Bring the images with and without a threat to the mean of their counts."""
     sizes = [len(side) for side in _sides(dataset)]
     if not all(sizes):
-        message = f"balancing is skipped: the training split has no images {'without' if sizes[0] else 'with'} a threat."
+        message = (
+            f"balancing is skipped: the training split has no images {'without' if sizes[0] else 'with'} a threat."
+        )
         return dataset.noting([Finding("not-balanced", "warning", dataset.about.shown_as, message)])
 
     def to_target(uses: Counts) -> Counts:

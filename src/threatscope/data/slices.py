@@ -21,10 +21,12 @@ DIFFICULTY_RULE = (
 def wanted_attributes(reading: Reading, settings: Ingest) -> dict[str, str]:
     """The attribute behind each column. Refuses a setting that names none."""
     known = sorted({name for entry in reading.entries.values() for name in entry.attributes})
-    slices = [DIFFICULTY] * (DIFFICULTY in known) + reading.slices + settings.slices
-    wanted = {"group": settings.group, "unit": settings.unit} | {
-        SLICE + attribute_name(name): name for name in slices
-    }
+    # A difficulty that differs between an image's boxes is theirs, not the image's.
+    flagged = DIFFICULTY in known and all(
+        entry.attributes.get(DIFFICULTY) != CONFLICT for entry in reading.entries.values()
+    )
+    slices = [DIFFICULTY] * flagged + reading.slices + settings.slices
+    wanted = {"group": settings.group, "unit": settings.unit} | {SLICE + attribute_name(name): name for name in slices}
     for name in filter(None, wanted.values()):
         if attribute_name(name) not in known:
             raise ThreatscopeError(
@@ -44,9 +46,7 @@ def attribute_columns(reading: Reading, settings: Ingest) -> list[pl.Series]:
             if value == CONFLICT or (column == "group" and not value and not entry.set_aside):
                 problem = f"its rows disagree on its {attribute}" if value else f"it has no {attribute}"
                 rule = "no-group" if column == "group" else "bad-label"
-                reading.findings.append(
-                    Finding(rule, "error", reading.show(name), f"{problem}. Give it one.", name)
-                )
+                reading.findings.append(Finding(rule, "error", reading.show(name), f"{problem}. Give it one.", name))
             values.append(fold(value) if value and value != CONFLICT else None)
         columns.append(pl.Series(column, values, pl.String))
     return columns

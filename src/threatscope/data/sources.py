@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from threatscope.data.formats.tree import as_text
 from threatscope.errors import ThreatscopeError, UsageError
 from threatscope.progress import in_threads, shown
 
@@ -36,21 +37,15 @@ def opened(source: str, scratch: Path | None = None) -> Iterator[Path]:
 def _inside(folder: Path, name: str, source: object) -> Path:
     parts = PurePosixPath(name.replace("\\", "/"))
     if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(name).drive:
-        raise ThreatscopeError(
-            f"{source} holds {name!r}, a path that leaves its folder. Pack the data again."
-        )
+        raise ThreatscopeError(f"{source} holds {name!r}, a path that leaves its folder. Pack the data again.")
     return folder / parts
 
 
 def _check_room(source: object, folder: Path, files: int, size: int) -> None:
     if files > MAX_FILES:
-        raise ThreatscopeError(
-            f"{source} holds {files:,} files, over the limit of {MAX_FILES:,}. Add it in parts."
-        )
+        raise ThreatscopeError(f"{source} holds {files:,} files, over the limit of {MAX_FILES:,}. Add it in parts.")
     if size > (free := shutil.disk_usage(folder).free):
-        raise ThreatscopeError(
-            f"{source} needs {size >> 20:,} MiB, but {folder.parent} has {free >> 20:,} MiB free."
-        )
+        raise ThreatscopeError(f"{source} needs {size >> 20:,} MiB, but {folder.parent} has {free >> 20:,} MiB free.")
 
 
 def _unzip(path: Path, folder: Path) -> None:
@@ -65,15 +60,13 @@ def _unzip(path: Path, folder: Path) -> None:
                     "If you trust it, unpack it yourself and give the folder."
                 )
             _check_room(path, folder, len(members), size)
-            targets = [_inside(folder, member.filename, path) for member in members]
+            targets = [_inside(folder, _name(member), path) for member in members]
             for member, target in shown(zip(members, targets, strict=True), "Unpacking", len(members)):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(member) as packed, target.open("xb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
     except FileExistsError as error:
-        raise ThreatscopeError(
-            f"{path} holds {Path(error.filename).name} twice. Pack the data again."
-        ) from None
+        raise ThreatscopeError(f"{path} holds {Path(error.filename).name} twice. Pack the data again.") from None
     except (
         zipfile.BadZipFile,
         RuntimeError,
@@ -83,6 +76,11 @@ def _unzip(path: Path, folder: Path) -> None:
         raise ThreatscopeError(
             f"{path} cannot be unpacked ({error}). Unpack it yourself and give the folder."
         ) from None
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without the flag that says so."""
+    return member.filename if member.flag_bits & 0x800 else as_text(member.filename.encode("cp437"), "cp437")
 
 
 def _download(address: str, folder: Path) -> None:
@@ -96,13 +94,9 @@ def _download(address: str, folder: Path) -> None:
         client = boto3.client("s3")
         pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
         sizes = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", [])}
-        targets = {
-            key: _inside(folder, key.removeprefix(prefix), address) for key in sizes if not key.endswith("/")
-        }
+        targets = {key: _inside(folder, key.removeprefix(prefix), address) for key in sizes if not key.endswith("/")}
         if not targets:
-            raise ThreatscopeError(
-                f"{address} holds nothing. Give the prefix that has images and labels below it."
-            )
+            raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")
         _check_room(address, folder, len(targets), sum(sizes.values()))
 
         def fetch(key: str) -> None:

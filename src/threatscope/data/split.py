@@ -31,9 +31,7 @@ def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Data
     rows = _clustered(_follow_ties(rows))
     rows = _draw(rows.filter(~pl.col("gone")), _strata(dataset), settings)
 
-    named = rows.with_columns(
-        split=rank.replace_strict(dict(enumerate(SPLITS)), default=None, return_dtype=pl.String)
-    )
+    named = rows.with_columns(split=rank.replace_strict(dict(enumerate(SPLITS)), default=None, return_dtype=pl.String))
     placed = named.filter(aside.is_null()).select("name", "split", "cluster", uses=pl.lit(1, pl.Int32))
     images = dataset.images.update(placed, on="name").with_columns(pl.col("uses").fill_null(0))
     result = replace(dataset, images=images).setting_aside(
@@ -61,19 +59,13 @@ def _ranked(column: str) -> pl.Expr:
 
 def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl.DataFrame:
     ledger = ledger.with_columns(rank=_ranked("split"))
-    rows = images.select(
-        "name", *TIES, hash=pl.col("sha256").str.head(16), supplied=_ranked("supplied_split")
-    )
+    rows = images.select("name", *TIES, hash=pl.col("sha256").str.head(16), supplied=_ranked("supplied_split"))
     if not settings.supplied:
         rows = rows.with_columns(supplied=pl.lit(None, pl.Int8))
     for keys, column in ((["name", "hash"], "rank"), (["hash"], "by_hash"), (["name"], "by_name")):
-        rows = rows.join(
-            ledger.group_by(keys).agg(rank.max().alias(column)), keys, how="left", maintain_order="left"
-        )
+        rows = rows.join(ledger.group_by(keys).agg(rank.max().alias(column)), keys, how="left", maintain_order="left")
     # A name alone may mean a file saved again or a number used again, so it yields to the image's ties.
-    rows = rows.with_columns(
-        rank.fill_null(pl.col("by_hash")), wanted=pl.coalesce("by_name", "supplied"), gone=False
-    )
+    rows = rows.with_columns(rank.fill_null(pl.col("by_hash")), wanted=pl.coalesce("by_name", "supplied"), gone=False)
     # Deleted images still hold their groups to their splits: models have trained on them.
     gone = ledger.join(rows, "hash", how="anti").select("name", "group", "unit", "rank", gone=True)
     return pl.concat([rows, gone], how="diagonal").with_columns(
@@ -84,9 +76,9 @@ def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl
 
 
 def _over_ties(rows: pl.DataFrame, value: pl.Expr) -> list[pl.Expr]:
-    return [
-        pl.when(pl.col(tie).is_not_null()).then(value.over(tie)) for tie in TIES if rows[tie].count()
-    ] or [pl.lit(None)]
+    return [pl.when(pl.col(tie).is_not_null()).then(value.over(tie)) for tie in TIES if rows[tie].count()] or [
+        pl.lit(None)
+    ]
 
 
 def _mend(rows: pl.DataFrame) -> pl.DataFrame:
@@ -95,9 +87,7 @@ def _mend(rows: pl.DataFrame) -> pl.DataFrame:
     for tie in (tie for tie in TIES if rows[tie].count()):
         leaks = (pl.col(tie).is_not_null() & (live < live.max().over(tie))).fill_null(False)
         if (found := rows.select(leaks).to_series()).any():
-            latest = (
-                rows.filter(live.is_not_null()).sort("rank", "name").group_by(tie).agg(pl.col("name").last())
-            )
+            latest = rows.filter(live.is_not_null()).sort("rank", "name").group_by(tie).agg(pl.col("name").last())
             other = pl.col(tie).replace_strict(latest[tie], latest["name"], default=None)
             reason = "is a copy of " if tie == "copies" else f"shares its {tie} with "
             rows = rows.with_columns(
@@ -164,9 +154,7 @@ def _draw(rows: pl.DataFrame, strata: pl.DataFrame, settings: Split) -> pl.DataF
             (need / need.sum()).tolist(),
             [place for place in allowed if not have[place]],
         )
-        drawn = pl.col("cluster").replace_strict(
-            clusters["cluster"], pl.Series(dealt, dtype=pl.Int8), default=None
-        )
+        drawn = pl.col("cluster").replace_strict(clusters["cluster"], pl.Series(dealt, dtype=pl.Int8), default=None)
         rows = rows.with_columns(rank=pl.when(pool).then(drawn).otherwise(rank))
     return rows
 
@@ -184,9 +172,7 @@ def _deal(sizes: list[int], shares: list[float], empty: list[int]) -> list[int]:
     given, dealt = [0, 0, 0], []
     for size in sizes:
         # Sainte-Laguë's rule for seats, which favours neither the large split nor the small ones.
-        filled = [
-            (held + size / 2) / share if share else np.inf for held, share in zip(given, shares, strict=True)
-        ]
+        filled = [(held + size / 2) / share if share else np.inf for held, share in zip(given, shares, strict=True)]
         dealt.append(filled.index(min(filled)))
         given[dealt[-1]] += size
     for place in [place for place in empty if place not in dealt]:
@@ -202,7 +188,7 @@ def _findings(rows: pl.DataFrame, shown_as: str) -> list[Finding]:
     moved = (pl.col("supplied") > TRAIN) & (pl.col("supplied") != rank)
     for row in rows.filter(aside.is_not_null() | moved).iter_rows(named=True):
         if row["aside"] == "leak":
-            rule, message = "leak", f"it {row['other']}, which is in another split. It is set aside."
+            rule, message = "leak", f"it {row['other']}, which is in another split, so `split` sets it aside."
         elif row["aside"]:
             rule, message = (
                 "joins-splits",

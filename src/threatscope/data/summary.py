@@ -38,9 +38,7 @@ def in_words(dataset: Dataset) -> str:
         parts.append(f"{summary['left_out_by_sampling']:,} left out by sampling")
     parts += [f"{count:,} set aside ({rule})" for rule, count in summary["set_aside"].items()]
     kind = "synthetic images" if summary["synthetic"] else "images"
-    return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes" + (
-        f": {', '.join(parts)}" if parts else ""
-    )
+    return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes" + (f": {', '.join(parts)}" if parts else "")
 
 
 def findings_by_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:

@@ -48,11 +48,7 @@ class Evidence:
     def threats_in(self, key: Key) -> Flags:
         if key.scope == "class":
             return (self.outcomes.threats["class"] == key.name).to_numpy()
-        return (
-            self.slices[key.name][self.outcomes.threat_rows]
-            if key.scope == "slice"
-            else np.ones_like(self.caught)
-        )
+        return self.slices[key.name][self.outcomes.threat_rows] if key.scope == "slice" else np.ones_like(self.caught)
 
     def figures(self, weights: Floats) -> dict[Key, Floats]:
         """mAP50 and Pd overall, by class and by slice, for each row of (R, images) weights."""
@@ -62,17 +58,15 @@ class Evidence:
         for column, name in enumerate(self.matches.classes):
             figures[Key("map50", "class", name)] = precisions[:, column, 0]
         for name, members in self.slices.items():
-            figures[Key("map50", "slice", name)] = over_classes(
-                self.matches.average_precisions(weights * members, 1)
-            )[:, 0]
+            figures[Key("map50", "slice", name)] = over_classes(self.matches.average_precisions(weights * members, 1))[
+                :, 0
+            ]
         threat_weights = weights[:, self.outcomes.threat_rows]
         for key in [key._replace(metric="pd") for key in figures if key.metric == "map50"]:
             figures[key] = _share(threat_weights, self.caught, self.threats_in(key))
         outcomes = self.outcomes
         firsts = np.unique(outcomes.units, return_index=True)[1]
-        figures[Key("pfa")] = _share(
-            weights[:, firsts], outcomes.by_unit(self.alarmed) > 0, outcomes.clean_units
-        )
+        figures[Key("pfa")] = _share(weights[:, firsts], outcomes.by_unit(self.alarmed) > 0, outcomes.clean_units)
         return figures
 
     @cached_property

@@ -38,9 +38,7 @@ def floors(evidence: Evidence, alarm: OperatingPoint, gate: Gate) -> list[Check]
     checks = []
     for metric, floor in gate.floors.model_dump().items():
         value = evidence.observed[Key(metric)]
-        checks.append(
-            _check(f"floor on {TITLES[metric]}", value >= floor, f"{value:.3f} against a floor of {floor:g}")
-        )
+        checks.append(_check(f"floor on {TITLES[metric]}", value >= floor, f"{value:.3f} against a floor of {floor:g}"))
     # Without this, a model could buy its Pd with false alarms.
     outcomes = evidence.outcomes
     alarms = outcomes.by_unit(evidence.alarmed)[outcomes.clean_units] > 0
@@ -67,20 +65,14 @@ def against_champion(comparison: Comparison, gate: Gate) -> list[Check]:
     parts = [own for own in judged if own.key.scope != "overall"]
     thick = [own for own in parts if own.threats >= gate.least_threats]
     margins = [
-        gate.margins.named.get(
-            own.key.name, gate.margins.classes if own.key.scope == "class" else gate.margins.slices
-        )
+        gate.margins.named.get(own.key.name, gate.margins.classes if own.key.scope == "class" else gate.margins.slices)
         for own in thick
     ]
-    worse = holm(
-        [own.p_value(margin) for own, margin in zip(thick, margins, strict=True)], 1 - gate.confidence
-    )
+    worse = holm([own.p_value(margin) for own, margin in zip(thick, margins, strict=True)], 1 - gate.confidence)
     for own, margin, is_worse in zip(thick, margins, worse, strict=True):
         finding = "significantly worse than" if is_worse else "not significantly worse than"
         reason = f"{own.first:.3f} to {own.second:.3f}: {finding} the margin of {margin:g} allows"
-        checks.append(
-            _check(f"{TITLES[own.key.metric]} on {own.key.scope} {own.key.name}", not is_worse, reason)
-        )
+        checks.append(_check(f"{TITLES[own.key.metric]} on {own.key.scope} {own.key.name}", not is_worse, reason))
     for own in parts:
         if own.threats < gate.least_threats and own.key.metric == "pd":
             reason = f"too thin to judge: {own.threats} threats, and {gate.least_threats} are needed"

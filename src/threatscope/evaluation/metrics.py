@@ -163,9 +163,7 @@ def _sizes(evidence: Evidence) -> list[Figures]:
     outcomes = evidence.outcomes
     pixels = areas(outcomes.threats.select(CORNERS).to_numpy())
     image_pixels = (
-        evidence.truth.images.select(pl.col("width").cast(pl.Float64) * pl.col("height"))
-        .to_series()
-        .to_numpy()
+        evidence.truth.images.select(pl.col("width").cast(pl.Float64) * pl.col("height")).to_series().to_numpy()
     )
     shares = pixels / image_pixels[outcomes.threat_rows]
     rows = [(name, pixels, limits) for name, limits in SIZES.items()] + [
@@ -189,8 +187,7 @@ def _notes(evidence: Evidence, points: Mapping[str, OperatingPoint]) -> list[str
     notes = [
         about.synthetic and "The images are synthetic. These figures say nothing about real scans.",
         *(note for point in points.values() for note in point.notes),
-        not evidence.outcomes.clean.any()
-        and "The test images include no clean ones, so there is no Pfa to report.",
+        not evidence.outcomes.clean.any() and "The test images include no clean ones, so there is no Pfa to report.",
         evidence.resampling.note,
         about.difficulty_is_derived and f"Normal and hard are derived, not labelled. {DIFFICULTY_RULE}",
         absent and f"No test image shows {', '.join(absent)}; mAP is the mean of the other classes.",

@@ -50,9 +50,7 @@ def model_report(
         lands_iou=LANDS_IOU,
         charts=_charts(evidence, decisions),
         mistakes=mistakes,
-        confused=[
-            name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)
-        ],
+        confused=[name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
         galleries={
             heading: (
                 len(own),
@@ -72,11 +70,7 @@ def _shown(
     shown = {"name": image["name"], "caption": case.caption}
     if pixels_of is None:
         return shown
-    labels = (
-        evidence.outcomes.threats.filter(row=case.row).select(CORNERS).rows()
-        if predicted
-        else [case.box_xyxy]
-    )
+    labels = evidence.outcomes.threats.filter(row=case.row).select(CORNERS).rows() if predicted else [case.box_xyxy]
     outlines = [(box, LABELLED) for box in labels] + [(case.box_xyxy, PREDICTED)] * predicted
     return shown | {"uri": data_uri(drawn(pixels_of(image["sha256"]), 360, outlines))}
 

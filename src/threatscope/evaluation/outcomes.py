@@ -78,9 +78,7 @@ class Outcomes:
 
     def by_threat(self, per_box: NDArray[np.generic]) -> Floats:
         """The highest value among the boxes that land on each threat, or 0."""
-        return _highest(
-            per_box[self.pairs.boxes[self._landing]], self.pairs.threats[self._landing], len(self.threats)
-        )
+        return _highest(per_box[self.pairs.boxes[self._landing]], self.pairs.threats[self._landing], len(self.threats))
 
     def raised(self, thresholds: Mapping[str, float]) -> Flags:
         """The boxes that reach their class's threshold."""

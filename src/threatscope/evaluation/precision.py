@@ -39,9 +39,7 @@ class ClassMatches:
         special = (self.hits | self.ignored)[:ious].any(0)
         runs = np.cumsum(special) - special
         places = np.flatnonzero(special)
-        counts = sparse.csr_array(
-            (np.ones(len(runs)), (runs, self.images)), (len(places) + 1, len(self.truths))
-        )
+        counts = sparse.csr_array((np.ones(len(runs)), (runs, self.images)), (len(places) + 1, len(self.truths)))
         seen = np.ascontiguousarray((counts @ weights.T).T[:, :-1]).cumsum(1)
         own = weights[:, self.images[places]]
         objects = weights @ self.truths
@@ -51,9 +49,7 @@ class ClassMatches:
             hits, ignored = self.hits[step, places], self.ignored[step, places]
             judged = seen - (own * ignored).cumsum(1) if ignored.any() else seen
             caught = own.compress(hits, 1).cumsum(1)
-            precision = np.zeros(
-                (len(weights), caught.shape[1] + 1)
-            )  # The last is for recalls never reached.
+            precision = np.zeros((len(weights), caught.shape[1] + 1))  # The last is for recalls never reached.
             np.divide(caught, np.maximum(judged.compress(hits, 1), 1e-12), out=precision[:, :-1])
             envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
             for row in np.flatnonzero(objects):
@@ -81,9 +77,7 @@ class Matches:
         with warnings.catch_warnings(action="ignore"):
             self.judge.evaluate()
             self.judge.accumulate()
-        curves = (self.judge.eval or {})["precision"][
-            ..., -1
-        ]  # (IoUs, recalls, classes, sizes), -1 without objects
+        curves = (self.judge.eval or {})["precision"][..., -1]  # (IoUs, recalls, classes, sizes), -1 without objects
         return {
             name: {"map50": float(own[0][own[0] >= 0].mean()), "map50_95": float(own[own >= 0].mean())}
             for name, own in zip(SIZES, np.moveaxis(curves, -1, 0), strict=True)
@@ -113,9 +107,7 @@ def over_classes(average_precisions: Floats) -> Floats:
 def with_rows(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
     """The threat rows of boxes or predictions, with `row`: their image's place in `truth.images`."""
     rows = truth.images.select(image="name", row=pl.int_range(pl.len()))
-    return table.filter(~pl.col("class").is_in(truth.about.context)).join(
-        rows, "image", maintain_order="left"
-    )
+    return table.filter(~pl.col("class").is_in(truth.about.context)).join(rows, "image", maintain_order="left")
 
 
 def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"] = "bbox") -> Matches:
@@ -123,9 +115,7 @@ def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"]
     present = set(boxes.filter(~pl.col("crowd"))["class"])
     ids = {name: index for index, name in enumerate(name for name in truth.about.threats if name in present)}
     boxes, found = (
-        table.filter(pl.col("class").is_in(list(ids))).with_columns(
-            id=pl.col("class").replace_strict(ids, default=-1)
-        )
+        table.filter(pl.col("class").is_in(list(ids))).with_columns(id=pl.col("class").replace_strict(ids, default=-1))
         for table in (boxes, with_rows(predictions, truth))
     )
     judge = _judge(truth, boxes, found, len(ids), on) if len(found) else None
@@ -139,28 +129,20 @@ def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"]
         places = np.array([place - 1 for cell in own for place in cell["dtIds"]], int)
         order = np.argsort(-scores[places], kind="stable")
         matched, ignored = (
-            np.concatenate([np.zeros((IOUS, 0), bool), *(np.array(cell[key], bool) for cell in own)], 1)[
-                :, order
-            ]
+            np.concatenate([np.zeros((IOUS, 0), bool), *(np.array(cell[key], bool) for cell in own)], 1)[:, order]
             for key in ("dtMatches", "dtIgnore")
         )
         objects = boxes.filter(~pl.col("crowd"), id=class_id)["row"].to_numpy()
         truths = np.bincount(objects, minlength=len(truth.images)).astype(float)
-        classes[name] = ClassMatches(
-            rows[places][order], scores[places][order], matched & ~ignored, ignored, truths
-        )
+        classes[name] = ClassMatches(rows[places][order], scores[places][order], matched & ~ignored, ignored, truths)
     return Matches(classes, len(truth.images), judge)
 
 
-def _judge(
-    truth: Dataset, boxes: pl.DataFrame, found: pl.DataFrame, classes: int, on: str
-) -> hotcoco.COCOeval:
+def _judge(truth: Dataset, boxes: pl.DataFrame, found: pl.DataFrame, classes: int, on: str) -> hotcoco.COCOeval:
     sizes = truth.images.select("width", "height").rows()
 
     def masks(table: pl.DataFrame) -> list[Any]:
-        return [
-            as_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()
-        ]
+        return [as_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()]
 
     objects = [
         {
@@ -179,17 +161,13 @@ def _judge(
         objects = [entry | {"segmentation": mask} for entry, mask in zip(objects, masks(boxes), strict=True)]
     labels = hotcoco.COCO(
         {
-            "images": [
-                {"id": row, "width": width, "height": height} for row, (width, height) in enumerate(sizes)
-            ],
+            "images": [{"id": row, "width": width, "height": height} for row, (width, height) in enumerate(sizes)],
             "categories": [{"id": class_id, "name": str(class_id)} for class_id in range(classes)],
             "annotations": objects,
         }
     )
     results = np.column_stack([found["row"], _xywh(found), found["score"], found["id"]]).astype(float)
-    judge = hotcoco.COCOeval(
-        labels, labels.load_res(results, segmentation=masks(found) if on == "segm" else None), on
-    )
+    judge = hotcoco.COCOeval(labels, labels.load_res(results, segmentation=masks(found) if on == "segm" else None), on)
     judge.params.areaRng, judge.params.areaRngLbl = [[0, 1e10]], ["all"]
     with warnings.catch_warnings(action="ignore"):  # That these are not COCO's own area ranges.
         judge.evaluate()

@@ -41,28 +41,19 @@ def score(
     truth = _truth(source, first_category, group)
     about = truth.dataset.about
     if unknown := [name for name in context if name not in about.classes]:
-        raise UsageError(
-            f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}."
-        )
+        raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
     dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
     dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
     predictions = read_results(results, truth)
-    supplied = dataset.images.select(
-        "supplied_split", predicted=pl.col("name").is_in(predictions["image"].implode())
-    )
+    supplied = dataset.images.select("supplied_split", predicted=pl.col("name").is_in(predictions["image"].implode()))
     if len(predictions) and len(
-        idle := supplied.drop_nulls()
-        .group_by("supplied_split")
-        .agg(pl.col("predicted").any())
-        .filter(predicted=False)
+        idle := supplied.drop_nulls().group_by("supplied_split").agg(pl.col("predicted").any()).filter(predicted=False)
     ):
         raise UsageError(
             f"{results} has no prediction for {listing(sorted(idle['supplied_split']))}. Say which split it covers, with --split."
         )
     point = OperatingPoint(thresholds=dict.fromkeys(dataset.about.threats, threshold))
-    return measure(
-        Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples)
-    )
+    return measure(Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples))
 
 
 def _truth(source: str, first_category: int, group: str | None) -> Truth:
@@ -139,9 +130,7 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         }
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ThreatscopeError(
-            f"{path} is not a COCO file of images, categories and annotations: {problem}."
-        ) from None
+        raise ThreatscopeError(f"{path} is not a COCO file of images, categories and annotations: {problem}.") from None
     table = pl.DataFrame(columns, schema_overrides={"name": pl.String, "width": pl.Int32, "height": pl.Int32})
     about = About(classes=list(classes.values()), shown_as=str(path))
     dataset = Dataset(
@@ -154,27 +143,19 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
 
 
 def _distinct(names: dict[str, str]) -> dict[str, str]:
-    return (
-        names
-        if len(set(names.values())) == len(names)
-        else {key: f"{name} ({key})" for key, name in names.items()}
-    )
+    return names if len(set(names.values())) == len(names) else {key: f"{name} ({key})" for key, name in names.items()}
 
 
 def read_results(path: Path, truth: Truth) -> pl.DataFrame:
     document = _json(path)
     entries = document.get("annotations") if isinstance(document, dict) else document
     if not isinstance(entries, list):
-        raise ThreatscopeError(
-            f"{path} should be a list of objects with image_id, category_id, bbox and score."
-        )
+        raise ThreatscopeError(f"{path} should be a list of objects with image_id, category_id, bbox and score.")
     image_of, rows = _image_finder(truth), []
     for place, entry in enumerate(entries, 1):
         try:
             if (category := coco.identity(entry["category_id"])) not in truth.category_ids:
-                raise ValueError(
-                    f"category_id is {category}, but the truth's are {listing(truth.category_ids)}"
-                )
+                raise ValueError(f"category_id is {category}, but the truth's are {listing(truth.category_ids)}")
             box = coco.box_of(entry, truth.category_ids[category], str(path))
             (score,) = numbers([entry["score"]])
             if not 0 <= score <= 1:

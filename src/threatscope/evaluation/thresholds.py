@@ -18,9 +18,7 @@ from threatscope.evaluation.predictions import SCORE_FLOOR
 
 def choose(validation: Outcomes, settings: Package) -> tuple[OperatingPoint, OperatingPoint]:
     """The alarm and review points. Whatever raises an alarm is also up for review."""
-    alarm, review = (
-        _point(validation, budget, settings.confidence) for budget in (settings.alarm, settings.review)
-    )
+    alarm, review = (_point(validation, budget, settings.confidence) for budget in (settings.alarm, settings.review))
     lower = {name: min(threshold, alarm.thresholds[name]) for name, threshold in review.thresholds.items()}
     return alarm, review.model_copy(update={"thresholds": lower})
 
@@ -60,9 +58,7 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
     for names, pfa in shares:
         own = scores * validation.boxes["class"].is_in(names).to_numpy()
         clean = validation.by_unit(validation.by_image(own))[validation.clean_units]
-        thresholds |= dict.fromkeys(
-            names, threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence)
-        )
+        thresholds |= dict.fromkeys(names, threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence))
         if len(clean) < (needed := clean_units_needed(pfa, confidence)):
             kind = "units" if validation.truth.images["unit"].count() else "images"
             notes.append(

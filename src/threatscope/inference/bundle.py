@@ -50,9 +50,7 @@ class Bundle:
             )
         manifest = Manifest.parse(stored, path)
         if not (folder / WEIGHTS).is_file() or sha256_of(folder / WEIGHTS) != manifest.weights_sha256:
-            raise ThreatscopeError(
-                f"{folder / WEIGHTS} is not the file that was packaged. Fetch the bundle again."
-            )
+            raise ThreatscopeError(f"{folder / WEIGHTS} is not the file that was packaged. Fetch the bundle again.")
         return cls(folder, manifest)
 
     @classmethod
@@ -66,9 +64,7 @@ class Bundle:
     @property
     def points(self) -> dict[str, OperatingPoint]:
         if self.manifest.alarm is None or self.manifest.review is None:
-            raise ThreatscopeError(
-                f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it."
-            )
+            raise ThreatscopeError(f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it.")
         return {"alarm": self.manifest.alarm, "review": self.manifest.review}
 
     @cached_property

@@ -50,9 +50,7 @@ def predict(model: nn.Module, inputs: Sequence[Input], floor: float = SCORE_FLOO
     return [found[place] for place in range(len(inputs))]
 
 
-def select(
-    model: nn.Module, batch: Candidates, row: int, given: Input, floor: float
-) -> tuple[Found, list[int]]:
+def select(model: nn.Module, batch: Candidates, row: int, given: Input, floor: float) -> tuple[Found, list[int]]:
     """One image's final boxes, best first, and the candidates that they came from."""
     height, width = given.rgb.shape[:2]
     boxes = batch.boxes_xyxy[row].clamp(min=0).minimum(batch.boxes_xyxy.new_tensor([width, height] * 2))
@@ -63,9 +61,7 @@ def select(
     if needs_nms(model):
         # OpenCV's, because importing torchvision for its own would double the time to a first result.
         xywh = torch.cat([boxes[kept, :2], boxes[kept, 2:] - boxes[kept, :2]], 1).double()
-        survivors = cv2.dnn.NMSBoxesBatched(
-            xywh.tolist(), scores[kept].tolist(), classes[kept].tolist(), 0, NMS_IOU
-        )
+        survivors = cv2.dnn.NMSBoxesBatched(xywh.tolist(), scores[kept].tolist(), classes[kept].tolist(), 0, NMS_IOU)
         kept = kept[sorted(map(int, survivors))]
     kept = kept[:MOST_BOXES]
 
@@ -73,9 +69,7 @@ def select(
     corners = boxes[kept].cpu().numpy()
     masks = None
     if batch.coefficients is not None and batch.prototypes is not None:
-        logits = (
-            torch.einsum("nm,mhw->nhw", batch.coefficients[row, kept], batch.prototypes[row]).cpu().numpy()
-        )
+        logits = torch.einsum("nm,mhw->nhw", batch.coefficients[row, kept], batch.prototypes[row]).cpu().numpy()
         masks = [_polygons(plane, box, scale) for plane, box in zip(logits, corners, strict=True)]
     found = Found(corners * np.tile(scale, 2), scores[kept].cpu().numpy(), classes[kept].cpu().numpy(), masks)
     return found, kept.tolist()
@@ -85,7 +79,4 @@ def _polygons(logits: np.ndarray, box_xyxy: np.ndarray, scale: np.ndarray) -> li
     """The mask inside its box, from logits at a quarter of the input's size."""
     x1, y1, x2, y2 = *np.floor(box_xyxy[:2]).astype(int), *np.ceil(box_xyxy[2:]).astype(int)
     inside = cv2.resize(logits, None, fx=4, fy=4)[y1:y2, x1:x2] > 0
-    return [
-        ((part + np.array([x1, y1])) * scale).round(2).ravel().tolist()
-        for part in outlines(inside.view(np.uint8))
-    ]
+    return [((part + np.array([x1, y1])) * scale).round(2).ravel().tolist() for part in outlines(inside.view(np.uint8))]

@@ -62,9 +62,7 @@ class Scanner:
         self.bundle, self.manifest = bundle, bundle.manifest
         model = build(self.manifest.network, len(self.manifest.classes))
         model.load_state_dict(load_file(bundle.folder / WEIGHTS))
-        self.model: nn.Module = (
-            model.eval().fuse(verbose=False).to(best_device(), memory_format=torch.channels_last)
-        )
+        self.model: nn.Module = model.eval().fuse(verbose=False).to(best_device(), memory_format=torch.channels_last)
         self.model.requires_grad_(False)
 
     def scan(self, images: Image | Iterable[Image]) -> list[Result]:
@@ -78,9 +76,7 @@ class Scanner:
         """As `scan`, with only a few images in memory at a time."""
         for source, found in self._found(images, self.lowest_threshold):
             yield (
-                Result(source, "error", [], str(found))
-                if isinstance(found, ImageError)
-                else self.decide(source, found)
+                Result(source, "error", [], str(found)) if isinstance(found, ImageError) else self.decide(source, found)
             )
 
     def find(self, images: Iterable[Image]) -> Iterator[Found]:
@@ -156,9 +152,7 @@ class Scanner:
         inputs = iter(in_threads(prepared, enumerate(images)))
         while batch := list(islice(inputs, BATCH)):
             try:
-                found = iter(
-                    predict(self.model, [given for _, given in batch if isinstance(given, Input)], floor)
-                )
+                found = iter(predict(self.model, [given for _, given in batch if isinstance(given, Input)], floor))
             except FloatingPointError as error:
                 raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
             for source, given in batch:

@@ -83,9 +83,7 @@ def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.M
     attended: dict[int | str, int] = {index: _width(stock[index]) for index in neck.blocks}
     graph: dict[int | str, list[int | str]] = {index: list(read) for index, read in sources.items()}
     if network.lim:
-        layers["lim"] = lim = LateralInhibition(
-            list(widths.values()), round(LIM_WIDTH * scale), network.lim_steps
-        )
+        layers["lim"] = lim = LateralInhibition(list(widths.values()), round(LIM_WIDTH * scale), network.lim_steps)
         if pretrained and network.lim == "before":
             lim.start_as_identity()
         levels = {index: f"level{level}" for level, index in enumerate(BACKBONE_OUTPUTS)}
@@ -119,9 +117,7 @@ def _absolute(read: int | list[int], index: int) -> list[int]:
     return [index - 1 if source == -1 else source for source in ([read] if isinstance(read, int) else read)]
 
 
-def _with_lim(
-    sources: dict[int, list[int]], levels: dict[int, str], replace: bool
-) -> dict[int | str, list[int | str]]:
+def _with_lim(sources: dict[int, list[int]], levels: dict[int, str], replace: bool) -> dict[int | str, list[int | str]]:
     """The graph with the module after the backbone, feeding either the neck or the head."""
     end = BACKBONE_OUTPUTS[-1]
     graph: dict[int | str, list[int | str]] = {index: list(sources[index]) for index in range(end + 1)}
@@ -136,9 +132,7 @@ def _with_lim(
     return graph
 
 
-def _wire(
-    model: DetectionModel, layers: dict[int | str, nn.Module], graph: dict[int | str, list[int | str]]
-) -> None:
+def _wire(model: DetectionModel, layers: dict[int | str, nn.Module], graph: dict[int | str, list[int | str]]) -> None:
     """Number the layers in the graph's order, and set what Ultralytics' forward pass reads off each."""
     places = {key: place for place, key in enumerate(graph)}
     for key, place in places.items():

@@ -61,9 +61,7 @@ class ThreatsFirst(TaskAlignedAssigner):
     """
 
     def __init__(self, stock: TaskAlignedAssigner, context_ids: list[int]) -> None:
-        super().__init__(
-            stock.topk, stock.num_classes, stock.alpha, stock.beta, stock.stride, topk2=stock.topk2
-        )
+        super().__init__(stock.topk, stock.num_classes, stock.alpha, stock.beta, stock.stride, topk2=stock.topk2)
         self.context_ids = context_ids
 
     def get_pos_mask(self, scores: Tensor, boxes: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:

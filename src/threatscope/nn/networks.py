@@ -24,9 +24,7 @@ class YoloModel(DetectionModel):
         if self.network.class_loss == "varifocal":
             criterion.bce = Varifocal()
         if self.context_ids:
-            for part in (
-                (criterion.one2many, criterion.one2one) if isinstance(criterion, E2ELoss) else (criterion,)
-            ):
+            for part in (criterion.one2many, criterion.one2one) if isinstance(criterion, E2ELoss) else (criterion,):
                 part.assigner = ThreatsFirst(part.assigner, list(self.context_ids))
         return criterion
 
@@ -36,9 +34,7 @@ def build_stock(network: Network, classes: int) -> DetectionModel:
     layout: dict[str, Any] = yaml_model_load(f"{network.stock_name}.yaml")
     if network.segment:
         layout["head"][-1][2:] = ["Segment", ["nc", 32, 256]]
-    model = (RTDETRDetectionModel if network.base == "rtdetr" else YoloModel)(
-        layout, nc=classes, verbose=False
-    )
+    model = (RTDETRDetectionModel if network.base == "rtdetr" else YoloModel)(layout, nc=classes, verbose=False)
     model.network, model.nc = network, classes
     if network.base in ("yolov10", "yolo26"):
         model.end2end = True  # These are designed to be served through their head that needs no NMS.

@@ -14,9 +14,10 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from threatscope.config.datasets import Batch, Ingest
 from threatscope.config.params import Params, load_params
 from threatscope.config.section import Name, Section
+from threatscope.data.formats.labels import CONFLICT
 from threatscope.data.formats.tree import fold, list_files
 from threatscope.data.ingest import describe
-from threatscope.data.reading import Reading, batch_of, read_folder
+from threatscope.data.reading import Reading, batch_number, batch_of, read_folder
 from threatscope.data.sample.marker import MARKER, is_untouched_sample
 from threatscope.data.slices import wanted_attributes
 from threatscope.data.sources import opened
@@ -26,6 +27,7 @@ from threatscope.progress import shown
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 
+GROUP_COLUMNS = ("group", "person", "person_id", "subject", "subject_id", "recording")
 _OTHER_SECTIONS = ("validate", "split", "balance", "bootstrap", "denoise")
 _SAMPLE_BUDGET = ("epochs", "lr", "image_size")
 
@@ -37,6 +39,7 @@ class _Named(Section):
 @dataclass(frozen=True)
 class Added:
     reading: Reading | None  # None if the dataset had these very files already.
+    settings: Ingest
     new_classes: list[str]
     retuned: list[str]
 
@@ -46,63 +49,107 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
     _Named.parse({"name": name}, "add")
     params, raw = load_params(project.params), project.raw(name)
     replacing = (raw / MARKER).is_file()
-    if replacing and not is_untouched_sample(raw):
-        raise ThreatscopeError(
-            f"{project.show(raw)} is the sample, but its files were changed. Move your own out and delete it, or choose another name."
+    _refuse_loss(project, name, source, replacing)
+    deliveries = _deliveries(raw) if raw.is_dir() and not replacing else {}
+    before = params.datasets[name].ingest if name in params.datasets and not replacing else Ingest()
+    if deliveries:
+        before = before.model_copy(
+            update={"classes": before.classes or read_folder(raw, before, project.show(raw)).classes}
         )
-    if not raw.exists() and project.raw(f"{name}.dvc").exists():
-        raise ThreatscopeError(
-            f"{project.show(raw)} is tracked, but not here. Run `dvc pull` first, so that none of it is lost."
-        )
-    extending = raw.is_dir() and not replacing and any(raw.iterdir())
-    if raw.resolve().is_relative_to(Path(source).resolve()) or Path(source).resolve().is_relative_to(
-        raw.resolve()
-    ):
-        raise UsageError(f"{source} and {project.show(raw)} overlap. Give a folder outside the dataset.")
+        _refuse_rereading(name, before, options)
 
     project.local.mkdir(parents=True, exist_ok=True)
     with opened(source, project.local) as folder, tempfile.TemporaryDirectory(dir=project.local) as scratch:
         draft = Path(scratch) / "draft"
         options = _copy(folder, draft, options)
-        before = params.datasets[name].ingest if extending and name in params.datasets else Ingest()
-        shared = before.model_dump(exclude={*Batch.model_fields, "batches"}, exclude_defaults=True)
-        merged = shared | options | {"rename": before.rename | options.get("rename", {})}
-        merged["context"] = list(dict.fromkeys(before.context + options.get("context", [])))
-        # A later delivery may lack classes that the dataset's settings name.
-        reading = read_folder(
-            draft, Ingest.parse(merged | {"classes": None}, "add"), source, whole=not extending
-        )
-        known = before.classes or (read_folder(raw, before, project.show(raw)).classes if extending else [])
-        new_classes = [found for found in reading.classes if fold(found) not in map(fold, known)]
-        merged["classes"] = known + new_classes
-        merged["context"] = describe(reading, Ingest.model_construct(**merged)).context
-        wanted_attributes(
-            reading, Ingest.parse(merged, "add").model_copy(update={"slices": []} if extending else {})
-        )
-
-        if extending and any(_same_files(draft, files, part) for part, files in _deliveries(raw).items()):
-            return Added(None, [], [])
-        target = raw / f"added-{len(_deliveries(raw)) + 1:03}" if extending else raw
-        if extending:
-            own = {key: merged.pop(key) for key in Batch.model_fields if key in merged}
-            batches = before.model_dump(exclude_defaults=True).get("batches", {}) | (
-                {target.name: own} if own else {}
-            )
-            merged |= before.model_dump(include=set(Batch.model_fields), exclude_defaults=True) | {
-                "batches": batches
-            }
-        document, retuned = _edited(
-            project, name, {key: value for key, value in merged.items() if value}, replacing
-        )
-
-        if replacing:
-            raw.rename(Path(scratch) / "sample")
-            project.ledger(name).unlink(missing_ok=True)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.rename(target)
-        write_whole(project.params, document)
+        if any(_same_files(draft, files, raw / part) for part, files in deliveries.items()):
+            added = Added(None, before, [], [])
+        else:
+            batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}" if deliveries else ""
+            reading, settings = _read(draft, source, before, options, batch)
+            document, retuned = _edited(project, name, settings.model_dump(exclude_defaults=True), replacing)
+            if replacing:
+                raw.rename(Path(scratch) / "sample")
+                project.ledger(name).unlink(missing_ok=True)
+            (raw / batch).parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(raw / batch)
+            write_whole(project.params, document)
+            added = Added(reading, settings, (settings.classes or [])[len(before.classes or []) :], retuned)
     dvc(project, "add", "--quiet", project.show(raw))
-    return Added(reading, new_classes, retuned)
+    return added
+
+
+def _refuse_loss(project: Project, name: str, source: str, replacing: bool) -> None:
+    raw, given = project.raw(name), Path(source).resolve()
+    if replacing and not is_untouched_sample(raw):
+        raise ThreatscopeError(
+            f"{project.show(raw)} is the sample, but its files were changed. "
+            "Move your own out and delete it, or choose another name."
+        )
+    if not raw.exists() and project.raw(f"{name}.dvc").exists():
+        raise ThreatscopeError(
+            f"{project.show(raw)} is tracked, but not here. Run `dvc pull` first; "
+            f"or, to start afresh, delete {project.show(raw)}.dvc and the dataset's entry in params.yaml."
+        )
+    if raw.resolve().is_relative_to(given) or given.is_relative_to(raw.resolve()):
+        raise UsageError(f"{source} and {project.show(raw)} overlap. Give a folder outside the dataset.")
+
+
+def _refuse_rereading(name: str, before: Ingest, options: dict[str, Any]) -> None:
+    """These settings hold for all deliveries, so an option must not quietly change what the earlier ones mean."""
+    changed = [
+        key for key in ("group", "unit", "pattern") if options.get(key, getattr(before, key)) != getattr(before, key)
+    ]
+    renames = {fold(old): new for old, new in before.rename.items()}
+    taken = {"*", *renames, *map(fold, before.classes or [])}
+    changed += [
+        f"rename of {old}"
+        for old, new in options.get("rename", {}).items()
+        if fold(old) in taken and renames.get(fold(old)) != new
+    ]
+    if changed:
+        raise ThreatscopeError(
+            f"This {changed[0]} would also apply to the images that {name} has already. "
+            f"If you mean that, set it in datasets.{name}.ingest in params.yaml; if not, correct the new labels."
+        )
+
+
+def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[Reading, Ingest]:
+    """The delivery's labels, and the dataset's settings with it. `batch` is empty for the first delivery."""
+    old = before.model_dump(exclude_defaults=True)
+    new = old | options | {"rename": before.rename | options.get("rename", {})}
+    new |= {key: list(dict.fromkeys(getattr(before, key) + options.get(key, []))) for key in ("context", "slices")}
+    own = {key: options[key] for key in Batch.model_fields if key in options}
+    alone = (
+        {key: value for key, value in new.items() if not (batch and key in Batch.model_fields)}
+        | own
+        | {"classes": None}
+    )
+    reading = read_folder(draft, Ingest.parse(alone, "add"), source, whole=not batch)
+
+    known = before.classes or []
+    new["classes"] = known + [found for found in reading.classes if fold(found) not in map(fold, known)]
+    new["context"] = describe(reading, Ingest.model_construct(**new)).context
+    if batch:
+        new = {key: value for key, value in new.items() if key not in own} | {
+            key: old[key] for key in own if key in old
+        }
+        new["batches"] = old.get("batches", {}) | ({batch: own} if own else {})
+    elif not new.get("group"):
+        new["group"] = _evident_group(reading)
+    settings = Ingest.parse(new, "add")
+    wanted_attributes(reading, settings.model_copy(update={"slices": []} if batch else {}))
+    return reading, settings
+
+
+def _evident_group(reading: Reading) -> str | None:
+    """A column that plainly says whose images they are. Ignoring it would put one person in several splits."""
+    entries = [entry for entry in reading.entries.values() if entry.labelled]
+    for column in GROUP_COLUMNS:
+        values = {entry.attributes.get(column) for entry in entries}
+        if len(values) >= 3 and not values & {None, CONFLICT}:
+            return column
+    return None
 
 
 def _copy(folder: Path, draft: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -124,27 +171,23 @@ def _copy(folder: Path, draft: Path, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"table": inside}
 
 
-def _deliveries(raw: Path) -> dict[Path, list[str]]:
-    parts: dict[Path, list[str]] = {}
+def _deliveries(raw: Path) -> dict[str, list[str]]:
+    parts: dict[str, list[str]] = {}
     for name in list_files(raw):
         batch = batch_of(name)
-        parts.setdefault(raw / batch, []).append(name.removeprefix(f"{batch}/"))
+        parts.setdefault(batch, []).append(name.removeprefix(f"{batch}/"))
     return parts
 
 
 def _same_files(draft: Path, files: list[str], part: Path) -> bool:
-    return list_files(draft) == files and all(
-        filecmp.cmp(draft / name, part / name, shallow=False) for name in files
-    )
+    return list_files(draft) == files and all(filecmp.cmp(draft / name, part / name, shallow=False) for name in files)
 
 
 def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool) -> tuple[bytes, list[str]]:
     """params.yaml with the entry, and the user's comments. Also the models that leave the sample's recipe."""
     yaml = YAML()
     yaml.width = 200
-    yaml.representer.add_representer(
-        type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
+    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
     document = yaml.load(project.params.read_text(encoding="utf-8-sig"))
     entry = document["datasets"].setdefault(
         name, CommentedMap(ingest=CommentedMap(), **{key: {} for key in _OTHER_SECTIONS})

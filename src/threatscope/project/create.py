@@ -32,9 +32,7 @@ def create(folder: Path, images: int = IMAGES) -> Project:
 def copy_template(folder: Path) -> Project:
     # These two are lists, so the user's own can be extended.
     if taken := [
-        name
-        for name in TEMPLATE.values()
-        if (folder / name).exists() and name not in (".gitignore", ".dvcignore")
+        name for name in TEMPLATE.values() if (folder / name).exists() and name not in (".gitignore", ".dvcignore")
     ]:
         raise ThreatscopeError(
             f"{folder} already has {listing(taken)}, and nothing was changed. Choose another folder."
@@ -56,9 +54,7 @@ def copy_template(folder: Path) -> Project:
 def add_missing_samples(project: Project, images: int = IMAGES) -> list[str]:
     """A dataset that DVC tracks is never missing: it may only be waiting for `dvc pull`."""
     names = [name for name in load_params(project.params).datasets if name in SAMPLES]
-    missing = [
-        name for name in names if not (project.raw(name).exists() or project.raw(f"{name}.dvc").exists())
-    ]
+    missing = [name for name in names if not (project.raw(name).exists() or project.raw(f"{name}.dvc").exists())]
     for name in missing:
         draft = project.local / "sample"  # So that an interrupted run leaves no half of a sample.
         shutil.rmtree(draft, ignore_errors=True)

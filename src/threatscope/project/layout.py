@@ -25,16 +25,12 @@ class Project:
     @classmethod
     def around(cls, folder: Path) -> "Project | None":
         folders = (folder.absolute(), *folder.absolute().parents)
-        return next(
-            (cls(own) for own in folders if (own / "params.yaml").is_file() and (own / ".dvc").is_dir()), None
-        )
+        return next((cls(own) for own in folders if (own / "params.yaml").is_file() and (own / ".dvc").is_dir()), None)
 
     @classmethod
     def here(cls) -> "Project":
         if (project := cls.around(Path.cwd())) is None:
-            raise UsageError(
-                f"{Path.cwd()} is not in a project. Go to one, or make one with `threatscope init`."
-            )
+            raise UsageError(f"{Path.cwd()} is not in a project. Go to one, or make one with `threatscope init`.")
         return project
 
     @property
@@ -83,9 +79,7 @@ class Project:
     def trial(self, target: str) -> ModelFolders:
         """`target` is STUDY/RUN."""
         study, _, run = target.partition("/")
-        return ModelFolders(
-            target, *(self.study(study) / "runs" / run / kind for kind in ("run", "model", "report"))
-        )
+        return ModelFolders(target, *(self.study(study) / "runs" / run / kind for kind in ("run", "model", "report")))
 
     def trial_settings(self, target: str) -> Path:
         study, _, run = target.partition("/")

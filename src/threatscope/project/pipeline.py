@@ -29,18 +29,13 @@ def graph(project: Project) -> dict[str, list[str]]:
     with repository(project) as repo:
         edges = repo.index.graph
         own = [stage for stage in edges if Path(stage.path) == project.root / "dvc.yaml"]
-        return {
-            stage.name: sorted(before.name for before in edges.successors(stage) if before in own)
-            for stage in own
-        }
+        return {stage.name: sorted(before.name for before in edges.successors(stage) if before in own) for stage in own}
 
 
 def stale_stages(project: Project, *targets: str) -> list[str]:
     """The stages, among the targets and all that they need, whose inputs or outputs have changed."""
     with repository(project) as repo:
-        wanted = [f"{project.root / 'dvc.yaml'}:{target}" for target in targets] or [
-            str(project.root / "dvc.yaml")
-        ]
+        wanted = [f"{project.root / 'dvc.yaml'}:{target}" for target in targets] or [str(project.root / "dvc.yaml")]
         return [name.rpartition("dvc.yaml:")[2] for name in repo.status(targets=wanted, with_deps=True)]
 
 
@@ -50,9 +45,7 @@ def dvc_command(*arguments: str) -> list[str]:
 
 def stage_environment() -> dict[str, str]:
     """Stages call `threatscope` by name, which must be this installation even if it is not activated."""
-    return os.environ | {
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    }
+    return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
 
 
 def dvc(project: Project, *arguments: str) -> None:

@@ -10,9 +10,7 @@ from threatscope.registry.runs import RunRecord
 
 def _text(value: object) -> str:
     """Users' words stay words. Entities, because not every Markdown renderer honours a backslash before `<`."""
-    return re.sub(
-        r"[\\`*_{}\[\]<>&|!#~@:]", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split())
-    )
+    return re.sub(r"[\\`*_{}\[\]<>&|!#~@:]", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
 
 
 def _figure(value: float | None, interval: list[float] | None) -> str:
@@ -21,9 +19,7 @@ def _figure(value: float | None, interval: list[float] | None) -> str:
     return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
 
-def model_card(
-    record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], data: str, terms: str | None
-) -> str:
+def model_card(record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], data: str, terms: str | None) -> str:
     manifest = bundle.manifest
     threats = [name for name in manifest.classes if name not in manifest.context]
     titles = {
@@ -47,10 +43,7 @@ def model_card(
         "\n### Terms\n",
         f"Data: {_text(terms) if terms else 'not stated in params.yaml.'} The network is built on Ultralytics, under AGPL-3.0.",
         f"\n### Figures on {figures['images']:,} test images, with 95% intervals\n",
-        *(
-            f"- {title}: {_figure(figures[name], figures['intervals'][name])}"
-            for name, title in titles.items()
-        ),
+        *(f"- {title}: {_figure(figures[name], figures['intervals'][name])}" for name, title in titles.items()),
         "\n### Limits\n",
         *(f"- {_text(limit)}" for limit in limits),
     ]

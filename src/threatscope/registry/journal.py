@@ -57,15 +57,11 @@ class Journal:
         client = self.store.client
         experiment, created = self.store.experiment(EXPERIMENT)
         deadline = time.monotonic() + (0 if created else LEASE_SECONDS)
-        while not (
-            runs := client.search_runs([experiment.experiment_id], "", ViewType.ALL, 1, ["start_time ASC"])
-        ):
+        while not (runs := client.search_runs([experiment.experiment_id], "", ViewType.ALL, 1, ["start_time ASC"])):
             if time.monotonic() < deadline:
                 time.sleep(0.2)
             else:
-                client.set_terminated(
-                    client.create_run(experiment.experiment_id, run_name="record").info.run_id
-                )
+                client.set_terminated(client.create_run(experiment.experiment_id, run_name="record").info.run_id)
         if runs[0].info.lifecycle_stage == "deleted":
             client.restore_run(runs[0].info.run_id)
         return runs[0].info.run_id

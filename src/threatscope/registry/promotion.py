@@ -51,9 +51,7 @@ def promote(
     verdict, entry = gate.verdict(checks), None
     if not dry_run:
         blockers = [
-            f"{check.name}: {check.reason}"[:300]
-            for check in checks
-            if check.result in ("fail", "inconclusive")
+            f"{check.name}: {check.reason}"[:300] for check in checks if check.result in ("fail", "inconclusive")
         ]
         judged = {
             "verdict": verdict,
@@ -74,13 +72,9 @@ def run_gate(
     from threatscope.inference.scoring import evidence_on, latency_on
 
     project, name = store.project, settings.train.dataset
-    stale = [
-        stage for stage in stale_stages(project, f"split@{name}") if "@" in stage or stage.endswith(".dvc")
-    ]
+    stale = [stage for stage in stale_stages(project, f"split@{name}") if "@" in stage or stage.endswith(".dvc")]
     checks = [
-        gate.validation(
-            f"{name} has changed since it was last validated and split. Run `dvc repro`" if stale else None
-        )
+        gate.validation(f"{name} has changed since it was last validated and split. Run `dvc repro`" if stale else None)
     ]
     test, original = dataset.part("test"), Shards(project.derived(name, "original"))
 
@@ -102,9 +96,7 @@ def run_gate(
         checks.append(gate.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
     if champion is not None:
         rival = evidence_on(load("champion", resolve(store, f"{candidate.name}/{champion}")), test, original)
-        checks += gate.against_champion(
-            Comparison.of(rival, evidence, settings.evaluate.resamples), settings.gate
-        )
+        checks += gate.against_champion(Comparison.of(rival, evidence, settings.evaluate.resamples), settings.gate)
     return checks
 
 
@@ -118,23 +110,17 @@ def rollback(store: Store, name: str, reason: str | None) -> Entry:
             served.append(entry.version)
         # An alias that was deleted is not a state to go back to, and a version is not its own predecessor.
         served = [version for version in served[:-1] if version is not None] + served[-1:]
-        served = [
-            version for version, after in zip(served, [*served[1:], 0], strict=True) if version != after
-        ]
+        served = [version for version, after in zip(served, [*served[1:], 0], strict=True) if version != after]
     if len(served) < 2:
         raise ThreatscopeError(
             f"{name} has no earlier champion to go back to. `threatscope history {name}` shows its record."
         )
-    return journal.append(
-        _entry(store, resolve(store, f"{name}/{served[-2]}"), served[-1], reason, action="rollback")
-    )
+    return journal.append(_entry(store, resolve(store, f"{name}/{served[-2]}"), served[-1], reason, action="rollback"))
 
 
 def in_force(entries: list[Entry], start: datetime, end: datetime) -> list[Entry]:
     """The entries whose versions were in service at some time from `start` to `end`."""
-    changes = [
-        entry for entry in entries if entry.action != "refused" and datetime.fromisoformat(entry.when) <= end
-    ]
+    changes = [entry for entry in entries if entry.action != "refused" and datetime.fromisoformat(entry.when) <= end]
     earlier = sum(datetime.fromisoformat(entry.when) <= start for entry in changes)
     return changes[max(earlier - 1, 0) :]
 

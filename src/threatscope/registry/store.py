@@ -31,9 +31,7 @@ class Store:
         self.project, self.settings = project, settings
         self.uri = tracking_uri(project, settings)
         self.database = (
-            Path(self.uri.removeprefix("sqlite:///")).absolute()
-            if self.uri.startswith("sqlite:///")
-            else None
+            Path(self.uri.removeprefix("sqlite:///")).absolute() if self.uri.startswith("sqlite:///") else None
         )
 
     @cached_property

@@ -55,9 +55,7 @@ def registered(store: Store, name: str) -> dict[int, Version]:
 
 def aliases(store: Store, name: str) -> dict[str, int]:
     try:
-        return {
-            alias: int(number) for alias, number in store.client.get_registered_model(name).aliases.items()
-        }
+        return {alias: int(number) for alias, number in store.client.get_registered_model(name).aliases.items()}
     except MlflowException as error:
         if is_missing(error):
             return {}
@@ -106,9 +104,7 @@ def register(
             f"{scratch}/model",
             python_model=str(Path(__file__).with_name("pyfunc.py")),
             artifacts={part: str(parts / part) for part in ("bundle", "provenance")},
-            pip_requirements=[
-                f"{package}=={metadata.version(package).partition('+')[0]}" for package in _REQUIRED
-            ],
+            pip_requirements=[f"{package}=={metadata.version(package).partition('+')[0]}" for package in _REQUIRED],
         )
         client.log_artifacts(run_id, f"{scratch}/model", place)
     try:
@@ -123,9 +119,7 @@ def register(
 def name_challenger(store: Store, name: str, validation_sha256: str) -> Version:
     """The best by validation mAP50 of the versions scored on today's validation set; of equals, the newest."""
     rivals = [
-        version
-        for version in versions(store, name)
-        if version.tags.get("validation_sha256") == validation_sha256
+        version for version in versions(store, name) if version.tags.get("validation_sha256") == validation_sha256
     ]
     best = max(rivals, key=lambda version: (round(float(version.tags["val_map50"]), 6), version.number))
     if aliases(store, name).get(CHALLENGER) != best.number:

@@ -28,9 +28,7 @@ def job_for(project: Project, name: str, settings: Train) -> Job:
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     donor = (
-        donor_file(project, settings)
-        or (settings.published_weights and downloaded(settings.published_weights))
-        or None
+        donor_file(project, settings) or (settings.published_weights and downloaded(settings.published_weights)) or None
     )
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     return Job(settings, dataset, shards, project.checkpoints, donor, name, code_hash("train"))

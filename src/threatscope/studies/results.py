@@ -75,11 +75,7 @@ def as_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
 
 def caption(rows: list[Row]) -> str:
     seeds = rows[0]["seeds"]
-    spread = (
-        f"Mean ± standard deviation over {seeds} seeds."
-        if seeds > 1
-        else "One seed, so the spread is unknown."
-    )
+    spread = f"Mean ± standard deviation over {seeds} seeds." if seeds > 1 else "One seed, so the spread is unknown."
     return f"{'The images are synthetic. ' * rows[0]['synthetic']}{spread} Choose by validation mAP50; test figures only report."
 
 
@@ -104,9 +100,7 @@ def _plot(name: str, rows: list[Row]) -> Figure:
     for key, label, shift in (("val_map50", "validation", -0.12), ("test_map50", "test", 0.12)):
         figures = [row["accuracy"][key] for row in rows]
         means, spreads = [own["mean"] for own in figures], [own["sd"] or 0 for own in figures]
-        accuracy.errorbar(
-            means, [place + shift for place in places], xerr=spreads, fmt="o", capsize=3, label=label
-        )
+        accuracy.errorbar(means, [place + shift for place in places], xerr=spreads, fmt="o", capsize=3, label=label)
     accuracy.set_yticks(places, [row["name"] for row in rows], parse_math=False)
     accuracy.set_xlabel("mAP50, with its standard deviation over seeds")
     accuracy.invert_yaxis()

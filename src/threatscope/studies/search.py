@@ -71,9 +71,7 @@ def run_search(
 
     while len([trial for trial in search.trials if trial.state.is_finished()]) < trials:
         # Seeded by its number, so that a continued search does not draw its first trials again.
-        search.sampler = optuna.samplers.TPESampler(
-            seed=settings.seed + len(search.trials), n_startup_trials=5
-        )
+        search.sampler = optuna.samplers.TPESampler(seed=settings.seed + len(search.trials), n_startup_trials=5)
         trial = search.ask(space)
         own = Train.parse(overridden(base, trial.params), f"Search of {model}")
         search.tell(trial, *_run_trial(store, trial, f"search-{model}/{trial.number}", own, parent))

@@ -54,9 +54,7 @@ def run_study(
     YAML().dump({"stages": stages}, pipeline)
     dvc(project, "repro", project.show(pipeline))
 
-    results = [
-        summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()
-    ]
+    results = [summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()]
     files = write_results(project.study(name), name, results)
     store = Store(project, params.tracking)
     with store.speaking():
@@ -100,17 +98,13 @@ def _equal_steps(project: Project, base: Train) -> Changes:
 
 
 def _stage(project: Project, target: str, train: Train) -> dict[str, Any]:
-    data = sorted(
-        {project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")}
-    )
+    data = sorted({project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")})
     donor = donor_file(project, train)
     return {
         "cmd": f"threatscope stage trial {target}",
         "wdir": "../..",
         "meta": {"pool": "gpu"},
-        "deps": [
-            project.show(path) for path in (project.stamp("trial"), project.trial_settings(target), *data)
-        ]
+        "deps": [project.show(path) for path in (project.stamp("trial"), project.trial_settings(target), *data)]
         + ([project.show(donor) if donor.is_relative_to(project.root) else str(donor)] if donor else []),
         "outs": [project.show(project.trial(target).run.parent)],
     }

@@ -57,15 +57,10 @@ TABLES: dict[str, Table] = {
         "yolov8": _row("yolov8") | _PLAIN,
     },
     "fer-baselines": {name: row | _PLAIN for name, row in _stock("yolov3-tiny", "yolov8n", "yolov8m").items()}
-    | {
-        f"{name}-wiener": row | _PLAIN | {"pixels": "denoised"}
-        for name, row in _stock("yolov8n", "yolov8m").items()
-    }
+    | {f"{name}-wiener": row | _PLAIN | {"pixels": "denoised"} for name, row in _stock("yolov8n", "yolov8m").items()}
     | {"bwfer": _sized("fer", "m") | {"data": "bootstrap", "pixels": "denoised"}},
     "eod-heads": {f"head-{depth}": _row("eod", head_convs=depth) for depth in (3, 4, 5)},
-    "eod-activations": {
-        name: _row("eod", activation=name) for name in ("silu", "relu", "hardswish", "leaky-relu")
-    },
+    "eod-activations": {name: _row("eod", activation=name) for name in ("silu", "relu", "hardswish", "leaky-relu")},
     "eod-cases": {
         "all-cases": _row("eod") | {"only": {}},
         "normal-only": _row("eod") | {"only": {"difficulty": "normal"}},

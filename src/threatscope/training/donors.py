@@ -72,9 +72,7 @@ def build_from(donor: Donor, network: Network, classes: list[str]) -> tuple[nn.M
     already_edited = donor.network is not None and donor.network.model_dump(exclude=_SAME_WEIGHTS) == shape
     model = (build if already_edited else build_stock)(network, len(classes))
     loaded = _load(model, donor, classes)
-    offered = sum(
-        tensor.numel() for name, tensor in donor.tensors.items() if name.endswith(("weight", "bias"))
-    )
+    offered = sum(tensor.numel() for name, tensor in donor.tensors.items() if name.endswith(("weight", "bias")))
     fit = sum(weight.numel() for weight in loaded) / max(offered, sum(w.numel() for w in model.parameters()))
     if fit < LEAST_FIT:
         raise ThreatscopeError(

@@ -69,8 +69,7 @@ class Engine(BaseTrainer):
             "save_dir": str(self.job.folder / "engine"),
             "device": str(max(RANK, 0)) if torch.cuda.is_available() else "cpu",
             "workers": min(8, cores() // settings.devices),
-            "seed": settings.seed
-            + 1000 * len(self.history),  # A resumed run must not replay its first epoch.
+            "seed": settings.seed + 1000 * len(self.history),  # A resumed run must not replay its first epoch.
             "epochs": plan.epochs or OPEN_ENDED,
             "patience": 0,
             "imgsz": plan.image_size,
@@ -98,15 +97,11 @@ class Engine(BaseTrainer):
             return SimpleNamespace(dataset=self.job.validation.images)
         images = TrainingImages(self.job.training, self.cache, self.job.plan.crop, self.args)
         # A last batch of one image would break BatchNorm.
-        return build_dataloader(
-            images, batch_size, self.args.workers, rank=rank, drop_last=True, device=self.device
-        )
+        return build_dataloader(images, batch_size, self.args.workers, rank=rank, drop_last=True, device=self.device)
 
     def preprocess_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         batch |= {
-            key: value.to(self.device, non_blocking=True)
-            for key, value in batch.items()
-            if torch.is_tensor(value)
+            key: value.to(self.device, non_blocking=True) for key, value in batch.items() if torch.is_tensor(value)
         }
         self.recent.append(batch["img"].contiguous(memory_format=torch.channels_last))
         return batch | {"img": self.recent[-1].float() / 255}
@@ -168,9 +163,7 @@ class Engine(BaseTrainer):
 
     def _measure_progress(self) -> None:
         minutes = self.job.plan.minutes or math.inf
-        progress = torch.tensor(
-            max(self.steps / self.planned_steps, self.seconds / 60 / minutes), dtype=torch.float64
-        )
+        progress = torch.tensor(max(self.steps / self.planned_steps, self.seconds / 60 / minutes), dtype=torch.float64)
         if distributed.is_initialized():  # Clocks differ, and all processes must stop at one step.
             distributed.broadcast(progress := progress.to(self.device), 0)
         self.progress = min(1.0, progress.item())
@@ -212,14 +205,10 @@ class Engine(BaseTrainer):
         found: list[Found] = []
         try:
             for rows in truth.images.select("sha256", "width", "height").iter_slices(self.batch_size):
-                found += predict(
-                    model, [Input(self.cache[sha256], (w, h)) for sha256, w, h in rows.iter_rows()]
-                )
+                found += predict(model, [Input(self.cache[sha256], (w, h)) for sha256, w, h in rows.iter_rows()])
         except FloatingPointError:
             raise self._diverged() from None
-        map50, map50_95 = match(
-            truth, predictions_table(truth.images["name"], found, truth.about.classes)
-        ).mean_ap()
+        map50, map50_95 = match(truth, predictions_table(truth.images["name"], found, truth.about.classes)).mean_ap()
         if map50 >= self.best_epoch["map50"]:
             weights = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
             self.best_epoch = {"map50": map50, "epoch": self.epoch + 1, "weights": weights}
@@ -232,9 +221,7 @@ class Engine(BaseTrainer):
     def save_metrics(self, metrics: dict[str, float]) -> None:
         losses = {name: float(value) for name, value in self.tloss.items() if value.isfinite()}
         lr = self.optimizer.param_groups[-1]["lr"]
-        self.history.append(
-            {"epoch": self.epoch + 1, "seconds": self.seconds, "lr": lr, **losses, **self.metrics}
-        )
+        self.history.append({"epoch": self.epoch + 1, "seconds": self.seconds, "lr": lr, **losses, **self.metrics})
 
     def save_model(self) -> None:
         self.job.save_checkpoint(

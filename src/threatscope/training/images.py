@@ -22,9 +22,7 @@ class TrainingImages(YOLODataset):
         super().__init__("", imgsz=hyp.imgsz, hyp=hyp, task=hyp.task, data={"names": dataset.about.classes})
 
     def get_img_files(self, _: str) -> list[str]:
-        return [
-            sha256 for sha256, uses in self.source.images.select("sha256", "uses").rows() for _ in range(uses)
-        ]
+        return [sha256 for sha256, uses in self.source.images.select("sha256", "uses").rows() for _ in range(uses)]
 
     def get_labels(self) -> list[dict[str, Any]]:
         by_image: dict[str, list[dict[str, Any]]] = {name: [] for name in self.source.images["name"]}

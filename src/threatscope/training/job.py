@@ -36,9 +36,7 @@ class Job:
         part = self.dataset.part("train")
         for name, value in self.settings.only.items():
             if name not in part.slices:
-                raise ThreatscopeError(
-                    f"train.only names {name!r}, but the slices are {listing(part.slices)}."
-                )
+                raise ThreatscopeError(f"train.only names {name!r}, but the slices are {listing(part.slices)}.")
             part = part.where(pl.col(SLICE + name) == value)
         return part
 
@@ -53,9 +51,7 @@ class Job:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(
-            image_size=self.plan.image_size, window=self.shards.window, wiener=self.shards.wiener
-        )
+        return Preprocessing(image_size=self.plan.image_size, window=self.shards.window, wiener=self.shards.wiener)
 
     @cached_property
     def data_hash(self) -> str:
@@ -87,15 +83,11 @@ class Job:
         for split, part in (("training", self.training), ("validation", self.validation)):
             boxes = part.boxes.filter(crowd=False)
             if part.threat_boxes.filter(crowd=False).is_empty():
-                raise ThreatscopeError(
-                    f"{self.label}: the {split} images of {name} show no threat. Add some."
-                )
+                raise ThreatscopeError(f"{self.label}: the {split} images of {name} show no threat. Add some.")
             if self.settings.architecture.segment and len(bare := boxes.filter(pl.col("mask").is_null())):
                 raise ThreatscopeError(
                     f"{self.label} learns masks, but {len(bare)} {split} boxes of {name} have none, such as in "
                     f"{bare['file'][0]}. Label them with polygons, or use a network without segment."
                 )
         if self.training.images["uses"].sum() < 2 * self.settings.devices:
-            raise ThreatscopeError(
-                f"{self.label}: {name} has too few training images to fill a batch. Add some."
-            )
+            raise ThreatscopeError(f"{self.label}: {name} has too few training images to fill a batch. Add some.")

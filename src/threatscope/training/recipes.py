@@ -43,8 +43,7 @@ _ULTRALYTICS = {
     "warmup_epochs": 3.0,
 }
 PAPERS: dict[str, dict[str, Any]] = {
-    "gema": _ULTRALYTICS
-    | {"epochs": 300, "augmentation": {"mosaic": 1.0, "mixup": 0.6, "fliplr": 0.5, "scale": 0.5}},
+    "gema": _ULTRALYTICS | {"epochs": 300, "augmentation": {"mosaic": 1.0, "mixup": 0.6, "fliplr": 0.5, "scale": 0.5}},
     "lim": _ULTRALYTICS | {"lr": 1e-4, "momentum": 0.9, "batch": 32},
     "fer": _ULTRALYTICS | {"optimizer": "AdamW", "momentum": 0.9},
     "eod": _ULTRALYTICS,

@@ -46,9 +46,7 @@ def train(job: Job, on_epoch: Callable[[Epoch], None] | None = None) -> Trained:
         state = job.load_checkpoint()
         assert state is not None
     best = state["best"]
-    return Trained(
-        best["weights"], best["epoch"], best["map50"], state["steps"], state["history"], state["carried"]
-    )
+    return Trained(best["weights"], best["epoch"], best["map50"], state["steps"], state["history"], state["carried"])
 
 
 def _fit(job: Job, cache: ImageCache, on_epoch: Callable[[Epoch], None] | None = None) -> None:

@@ -26,8 +26,17 @@ def recognises(tree: Tree) -> bool:
 
 def read(tree: Tree) -> Labels:
     labels = Labels(tree)
-    for sheet in _sheets(tree):
+    sheets = _sheets(tree)
+    for sheet in sheets:
         _read_sheet(labels, sheet)
+    for file in tree.ending(*SUFFIXES):
+        if file not in [sheet.file for sheet in sheets] and not open_sheet(tree, file, ["image"]):
+            labels.report(
+                "unread-file",
+                "warning",
+                file,
+                "it has no header with a column of image names, so its rows are not read.",
+            )
     return labels
 
 
@@ -45,27 +54,30 @@ def _layout(sheet: Sheet) -> list[str]:
     if layout:
         problem = "has no column of classes. Add one called class."
     elif "x" in sheet.columns:
-        problem = "has x and y, which may be a box's corner or its centre. Call them left and top, or x_center and y_center."
+        problem = (
+            "has x and y, which may be a box's corner or its centre. Call them left and top, or x_center and y_center."
+        )
     else:
-        problem = "needs xmin, ymin, xmax and ymax; or left, top, width and height; or x_center, y_center, width and height."
+        problem = (
+            "needs xmin, ymin, xmax and ymax; or left, top, width and height; or x_center, y_center, width and height."
+        )
     raise ThreatscopeError(f"{sheet.tree.show(sheet.file)} {problem}")
 
 
 def _read_sheet(labels: Labels, sheet: Sheet) -> None:
     layout, file = _layout(sheet), sheet.file
     rows = list(sheet.rows())
-    _refuse_thousands(sheet, (row[column] for _, row in rows for column in layout))
+    ungrouped = _without_thousands(sheet, (row[column] for _, row in rows for column in layout))
     size_columns = (
-        ("image_width", "image_height")
-        if "width" in layout or "image_width" in sheet.columns
-        else ("width", "height")
+        ("image_width", "image_height") if "width" in layout or "image_width" in sheet.columns else ("width", "height")
     )
     images: dict[str, str | None] = {}
     boxes = []
     for line, row in rows:
-        cells = [row[column] for column in layout]
+        cells = [row[column].translate(ungrouped) for column in layout]
         if not row["image"]:
-            labels.bad(file, "the row names no image. Fill it in on every row.", None, line)
+            if any(map(str.isdigit, "".join(cells))):  # Otherwise it is a note, or a row of units.
+                labels.bad(file, "the row names no image. Fill it in on every row.", None, line)
             continue
         if row["image"] not in images:
             images[row["image"]] = labels.locate(file, row["image"], line)
@@ -75,9 +87,7 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
         entry.labelled = True
         entry.declared_wh = declared_size(*(row.get(column) for column in size_columns))
         labels.put_in_split(image, None if row.get("split") else split_of_file(file), file)
-        labels.describe(
-            image, {name: value for name, value in row.items() if name not in HEADINGS}, file, line
-        )
+        labels.describe(image, {name: value for name, value in row.items() if name not in HEADINGS}, file, line)
         if row["class"].lower() in _CLEAN and all(cell.lower() in _NOTHING | {"0"} for cell in cells):
             continue
         try:
@@ -99,11 +109,18 @@ def _corners(values: list[float], layout: list[str]) -> list[float]:
     return [x, y, x + width, y + height]
 
 
-def _refuse_thousands(sheet: Sheet, cells: Iterable[str]) -> None:
-    """Among whole numbers, 1,200 and 1.200 may be a thousand pixels or one."""
+def _without_thousands(sheet: Sheet, cells: Iterable[str]) -> dict[int, int | None]:
+    """A translation that deletes the table's thousands separator. Only other cells can tell what 1,200 means."""
     marked = [cell for cell in cells if re.search(r"\d[.,]\d", cell)]
-    if marked and all(re.fullmatch(r"[1-9]\d?[.,]\d{3}", cell) for cell in marked):
+    unclear = [cell for cell in marked if re.fullmatch(r"[1-9]\d?[.,]\d{3}", cell)]
+    decimal = {re.findall("[.,]", cell)[-1] for cell in set(marked) - set(unclear)}
+    if unclear and len(decimal) != 1:
         raise ThreatscopeError(
-            f"{sheet.tree.show(sheet.file)}: {marked[0]} may have a thousands separator or three decimals. "
+            f"{sheet.tree.show(sheet.file)}: {unclear[0]} may have a thousands separator or three decimals. "
             "Save the coordinates with no thousands separator, or with two decimals."
         )
+    # A stray 12,5 among 12.5 is no thousand, so the other mark must always be followed by three digits.
+    other = [
+        mark for mark in {".", ","} - decimal if not any(re.search(rf"[{mark}](?!\d{{3}}\b)", cell) for cell in marked)
+    ]
+    return str.maketrans("", "", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}" + "".join(other))

@@ -15,9 +15,7 @@ _IMAGE_KEYS = {"id", "file_name", "width", "height"}
 def files(tree: Tree) -> list[str]:
     keys = re.compile(r'"(images|annotations|categories)"\s*:\s*\[', re.IGNORECASE)
     return [
-        name
-        for name in tree.ending(".json")
-        if not tree.has_image_for(name) and keys.search(tree.text(name, 1 << 18))
+        name for name in tree.ending(".json") if not tree.has_image_for(name) and keys.search(tree.text(name, 1 << 18))
     ]
 
 
@@ -42,9 +40,7 @@ def read(tree: Tree) -> Labels:
             if "categories" in document or not stem(file).startswith("captions"):
                 _read_file(labels, document, file)
         except KeyError as error:
-            raise ThreatscopeError(
-                f"{tree.show(file)} is not COCO: an entry has no {error}. Add it."
-            ) from None
+            raise ThreatscopeError(f"{tree.show(file)} is not COCO: an entry has no {error}. Add it.") from None
         except (TypeError, AttributeError, ValueError):
             raise ThreatscopeError(
                 f"{tree.show(file)} is not COCO: images, annotations and categories should be lists of objects."
@@ -73,6 +69,8 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
         labels.tree.show(file),
     )
     names = {key: str(categories[key]["name"]) for key in sorted(categories, key=lambda key: (len(key), key))}
+    if blank := [key for key, entry in categories.items() if entry["name"] in (None, "")]:
+        raise ThreatscopeError(f"{labels.tree.show(file)}: category {blank[0]} has no name. Give it one.")
     labels.classes += [name for name in names.values() if name not in labels.classes]
     level = re.search(r"test_(easy|hard|hidden)$", stem(file).lower())  # PIDray's three test sets
     split = split_of_file(file)
@@ -87,9 +85,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
         entry.labelled |= bool(annotations)
         entry.declared_wh = declared_size(given.get("width"), given.get("height"))
         extra = {
-            attribute_name(k): str(v)
-            for k, v in given.items()
-            if k not in _IMAGE_KEYS and isinstance(v, str | int)
+            attribute_name(k): str(v) for k, v in given.items() if k not in _IMAGE_KEYS and isinstance(v, str | int)
         }
         labels.put_in_split(image, None if "split" in extra else split, file)
         labels.describe(image, extra | ({"difficulty": level[1]} if level else {}), file)
@@ -97,12 +93,12 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     for place, annotation in enumerate(annotations):
         which = f"annotation {annotation.get('id', place)}"
         if (key := identity(annotation["image_id"])) not in images:
-            labels.report(
-                "missing-image", "warning", file, f"{which} is on image {key}, which is not in `images`."
-            )
+            labels.report("missing-image", "warning", file, f"{which} is on image {key}, which is not in `images`.")
         elif image := images[key]:
             if (category := identity(annotation["category_id"])) not in names:
-                message = f"{which} has category {category}, which is not in `categories`. Add it, or correct the annotation."
+                message = (
+                    f"{which} has category {category}, which is not in `categories`. Add it, or correct the annotation."
+                )
                 labels.report("unknown-class", "error", file, message, image)
                 continue
             try:
@@ -118,7 +114,9 @@ def box_of(annotation: dict[str, Any], name: str, file: str) -> Box:
         if any(len(part) % 2 for part in parts):
             raise ValueError("a polygon has an odd count of numbers")
         mask = [part for part in parts if len(part) >= 6] or None
-    elif mask is not None and not (isinstance(mask, dict) and {"size", "counts"} <= set(mask)):
+    elif mask is not None and not (
+        isinstance(mask, dict) and isinstance(mask.get("counts"), str | list) and len(mask.get("size") or ()) == 2
+    ):
         raise ValueError("segmentation is neither polygons nor run lengths")
     if bbox := annotation.get("bbox"):
         if len(bbox) != 4:
@@ -129,9 +127,7 @@ def box_of(annotation: dict[str, Any], name: str, file: str) -> Box:
         xyxy = extent([value for part in mask for value in part])
     else:
         raise ValueError("it has no bbox")
-    return Box(
-        name, xyxy, file, mask=mask, crowd=str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true")
-    )
+    return Box(name, xyxy, file, mask=mask, crowd=str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true"))
 
 
 def mask_json(mask: Any) -> str | None:

@@ -12,9 +12,7 @@ CLASSES = ["alcohol", "insulting_gesture", "blood", "cigarette", "gun", "knife"]
 
 
 def _table(tree: Tree) -> str | None:
-    return next(
-        (name for name in tree.called("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None
-    )
+    return next((name for name in tree.called("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None)
 
 
 def recognises(tree: Tree) -> bool:
@@ -29,9 +27,7 @@ def read(tree: Tree) -> Labels:
 
     # VOC names its classes. YOLO's ids are the authors' or, in re-uploads, sorted: the table's Category tells which.
     readings = (
-        [voc.read(once)]
-        if voc.recognises(once)
-        else [yolo.read(once, CLASSES), yolo.read(once, sorted(CLASSES))]
+        [voc.read(once)] if voc.recognises(once) else [yolo.read(once, CLASSES), yolo.read(once, sorted(CLASSES))]
     )
     for labels in readings:
         attach(labels, _table(tree) or "metadata.csv")
@@ -39,16 +35,12 @@ def read(tree: Tree) -> Labels:
     labels.classes = labels.classes or CLASSES
     for entry in labels.entries.values():
         entry.describe([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
-    labels.entries |= {
-        name: Entry(None, True, set_aside="shipped-twice") for name in tree.images if name in again
-    }
+    labels.entries |= {name: Entry(None, True, set_aside="shipped-twice") for name in tree.images if name in again}
     return labels
 
 
 def _agreement(labels: Labels) -> int:
     entries = labels.entries.values()
     return Counter(
-        fold(entry.attributes.get("category", "")) == fold(box.name)
-        for entry in entries
-        for box in entry.boxes
+        fold(entry.attributes.get("category", "")) == fold(box.name) for entry in entries for box in entry.boxes
     )[True]

@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ class Box(NamedTuple):
 class Entry:
     split: str | None
     labelled: bool = False  # Someone looked. With no boxes, the image is then clean.
+    assumed: bool = False  # It has no labels, and the user said that such images are clean.
     boxes: list[Box] = field(default_factory=list)
     attributes: dict[str, str] = field(default_factory=dict)
     declared_wh: tuple[float, float] | None = None
@@ -69,9 +71,7 @@ class Labels:
             self.report("ambiguous-image", "error", file, f"{subject} is ambiguous: {error}", line=line)
             return None
         if image is None:
-            self.report(
-                "missing-image", "warning", file, f"no image has {subject}; its labels are unused.", line=line
-            )
+            self.report("missing-image", "warning", file, f"no image has {subject}; its labels are unused.", line=line)
         return image
 
     def one_file_each(self, files: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -99,9 +99,7 @@ class Labels:
         earlier = self._listed.get(image, split)
         self.entries[image].split = self._listed[image] = max(earlier, split, key=SPLITS.index)
         if earlier != split:
-            message = (
-                f"{image} is listed for {earlier} and {split}; it is kept for {self._listed[image]} only."
-            )
+            message = f"{image} is listed for {earlier} and {split}; it is kept for {self._listed[image]} only."
             self.report("leak", "warning", file, message)
 
     def take_split_lists(self) -> None:
@@ -111,6 +109,9 @@ class Labels:
         for file in [name for name in lists if "/main/" in f"/{name.lower()}"] or lists:
             for image in self.listed_in(file):
                 self.put_in_split(image, split_named(stem(file)), file)
+        for file in self.tree.called("trainval.txt")[:1]:
+            for image in self.listed_in(file):
+                self.entries[image].split = self._listed.get(image, "train")
 
     def describe(self, image: str, values: Mapping[str, str], file: str, line: int | None = None) -> None:
         """Attach a table's other columns to an image. A `split` column supplies its split."""
@@ -134,7 +135,7 @@ def numbers(values: Iterable[Any]) -> list[float]:
     result = []
     for value in values:
         try:
-            number = float(value.replace(",", ".") if isinstance(value, str) else value)
+            number = float(unicodedata.normalize("NFKC", value).replace(",", ".") if isinstance(value, str) else value)
         except (TypeError, ValueError):
             number = math.nan
         if not math.isfinite(number):

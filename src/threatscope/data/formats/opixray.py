@@ -19,9 +19,7 @@ def read(tree: Tree) -> Labels:
                 if len(fields) < 6:
                     raise ValueError(f"{len(fields)} fields, but a row is `<image> <class> x1 y1 x2 y2`")
                 # The first field is often another image's name.
-                labels.entries[image].boxes.append(
-                    Box(" ".join(fields[1:-4]), numbers(fields[-4:]), file, line)
-                )
+                labels.entries[image].boxes.append(Box(" ".join(fields[1:-4]), numbers(fields[-4:]), file, line))
             except ValueError as error:
                 labels.bad(file, f"{error}. Correct the line.", image, line)
     for file in tree.ending(".txt"):

@@ -25,9 +25,7 @@ def recognise(tree: Tree) -> str:
 
 def read_labels(tree: Tree, batch: Batch) -> tuple[str, Labels]:
     if not tree.images:
-        raise ThreatscopeError(
-            f"{tree.shown_as} holds no images. Give the folder that has both images and labels."
-        )
+        raise ThreatscopeError(f"{tree.shown_as} holds no images. Give the folder that has both images and labels.")
     name = batch.format or recognise(tree)
     if name == NO_LABELS and (unread := _unread_labels(tree, batch)):
         raise ThreatscopeError(
@@ -37,9 +35,7 @@ def read_labels(tree: Tree, batch: Batch) -> tuple[str, Labels]:
     labels = Labels(tree) if name == NO_LABELS else (GENERAL | PARTICULAR)[name].read(tree)
     if batch.table:
         if not (tree.root / batch.table).is_file():
-            raise ThreatscopeError(
-                f"{tree.show(batch.table)} does not exist. Correct ingest.table in params.yaml."
-            )
+            raise ThreatscopeError(f"{tree.show(batch.table)} does not exist. Correct ingest.table in params.yaml.")
         sheets.attach(labels, batch.table)
     return name, labels
 

@@ -46,9 +46,7 @@ class Sheet:
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
         """Each row's line number and cells, by our names for the columns."""
         if twice := sorted({name for name in self.columns if name and self.columns.count(name) > 1}):
-            raise ThreatscopeError(
-                f"{self.tree.show(self.file)} has two columns called {listing(twice)}. Rename one."
-            )
+            raise ThreatscopeError(f"{self.tree.show(self.file)} has two columns called {listing(twice)}. Rename one.")
         reader = _reader(self.tree.text(self.file), self.separator)
         try:
             for raw in reader:
@@ -85,9 +83,7 @@ def open_sheet(tree: Tree, file: str, needs: Sequence[str]) -> Sheet | None:
 def attach(labels: Labels, file: str) -> None:
     """Give images the columns of a side table."""
     if (sheet := open_sheet(labels.tree, file, ["image"])) is None:
-        raise ThreatscopeError(
-            f"{labels.tree.show(file)} has no column of image names. Call that column filename."
-        )
+        raise ThreatscopeError(f"{labels.tree.show(file)} has no column of image names. Call that column filename.")
     for line, row in sheet.rows():
         if row["image"] and (image := labels.locate(file, row["image"], line)):
             # A side table has no boxes, so its `category` or `type` is just that.
@@ -99,14 +95,14 @@ def attach(labels: Labels, file: str) -> None:
 
 
 def _reader(text: str, separator: str, strict: bool = True) -> "csv._reader":  # type: ignore[name-defined]
-    return csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _columns(header: list[str]) -> list[str]:
     columns = [attribute_name(heading) for heading in header]
     bare = [attribute_name(re.sub(r"[(\[].*", "", heading)).replace("_", "") for heading in header]
+    if {"w", "h", "width", "height"} <= set(bare):  # Then the long pair is the image's.
+        bare = [{"w": "boxwidth", "h": "boxheight"}.get(heading, heading) for heading in bare]
     for ours, theirs in HEADINGS.items():
         if word := next((word for word in theirs.split() if word in bare), None):
             for place in [place for place, heading in enumerate(bare) if heading == word]:

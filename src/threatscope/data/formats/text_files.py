@@ -12,12 +12,16 @@ def label_files(tree: Tree) -> list[str]:
     """Text files named like an image, or lying among such files."""
     texts = [name for name in tree.ending(".txt") if not is_split_list(tree, name)]
     folders = {posixpath.dirname(name) for name in texts if tree.has_image_for(name)}
+    folders |= {
+        folder
+        for folder in set(map(posixpath.dirname, texts))
+        if re.search(r"(?i)(^|/)labels(/|$)|_annotation$", folder)
+    }
     other = re.compile(r"classes|labels|readme.*|licen[cs]e.*|notes?|trainval", re.IGNORECASE)
     return [
         name
         for name in texts
-        if posixpath.dirname(name) in folders
-        and (tree.has_image_for(name) or not other.fullmatch(stem(name)))
+        if posixpath.dirname(name) in folders and (tree.has_image_for(name) or not other.fullmatch(stem(name)))
     ]
 
 

@@ -47,7 +47,11 @@ def list_files(root: Path) -> list[str]:
 
 def fold(text: str) -> str:
     """The form in which names are compared: people and file systems vary in case, spaces and accents' encoding."""
-    return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
+    return unicodedata.normalize("NFKC", " ".join(text.replace("\0", "").split())).casefold()
+
+
+def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
+    return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
 
 def stem(name: str) -> str:
@@ -102,11 +106,9 @@ class Tree:
     def text(self, name: str, first_bytes: int | None = None) -> str:
         with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123
             if first_bytes is None and os.fstat(file.fileno()).st_size > MAX_LABEL_BYTES:
-                raise ThreatscopeError(
-                    f"{self.show(name)} is over the limit of {MAX_LABEL_BYTES >> 30} GiB. Split it."
-                )
+                raise ThreatscopeError(f"{self.show(name)} is over the limit of {MAX_LABEL_BYTES >> 30} GiB. Split it.")
             raw = file.read(first_bytes)
-        return UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+        return as_text(raw)
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -124,54 +126,77 @@ class Tree:
                 images[key, *_place(posixpath.dirname(name))].append(name)
         return dict(images)
 
+    @cached_property
+    def _places(self) -> set[tuple[str, ...]]:
+        return {_place(posixpath.dirname(name)) for name in self.images}
+
     def has_image_for(self, label_file: str) -> bool:
-        return fold(stem(label_file)) in self._by_stem
+        return _key(stem(label_file)) in self._by_stem
 
     def image_for(self, label_file: str) -> str | None:
         """The image that a file of its own labels, by having the same stem in the same place."""
-        key, folder = fold(stem(label_file)), posixpath.dirname(label_file)
+        key, folder = _key(stem(label_file)), posixpath.dirname(label_file)
         found = self._by_place.get((key, *_place(folder))) or self._by_stem.get(key, [])
-        exact = [name for name in found if stem(name) == stem(label_file)]
-        # Each split may count its images from 1. A label whose image is gone must not land on another's.
-        split = split_of_folder(folder)
-        return _one(
-            [name for name in exact or found if _agree(split, split_of_folder(posixpath.dirname(name)))]
-        )
+        exact = [name for name in found if stem(label_file) in (stem(name), posixpath.basename(name))]
+        return self._one_within(exact or found, [folder], split_of_folder(folder))
 
     def image_named(self, reference: str, named_in: str) -> str | None:
         """The image that a file's text names: by a path that may be another machine's, a name or a bare stem."""
-        reference = reference.strip().replace("\\", "/")
-        base, folder = posixpath.basename(reference), posixpath.dirname(reference)
-        key = fold(stem(base) if suffix(base) in SUFFIXES else base)
-        found = self._by_stem.get(key, [])
+        folder, base = posixpath.split(reference.strip().replace("\\", "/"))
+        key, home = _key(base), posixpath.dirname(named_in)
+        # Where it may lie, the surest first: beside the file, then under ever shorter tails of its path.
+        parts = folder.split("/")
+        folders = [
+            posixpath.normpath(posixpath.join(home, folder)),
+            *("/".join(parts[at:]) for at in range(len(parts))),
+        ]
+        placed = (self._by_place.get((key, *_place(own))) for own in folders if _place(own))
+        found = next(filter(None, placed), self._by_stem.get(key, []))
+        split = split_of_folder(folder) or split_of_folder(home)
+        if split is None and (named := split_of_file(named_in)) in self._splits:
+            split = named
         if len(found) > 1:
-            beside = posixpath.normpath(posixpath.join(posixpath.dirname(named_in), folder))
-            placed = self._by_place.get((key, *_place(beside))) or self._by_place.get((key, *_place(folder)))
-            found = placed if placed and (folder or posixpath.dirname(named_in)) else found
-        if len(found) > 1:
-            hints, split = set(words(posixpath.splitext(named_in)[0])), split_of_file(named_in)
+            hints = set(words(posixpath.splitext(named_in)[0]))
 
-            def closeness(name: str) -> tuple[bool, int, bool, int, bool]:
+            def closeness(name: str) -> tuple[bool, int, bool, int, bool, bool]:
                 own = posixpath.dirname(name)
                 backwards = (reversed(fold(path).split("/")) for path in (own, folder))
-                shared = list(takewhile(bool, map(str.__eq__, *backwards)))
-                in_split = split is not None and split_of_folder(own) == split
-                same_name = fold(posixpath.basename(name)) == fold(base)
-                return same_name, len(shared), in_split, len(hints & set(_place(own))), name.endswith(base)
+                return (
+                    fold(posixpath.basename(name)) == fold(base),
+                    len(list(takewhile(bool, map(str.__eq__, *backwards)))),
+                    split is not None and split_of_folder(own) == split,
+                    len(hints & set(_place(own))),
+                    _place(own) == _place(folders[0]),
+                    name.endswith(base),
+                )
 
             best = max(map(closeness, found))
             found = [name for name in found if closeness(name) == best]
-        split = split_of_folder(folder) or split_of_folder(posixpath.dirname(named_in))
-        return _one([name for name in found if _agree(split, split_of_folder(posixpath.dirname(name)))])
+        return self._one_within(found, folders if folder else [], split)
+
+    @cached_property
+    def _splits(self) -> set[str]:
+        return set(filter(None, (split_of_folder(posixpath.dirname(name)) for name in self.images)))
+
+    def _one_within(self, found: list[str], folders: list[str], split: str | None) -> str | None:
+        """Each split or camera may count its images from 1. A label whose image is gone must not land on another's."""
+        meant = [place for folder in folders if (place := _place(folder)) and place in self._places]
+        return _one(
+            [
+                name
+                for name in found
+                if (not meant or _place(posixpath.dirname(name)) in meant)
+                and (split is None or split_of_folder(posixpath.dirname(name)) in (None, split))
+            ]
+        )
 
 
-def _agree(first: str | None, second: str | None) -> bool:
-    return first is None or second is None or first == second
+def _key(name: str) -> str:
+    """An image's stem, from its file's name or from a name that is a stem already."""
+    return fold(stem(name) if suffix(name) in SUFFIXES else name)
 
 
 def _one(images: list[str]) -> str | None:
     if len(images) > 1:
-        raise Ambiguous(
-            f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one."
-        )
+        raise Ambiguous(f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one.")
     return images[0] if images else None

@@ -13,9 +13,7 @@ MAX_XML_BYTES = 16 << 20
 
 def recognises(tree: Tree) -> bool:
     root = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
-    return any(
-        tree.has_image_for(name) and root.search(tree.text(name, 4096)) for name in tree.ending(".xml")
-    )
+    return any(tree.has_image_for(name) and root.search(tree.text(name, 4096)) for name in tree.ending(".xml"))
 
 
 def read(tree: Tree) -> Labels:
@@ -54,10 +52,6 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
             unnamed.append(thing)
     if any(thing.find("bndbox") is not None for thing in unnamed) or (unnamed and not entry.boxes):
         entry.set_aside = "nameless-object"
-        labels.report(
-            "nameless-object", "warning", file, "an <object> has no <name>; the image is set aside.", image
-        )
+        labels.report("nameless-object", "warning", file, "an <object> has no <name>; the image is set aside.", image)
     elif unnamed:
-        labels.report(
-            "empty-object", "info", file, "an <object> with no name and no box was passed over.", image
-        )
+        labels.report("empty-object", "info", file, "an <object> with no name and no box was passed over.", image)

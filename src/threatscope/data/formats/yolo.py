@@ -27,6 +27,13 @@ def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
     source, config = _config(tree)
     labels.classes = _names(tree, source, config) or list(unless_named)
     named_by = posixpath.basename(source or next(iter(tree.called(*_NAME_LISTS)), "the format"))
+    if config and (listed := _names(tree, "", {})) and list(map(fold, listed)) != list(map(fold, labels.classes)):
+        labels.report(
+            "classes-disagree",
+            "warning",
+            source,
+            "a list of classes beside the labels differs from this file's, which is used.",
+        )
     for file, image in labels.one_file_each(label_files(tree)):
         for line, fields in rows(tree, file):
             try:
@@ -68,9 +75,7 @@ def _shape(values: list[float]) -> tuple[list[float], list[list[float]] | None]:
         return [x - width / 2, y - height / 2, x + width / 2, y + height / 2], None
     if len(values) >= 6 and len(values) % 2 == 0:
         return extent(values), [values]
-    raise ValueError(
-        f"{len(values)} numbers follow the class, but a box has 4 and a polygon has 3 or more pairs"
-    )
+    raise ValueError(f"{len(values)} numbers follow the class, but a box has 4 and a polygon has 3 or more pairs")
 
 
 def _config(tree: Tree) -> tuple[str, dict[str, Any]]:
@@ -81,11 +86,9 @@ def _config(tree: Tree) -> tuple[str, dict[str, Any]]:
         if not re.search(r"\bnames\b", text, re.IGNORECASE):
             continue
         try:
-            content = YAML(typ="base").load(text.expandtabs(2))
+            content = YAML(typ="base").load(text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " "))
         except YAMLError as error:
-            raise ThreatscopeError(
-                f"{tree.show(file)} is not valid YAML: {' '.join(str(error).split())}"
-            ) from None
+            raise ThreatscopeError(f"{tree.show(file)} is not valid YAML: {' '.join(str(error).split())}") from None
         if isinstance(content, dict) and "names" in (
             config := {fold(str(key)): value for key, value in content.items()}
         ):
@@ -97,14 +100,11 @@ def _config(tree: Tree) -> tuple[str, dict[str, Any]]:
 def _names(tree: Tree, source: str, config: dict[str, Any]) -> list[str]:
     if not config:
         lists = {
-            file: [name.strip() for name in tree.text(file).strip().splitlines()]
-            for file in tree.called(*_NAME_LISTS)
+            file: [name.strip() for name in tree.text(file).strip().splitlines()] for file in tree.called(*_NAME_LISTS)
         }
         _all_agree(tree, lists)
         source, names = next(iter(lists.items()), ("", []))
-    elif isinstance(names := config["names"], dict) and all(
-        str(key).isdecimal() and len(key) < 6 for key in names
-    ):
+    elif isinstance(names := config["names"], dict) and all(str(key).isdecimal() and len(key) < 6 for key in names):
         by_id = {int(key): name for key, name in names.items()}
         names = [by_id.get(class_id, str(class_id)) for class_id in range(max(by_id, default=-1) + 1)]
     if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
@@ -118,23 +118,25 @@ def _all_agree(tree: Tree, names: dict[str, list[str]]) -> None:
     files = list(names)
     for other in files[1:]:
         if list(map(fold, names[other])) != list(map(fold, names[files[0]])):
-            raise ThreatscopeError(
-                f"{tree.show(files[0])} and {tree.show(other)} name different classes. Remove one."
-            )
+            raise ThreatscopeError(f"{tree.show(files[0])} and {tree.show(other)} name different classes. Remove one.")
 
 
 def _take_splits(labels: Labels, source: str, config: dict[str, Any]) -> bool:
-    """Follow the YAML file's paths. A folder given for two splits belongs to the first, and the other is drawn."""
+    """Follow the YAML file's paths. Images given whole for two splits belong to the first, and the other is drawn."""
     given = {split_named(key): value for key, value in config.items()}
-    placed: set[str] = set()
+    members: dict[str, set[str]] = {}
     for split in SPLITS:
         paths = given.get(split) or []
-        for path in [paths] if isinstance(paths, str) else paths:
-            for image in _images_at(labels, str(path), posixpath.dirname(source)):
-                if image not in placed:
-                    placed.add(image)
-                    labels.put_in_split(image, split, source)
-    return bool(placed)
+        paths = [paths] if isinstance(paths, str) else paths
+        images = {image for path in paths for image in _images_at(labels, str(path), posixpath.dirname(source))}
+        if images and images not in members.values():
+            members[split] = images
+    for split, images in members.items():
+        # With `train: images` and `val: images/val`, the inner folder is not for training.
+        inner = [others for others in members.values() if others < images]
+        for image in sorted(images.difference(*inner)):
+            labels.put_in_split(image, split, source)
+    return bool(members)
 
 
 def _images_at(labels: Labels, path: str, beside: str) -> Iterable[str]:
@@ -142,9 +144,7 @@ def _images_at(labels: Labels, path: str, beside: str) -> Iterable[str]:
     parts = [part for part in fold(path).replace("\\", "/").split("/") if part.strip(".")]
     for start in range(len(parts)):
         tail = posixpath.join(fold(beside), *parts[start:])
-        if lists := [
-            name for name in labels.tree.ending(".txt") if tail.endswith(".txt") and fold(name) == tail
-        ]:
+        if lists := [name for name in labels.tree.ending(".txt") if tail.endswith(".txt") and fold(name) == tail]:
             return labels.listed_in(lists[0])
         if images := [name for name in labels.tree.images if fold(name).startswith(tail + "/")]:
             # A tail such as `images`, left of a missing `test/images`, must not claim every split's images.

@@ -73,10 +73,7 @@ def _start_yolo(folder: Path, classes: list[str]) -> list[str]:
 
 def _write_yolo(folder: Path, stem: str, pixels: Pixels, rows: list[tuple[int, list[float]]]) -> None:
     Image.fromarray(pixels).save(folder / "images" / f"{stem}.jpg", quality=90)
-    lines = [
-        f"{class_id} {' '.join(f'{value / scenes.SIDE:.5f}' for value in values)}\n"
-        for class_id, values in rows
-    ]
+    lines = [f"{class_id} {' '.join(f'{value / scenes.SIDE:.5f}' for value in values)}\n" for class_id, values in rows]
     (folder / "labels" / f"{stem}.txt").write_text("".join(lines))
 
 

@@ -69,9 +69,7 @@ def photo(rng: Generator, threats: int, hard: bool) -> tuple[Pixels, Objects]:
     objects = _threats(rng, list(PAINTS), threats, (3.2, 4.2) if hard else (4.8, 6.5))
     for name, mask in objects:
         picture[mask > 0] = PAINTS[name] + rng.uniform(-18, 18, 3)
-    return _photographed(
-        rng, picture * (rng.uniform(0.55, 0.8) if hard else 1), noise=8 if hard else 3
-    ), objects
+    return _photographed(rng, picture * (rng.uniform(0.55, 0.8) if hard else 1), noise=8 if hard else 3), objects
 
 
 def _threats(rng: Generator, names: list[str], count: int, scales: tuple[float, float]) -> Objects:
