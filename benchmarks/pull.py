@@ -66,7 +66,8 @@ def _object_store(folder):
             sys.exit("Port 8333 is in use.")
     options = (
         "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=256 -volume.max=50 "
-        "-filer.localSocket=f.sock -s3 -s3.port=8333 -s3.port.iceberg=0 -s3.localSocket=s3.sock -s3.config=identities.json"
+        "-filer.localSocket=f.sock -s3 -s3.port=8333 -s3.port.iceberg=0 -s3.localSocket=s3.sock "
+        "-s3.config=identities.json"
     )
     server = subprocess.Popen(
         ["weed", "server", *options.split()], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

@@ -22,9 +22,11 @@ class Detector(Scanner):
 
         Names are looked up in the store of the project around the current folder, or at MLFLOW_TRACKING_URI.
         """
-        if isinstance(model, os.PathLike) or (Path(model) / MANIFEST).exists():
-            return cls(Bundle.load(Path(model)))
         project = Project.around(Path.cwd())
+        # Inside models/, a bare name is also the folder of a model that nobody has promoted.
+        shadowed = project is not None and Path.cwd() == project.root / "models" and "/" not in str(model)
+        if isinstance(model, os.PathLike) or ((Path(model) / MANIFEST).exists() and not shadowed):
+            return cls(Bundle.load(Path(model)))
         if project is None and not os.environ.get("MLFLOW_TRACKING_URI"):
             raise UsageError(
                 f"{model} is no bundle's folder. To load a model by name, go to its project or set MLFLOW_TRACKING_URI."

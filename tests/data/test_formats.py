@@ -17,7 +17,9 @@ def test_roboflow_yolo_with_polygons_clean_and_unlabelled_images(tmp_path):
     dataset = read(
         tmp_path,
         {
-            "data.yaml": "path: /content/elsewhere\ntrain: ../train/images\nval: ../valid/images\nnames: {0: gun, 1: no}",
+            "data.yaml": (
+                "path: /content/elsewhere\ntrain: ../train/images\nval: ../valid/images\nnames: {0: gun, 1: no}"
+            ),
             "train/images/a.JPG": 1,
             "train/labels/a.txt": "\ufeff0 0.2 0.5 0.2 0.5\r\n\r\n1 0.5 0.25 0.9 0.25 0.7 0.75",
             "train/images/clean.jpg": 2,
@@ -273,13 +275,16 @@ def test_hod(tmp_path, labels):
     "table",
     [
         "filename,class,xmin,ymin,xmax,ymax,person\na.jpg,épée,10.5,20,30,60,P1\nb.jpg,,,,,,P2",
-        "Boxes of March\r\n\r\nFile Name;Label;X Min;Y Min;X Max;Y Max;Person;\r\nA.JPG;épée;10,5;20;30;60;p1 ;\r\n;;;;;;;\r\nb.jpg;;;;;;P2;\r\n".encode(
-            "cp1252"
-        ),
-        "sep=\t\nperson\timage\tclass\tleft (px)\ttop (px)\twidth\theight\nP1\tC:\\scans\\a.jpg\tépée\t10.5\t20\t19.5\t40\nP2\tb\n".encode(
-            "utf-16"
-        ),
-        '\ufeff"image_path", "label", "x_center", "y_center", "w", "h", "person"\n"a.jpg", "épée", 0.2025, 0.5, 0.195, 0.5, P1\nb.jpg,none,NA,NA,NA,NA,P2',
+        (
+            "Boxes of March\r\n\r\nFile Name;Label;X Min;Y Min;X Max;Y Max;Person;\r\n"
+            "A.JPG;épée;10,5;20;30;60;p1 ;\r\n;;;;;;;\r\nb.jpg;;;;;;P2;\r\n"
+        ).encode("cp1252"),
+        (
+            "sep=\t\nperson\timage\tclass\tleft (px)\ttop (px)\twidth\theight\n"
+            "P1\tC:\\scans\\a.jpg\tépée\t10.5\t20\t19.5\t40\nP2\tb\n"
+        ).encode("utf-16"),
+        '\ufeff"image_path", "label", "x_center", "y_center", "w", "h", "person"\n'
+        '"a.jpg", "épée", 0.2025, 0.5, 0.195, 0.5, P1\nb.jpg,none,NA,NA,NA,NA,P2',
     ],
     ids=["plain", "excel", "utf-16", "centres"],
 )

@@ -82,7 +82,10 @@ def test_a_side_table_gives_groups_units_slices_and_splits(tmp_path):
 
 
 def test_difficulty_is_derived_from_small_or_overlapped_threats(tmp_path):
-    table = "plain.jpg,gun,10,10,40,40\nplain.jpg,person,0,0,90,70\nsmall.jpg,gun,1,1,6,6\nunder.jpg,gun,10,10,40,40\nunder.jpg,gun,25,10,70,40"
+    table = (
+        "plain.jpg,gun,10,10,40,40\nplain.jpg,person,0,0,90,70\nsmall.jpg,gun,1,1,6,6\nunder.jpg,gun,10,10,40,40\n"
+        "under.jpg,gun,25,10,70,40"
+    )
     dataset = read(
         tmp_path,
         {"plain.jpg": 1, "small.jpg": 2, "under.jpg": 3, "boxes.csv": HEADER + table},

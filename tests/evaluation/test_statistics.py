@@ -129,10 +129,11 @@ def test_thin_slices_are_listed_and_do_not_block():
     assert "slice difficulty=hard" in {check.name for check in checks if check.result == "unjudged"}
 
 
-def test_pd_cannot_be_bought_with_false_alarms():
+@pytest.mark.parametrize("basis", ["pfa", "false-boxes"])
+def test_pd_cannot_be_bought_with_false_alarms(basis):
     rng = np.random.default_rng(0)
     truth, eases = scene(rng, 500, 1)
-    point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.2), basis="pfa", budget=0.05)
+    point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.2), basis=basis, budget=0.05)
     checks = gate.floors(Evidence(truth, detect(rng, truth, eases), point.thresholds), point, Gate())
     assert [check.name for check in checks if check.result == "fail"] == ["false-alarm budget"]
 

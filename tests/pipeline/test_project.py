@@ -104,7 +104,10 @@ def test_the_store_is_forgotten_when_it_is_another_or_gone(project):
 
 @pytest.mark.parametrize("stage", ["ingest", "split", "report"])
 def test_a_data_stage_loads_no_heavy_library_and_its_stamp_covers_what_it_loads(stage):
-    script = f"import sys, threatscope.stages.{stage}; print(*(getattr(module, '__file__', '') for module in list(sys.modules.values())), sep='\\n')"
+    script = (
+        f"import sys, threatscope.stages.{stage}; "
+        "print(*(getattr(module, '__file__', '') for module in list(sys.modules.values())), sep='\\n')"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).splitlines())
     ours = {
         path

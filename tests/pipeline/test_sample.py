@@ -51,7 +51,7 @@ def ran(said):
 def run(tmp_path_factory):
     guard = tmp_path_factory.mktemp("guard")
     (guard / "sitecustomize.py").write_text(GUARD)
-    project = whole_project(tmp_path_factory.mktemp("sample") / "un été")
+    project = whole_project(tmp_path_factory.mktemp("sample") / "my project")
 
     def shell(*arguments, **options):
         return command(project.root, *arguments, PYTHONPATH=str(guard), XDG_CACHE_HOME=str(guard / "cache"), **options)

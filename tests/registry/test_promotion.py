@@ -34,7 +34,7 @@ GOOD, STRICT, LOOSE, SCISSORS_ONLY, NO_SCISSORS = range(1, 6)
 
 @pytest.fixture(scope="module")
 def registered(trained, tmp_path_factory):
-    """Five versions of one model. Its images are `hard` if all they show is scissors, and its knives have an odd name."""
+    """Five versions of one model. Images that show only scissors are `hard`, and knives have an odd name."""
     project = Project(tmp_path_factory.mktemp("registry") / "project")
     shutil.copytree(
         trained.root, project.root, symlinks=True, ignore=shutil.ignore_patterns("mlflow.db*", "checkpoints")
@@ -186,16 +186,38 @@ def test_three_promotions_and_two_rollbacks_with_their_thresholds(store, cli):
         assert json.loads(cli("history", "gema", "--at", moment, "--json").out)["champion"] == version
 
 
+def test_a_version_from_a_looser_budget_is_refused(store, cli):
+    with editing(store.project) as params:
+        params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.01
+    try:
+        assert promote(cli, GOOD) == ("fail", {"thresholds fit today's budget"})
+    finally:
+        with editing(store.project) as params:
+            params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.05
+
+
+def test_the_store_follows_a_project_that_was_moved(registered, tmp_path, monkeypatch):
+    moved = shutil.copytree(
+        registered.root, tmp_path / "moved", symlinks=True, ignore=shutil.ignore_patterns("data", "cache")
+    )
+    monkeypatch.chdir(moved)
+    assert Detector.load("gema/1").manifest.classes[0] == "gun"
+    assert versions(Store(Project(moved), Tracking()), "gema")[0].source.startswith(moved.as_uri())
+
+
 def change(version, previous):
     return Entry(action="promote", version=version, previous=previous, who="test")
 
 
 def test_an_alias_moved_by_hand_is_noticed_and_can_be_rolled_back(store, cli):
-    Journal(store, "gema").append(change(1, None))
+    Journal(store, "gema").append(change(2, None).model_copy(update={"action": "refused"}))
+    moment = Journal(store, "gema").append(change(1, None)).when
     store.client.set_registered_model_alias("gema", "champion", "3")
     assert "moved outside threatscope" in cli("history", "gema").out
+    assert "uncertain" in cli("history", "gema", "--at", moment).out
     cli("rollback", "gema")
     assert [(entry.action, entry.version) for entry in Journal(store, "gema").entries()] == [
+        ("refused", 2),
         ("promote", 1),
         ("moved", 3),
         ("rollback", 1),

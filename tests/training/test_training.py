@@ -109,10 +109,12 @@ def test_a_run_continues_with_its_optimiser_and_only_with_the_same_inputs(job):
     for other in (
         job(epochs=5),
         job(epochs=4, seed=1),
+        job(epochs=4, switches={"box_loss": "inner-ciou"}),
         replace(run, dataset=relabelled),
         replace(run, code="other"),
     ):
         assert other.history() == []
+    assert job(network="gema").folder != job(network="gema", switches={"attention": False}).folder
     done = train(job(epochs=4), seen.append)
     assert (done.history[:2], [epoch["epoch"] for epoch in seen], done.steps) == (early, [3, 4], 8)
     assert run.load_checkpoint()["optimizer"]["state"][0]["step"] == 8

@@ -58,7 +58,8 @@ def check(
     else:
         print_lines(
             [
-                f"{in_words(dataset)}. Read as {', '.join(dataset.about.read_as)}; {summary['clean']:,} images are clean.",
+                f"{in_words(dataset)}. Read as {', '.join(dataset.about.read_as)}; "
+                f"{summary['clean']:,} images are clean.",
                 "",
             ]
         )

@@ -5,13 +5,14 @@ import errno
 import gc
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
 from threatscope.cli import datasets, models, projects, promotion, studies
 from threatscope.errors import ThreatscopeError
 
-COMMANDS = {
+COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.stage],
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
     "Models": [models.model, models.scan, models.explain, studies.study, studies.search],

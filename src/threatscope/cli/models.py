@@ -1,6 +1,5 @@
 """Commands that describe a network, or run a model on images."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -44,7 +43,8 @@ def model(
         [[one.index, str(one.reads), one.kind, one.parameters] for one in layers(built)],
     )
     print(
-        f"\n{network} at size {described.size}, {classes} classes: {cost['parameters']:,} parameters, {cost['gflops']} GFLOPs at {image_size} px"
+        f"\n{network} at size {described.size}, {classes} classes: "
+        f"{cost['parameters']:,} parameters, {cost['gflops']} GFLOPs at {image_size} px"
     )
 
 
@@ -58,17 +58,15 @@ def scan(
     from threatscope.data.formats.tree import Tree, list_files
     from threatscope.progress import say
 
-    def files() -> Iterator[Path]:
-        for source in sources:
-            names = Tree(source, list_files(source), "").images if source.is_dir() else [""]
-            if not names:
-                raise UsageError(f"{source} holds no images.")
-            yield from (source / name for name in names)
-
+    files = []
+    for source in sources:
+        if not (names := Tree(source, list_files(source), "").images if source.is_dir() else [""]):
+            raise UsageError(f"{source} holds no images.")
+        files += [source / name for name in names]
     detector, unreadable = Detector.load(model), False
     if detector.manifest.synthetic:
         say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
-    for result in detector.stream(files()):
+    for result in detector.stream(files):
         unreadable |= result.decision == "error"
         if as_json:
             print_json(result.as_json())

@@ -17,7 +17,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(), images
 
     create(folder, images)
     print(
-        f"Made a project in {folder}. In it, run `dvc repro` to train on the sample, or `threatscope add xray PATH` for your own data."
+        f"Made a project in {folder}. In it, run `dvc repro` to train on the sample, or `threatscope add xray "
+        "PATH` for your own data."
     )
 
 
@@ -75,7 +76,8 @@ def add(
         lines.append(f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}")
     if added.retuned:
         lines.append(
-            f"{', '.join(added.retuned)}: the recipe is now `tuned`, for 100 epochs. Set train.minutes in params.yaml for a time budget."
+            f"{', '.join(added.retuned)}: the recipe is now `tuned`, for 100 epochs. "
+            "Set train.minutes in params.yaml for a time budget."
         )
     if all(model.train.dataset != name for model in params.models.values()):
         lines.append(

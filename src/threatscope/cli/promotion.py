@@ -92,7 +92,7 @@ def compare(
         Shards(project.derived(dataset, "original")),
     )
     before, after = (evidence_on(detector, test, original) for detector in detectors)
-    result = {"first": first, "second": second, "dataset": dataset} | Comparison.of(before, after, resamples).as_json()
+    result = Comparison.of(before, after, resamples).as_json() | {"first": first, "second": second, "dataset": dataset}
     if as_json:
         print_json(result)
         return
@@ -212,7 +212,7 @@ def history(
     span = _span(at) if at else None
 
     from threatscope.registry.journal import Journal, in_service
-    from threatscope.registry.promotion import in_force
+    from threatscope.registry.promotion import doubted_by, in_force
     from threatscope.registry.store import Store
     from threatscope.registry.versions import registered
 
@@ -221,13 +221,25 @@ def history(
     with store.speaking():
         registered(store, name)
         entries = Journal(store, name).entries()
+    doubt = doubted_by(entries, span[1]) if span else None
     entries = in_force(entries, *span) if span else entries
     champion = in_service(entries)
     entries = [entry for entry in entries if (reason or "").casefold() in (entry.reason or "").casefold()]
     if as_json:
-        print_json({"model": name, "champion": champion, "entries": [entry.model_dump() for entry in entries]})
+        print_json(
+            {
+                "model": name,
+                "champion": champion,
+                "certain": not doubt,
+                "entries": [entry.model_dump() for entry in entries],
+            }
+        )
         return
     print(f"In service {f'at the end of {at}' if at else 'now'}: {f'{name}/{champion}' if champion else 'nothing'}\n")
+    if doubt:
+        print(
+            f"This is uncertain: the alias was moved by hand, to {doubt.version}, some time before {doubt.when[:19]}.\n"
+        )
     print_table(
         ["When (UTC)", "Action", "Version", "Verdict", "Who", "Bundle", "Data", "Commit", "Reason"],
         [

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import model_validator
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from threatscope.config.datasets import DatasetSettings
 from threatscope.config.section import Name, Section

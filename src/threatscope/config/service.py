@@ -18,6 +18,12 @@ class Budget(Section):
     # Stands in for `pfa` when the validation split has no clean images.
     false_boxes: Annotated[float, Field(gt=0)]
 
+    def shares(self, threats: list[str]) -> list[tuple[list[str], float]]:
+        """Classes that share a threshold, and their Pfa. Those without one of their own share `pfa`."""
+        rest = [name for name in threats if name not in self.pfa_by_class]
+        own = [([name], pfa) for name, pfa in self.pfa_by_class.items() if name in threats]
+        return [*own, (rest, self.pfa)] if rest else own
+
 
 class Alarm(Budget):
     pfa: Share = 0.05

@@ -239,7 +239,8 @@ def _split_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     images, shown = dataset.images, dataset.about.shown_as
     splits = pl.DataFrame({"split": SPLITS})
     remedy = (
-        "At least 3 unrelated images or groups are needed. If the supplied splits share groups, set split.supplied: false. "
+        "At least 3 unrelated images or groups are needed. "
+        "If the supplied splits share groups, set split.supplied: false. "
         f"To draw the splits afresh, delete {shown}.splits.csv."
     )
     boxes = dataset.boxes.join(images.select("split", image="name"), "image")

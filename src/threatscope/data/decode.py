@@ -21,27 +21,11 @@ Pixels = NDArray[np.uint8]
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
-# The last few cannot be decoded. They count as images so that they are reported, not passed over.
-SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".tif",
-        ".tiff",
-        ".bmp",
-        ".webp",
-        ".gif",
-        ".avif",
-        ".pgm",
-        ".ppm",
-        ".heic",
-        ".dcm",
-        ".dcs",
-    ]
-)
+# Those of the second line cannot be decoded. They count as images so that they are reported, not passed over.
+SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
+    ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
+}  # fmt: skip
 THUMBNAIL = 32
 
 # Content decides, not the file's name. Formats that Pillow hands to another program, such as EPS, are left out.
@@ -146,7 +130,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _orientation(image: Image.Image) -> int:
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 

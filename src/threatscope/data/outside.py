@@ -22,7 +22,7 @@ def read(source: str) -> Dataset:
 
 @contextmanager
 def checked(source: str, options: dict[str, Any], set_aside: Sequence[str] = ()) -> Iterator[tuple[Path, Dataset]]:
-    """The dataset with all its findings, and the folder that holds its files meanwhile. `options` are `ingest` settings."""
+    """The folder that holds the files meanwhile, and the dataset with its findings. `options` are `ingest`'s."""
     with opened(source) as folder:
         if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
             options = options | {"table": os.path.abspath(table)}  # noqa: PTH100

@@ -93,7 +93,7 @@ def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch) -> No
 
 
 def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
-    """Rename, and merge names that differ only in case or spaces. The spelling in params.yaml wins, then the commonest."""
+    """Rename, and merge names that differ only in case or spaces. params.yaml's spelling wins, then the commonest."""
     used = Counter(box.name for entry in reading.entries.values() for box in entry.boxes)
     given = [*reading.classes, *sorted(used, key=lambda name: (fold(name), -used[name], name))]
     renames = {fold(old): new for old, new in settings.rename.items()}

@@ -197,7 +197,8 @@ def _findings(rows: pl.DataFrame, shown_as: str) -> list[Finding]:
         else:
             rule, message = (
                 "split-kept",
-                f"it came as {SPLITS[row['supplied']]}, but it or its group is already in {SPLITS[row['rank']]}, and stays there.",
+                f"it came as {SPLITS[row['supplied']]}, but it or its group is already in {SPLITS[row['rank']]}, "
+                "and stays there.",
             )
         findings.append(Finding(rule, "warning", f"{shown_as}/{row['name']}", message, row["name"]))
     return findings

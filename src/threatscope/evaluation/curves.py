@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from threatscope.data.geometry import Floats
 from threatscope.evaluation.evidence import Evidence
@@ -13,7 +14,7 @@ Points = list[dict[str, Any]]
 MOST_POINTS = 300
 
 
-def _reaching(scores: Floats, thresholds: Floats) -> Floats:
+def _reaching(scores: Floats, thresholds: Floats) -> NDArray[Any]:
     return len(scores) - np.sort(scores).searchsorted(thresholds)
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import polars as pl
+from scipy import special
 
-from threatscope.config.service import Gate
+from threatscope.config.service import Budget, Gate
 from threatscope.data.dataset import Dataset
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.comparison import Comparison, Difference
@@ -39,17 +40,38 @@ def floors(evidence: Evidence, alarm: OperatingPoint, gate: Gate) -> list[Check]
     for metric, floor in gate.floors.model_dump().items():
         value = evidence.observed[Key(metric)]
         checks.append(_check(f"floor on {TITLES[metric]}", value >= floor, f"{value:.3f} against a floor of {floor:g}"))
-    # Without this, a model could buy its Pd with false alarms.
-    outcomes = evidence.outcomes
+    return [*checks, _within_budget(evidence, alarm, gate.confidence)]
+
+
+def _within_budget(evidence: Evidence, alarm: OperatingPoint, confidence: float) -> Check:
+    """Without this, a model could buy its Pd with false alarms. It fails only if it is significantly over."""
+    name, outcomes, budget = "false-alarm budget", evidence.outcomes, alarm.budget or 0.0
+    if alarm.basis == "false-boxes":
+        false, images = int((evidence.raised & outcomes.false).sum()), len(outcomes.clean)
+        low = float(special.gammaincinv(false, 1 - confidence)) / images if false else 0.0  # Poisson's exact bound
+        return _check(
+            name,
+            low <= budget,
+            f"{false / images:.3f} false boxes an image (at least {low:.3f}) against a budget of {budget:g}",
+        )
     alarms = outcomes.by_unit(evidence.alarmed)[outcomes.clean_units] > 0
-    if alarm.basis != "pfa" or alarm.budget is None or not len(alarms):
-        return [
-            *checks,
-            Check("false-alarm budget", "unjudged", "Pfa cannot be measured without clean images"),
-        ]
-    low, _ = exact_interval(int(alarms.sum()), len(alarms), 2 * gate.confidence - 1)
-    reason = f"Pfa is {alarms.mean():.1%} (at least {low:.1%}) against a budget of {alarm.budget:.1%}"
-    return [*checks, _check("false-alarm budget", low <= alarm.budget, reason)]
+    if not len(alarms):
+        return Check(name, "unjudged", "Pfa cannot be measured: the test set has no clean images")
+    low, _ = exact_interval(int(alarms.sum()), len(alarms), 2 * confidence - 1)
+    return _check(
+        name, low <= budget, f"Pfa is {alarms.mean():.1%} (at least {low:.1%}) against a budget of {budget:.1%}"
+    )
+
+
+def budget_is_current(alarm: OperatingPoint, today: Budget) -> Check:
+    """An older version keeps the thresholds of its day, which may be looser than params.yaml allows now."""
+    allowed = (
+        today.false_boxes
+        if alarm.basis == "false-boxes"
+        else sum(pfa for _, pfa in today.shares(list(alarm.thresholds)))
+    )
+    reason = f"they were chosen for a budget of {alarm.budget:g}, and today's is {allowed:g}"
+    return _check("thresholds fit today's budget", (alarm.budget or 0) <= allowed + 1e-12, reason)
 
 
 def against_champion(comparison: Comparison, gate: Gate) -> list[Check]:

@@ -46,7 +46,8 @@ class Resampling:
             return cls(owners, None)
         who = "that group" if groups == 1 else f"those {groups} groups"
         note = (
-            f"The test images come from {groups} group{'s' * (groups > 1)}, too few to resample. Images were resampled instead, "
+            f"The test images come from {groups} group{'s' * (groups > 1)}, too few to resample. "
+            "Images were resampled instead, "
             f"so the intervals hold for {who} (the same people or recordings) only."
         )
         return cls(numbered("unit", "copies"), note)

@@ -37,7 +37,7 @@ class ClassMatches:
         """Interpolated precision at RECALLS. (R, images) weights give (R, ious, 101); NaN without objects."""
         # A plain false box only lowers the precision at the next hit, so each run of them is summed beforehand.
         special = (self.hits | self.ignored)[:ious].any(0)
-        runs = np.cumsum(special) - special
+        runs: NDArray[np.int64] = np.cumsum(special) - special
         places = np.flatnonzero(special)
         counts = sparse.csr_array((np.ones(len(runs)), (runs, self.images)), (len(places) + 1, len(self.truths)))
         seen = np.ascontiguousarray((counts @ weights.T).T[:, :-1]).cumsum(1)
@@ -84,7 +84,7 @@ class Matches:
             if (own >= 0).any()
         }
 
-    def average_precisions(self, weights: Floats | None = None, ious: int = IOUS) -> Floats:
+    def average_precisions(self, weights: NDArray[Any] | None = None, ious: int = IOUS) -> Floats:
         """(R, classes, ious). Without weights, each image counts once."""
         weights = np.ones((1, self.images)) if weights is None else np.asarray(weights, float)
         result = np.empty((len(weights), len(self.classes), ious))

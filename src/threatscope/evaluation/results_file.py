@@ -50,7 +50,8 @@ def score(
         idle := supplied.drop_nulls().group_by("supplied_split").agg(pl.col("predicted").any()).filter(predicted=False)
     ):
         raise UsageError(
-            f"{results} has no prediction for {listing(sorted(idle['supplied_split']))}. Say which split it covers, with --split."
+            f"{results} has no prediction for {listing(sorted(idle['supplied_split']))}. "
+            "Say which split it covers, with --split."
         )
     point = OperatingPoint(thresholds=dict.fromkeys(dataset.about.threats, threshold))
     return measure(Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples))

@@ -11,6 +11,7 @@ from scipy import special
 
 from threatscope.config.service import Budget, Package
 from threatscope.data.geometry import Floats
+from threatscope.evaluation.intervals import LEAST_GROUPS
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Outcomes
 from threatscope.evaluation.predictions import SCORE_FLOOR
@@ -50,11 +51,9 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
             notes=[note],
         )
 
-    rest = [name for name in threats if name not in budget.pfa_by_class]
-    shares = [([name], pfa) for name, pfa in budget.pfa_by_class.items() if name in threats] + [
-        (rest, budget.pfa)
-    ] * bool(rest)
-    thresholds, notes = {}, []
+    shares = budget.shares(threats)
+    thresholds: dict[str, float] = {}
+    notes = []
     for names, pfa in shares:
         own = scores * validation.boxes["class"].is_in(names).to_numpy()
         clean = validation.by_unit(validation.by_image(own))[validation.clean_units]
@@ -62,9 +61,16 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
         if len(clean) < (needed := clean_units_needed(pfa, confidence)):
             kind = "units" if validation.truth.images["unit"].count() else "images"
             notes.append(
-                f"A Pfa of {100 * pfa:g}% at {100 * confidence:g}% confidence needs {needed:,} clean validation {kind}, and there are "
-                f"{len(clean):,}. The threshold lies above them all, which supports {1 - (1 - confidence) ** (1 / len(clean)):.1%}."
+                f"A Pfa of {100 * pfa:g}% at {100 * confidence:g}% confidence needs {needed:,} clean validation "
+                f"{kind}, and there are "
+                f"{len(clean):,}. The threshold lies above them all, which supports "
+                f"{1 - (1 - confidence) ** (1 / len(clean)):.1%}."
             )
+    if 0 < (groups := validation.truth.images["group"].drop_nulls().n_unique()) < LEAST_GROUPS:
+        notes.append(
+            f"The thresholds were chosen on {groups} group{'s' * (groups > 1)} only. "
+            "The budget holds for more images of the same people or recordings, and may not for others."
+        )
     total = min(1.0, sum(pfa for _, pfa in shares))
     return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total, notes=list(dict.fromkeys(notes)))
 

@@ -57,7 +57,7 @@ class Bundle:
     def create(cls, folder: Path, weights: bytes, **described: Any) -> Self:
         """`described` is the manifest, but for the weights' hash."""
         write_whole(folder / WEIGHTS, weights)
-        manifest = Manifest(**described | {"weights_sha256": sha256_of(folder / WEIGHTS)})
+        manifest = Manifest.model_validate(described | {"weights_sha256": sha256_of(folder / WEIGHTS)})
         write_json(folder / MANIFEST, manifest.model_dump())
         return cls(folder, manifest)
 

@@ -1,4 +1,4 @@
-"""Why a network saw what it saw: Grad-CAM++ for a detection (Chattopadhay et al. 2018), and any layer's feature maps."""
+"""Grad-CAM++ for a detection (Chattopadhay et al. 2018), and any layer's feature maps."""
 
 import math
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ def heat_picture(pixels: Pixels, explanation: Explanation) -> Pixels:
 
 
 def feature_picture(scanner: Scanner, pixels: Pixels, layer: int, most: int = 64) -> Pixels:
-    """A grid of a layer's first channels, each scaled by itself. Layers are numbered as `threatscope model` lists them."""
+    """A grid of a layer's first channels, each scaled by itself. `threatscope model` lists the layers' numbers."""
     model, outputs = scanner.model, []
     if not 0 <= layer < len(model.model) - 1:
         raise UsageError(f"Layer {layer} has no feature maps. Choose from 0 to {len(model.model) - 2}.")

@@ -77,6 +77,7 @@ def select(model: nn.Module, batch: Candidates, row: int, given: Input, floor: f
 
 def _polygons(logits: np.ndarray, box_xyxy: np.ndarray, scale: np.ndarray) -> list[list[float]]:
     """The mask inside its box, from logits at a quarter of the input's size."""
-    x1, y1, x2, y2 = *np.floor(box_xyxy[:2]).astype(int), *np.ceil(box_xyxy[2:]).astype(int)
+    x1, y1 = np.floor(box_xyxy[:2]).astype(int).tolist()
+    x2, y2 = np.ceil(box_xyxy[2:]).astype(int).tolist()
     inside = cv2.resize(logits, None, fx=4, fy=4)[y1:y2, x1:x2] > 0
     return [((part + np.array([x1, y1])) * scale).round(2).ravel().tolist() for part in outlines(inside.view(np.uint8))]

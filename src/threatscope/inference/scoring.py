@@ -4,6 +4,7 @@ import polars as pl
 
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.predictions import predictions_table
 from threatscope.inference.scanner import Scanner
@@ -19,6 +20,11 @@ def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> pl.Data
 
 
 def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
+    # Scoring passes over context, so these alarms would go uncounted.
+    if unscored := [name for name in part.about.context if name in scanner.bundle.points["alarm"].thresholds]:
+        raise ThreatscopeError(
+            f"The model raises alarms on {listing(unscored)}, which is now context, so it cannot be scored."
+        )
     return Evidence(part, predictions_on(scanner, part, original), scanner.bundle.points["alarm"].thresholds)
 
 

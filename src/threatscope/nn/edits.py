@@ -57,8 +57,8 @@ def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.M
         layout = GELAN_BACKBONE if network.gelan == "backbone" else {neck.blocks[1]: GELAN_NECK}
         for index, (outer, inner, depth) in layout.items():
             block = stock[index]
-            widths = block.cv1.conv.in_channels, _width(block), round(outer * scale), round(inner * scale)
-            layers[index] = RepNCSPELAN4(*widths, depth)
+            shape = block.cv1.conv.in_channels, _width(block), round(outer * scale), round(inner * scale)
+            layers[index] = RepNCSPELAN4(*shape, depth)
     if network.bottleneck_share:
         for index in BACKBONE_BLOCKS:
             block = stock[index]

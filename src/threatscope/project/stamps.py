@@ -80,7 +80,8 @@ def donor_file(project: Project, settings: Train) -> Path | None:
     if path.is_file() or settings.published_weights:
         return path if path.is_file() else None
     raise ThreatscopeError(
-        f"train.weights is {settings.weights}, which does not exist. Give a file, a bundle's folder, a name such as yolov8n.pt, or coco."
+        f"train.weights is {settings.weights}, which does not exist. "
+        "Give a file, a bundle's folder, a name such as yolov8n.pt, or coco."
     )
 
 

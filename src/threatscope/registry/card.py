@@ -41,7 +41,8 @@ def model_card(record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], da
         f"Training data `{record.tags['data_sha256'][:12]}`, bundle `{bundle.sha256[:12]}`, "
         f"commit `{record.tags.get('mlflow.source.git.commit', 'none')[:12]}`.",
         "\n### Terms\n",
-        f"Data: {_text(terms) if terms else 'not stated in params.yaml.'} The network is built on Ultralytics, under AGPL-3.0.",
+        f"Data: {_text(terms) if terms else 'not stated in params.yaml.'} The network is built on Ultralytics, "
+        "under AGPL-3.0.",
         f"\n### Figures on {figures['images']:,} test images, with 95% intervals\n",
         *(f"- {title}: {_figure(figures[name], figures['intervals'][name])}" for name, title in titles.items()),
         "\n### Limits\n",

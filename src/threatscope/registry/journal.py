@@ -76,7 +76,8 @@ class Journal:
             entries, number = self._agreed(wait=True)
             if entry.action != "refused" and in_service(entries) != entry.previous:
                 raise ThreatscopeError(
-                    f"{self.name}'s champion changed meanwhile, to version {in_service(entries)}. Nothing was done; run the command again."
+                    f"{self.name}'s champion changed meanwhile, to version {in_service(entries)}. "
+                    "Nothing was done; run the command again."
                 )
             entry = entry.model_copy(update={"when": _now()})
             if self._claim(number, entry):

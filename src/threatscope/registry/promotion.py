@@ -20,7 +20,7 @@ from threatscope.inference.bundle import Bundle
 from threatscope.project.pipeline import stale_stages
 from threatscope.registry.journal import Entry, Journal, in_service
 from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, resolve
+from threatscope.registry.versions import Version, fetch, registered, resolve
 
 MOST_BLOCKERS = 8
 
@@ -92,30 +92,34 @@ def run_gate(
     scanner = load("candidate", candidate)
     evidence = evidence_on(scanner, test, original)
     checks += gate.floors(evidence, scanner.bundle.points["alarm"], settings.gate)
+    checks.append(gate.budget_is_current(scanner.bundle.points["alarm"], settings.package.alarm))
     if settings.gate.latency_ms:
         checks.append(gate.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
-    if champion is not None:
+    if champion is None:
+        return checks
+    try:
         rival = evidence_on(load("champion", resolve(store, f"{candidate.name}/{champion}")), test, original)
-        checks += gate.against_champion(Comparison.of(rival, evidence, settings.evaluate.resamples), settings.gate)
+    except ThreatscopeError as error:  # A verdict, not an error, so that an override can replace such a champion.
+        return [*checks, Check("comparison with the champion", "inconclusive", str(error))]
+    checks += gate.against_champion(Comparison.of(rival, evidence, settings.evaluate.resamples), settings.gate)
     return checks
 
 
 def rollback(store: Store, name: str, reason: str | None) -> Entry:
     """Back to the champion before this one. Each rollback goes one further back; none undoes another."""
-    journal, served = Journal(store, name), []
+    journal, known = Journal(store, name), registered(store, name)
+    served: list[int | None] = []  # The way back, with the champion last.
     for entry in journal.entries():
         if entry.action == "rollback":
-            served.pop()
+            served = served[: max(place for place, version in enumerate(served[:-1]) if version == entry.version) + 1]
         elif entry.action != "refused":
             served.append(entry.version)
-        # An alias that was deleted is not a state to go back to, and a version is not its own predecessor.
-        served = [version for version in served[:-1] if version is not None] + served[-1:]
-        served = [version for version, after in zip(served, [*served[1:], 0], strict=True) if version != after]
-    if len(served) < 2:
+    earlier = [known[version] for version in served if version in known and version != served[-1]]
+    if not earlier:
         raise ThreatscopeError(
             f"{name} has no earlier champion to go back to. `threatscope history {name}` shows its record."
         )
-    return journal.append(_entry(store, resolve(store, f"{name}/{served[-2]}"), served[-1], reason, action="rollback"))
+    return journal.append(_entry(store, earlier[-1], served[-1], reason, action="rollback"))
 
 
 def in_force(entries: list[Entry], start: datetime, end: datetime) -> list[Entry]:
@@ -125,7 +129,13 @@ def in_force(entries: list[Entry], start: datetime, end: datetime) -> list[Entry
     return changes[max(earlier - 1, 0) :]
 
 
+def doubted_by(entries: list[Entry], end: datetime) -> Entry | None:
+    """The next change after `end`, if it was made by hand: it is dated when it was noticed, and may be older."""
+    later = [entry for entry in entries if entry.action != "refused" and datetime.fromisoformat(entry.when) > end]
+    return later[0] if later and later[0].action == "moved" else None
+
+
 def _entry(store: Store, version: Version, previous: int | None, reason: str | None, **more: Any) -> Entry:
-    facts = {key: version.tags.get(key) for key in ("bundle_sha256", "data_sha256", "commit")}
+    facts: dict[str, Any] = {key: version.tags.get(key) for key in ("bundle_sha256", "data_sha256", "commit")}
     who = store.project.git("config", "user.email") or getpass.getuser()
     return Entry(version=version.number, previous=previous, who=who, reason=reason, **facts, **more)

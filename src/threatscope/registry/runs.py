@@ -107,7 +107,8 @@ def following(store: Store, record: RunRecord, history: Callable[[], History]) -
             except Exception as error:  # No failure of tracking may end the training.
                 if not warned:
                     say(
-                        f"{record.name}: MLflow does not answer ({type(error).__name__}). Training goes on, and nothing is lost."
+                        f"{record.name}: MLflow does not answer ({type(error).__name__}). "
+                        "Training goes on, and nothing is lost."
                     )
                 warned = True
             if state[1] != "RUNNING":

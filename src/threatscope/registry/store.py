@@ -3,8 +3,9 @@
 import logging
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -25,6 +26,13 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 for _library in ("mlflow", "alembic"):
     logging.getLogger(_library).setLevel(logging.ERROR)
 
+_PATH_COLUMNS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+]
+
 
 class Store:
     def __init__(self, project: Project, settings: Tracking) -> None:
@@ -42,6 +50,8 @@ class Store:
         with FileLock(f"{self.database}.lock"):
             client = MlflowClient(self.uri, self.uri)
             client.search_registered_models(max_results=1)
+            if self.database == self.project.main / "mlflow.db":
+                _follow_move(self.database, client.get_experiment_by_name(self.settings.experiment))
         return client
 
     def experiment(self, name: str | None = None) -> tuple[Experiment, bool]:
@@ -74,6 +84,16 @@ class Store:
             raise ThreatscopeError(
                 re.sub(r"://[^/@\s]+@", "://", said) + "\nCheck tracking.uri, and that the server is up."
             ) from None
+
+
+def _follow_move(database: Path, experiment: Experiment | None) -> None:
+    """MLflow stores artifacts' absolute paths, and has no call to change them when the project is moved or copied."""
+    now = (database.parent / "mlruns").as_uri()
+    if experiment is None or (was := experiment.artifact_location) == now or not re.fullmatch("file:.*/mlruns", was):
+        return
+    with closing(sqlite3.connect(database)) as connection, connection:
+        for table, column in _PATH_COLUMNS:
+            connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (was, now))
 
 
 def is_missing(error: MlflowException) -> bool:

@@ -36,7 +36,8 @@ class Version:
 
 
 def versions(store: Store, name: str) -> list[Version]:
-    found, token = [], None
+    found: list[Version] = []
+    token = None
     while True:
         page = store.client.search_model_versions(f"name = '{name}'", page_token=token)
         found += map(Version.of, page)

@@ -41,5 +41,6 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Evaluat
     pfa = "not measurable" if figures["pfa"] is None else f"{figures['pfa']:.1%}"
     kind = "synthetic test images" if figures["synthetic"] else "test images"
     say(
-        f"{folders.name}: mAP50 {figures['map50']:.3f}, Pd {figures['pd']:.1%}, Pfa {pfa}, on {figures['images']:,} {kind}"
+        f"{folders.name}: mAP50 {figures['map50']:.3f}, Pd {figures['pd']:.1%}, Pfa {pfa}, on "
+        f"{figures['images']:,} {kind}"
     )

@@ -29,5 +29,5 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Package
         "validation_sha256": validation.digest(),
     }
     write_json(folders.bundle / "validation.json", scored)
-    for note in alarm.notes + review.notes:
+    for note in dict.fromkeys(alarm.notes + review.notes):
         say(f"{folders.name}: {note}")

@@ -75,7 +75,12 @@ def run(
         write_json(folders.run / "run.json", record.model_dump())
         write_json(folders.run / "history.json", trained.history)
         seen = pl.concat([job.training.images, job.validation.images]).select("sha256", "group", "unit")
-        seen.write_parquet(folders.run / "seen.parquet")
+        # What a donor from this project has seen, its heir has seen too.
+        donors = [job.donor.parent, project.model(job.donor.parent.name).run] if job.donor else []
+        inherited = [
+            pl.read_parquet(path, glob=False) for donor in donors if (path := donor / "seen.parquet").is_file()
+        ]
+        pl.concat([seen, *inherited]).unique(maintain_order=True).write_parquet(folders.run / "seen.parquet")
         return record
     finally:
         lock.release()

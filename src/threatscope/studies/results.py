@@ -76,7 +76,10 @@ def as_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
 def caption(rows: list[Row]) -> str:
     seeds = rows[0]["seeds"]
     spread = f"Mean ± standard deviation over {seeds} seeds." if seeds > 1 else "One seed, so the spread is unknown."
-    return f"{'The images are synthetic. ' * rows[0]['synthetic']}{spread} Choose by validation mAP50; test figures only report."
+    return (
+        f"{'The images are synthetic. ' * rows[0]['synthetic']}{spread} Choose by validation mAP50; "
+        "test figures only report."
+    )
 
 
 def write_results(folder: Path, name: str, rows: list[Row]) -> list[Path]:

@@ -100,6 +100,7 @@ def _run_trial(
 
     job, states = train.job_for(store.project, name, settings), optuna.trial.TrialState
     scratch = job.folder / "result"
+    outcome: tuple[float | None, optuna.trial.TrialState]
     try:
         record = train.run(
             store.project,

@@ -37,6 +37,11 @@ def run_study(
             params.model_dump(by_alias=True, exclude_unset=True) | {"models": models}, f"Study {name}"
         ).models[model]
 
+    if name in TABLES:
+        # A paper's rows name their networks: they keep the model's size, and only the switches given for the study.
+        base["size"] = settings({}).train.architecture.size
+        switches = overridden({}, changes).get("switches", {})
+        table = {row: own | {"switches": switches | own["switches"]} for row, own in table.items()}
     rows = {row: settings(own).train for row, own in table.items()}
     _refuse_idle_steps(params, rows)
     reproduce_data(project, [settings({}).train, *rows.values()])

@@ -13,6 +13,7 @@ from torch import Tensor, distributed, nn
 from ultralytics.data import build_dataloader
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils import RANK, SETTINGS
+from ultralytics.utils.loss import E2ELoss
 from ultralytics.utils.torch_utils import unwrap_model
 
 from threatscope.environment import cores
@@ -121,6 +122,8 @@ class Engine(BaseTrainer):
         self.model.context_ids = [about.classes.index(name) for name in about.context]
 
     def _build_train_pipeline(self) -> None:
+        if self.batch_size != self.job.plan.batch:  # Ultralytics halves it quietly when a GPU is full.
+            raise torch.OutOfMemoryError
         # Ultralytics' own wrapping works on GPUs only, and its launcher deletes the run's folder.
         if distributed.is_initialized():
             self.world_size = distributed.get_world_size()
@@ -160,6 +163,10 @@ class Engine(BaseTrainer):
         share = 1 - self.progress * (1 - self.args.lrf)
         for group in self.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * share
+        # YOLOv10 and YOLO26 shift their loss to the head that is served. Ultralytics does that by epoch too.
+        if isinstance(loss := getattr(unwrap_model(self.model), "criterion", None), E2ELoss):
+            loss.o2m = loss.o2m_copy + self.progress * (loss.final_o2m - loss.o2m_copy)
+            loss.o2o = loss.total - loss.o2m
 
     def _measure_progress(self) -> None:
         minutes = self.job.plan.minutes or math.inf

@@ -60,7 +60,15 @@ class Job:
     @cached_property
     def folder(self) -> Path:
         """Named by everything that decides the result."""
-        inputs = [self.label, self.code, self.settings, self.plan, self.preprocessing, self.dataset.about]
+        inputs = [
+            self.label,
+            self.code,
+            self.settings,
+            self.settings.architecture,
+            self.plan,
+            self.preprocessing,
+            self.dataset.about,
+        ]
         inputs += [self.data_hash, self.donor and sha256_of(self.donor)]
         return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -83,7 +84,8 @@ def _one_of_several(rank: int, job: Job, cache: ImageCache, scratch: Path) -> No
         torch.cuda.set_device(rank)
     store = distributed.FileStore(str(scratch / "rendezvous"), count)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
+    # The others wait while the first process validates.
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=3))
     try:
         _fit(job, cache)
     except (ThreatscopeError, OSError) as error:

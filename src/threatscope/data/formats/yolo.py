@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from threatscope.data.dataset import SPLITS
 from threatscope.data.formats.labels import Box, Labels, extent, numbers
