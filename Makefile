@@ -9,6 +9,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	"$(BIN)/python" -m compileall -q src
 	touch $@
 
 run: install

@@ -92,7 +92,8 @@ def compare(
         Shards(project.derived(dataset, "original")),
     )
     before, after = (evidence_on(detector, test, original) for detector in detectors)
-    result = Comparison.of(before, after, resamples).as_json() | {"first": first, "second": second, "dataset": dataset}
+    result = Comparison.of(before, after, resamples).as_json()
+    result.update(first=first, second=second, dataset=dataset)
     if as_json:
         print_json(result)
         return
