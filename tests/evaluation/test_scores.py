@@ -6,9 +6,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from threatscope.config.service import Evaluate
+from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.mistakes import find_mistakes
+from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.precision import match
 
@@ -137,6 +139,15 @@ def test_rates_by_hand(by_hand):
     assert alarm["expected_precision"]["value"] == pytest.approx(0.1 / (0.1 + 0.5 * 0.9))
     assert (paper["type1_error"], paper["type2_error"]) == pytest.approx((2 / 3, 2 / 3))
     assert [entry["name"] for entry in figures["classes"]] == ["gun"]
+
+
+def test_the_roc_by_image_and_by_unit_by_hand(by_hand):
+    (point,) = [point for point in curves.roc(by_hand) if point["threshold"] == 0.5]
+    assert [point[key] for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")] == pytest.approx(
+        [2 / 3, 2 / 3, 1, 1 / 3, 1 / 2]
+    )
+    points = {"alarm": OperatingPoint(thresholds=by_hand.thresholds, basis="pfa", budget=0.05)}
+    assert "Pfa a unit" in model_report("m", by_hand, measure(by_hand, points, Evaluate(resamples=200)), [], {}, None)
 
 
 def test_kinds_of_error_by_hand(by_hand):

@@ -12,14 +12,17 @@ import safetensors.torch
 import torch
 from ultralytics.cfg import get_cfg
 
+from threatscope import Detector
 from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
 from threatscope.data.geometry import iou
+from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.inference.bundle import Bundle
+from threatscope.inference.explain import explain, feature_picture
 from threatscope.inference.preprocess import Preprocessing
 from threatscope.inference.runtime import Input, predict
 from threatscope.nn.batch_norm import recalibrated
 from threatscope.nn.networks import build
-from threatscope.nn.outputs import candidates
+from threatscope.nn.outputs import candidates, needs_nms
 from threatscope.training.donors import Donor, build_from
 
 from projects import command
@@ -144,8 +147,8 @@ def test_onnx_agrees_with_pytorch(fitted):
     np.testing.assert_allclose(boxes[best], wanted[1][best], atol=0.05)
 
 
-def test_the_bundle_loads_in_a_new_process(fitted, tmp_path):
-    network, model = fitted.network, fitted
+def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path):
+    network, model, point = fitted.network, fitted, OperatingPoint(thresholds={"a": 0.001, "b": 0.001})
     weights = safetensors.torch.save({name: tensor.clone() for name, tensor in model.state_dict().items()})
     Bundle.create(
         tmp_path,
@@ -155,6 +158,8 @@ def test_the_bundle_loads_in_a_new_process(fitted, tmp_path):
         context=[],
         preprocessing=Preprocessing(image_size=64),
         synthetic=True,
+        alarm=point,
+        review=point,
     )
     images = tiny_set()[0]
     np.save(tmp_path / "image.npy", images[0])
@@ -164,6 +169,12 @@ def test_the_bundle_loads_in_a_new_process(fitted, tmp_path):
     )
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
     assert box == pytest.approx(predict(model, [Input(images[0], (64, 64))])[0].boxes_xyxy[0].tolist(), abs=0.05)
+    detector = Detector.load(tmp_path)
+    assert feature_picture(detector, images[0], 0).std() > 0
+    if needs_nms(model):
+        explained = explain(detector, images[0])
+        assert [one.detection.name for one in explained] == [one.name for one in detector.scan(images[0])[0].detections]
+        assert max(one.heat.max() for one in explained) == 1
 
 
 @pytest.fixture(scope="module")

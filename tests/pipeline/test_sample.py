@@ -213,7 +213,7 @@ def test_bad_data_stops_at_validate_and_names_its_files(copy):
     )
     (raw / "labels" / "bag_0004.txt").write_text("0 0.5 0.5 0.2 0.2\n7 0.5 0.5 0.2 0.2\n")
     done = command(copy.root, *dvc_command("repro"), check=False)
-    assert (done.returncode, ran(done.said)[-1]) == (1, "validate@xray")
+    assert (done.returncode, ran(done.said)[-1]) == (255, "validate@xray")
     assert "data/raw/xray/images/bag_0003.jpg: the image is damaged" in done.said
     assert "data/raw/xray/labels/bag_0004.txt, line 2: class 7, but data.yaml names only 3 classes" in done.said
     assert "Traceback" not in done.said

@@ -44,7 +44,15 @@ def test_a_search_prunes_continues_and_never_sees_test_data(project, trained, cl
     monkeypatch.setattr("threatscope.studies.search.UNPRUNED_TRIALS", 1)
     # From weights that are good already, so that a large learning rate is soon seen to do harm.
     start = ["network=gema-seg", "switches.gelan=neck", f"weights={trained.model('gema').bundle}", "epochs=2"]
-    search = ["search", "gema", "--vary", "lr=0.000001..0.5", *(f"--set={change}" for change in start), "--json", "--trials"]
+    search = [
+        "search",
+        "gema",
+        "--vary",
+        "lr=0.000001..0.5",
+        *(f"--set={change}" for change in start),
+        "--json",
+        "--trials",
+    ]
     first, result = (json.loads(cli(*search, count).out) for count in (2, 5))
     assert result["trials"][:2] == first["trials"]
     assert len({trial["lr"] for trial in result["trials"]}) == 5

@@ -1,6 +1,7 @@
 """One HTML page on a dataset: classes, sizes, slices, findings, and the filter's effect."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def dataset_report(
     boxes = live.boxes.join(images.select("split", "width", "height", image="name"), "image")
     columns = [split for split in (*SPLITS, "no split") if split in images["split"]]
     share = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1")) / pl.col("width") / pl.col("height")
-    bands = [f"under {SHARE_EDGES[0]:.1%}", *(f"{edge:.1%} or more" for edge in SHARE_EDGES)]
+    bands = [f"{100 * low:g}% to {100 * high:g}%" for low, high in pairwise([0, *SHARE_EDGES, 1])]
     threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
     band = np.array(bands)[np.searchsorted(SHARE_EDGES, threats.select(share).to_series().to_numpy(), "right")]
     content = pl.when(live.has_threat()).then(pl.lit("with a threat")).otherwise(pl.lit("clean"))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from threatscope.data.geometry import Floats
@@ -19,17 +20,22 @@ def _reaching(scores: Floats, thresholds: Floats) -> NDArray[Any]:
 
 
 def roc(evidence: Evidence) -> Points:
-    """Pd against false alarms, as one threshold for all classes falls. Pfa is None without clean images."""
+    """Pd and false alarms, as one threshold for all classes falls. Without clean images, Pfa is None."""
     outcomes = evidence.outcomes
-    threats = outcomes.by_threat(outcomes.scores)
-    clean = outcomes.by_unit(outcomes.by_image(outcomes.scores))[outcomes.clean_units]
-    turns = np.unique(np.concatenate([threats, clean, [SCORE_FLOOR, 1.0]]).clip(SCORE_FLOOR))[::-1]
+    threats, images = outcomes.by_threat(outcomes.scores), outcomes.by_image(outcomes.scores)
+    on_images, on_units = outcomes.over_images_and_units(threats)
+    scores = {
+        "pd": threats,
+        "pd_images": on_images,
+        "pd_units": on_units,
+        "pfa": outcomes.by_unit(images)[outcomes.clean_units],
+        "pfa_images": images[outcomes.clean],
+    }
+    turns = np.unique(np.concatenate([*scores.values(), [SCORE_FLOOR, 1.0]]).clip(SCORE_FLOOR))[::-1]
     thresholds = turns[np.unique(np.linspace(0, len(turns) - 1, MOST_POINTS).round().astype(int))]
-    pds = _reaching(threats, thresholds) / len(threats)
-    pfas = (_reaching(clean, thresholds) / len(clean)).tolist() if len(clean) else [None] * len(thresholds)
-    false = _reaching(outcomes.scores[outcomes.false], thresholds) / len(outcomes.clean)
-    rows = zip(thresholds.tolist(), pds.tolist(), pfas, false.tolist(), strict=True)
-    return [dict(zip(("threshold", "pd", "pfa", "false_boxes_per_image"), row, strict=True)) for row in rows]
+    columns = {name: _reaching(own, thresholds) / len(own) if len(own) else None for name, own in scores.items()}
+    false = _reaching(outcomes.scores[outcomes.false], thresholds) / len(images)
+    return pl.DataFrame({"threshold": thresholds, "false_boxes_per_image": false}).with_columns(**columns).to_dicts()
 
 
 def precision_by_class(evidence: Evidence) -> dict[str, Floats]:

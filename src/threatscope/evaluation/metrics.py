@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from threatscope.config.service import Evaluate
@@ -17,7 +16,7 @@ from threatscope.data.slices import DIFFICULTY_RULE
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import bootstrap_interval, exact_interval
 from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.evaluation.outcomes import Flags, Outcomes
+from threatscope.evaluation.outcomes import Flags
 from threatscope.evaluation.precision import SIZES, match, over_classes
 
 PAPER_CONFIDENCE = 0.25
@@ -95,8 +94,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
     outcomes = evidence.outcomes
     raised = outcomes.raised(point.thresholds)
     caught, alarmed = outcomes.by_threat(raised) > 0, outcomes.by_image(raised) > 0
-    image_caught, has_threat = (_images_with(outcomes, flags) for flags in (caught, np.ones_like(caught)))
-    pd_units = rate((outcomes.by_unit(image_caught) > 0)[outcomes.by_unit(has_threat) > 0])
+    pd_images, pd_units = (rate(own > 0) for own in outcomes.over_images_and_units(caught))
     pfa = rate((outcomes.by_unit(alarmed) > 0)[outcomes.clean_units])
 
     def precision(pd: float, pfa: float) -> float | None:
@@ -116,7 +114,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
         **point.model_dump(exclude={"notes"}),
         "images_raised": int(alarmed.sum()),
         "pd": rate(caught),
-        "pd_images": rate(image_caught[has_threat]),
+        "pd_images": pd_images,
         "pd_units": pd_units,
         "pfa": pfa,
         "pfa_images": rate(alarmed[outcomes.clean]),
@@ -124,10 +122,6 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
         "expected_precision": expected,
         **_box_counts(evidence, point.thresholds),
     }
-
-
-def _images_with(outcomes: Outcomes, threats: Flags) -> Flags:
-    return np.bincount(outcomes.threat_rows[threats], minlength=len(outcomes.clean)) > 0
 
 
 def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:

@@ -94,26 +94,30 @@ def _charts(evidence: Evidence, decisions: Mapping[str, Figures]) -> list[dict[s
         }
 
     roc = curves.roc(evidence)
-    measured = decisions["alarm"]["pfa"]["value"] is not None
-    across, label = ("pfa", "Pfa") if measured else ("false_boxes_per_image", "false boxes an image")
-    marks = {
-        name: (entry["pfa"]["value"] if measured else entry[across], entry["pd"]["value"])
-        for name, entry in decisions.items()
-    }
-    x_max = max(1.0, *(float(np.ceil(x)) for x, _ in marks.values()))
+
+    def against_false_alarms(title: str, across: str, label: str, lines: Mapping[str, str]) -> dict[str, Any]:
+        def at(entry: Figures, key: str) -> float:
+            return entry[key]["value"] if isinstance(entry[key], dict) else entry[key]
+
+        marks = {name: (at(entry, across), at(entry, next(iter(lines.values())))) for name, entry in decisions.items()}
+        x_max = max(1.0, *(float(np.ceil(x)) for x, _ in marks.values()))
+        ys = {name: [point[key] for point in roc] for name, key in lines.items()}
+        return chart(title, label, "Pd", [point[across] for point in roc], ys, marks=marks, x_max=x_max)
+
+    across = (
+        ("pfa_images", "Pfa an image")
+        if evidence.outcomes.clean.any()
+        else ("false_boxes_per_image", "false boxes an image")
+    )
+    rocs = [
+        against_false_alarms("Detection against false alarms (ROC)", *across, {"threats": "pd", "images": "pd_images"})
+    ]
+    if evidence.truth.images["unit"].count() and evidence.outcomes.clean_units.any():
+        rocs.append(against_false_alarms("The same, by unit", "pfa", "Pfa a unit", {"units": "pd_units"}))
     edges = np.linspace(0, 1, 21)
     steps = {name: np.repeat(shares, 2) for name, shares in curves.score_shares(evidence, edges).items()}
-    pds = {"all threats": [point["pd"] for point in roc]}
     return [
-        chart(
-            "Detection against false alarms (ROC)",
-            label,
-            "Pd",
-            [point[across] for point in roc],
-            pds,
-            marks=marks,
-            x_max=x_max,
-        ),
+        *rocs,
         chart(
             "Precision against recall, at IoU 0.5",
             "recall",

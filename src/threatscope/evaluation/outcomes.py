@@ -80,6 +80,12 @@ class Outcomes:
         """The highest value among the boxes that land on each threat, or 0."""
         return _highest(per_box[self.pairs.boxes[self._landing]], self.pairs.threats[self._landing], len(self.threats))
 
+    def over_images_and_units(self, per_threat: NDArray[np.generic]) -> tuple[Floats, Floats]:
+        """The highest value among the threats of each image that has any, and of each such unit."""
+        images = _highest(per_threat, self.threat_rows, len(self.clean))
+        armed = np.bincount(self.threat_rows, minlength=len(self.clean)) > 0
+        return images[armed], self.by_unit(images)[self.by_unit(armed) > 0]
+
     def raised(self, thresholds: Mapping[str, float]) -> Flags:
         """The boxes that reach their class's threshold."""
         needed = self.boxes["class"].replace_strict(dict(thresholds), default=np.inf, return_dtype=pl.Float64)
