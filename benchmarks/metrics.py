@@ -55,13 +55,7 @@ def run():
         scores["hotcoco"] = hotcoco.compare(*judges, n_bootstrap=resamples)["metrics_a"]["AP"]
 
     seconds = interleaved(
-        {
-            "all metrics": one_model,
-            "paired": paired,
-            "hotcoco 20": lambda: peer(20),
-            "hotcoco 60": lambda: peer(60),
-        },
-        1,
+        {"all metrics": one_model, "paired": paired, "hotcoco 20": lambda: peer(20), "hotcoco 60": lambda: peer(60)}, 1
     )
     seconds["hotcoco 1000"] = round(
         seconds["hotcoco 20"] + (seconds["hotcoco 60"] - seconds["hotcoco 20"]) / 40 * (RESAMPLES - 20), 1
@@ -82,12 +76,7 @@ def _predictions(rng, labels):
     near[:, 5] = rng.beta(3, 2, len(near))
     owners = np.repeat(np.arange(COUNT), FOUND - np.bincount(near[:, 0].astype(int), minlength=COUNT))
     far = np.column_stack(
-        [
-            owners,
-            _boxes(rng, len(owners)),
-            rng.beta(1, 12, len(owners)),
-            rng.integers(len(CLASSES), size=len(owners)),
-        ]
+        [owners, _boxes(rng, len(owners)), rng.beta(1, 12, len(owners)), rng.integers(len(CLASSES), size=len(owners))]
     )
     return np.concatenate([near, far])
 

@@ -30,11 +30,7 @@ def _stages(count):
         project = copy_template(Path(scratch))
         steps = {"balance": {"enabled": True}, "bootstrap": {"alpha": 4}, "denoise": {"wiener": 5}}
         YAML().dump(
-            {
-                "datasets": {"set": {"ingest": {}, "validate": {}, "split": {}} | steps},
-                "models": {},
-                "tracking": {},
-            },
+            {"datasets": {"set": {"ingest": {}, "validate": {}, "split": {}} | steps}, "models": {}, "tracking": {}},
             project.params,
         )
         generated(project.raw("set"), count)

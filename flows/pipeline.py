@@ -29,12 +29,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 def reproduce(root: Path, stage: str) -> None:
     command = dvc_command("repro", "--single-item", stage)
     with subprocess.Popen(
-        command,
-        cwd=root,
-        env=stage_environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
+        command, cwd=root, env=stage_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
         for line in filter(None, map(str.rstrip, process.stdout or ())):
             get_run_logger().info("%s", line)

@@ -72,13 +72,7 @@ def in_memory(images, boxes=(), classes=("gun",), context=()):
     for image in images:
         sha256 = hashlib.sha256(image.get("content", image["name"]).encode()).hexdigest()
         rows.append(
-            {
-                "sha256": sha256,
-                "copies": sha256[:16],
-                "width": 1000,
-                "height": 1000,
-                SLICE + "difficulty": "normal",
-            }
+            {"sha256": sha256, "copies": sha256[:16], "width": 1000, "height": 1000, SLICE + "difficulty": "normal"}
             | image
         )
     table = pl.DataFrame(rows, IMAGES | {SLICE + "difficulty": pl.String})

@@ -20,12 +20,7 @@ from hypothesis import Phase, settings
 from threatscope.cli.main import main
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=40,
-    database=None,
-    phases=[Phase.explicit, Phase.generate],
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("seeded")
 

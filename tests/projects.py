@@ -23,11 +23,7 @@ DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
 def command(folder, *arguments, check=True, **environment):
     """As from a shell. Libraries behave differently when they see pytest's variables, so those are left out."""
     done = subprocess.run(
-        list(map(str, arguments)),
-        cwd=folder,
-        env=shell_environment(**environment),
-        capture_output=True,
-        text=True,
+        list(map(str, arguments)), cwd=folder, env=shell_environment(**environment), capture_output=True, text=True
     )
     done.said = done.stdout + done.stderr
     assert not check or done.returncode == 0, done.said

@@ -83,10 +83,7 @@ def test_users_can_add_expectations(tmp_path):
         "severity": "warning",
     }
     found = validated(dataset, expectations=[narrow, many]).found()
-    assert [(finding.severity, finding.file) for finding in found] == [
-        ("error", "raw/a.xml"),
-        ("warning", "raw"),
-    ]
+    assert [(finding.severity, finding.file) for finding in found] == [("error", "raw/a.xml"), ("warning", "raw")]
     assert column(validated(dataset, expectations=[narrow], set_aside={"rules": [narrow["expect"]]}), "set_aside")[
         "a.jpg"
     ]
@@ -118,18 +115,12 @@ def test_check_reports_leaks_keeps_names_as_text_and_writes_nothing_to_the_data(
     name = "<img src=x onerror=alert(1)>"
     label = voc(("&lt;script&gt;gun", 10, 20, 30, 60))
     raw = write(
-        tmp_path / "raw",
-        {f"train/{name}.jpg": 1, f"train/{name}.xml": label, "test/b.png": 1, "test/b.xml": label},
+        tmp_path / "raw", {f"train/{name}.jpg": 1, f"train/{name}.xml": label, "test/b.png": 1, "test/b.xml": label}
     )
     before = {path: path.stat().st_mtime_ns for path in raw.rglob("*")}
     done = cli("check", raw, "--json", "--report", tmp_path / "report.html")
     result = json.loads(done.out)
-    assert (done.status, result["images"], result["boxes"], result["classes"]) == (
-        0,
-        2,
-        2,
-        {"<script>gun": 2},
-    )
+    assert (done.status, result["images"], result["boxes"], result["classes"]) == (0, 2, 2, {"<script>gun": 2})
     assert [(finding["rule"], finding["file"]) for finding in result["findings"]] == [
         ("leak", f"{raw}/train/{name}.jpg")
     ]

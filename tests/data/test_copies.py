@@ -8,9 +8,7 @@ from builders import column, encoded, picture, read
 
 
 @pytest.mark.parametrize(
-    "draw",
-    [lambda rng: scenes.bag(rng, 1), lambda rng: scenes.body(rng, 1.0, False)],
-    ids=["bags", "one person"],
+    "draw", [lambda rng: scenes.bag(rng, 1), lambda rng: scenes.body(rng, 1.0, False)], ids=["bags", "one person"]
 )
 def test_saved_and_resized_copies_are_found_among_look_alikes(tmp_path, draw):
     rng, files = np.random.default_rng(0), {}

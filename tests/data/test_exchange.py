@@ -76,10 +76,7 @@ def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, monkeypatch):
     folder = write(tmp_path / "voc", FILES)
     contents = {name: (folder / name).read_bytes() for name in FILES}
     with opened(
-        zipped(
-            tmp_path / "set.zip",
-            {"my set\\" + name.replace("/", "\\"): data for name, data in contents.items()},
-        )
+        zipped(tmp_path / "set.zip", {"my set\\" + name.replace("/", "\\"): data for name, data in contents.items()})
     ) as unpacked:
         assert by_pixels(read(unpacked)) == by_pixels(read(folder))
 

@@ -46,19 +46,13 @@ def test_roboflow_yolo_with_polygons_clean_and_unlabelled_images(tmp_path):
 
 
 def test_yolo_splits_follow_the_yaml_file_then_lists(tmp_path):
-    files = {
-        "images/first/a.jpg": 1,
-        "labels/first/a.txt": ROW,
-        "images/second/b.jpg": 2,
-        "labels/second/b.txt": ROW,
-    }
+    files = {"images/first/a.jpg": 1, "labels/first/a.txt": ROW, "images/second/b.jpg": 2, "labels/second/b.txt": ROW}
     by_yaml = read(
         tmp_path / "1",
         files | {"set.yml": "train: D:\\work\\images\\first\nval: images/first\ntest: [images/second]\nnames: [gun]"},
     )
     by_list = read(
-        tmp_path / "2",
-        files | {"obj.names": "gun\n", "train.txt": "data/images/first/a.jpg\n", "test.txt": "b\n"},
+        tmp_path / "2", files | {"obj.names": "gun\n", "train.txt": "data/images/first/a.jpg\n", "test.txt": "b\n"}
     )
     for dataset in (by_yaml, by_list):
         assert dataset.images["supplied_split"].to_list() == ["train", "test"]
@@ -76,8 +70,7 @@ def test_yolo_without_names_goes_by_numbers_that_can_be_renamed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "row",
-    ["0,0.2,0.5,0.2,0.5", "0\t0,2\t0,5\t0,2\t0,5", "0.0, 2e-1, .5, 0.2, 0.5  # gun", "0;0,2;0,5;0,2;0,5"],
+    "row", ["0,0.2,0.5,0.2,0.5", "0\t0,2\t0,5\t0,2\t0,5", "0.0, 2e-1, .5, 0.2, 0.5  # gun", "0;0,2;0,5;0,2;0,5"]
 )
 def test_yolo_rows_as_people_write_them(tmp_path, row):
     assert boxes_of(read(tmp_path, NAMES | {"a.jpg": 1, "a.txt": row.encode("utf-16")})) == [("a.jpg", "gun", *BOX)]
@@ -164,10 +157,7 @@ def test_pidray_test_sets_become_slices(tmp_path):
 def test_coco_errors_name_the_annotation(tmp_path):
     dataset = read(
         tmp_path,
-        {
-            "a.jpg": 1,
-            "a_set.json": coco(["a.jpg"], [{"category_id": 4}, {"bbox": [1, 2, 3]}, {"image_id": 77}]),
-        },
+        {"a.jpg": 1, "a_set.json": coco(["a.jpg"], [{"category_id": 4}, {"bbox": [1, 2, 3]}, {"image_id": 77}])},
     )
     assert [(finding.rule, finding.message[:12]) for finding in dataset.found()] == [
         ("unknown-class", "annotation 1"),
@@ -290,16 +280,10 @@ def test_hod(tmp_path, labels):
 )
 def test_tables_as_people_save_them(tmp_path, table):
     dataset = read(
-        tmp_path,
-        {"images/a.jpg": 1, "images/b.jpg": 2, "images/c.jpg": 3, "boxes.csv": table},
-        group="Person",
+        tmp_path, {"images/a.jpg": 1, "images/b.jpg": 2, "images/c.jpg": 3, "boxes.csv": table}, group="Person"
     )
     assert boxes_of(dataset) == [("images/a.jpg", "épée", 10.5, 20, 30, 60)]
-    assert dataset.images.select("group", "set_aside").rows() == [
-        ("p1", None),
-        ("p2", None),
-        (None, "unlabelled"),
-    ]
+    assert dataset.images.select("group", "set_aside").rows() == [("p1", None), ("p2", None), (None, "unlabelled")]
 
 
 @pytest.mark.parametrize(

@@ -31,19 +31,14 @@ def test_labels_made_for_another_size_are_an_error(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("declared", "box"),
-    [((100, 80), (20, 10, 60, 30)), ((80, 100), (10, 20, 30, 60))],
-    ids=["as stored", "upright"],
+    ("declared", "box"), [((100, 80), (20, 10, 60, 30)), ((80, 100), (10, 20, 30, 60))], ids=["as stored", "upright"]
 )
 def test_labels_follow_the_exif_rotation(tmp_path, declared, box):
     exif = Image.Exif()
     exif[274] = 6
     dataset = read(
         tmp_path,
-        {
-            "a.jpg": encoded(picture(1), "JPEG", exif=exif),
-            "a.xml": voc(("gun", 10, 20, 30, 60), size=declared),
-        },
+        {"a.jpg": encoded(picture(1), "JPEG", exif=exif), "a.xml": voc(("gun", 10, 20, 30, 60), size=declared)},
     )
     assert dataset.images.select("width", "height").row(0) == (80, 100)
     assert boxes_of(dataset) == [("a.jpg", "gun", *box)]
@@ -87,9 +82,7 @@ def test_difficulty_is_derived_from_small_or_overlapped_threats(tmp_path):
         "under.jpg,gun,25,10,70,40"
     )
     dataset = read(
-        tmp_path,
-        {"plain.jpg": 1, "small.jpg": 2, "under.jpg": 3, "boxes.csv": HEADER + table},
-        context=["person"],
+        tmp_path, {"plain.jpg": 1, "small.jpg": 2, "under.jpg": 3, "boxes.csv": HEADER + table}, context=["person"]
     )
     assert dataset.images["slice:difficulty"].to_list() == ["normal", "hard", "hard"]
     assert dataset.about.difficulty_is_derived
@@ -104,11 +97,7 @@ def test_a_later_delivery_may_have_another_format_and_corrects_labels(tmp_path):
         "added-003/y.jpg": 2,
     }
     dataset = read(tmp_path, files, batches={"added-003": {"unlabelled": "clean"}})
-    assert column(dataset, "set_aside") == {
-        "a.jpg": "superseded",
-        "added-002/x.jpg": None,
-        "added-003/y.jpg": None,
-    }
+    assert column(dataset, "set_aside") == {"a.jpg": "superseded", "added-002/x.jpg": None, "added-003/y.jpg": None}
     assert boxes_of(dataset.in_use()) == [("added-002/x.jpg", "axe", 1, 1, 9, 9)]
 
 
@@ -123,8 +112,7 @@ def test_the_window_is_fixed_for_the_dataset(tmp_path):
 def test_labels_never_change_a_shard_and_a_new_image_changes_few(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "MEAN_SHARD_BYTES", 10_000)
     raw = write(
-        tmp_path / "raw",
-        {f"{n}.{kind}": content for n in range(60) for kind, content in (("jpg", n), ("xml", voc()))},
+        tmp_path / "raw", {f"{n}.{kind}": content for n in range(60) for kind, content in (("jpg", n), ("xml", voc()))}
     )
 
     def stored(name):

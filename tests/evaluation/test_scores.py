@@ -34,10 +34,7 @@ def random_case(rng):
 
     for image in images:
         for _ in range(rng.integers(0, 5)):
-            box, category = (
-                np.array([*rng.uniform(10, 150, 2), *rng.uniform(15, 140, 2)]),
-                rng.choice([2, 7, 11]),
-            )
+            box, category = (np.array([*rng.uniform(10, 150, 2), *rng.uniform(15, 140, 2)]), rng.choice([2, 7, 11]))
             labels.append(
                 shaped(image, category, box) | {"id": 3 * len(labels) + 1, "iscrowd": int(rng.random() < 0.15)}
             )
@@ -88,8 +85,7 @@ def test_a_weight_counts_as_that_many_copies_of_the_image():
     repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes)
     found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
     np.testing.assert_allclose(
-        match(truth, found).average_precisions(weights[None]),
-        match(repeated, found_again).average_precisions(),
+        match(truth, found).average_precisions(weights[None]), match(repeated, found_again).average_precisions()
     )
 
 
@@ -119,21 +115,13 @@ def by_hand():
 
 def test_rates_by_hand(by_hand):
     figures = measure(
-        by_hand,
-        {"alarm": OperatingPoint(thresholds=by_hand.thresholds)},
-        Evaluate(prevalence=0.1, resamples=200),
+        by_hand, {"alarm": OperatingPoint(thresholds=by_hand.thresholds)}, Evaluate(prevalence=0.1, resamples=200)
     )
     (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
     counts = {
         key: (alarm[key]["count"], alarm[key]["of"]) for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")
     }
-    assert counts == {
-        "pd": (2, 3),
-        "pd_images": (2, 3),
-        "pd_units": (2, 2),
-        "pfa_images": (1, 3),
-        "pfa": (1, 2),
-    }
+    assert counts == {"pd": (2, 3), "pd_images": (2, 3), "pd_units": (2, 2), "pfa_images": (1, 3), "pfa": (1, 2)}
     assert (alarm["images_raised"], alarm["false_boxes_per_image"]) == (4, 2 / 6)
     assert (alarm["precision"], alarm["recall"], alarm["f1"]) == (1 / 5, 1 / 3, 2 / 8)
     assert alarm["expected_precision"]["value"] == pytest.approx(0.1 / (0.1 + 0.5 * 0.9))

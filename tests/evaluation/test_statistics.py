@@ -96,8 +96,7 @@ def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
     rng = np.random.default_rng(0)
     contests = (contest(rng) for _ in range(200))
     better, passed = np.mean(
-        [(one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass") for one in contests],
-        0,
+        [(one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass") for one in contests], 0
     )
     print(f"called better {better:.1%}, passed {passed:.1%}")
     assert better <= 0.05
@@ -122,8 +121,7 @@ def test_verdicts(images, challenger, verdict, blockers):
 
 def test_thin_slices_are_listed_and_do_not_block():
     checks = gate.against_champion(
-        contest(np.random.default_rng(1), skill=6, on_hard=-5),
-        Gate(least_threats=300, margins={"overall": 0.1}),
+        contest(np.random.default_rng(1), skill=6, on_hard=-5), Gate(least_threats=300, margins={"overall": 0.1})
     )
     assert gate.verdict(checks) == "pass"
     assert "slice difficulty=hard" in {check.name for check in checks if check.result == "unjudged"}

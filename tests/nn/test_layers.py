@@ -56,23 +56,14 @@ def test_model_lists_layers_and_refuses_a_wrong_call(cli):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "inner", "loss"),
-    [(0.75, 0.285714, 0.754286), (1.0, 0.391304, 0.648696), (1.25, 0.470588, 0.569412)],
+    ("ratio", "inner", "loss"), [(0.75, 0.285714, 0.754286), (1.0, 0.391304, 0.648696), (1.25, 0.470588, 0.569412)]
 )
 def test_inner_ciou(ratio, inner, loss):
     first, second = torch.tensor([[[0.0, 0, 4, 4]]]), torch.tensor([[[1.0, 1, 5, 5]]])
     assert scaled_iou(first[0], second[0], ratio).item() == pytest.approx(inner, abs=1e-6)
     one = torch.ones(1, 1, 1)
     found, _ = InnerBoxLoss(16, ratio)(
-        torch.zeros(1, 1, 64),
-        first,
-        torch.full((1, 2), 2.0),
-        second,
-        one,
-        one.sum(),
-        one[0].bool(),
-        None,
-        None,
+        torch.zeros(1, 1, 64), first, torch.full((1, 2), 2.0), second, one, one.sum(), one[0].bool(), None, None
     )
     assert found.item() == pytest.approx(loss, abs=1e-5)
 

@@ -38,10 +38,7 @@ def test_the_tables_and_the_split_take_a_million_images(tmp_path):
     )
     images = one.images[[0] * count].with_columns(name=names, sha256=hashes, copies=hashes.str.head(16))
     Dataset(
-        one.about,
-        images,
-        one.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)),
-        one.findings,
+        one.about, images, one.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)), one.findings
     ).save(tmp_path)
     dataset, ledger = split(validate(Dataset.load(tmp_path), Validate())[0], Split(), LEDGER.to_frame())
     assert validate_derived(dataset)[0].found() == []

@@ -53,8 +53,7 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
     assert "these very files" in cli("add", "body", first).out
 
     later = write(
-        tmp_path / "later",
-        {"x.jpg": 500, "x.xml": voc(("axe", 1, 1, 30, 30), ("ga", 40, 1, 70, 30)), "y.jpg": 501},
+        tmp_path / "later", {"x.jpg": 500, "x.xml": voc(("axe", 1, 1, 30, 30), ("ga", 40, 1, 70, 30)), "y.jpg": 501}
     )
     side = write(tmp_path, {"who.csv": "image,person\nx,3\ny,9"}) / "who.csv"
     assert "would also apply" in cli("add", "body", later, "--table", side, "--rename", "ga=knife").err

@@ -124,11 +124,7 @@ def test_runs_hold_parameters_curves_the_data_and_the_commit(run):
     client = MlflowClient(f"sqlite:///{run.project.root}/mlflow.db")
     for name in MODELS:
         data = client.get_run(client.get_model_version_by_alias(name, "challenger").run_id).data
-        assert (data.params["network"], data.params["lr"], len(data.tags["data_sha256"])) == (
-            name,
-            "0.004",
-            64,
-        )
+        assert (data.params["network"], data.params["lr"], len(data.tags["data_sha256"])) == (name, "0.004", 64)
         assert data.tags["mlflow.source.git.commit"] == run.project.git("rev-parse", "HEAD~")
         assert {"box_loss", "val_map50", "test_map50"} <= set(data.metrics)
     assert not [path for path in (run.project.root / "mlruns").rglob("*.html") if "data:image" in path.read_text()]

@@ -77,17 +77,7 @@ def sample(tmp_path_factory):
 def test_each_of_the_papers_tables_runs(sample, name):
     rows = json.loads(
         command(
-            sample.root,
-            "threatscope",
-            "study",
-            name,
-            "--seeds",
-            1,
-            "--set",
-            "steps=1",
-            "--set",
-            "batch=4",
-            "--json",
+            sample.root, "threatscope", "study", name, "--seeds", 1, "--set", "steps=1", "--set", "batch=4", "--json"
         ).stdout
     )
     assert [(row["name"], row["steps"]) for row in rows] == [(row, 1) for row in TABLES[name]]

@@ -70,9 +70,7 @@ def registered(trained, tmp_path_factory):
         # The model is too good for different budgets to give different thresholds.
         point = OperatingPoint(thresholds=dict.fromkeys(classes, threshold), basis="pfa", budget=0.05)
         Bundle.create(
-            folders.bundle,
-            (folders.run / WEIGHTS).read_bytes(),
-            **manifest | {"alarm": point, "review": point},
+            folders.bundle, (folders.run / WEIGHTS).read_bytes(), **manifest | {"alarm": point, "review": point}
         )
         run_stages(project, "gema", "evaluate", "register")
     shutil.copy(project.root / "mlflow.db", project.root / "unpromoted.db")
@@ -173,10 +171,7 @@ def test_three_promotions_and_two_rollbacks_with_their_thresholds(store, cli):
     points, moments = {}, {}
     for version in (GOOD, STRICT, LOOSE):
         assert promote(cli, version) == ("pass", set())
-        points[version], moments[version] = (
-            Detector.load("gema").manifest.alarm,
-            datetime.now(UTC).isoformat(),
-        )
+        points[version], moments[version] = (Detector.load("gema").manifest.alarm, datetime.now(UTC).isoformat())
     assert len({point.thresholds["gun"] for point in points.values()}) == 3
     for version in (STRICT, GOOD):
         assert cli("rollback", "gema", "--reason", "too many alarms").status == 0

@@ -68,10 +68,7 @@ def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):
         "sys.addaudithook(start)\n"
     )
     command(tmp_path, "threatscope", "stage", "train", "gema", PYTHONPATH=str(tmp_path))
-    assert sorted(path.name for path in tmp_path.glob("loss-on-rank-*")) == [
-        "loss-on-rank-0",
-        "loss-on-rank-1",
-    ]
+    assert sorted(path.name for path in tmp_path.glob("loss-on-rank-*")) == ["loss-on-rank-0", "loss-on-rank-1"]
     run, steps = only_run(f"sqlite:///{tmp_path}/mlflow.db")
     assert (run.data.params["devices"], steps) == ("2", [1, 2])
     assert read_json(project.model("gema").run / "run.json")["results"]["steps"] == 4

@@ -49,11 +49,7 @@ def check(
     summary = summarise(dataset)
     if as_json:
         print_json(
-            summary
-            | {
-                "format": dataset.about.read_as,
-                "findings": [finding._asdict() for finding in dataset.found()],
-            }
+            summary | {"format": dataset.about.read_as, "findings": [finding._asdict() for finding in dataset.found()]}
         )
     else:
         print_lines(

@@ -81,8 +81,7 @@ def explain(
     image: Path,
     out: Annotated[Path, typer.Argument(help="The folder for the pictures.")],
     layers: Annotated[
-        list[int] | None,
-        typer.Option("--layer", help="Draw this layer's feature maps instead. Repeat for more."),
+        list[int] | None, typer.Option("--layer", help="Draw this layer's feature maps instead. Repeat for more.")
     ] = None,
 ) -> None:
     """Draw a Grad-CAM++ heat map for each detection in an image, or layers' feature maps."""
@@ -96,10 +95,7 @@ def explain(
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
     pictures = {f"layer-{layer}": (feature_picture(detector, pixels, layer), "") for layer in layers or []} or {
-        f"detection-{number}": (
-            heat_picture(pixels, one),
-            f"  {one.detection.name} {one.detection.score:.2f}",
-        )
+        f"detection-{number}": (heat_picture(pixels, one), f"  {one.detection.name} {one.detection.score:.2f}")
         for number, one in enumerate(explain(detector, pixels), 1)
     }
     for name, (picture, caption) in pictures.items():

@@ -118,8 +118,7 @@ def status(as_json: Json = False) -> None:
         )
         return
     print_table(
-        ["Dataset", "Contents"],
-        [[name, in_words(own) if own else "not split yet"] for name, own in datasets.items()],
+        ["Dataset", "Contents"], [[name, in_words(own) if own else "not split yet"] for name, own in datasets.items()]
     )
     print()
     print_table(

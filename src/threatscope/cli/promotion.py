@@ -18,8 +18,7 @@ def score(
     truth: Annotated[str, typer.Argument(help="A COCO file, or a dataset in any format.")],
     predictions: Annotated[Path, typer.Argument(help="A COCO results file.")],
     threshold: Annotated[
-        float,
-        typer.Option(min=0, max=1, help="The score that raises an alarm. Do not choose it on this data."),
+        float, typer.Option(min=0, max=1, help="The score that raises an alarm. Do not choose it on this data.")
     ] = 0.25,
     split: Annotated[
         Literal["train", "val", "test"] | None, typer.Option(help="Score only this supplied split.")
@@ -39,12 +38,7 @@ def score(
     if as_json:
         print_json(figures)
         return
-    titles = {
-        "map50": "mAP50",
-        "map50_95": "mAP50-95",
-        "pd": f"Pd at {threshold:g}",
-        "pfa": f"Pfa at {threshold:g}",
-    }
+    titles = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": f"Pd at {threshold:g}", "pfa": f"Pfa at {threshold:g}"}
     print_table(
         [f"On {figures['images']:,} images", "Value", "95% interval"],
         [[title, figures[key], figures["intervals"][key]] for key, title in titles.items()],
@@ -62,8 +56,7 @@ def compare(
     first: Model,
     second: Model,
     dataset: Annotated[
-        str | None,
-        typer.Option(help="Whose test split to use. By default, the one with the models' classes."),
+        str | None, typer.Option(help="Whose test split to use. By default, the one with the models' classes.")
     ] = None,
     resamples: Resamples = 1000,
     as_json: Json = False,
@@ -103,10 +96,7 @@ def compare(
         else "Neither has a significantly higher mAP50"
     )
     print_lines(
-        [
-            f"{verdict}, on {result['images']:,} {'synthetic ' * result['synthetic']}test images of {dataset}.",
-            "",
-        ]
+        [f"{verdict}, on {result['images']:,} {'synthetic ' * result['synthetic']}test images of {dataset}.", ""]
     )
     print_table(
         ["", first, second, "Change", "95% interval", "Threats"],

@@ -29,8 +29,7 @@ def study(
         str | None, typer.Option(help="The entry of params.yaml to start from. By default, the paper's.")
     ] = None,
     vary: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=A,B", help="A `train` setting and its values, for your own grid."),
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="A `train` setting and its values, for your own grid.")
     ] = None,
     changes: Changes = None,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each row.")] = 3,

@@ -66,11 +66,7 @@ def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], readi
                 severity: Severity = "info" if over <= ROUNDING_PIXELS else "warning"
                 if over >= 0.1:  # Less is the rounding of YOLO's decimals.
                     note = _about(
-                        box,
-                        name,
-                        "clipped-box",
-                        severity,
-                        f"passed the edge by {over:.3g} px, and was clipped.",
+                        box, name, "clipped-box", severity, f"passed the edge by {over:.3g} px, and was clipped."
                     )
         if placed.setdefault((box.name, *box.xyxy, box.crowd), box) is not box:
             note = _about(box, name, "repeated-box", "info", "is given twice, and counts once.")

@@ -20,19 +20,9 @@ Judge = Callable[[Sequence[Rule], Mapping[str, pl.DataFrame], str], tuple[list[F
 LABEL_TOLERANCE = 0.02  # Of an image's side: two people never draw quite the same box.
 # Findings that readers and ingest make about one file.
 FILE_RULES = {
-    "ambiguous-image",
-    "missing-image",
-    "unread-file",
-    "over-window",
-    "bad-label",
-    "clipped-box",
-    "corrupt-image",
-    "empty-box",
-    "no-group",
-    "repeated-box",
-    "turned-labels",
-    "wrong-size",
-}
+    "ambiguous-image", "bad-label", "clipped-box", "corrupt-image", "empty-box", "missing-image", "no-group",
+    "over-window", "repeated-box", "turned-labels", "unread-file", "wrong-size",
+}  # fmt: skip
 
 
 def _between(name: str, severity: Severity, table: str, column: str, message: str, **limits: float) -> Rule:
@@ -47,14 +37,7 @@ _BOX = "the {class} box ({x1:g}, {y1:g}, {x2:g}, {y2:g}) "
 GEOMETRY = [
     # Range checks pass on NaN.
     _present("bad-box", "boxes", "area_share", _BOX + "has a corner that is no number. Correct it."),
-    _between(
-        "bad-box",
-        "error",
-        "boxes",
-        "shorter_side",
-        _BOX + "has its corners swapped. Correct it.",
-        min_value=0,
-    ),
+    _between("bad-box", "error", "boxes", "shorter_side", _BOX + "has its corners swapped. Correct it.", min_value=0),
     _between(
         "box-outside",
         "error",
@@ -109,12 +92,7 @@ DERIVED = [
     *GEOMETRY,
     _between("empty-split", "error", "splits", "images", "the {split} split is empty. {remedy}", min_value=1),
     _between(
-        "class-missing",
-        "warning",
-        "classes_by_split",
-        "boxes",
-        "the {split} split has no {class!r}.",
-        min_value=1,
+        "class-missing", "warning", "classes_by_split", "boxes", "the {split} split has no {class!r}.", min_value=1
     ),
     _between("leak", "error", "ties", "splits", "it shares its {tie} with an image of another split.", max_value=1),
 ]
@@ -216,18 +194,11 @@ def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     )
     per_image = dataset.threat_boxes.group_by(name="image").len("threats")
     images = dataset.images.join(per_image, "name", how="left", maintain_order="left").with_columns(
-        pl.col("threats").fill_null(0),
-        image="name",
-        file=pl.lit(dataset.about.shown_as + "/") + pl.col("name"),
+        pl.col("threats").fill_null(0), image="name", file=pl.lit(dataset.about.shown_as + "/") + pl.col("name")
     )
     classes = pl.DataFrame({"class": dataset.about.classes}, {"class": pl.String})
     threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
-    return {
-        "boxes": boxes,
-        "threats": threats,
-        "images": images,
-        "classes": _with_counts(classes, boxes, "boxes"),
-    }
+    return {"boxes": boxes, "threats": threats, "images": images, "classes": _with_counts(classes, boxes, "boxes")}
 
 
 def _with_counts(keys: pl.DataFrame, rows: pl.DataFrame, name: str) -> pl.DataFrame:
@@ -286,7 +257,5 @@ def _copies(dataset: Dataset) -> pl.DataFrame:
         for name, other in images.select("name", "other").rows()
     ]
     return pl.DataFrame(
-        rows,
-        {"file": pl.String, "image": pl.String, "other": pl.String, "difference": pl.Float64},
-        orient="row",
+        rows, {"file": pl.String, "image": pl.String, "other": pl.String, "difference": pl.Float64}, orient="row"
     )

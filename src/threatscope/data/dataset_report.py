@@ -20,10 +20,7 @@ SHARE_EDGES = [0.001, 0.005, 0.02, 0.1, 0.5]
 
 
 def dataset_report(
-    title: str,
-    dataset: Dataset,
-    pixels_of: Callable[[dict[str, Any]], Pixels],
-    wiener_size: int | None = None,
+    title: str, dataset: Dataset, pixels_of: Callable[[dict[str, Any]], Pixels], wiener_size: int | None = None
 ) -> str:
     """`pixels_of` decodes the image in a row of `dataset.images`."""
     readable = dataset.images.drop_nulls("sha256")
@@ -92,11 +89,7 @@ def dataset_report(
 
 
 def _counts(
-    rows: pl.DataFrame,
-    key: pl.Expr,
-    columns: list[str],
-    order: list[str] | None = None,
-    most: int = MOST_ROWS,
+    rows: pl.DataFrame, key: pl.Expr, columns: list[str], order: list[str] | None = None, most: int = MOST_ROWS
 ) -> list[tuple[str, list[int]]]:
     """For each value of `key`, its count in each split. Those past the `most` common are summed."""
     keyed = rows.select("split", key=key.fill_null("not given"))
@@ -119,10 +112,6 @@ def _filtered(row: dict[str, Any], pixels: Pixels, size: int) -> list[dict[str, 
     top, left = (max(0, side // 2 - 120) for side in pixels.shape[:2])
     parts = {"before": pixels, "after": wiener(pixels, size)}
     return [
-        {
-            "uri": data_uri(drawn(part[top : top + 240, left : left + 240], 240)),
-            "caption": caption,
-            "name": row["name"],
-        }
+        {"uri": data_uri(drawn(part[top : top + 240, left : left + 240], 240)), "caption": caption, "name": row["name"]}
         for caption, part in parts.items()
     ]

@@ -78,9 +78,8 @@ def run(rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str
             expectation.meta = {"place": place}
         # Converting text columns that no rule reads would take most of the time.
         read = [column for column in table.columns if any(repr(column) in repr(rule.arguments) for rule in own)]
-        frame = (
-            table if any(rule.message is None for rule in own) else table.select(read or table.columns[:1])
-        ).to_pandas()
+        of_user = any(rule.message is None for rule in own)
+        frame = table.select(table.columns if of_user else read or table.columns[:1]).to_pandas()
         with warnings.catch_warnings(action="ignore"):
             results = batches.get_batch({"dataframe": frame}).validate(suite, result_format=_RESULT_FORMAT).results
         for result in sorted(results, key=lambda result: result.expectation_config.meta["place"]):
@@ -91,11 +90,7 @@ def run(rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str
     return findings, verdicts
 
 
-_RESULT_FORMAT = {
-    "result_format": "COMPLETE",
-    "partial_unexpected_count": 0,
-    "return_unexpected_index_query": False,
-}
+_RESULT_FORMAT = {"result_format": "COMPLETE", "partial_unexpected_count": 0, "return_unexpected_index_query": False}
 
 
 def run_directly(
@@ -104,10 +99,8 @@ def run_directly(
     """The findings of our own rules, for `check`: importing Great Expectations takes longer than all else it does."""
     findings = []
     for rule in sorted(rules, key=lambda rule: [one.table for one in rules].index(rule.table)):
-        table, limits = (
-            tables[rule.table],
-            (rule.arguments.get("min_value", -math.inf), rule.arguments.get("max_value", math.inf)),
-        )
+        table = tables[rule.table]
+        limits = rule.arguments.get("min_value", -math.inf), rule.arguments.get("max_value", math.inf)
         if "column" not in rule.arguments:
             findings += [Finding(rule.name, rule.severity, shown_as, str(rule.message))] * (len(table) < limits[0])
             continue
@@ -139,13 +132,6 @@ def _of_rows(rule: Rule, failed: pl.DataFrame, shown_as: str) -> list[Finding]:
             rule.message.format_map(row) if rule.message else f"{value} fails {rule.expect} with {rule.arguments}."
         )
         findings.append(
-            Finding(
-                rule.name,
-                rule.severity,
-                row.get("file", shown_as),
-                message,
-                row.get("image"),
-                row.get("line"),
-            )
+            Finding(rule.name, rule.severity, row.get("file", shown_as), message, row.get("image"), row.get("line"))
         )
     return findings

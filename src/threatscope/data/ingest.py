@@ -83,13 +83,7 @@ def _read_images(
             message = f"{result}. Replace it, or set it aside."
             # An image that is out of use already must not stop the run.
             reading.findings.append(
-                Finding(
-                    "corrupt-image",
-                    "warning" if entry.set_aside else "error",
-                    reading.show(name),
-                    message,
-                    name,
-                )
+                Finding("corrupt-image", "warning" if entry.set_aside else "error", reading.show(name), message, name)
             )
             images.append((name, None, None, None, entry.split, entry.set_aside))
             continue

@@ -56,10 +56,7 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
         tree = Tree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
         _add_batch(
-            reading,
-            tree,
-            f"{batch}/" if batch else "",
-            settings.batches.get(batch, Batch()) if batch else settings,
+            reading, tree, f"{batch}/" if batch else "", settings.batches.get(batch, Batch()) if batch else settings
         )
     if settings.pattern:
         pattern = re.compile(settings.pattern)

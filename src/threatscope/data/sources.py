@@ -67,12 +67,7 @@ def _unzip(path: Path, folder: Path) -> None:
                     shutil.copyfileobj(packed, unpacked)
     except FileExistsError as error:
         raise ThreatscopeError(f"{path} holds {Path(error.filename).name} twice. Pack the data again.") from None
-    except (
-        zipfile.BadZipFile,
-        RuntimeError,
-        EOFError,
-        zlib.error,
-    ) as error:  # RuntimeError: it has a password.
+    except (zipfile.BadZipFile, RuntimeError, EOFError, zlib.error) as error:  # RuntimeError: it has a password.
         raise ThreatscopeError(
             f"{path} cannot be unpacked ({error}). Unpack it yourself and give the folder."
         ) from None

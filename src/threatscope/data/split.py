@@ -101,10 +101,7 @@ def _follow_ties(rows: pl.DataFrame) -> pl.DataFrame:
     """Give new images the split of those that they are tied to, and set aside any that would join two."""
     live, waiting = pl.when(aside.is_null()).then(rank), rank.is_null() & aside.is_null()
     while rows["rank"].count():
-        low, high = (
-            pl.min_horizontal(_over_ties(rows, live.min())),
-            pl.max_horizontal(_over_ties(rows, live.max())),
-        )
+        low, high = (pl.min_horizontal(_over_ties(rows, live.min())), pl.max_horizontal(_over_ties(rows, live.max())))
         rows = rows.with_columns(low=pl.when(waiting).then(low), high=pl.when(waiting).then(high))
         if not rows["low"].count():
             break
@@ -150,9 +147,7 @@ def _draw(rows: pl.DataFrame, strata: pl.DataFrame, settings: Split) -> pl.DataF
             need[TRAIN] = max(size - need[1:].sum(), size / 2)
         clusters = _in_drawing_order(rows.filter(pool), settings.seed)
         dealt = _deal(
-            clusters["size"].to_list(),
-            (need / need.sum()).tolist(),
-            [place for place in allowed if not have[place]],
+            clusters["size"].to_list(), (need / need.sum()).tolist(), [place for place in allowed if not have[place]]
         )
         drawn = pl.col("cluster").replace_strict(clusters["cluster"], pl.Series(dealt, dtype=pl.Int8), default=None)
         rows = rows.with_columns(rank=pl.when(pool).then(drawn).otherwise(rank))
@@ -190,10 +185,7 @@ def _findings(rows: pl.DataFrame, shown_as: str) -> list[Finding]:
         if row["aside"] == "leak":
             rule, message = "leak", f"it {row['other']}, which is in another split, so `split` sets it aside."
         elif row["aside"]:
-            rule, message = (
-                "joins-splits",
-                "its copies and its group are in different splits. It is set aside.",
-            )
+            rule, message = ("joins-splits", "its copies and its group are in different splits. It is set aside.")
         else:
             rule, message = (
                 "split-kept",

@@ -108,18 +108,14 @@ def _not_inferior(own: Difference, gate: Gate) -> Check:
     reason = f"{own.first:.3f} to {own.second:.3f}; the change lies between {low:+.3f} and {high:+.3f}"
     if own.threats < gate.least_threats:
         return Check(
-            name,
-            "inconclusive",
-            f"the test set has {own.threats} threats, and {gate.least_threats} are needed",
+            name, "inconclusive", f"the test set has {own.threats} threats, and {gate.least_threats} are needed"
         )
     if low >= -margin:
         return Check(name, "pass", f"{reason}, within the margin of {margin:g}")
     if high < 0:
         return Check(name, "fail", f"{reason}: worse, and not within the margin of {margin:g}")
     return Check(
-        name,
-        "inconclusive",
-        f"{reason}. More test images would tell whether it is within the margin of {margin:g}",
+        name, "inconclusive", f"{reason}. More test images would tell whether it is within the margin of {margin:g}"
     )
 
 

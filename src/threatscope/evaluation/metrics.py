@@ -104,11 +104,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
     if pfa["of"]:
         # With no false alarm seen the estimate is 100%, so the cautious end matters more.
         at_least = precision(pd_units["interval"][0], pfa["interval"][1])
-        expected = {
-            "prevalence": prevalence,
-            "value": precision(pd_units["value"], pfa["value"]),
-            "at_least": at_least,
-        }
+        expected = {"prevalence": prevalence, "value": precision(pd_units["value"], pfa["value"]), "at_least": at_least}
     return {
         "decision": name,
         **point.model_dump(exclude={"notes"}),
@@ -134,23 +130,14 @@ def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: It
         hits += int((raised & own.hits[0]).sum())
         boxes -= int((raised & own.ignored[0]).sum())
         objects += int(own.truths.sum())
-    return {
-        "precision": hits / boxes if boxes else None,
-        "recall": hits / objects,
-        "f1": 2 * hits / (boxes + objects),
-    }
+    return {"precision": hits / boxes if boxes else None, "recall": hits / objects, "f1": 2 * hits / (boxes + objects)}
 
 
 def _as_the_papers_do(evidence: Evidence) -> Figures:
     outcomes = evidence.outcomes
     counts = _box_counts(evidence, dict.fromkeys(outcomes.boxes["class"].unique(), PAPER_CONFIDENCE))
     type1 = rate(outcomes.by_image(outcomes.scores)[outcomes.clean] >= PAPER_CONFIDENCE)["value"]
-    return {
-        "confidence": PAPER_CONFIDENCE,
-        **counts,
-        "type1_error": type1,
-        "type2_error": 1 - counts["recall"],
-    }
+    return {"confidence": PAPER_CONFIDENCE, **counts, "type1_error": type1, "type2_error": 1 - counts["recall"]}
 
 
 def _sizes(evidence: Evidence) -> list[Figures]:
@@ -165,11 +152,7 @@ def _sizes(evidence: Evidence) -> list[Figures]:
     ]
     by_size = evidence.matches.by_size()
     return [
-        {
-            "name": name,
-            **by_size.get(name, {"map50": None, "map50_95": None}),
-            "pd": rate(evidence.caught[members]),
-        }
+        {"name": name, **by_size.get(name, {"map50": None, "map50_95": None}), "pd": rate(evidence.caught[members])}
         for name, values, (low, high) in rows
         if (members := (values >= low) & (values < high)).any()
     ]

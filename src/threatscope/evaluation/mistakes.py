@@ -72,10 +72,6 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
     best, boxes = outcomes.by_threat(outcomes.scores), outcomes.threats.select(CORNERS).rows()
     for missed in sorted(np.flatnonzero(~evidence.caught), key=best.__getitem__):
         mistakes.misses.append(
-            Case(
-                int(outcomes.threat_rows[missed]),
-                boxes[missed],
-                f"{labelled[missed]}, best score {best[missed]:.2f}",
-            )
+            Case(int(outcomes.threat_rows[missed]), boxes[missed], f"{labelled[missed]}, best score {best[missed]:.2f}")
         )
     return mistakes

@@ -52,10 +52,7 @@ def model_report(
         mistakes=mistakes,
         confused=[name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
         galleries={
-            heading: (
-                len(own),
-                [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_CASES]],
-            )
+            heading: (len(own), [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_CASES]])
             for heading, own in cases.items()
         },
         pixels=pixels_of is not None,
@@ -84,14 +81,7 @@ def _charts(evidence: Evidence, decisions: Mapping[str, Figures]) -> list[dict[s
             name: [(float(a), float(b)) for a, b in zip(xs, ys, strict=True) if np.isfinite(b) and a <= x_max]
             for name, ys in lines.items()
         }
-        return {
-            "title": title,
-            "x": x,
-            "y": y,
-            "x_max": x_max,
-            "lines": points,
-            "marks": more.get("marks", {}),
-        }
+        return {"title": title, "x": x, "y": y, "x_max": x_max, "lines": points, "marks": more.get("marks", {})}
 
     roc = curves.roc(evidence)
 
@@ -119,11 +109,7 @@ def _charts(evidence: Evidence, decisions: Mapping[str, Figures]) -> list[dict[s
     return [
         *rocs,
         chart(
-            "Precision against recall, at IoU 0.5",
-            "recall",
-            "precision",
-            RECALLS,
-            curves.precision_by_class(evidence),
+            "Precision against recall, at IoU 0.5", "recall", "precision", RECALLS, curves.precision_by_class(evidence)
         ),
         chart("Boxes by confidence", "confidence", "", RECALLS, curves.by_confidence(evidence)),
         chart("Score distributions", "best score", "share", np.repeat(edges, 2)[1:-1], steps),

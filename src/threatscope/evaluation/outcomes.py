@@ -52,12 +52,7 @@ class Outcomes:
     def _paired(self, labels: pl.DataFrame) -> tuple[Indexes, Indexes, Floats, Floats]:
         sides = labels.select("row").with_row_index("label"), self.boxes.select("row").with_row_index("box")
         first, second = sides[0].join(sides[1], "row").select("label", "box").to_numpy().astype(np.int64).T
-        return (
-            first,
-            second,
-            labels.select(CORNERS).to_numpy()[first],
-            self.boxes.select(CORNERS).to_numpy()[second],
-        )
+        return (first, second, labels.select(CORNERS).to_numpy()[first], self.boxes.select(CORNERS).to_numpy()[second])
 
     @cached_property
     def units(self) -> Indexes:

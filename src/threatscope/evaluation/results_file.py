@@ -72,9 +72,7 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
             return truth_of_coco_file(folder / files[0], group or "group")
     names = {str(number): name for number, name in enumerate(dataset.in_use().images["name"], 1)}
     return Truth(
-        dataset,
-        names,
-        {str(number): name for number, name in enumerate(dataset.about.classes, first_category)},
+        dataset, names, {str(number): name for number, name in enumerate(dataset.about.classes, first_category)}
     )
 
 
@@ -91,8 +89,7 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         # COCO's tools break ties between scores by image id.
         images = dict(
             sorted(
-                coco.by_id(document["images"], "images", str(path)).items(),
-                key=lambda item: (len(item[0]), item[0]),
+                coco.by_id(document["images"], "images", str(path)).items(), key=lambda item: (len(item[0]), item[0])
             )
         )
         classes = _distinct(
@@ -118,8 +115,7 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
             },
             **{
                 column: pl.Series(
-                    [None if entry.get(key) is None else str(entry[key]) for entry in images.values()],
-                    dtype=pl.String,
+                    [None if entry.get(key) is None else str(entry[key]) for entry in images.values()], dtype=pl.String
                 )
                 for column, key in (
                     ("group", group),

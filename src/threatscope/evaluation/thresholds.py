@@ -45,10 +45,7 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
             f"The threshold allows {budget.false_boxes:g} false boxes an image instead."
         )
         return OperatingPoint(
-            thresholds=dict.fromkeys(threats, threshold),
-            basis="false-boxes",
-            budget=budget.false_boxes,
-            notes=[note],
+            thresholds=dict.fromkeys(threats, threshold), basis="false-boxes", budget=budget.false_boxes, notes=[note]
         )
 
     shares = budget.shares(threats)

@@ -78,11 +78,7 @@ def feature_picture(scanner: Scanner, pixels: Pixels, layer: int, most: int = 64
     tiles = []
     for plane in maps:
         shares = cv2.resize(
-            cv2.normalize(plane, None, 0, 1, cv2.NORM_MINMAX),
-            None,
-            fx=scale,
-            fy=scale,
-            interpolation=cv2.INTER_NEAREST,
+            cv2.normalize(plane, None, 0, 1, cv2.NORM_MINMAX), None, fx=scale, fy=scale, interpolation=cv2.INTER_NEAREST
         )
         tiles.append(np.pad(_coloured(shares, cv2.COLORMAP_VIRIDIS), ((1, 1), (1, 1), (0, 0))))
     tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)

@@ -18,8 +18,5 @@ def run(project: Project, name: str, settings: Balance) -> None:
     share = share_with_threats(source)
     dataset = balance(source, np.random.default_rng(settings.seed))
     save_if_sound(
-        name,
-        *validate_derived(dataset, threat_share=0.5 if 0 < share < 1 else share),
-        folder,
-        len(source.findings),
+        name, *validate_derived(dataset, threat_share=0.5 if 0 < share < 1 else share), folder, len(source.findings)
     )

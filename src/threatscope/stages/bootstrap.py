@@ -17,8 +17,5 @@ def run(project: Project, name: str, settings: Bootstrap) -> None:
         return
     dataset = bootstrap(source, settings.alpha, np.random.default_rng(settings.seed))
     save_if_sound(
-        name,
-        *validate_derived(dataset, threat_share=share_with_threats(source)),
-        folder,
-        len(source.findings),
+        name, *validate_derived(dataset, threat_share=share_with_threats(source)), folder, len(source.findings)
     )

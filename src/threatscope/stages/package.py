@@ -24,10 +24,7 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Package
         (folders.run / WEIGHTS).read_bytes(),
         **dict(detector.manifest) | {"alarm": alarm, "review": review},
     )
-    scored = {
-        "val_map50": match(validation, predictions).mean_ap()[0],
-        "validation_sha256": validation.digest(),
-    }
+    scored = {"val_map50": match(validation, predictions).mean_ap()[0], "validation_sha256": validation.digest()}
     write_json(folders.bundle / "validation.json", scored)
     for note in dict.fromkeys(alarm.notes + review.notes):
         say(f"{folders.name}: {note}")

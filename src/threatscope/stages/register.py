@@ -61,11 +61,7 @@ def _register(store: Store, folders: ModelFolders, dataset: str, terms: str | No
             project.raw(f"{dataset}.dvc"),
             project.ledger(dataset),
         ]
-        for path in [
-            *filter(Path.is_file, kept),
-            folders.run / "seen.parquet",
-            folders.report / "metrics.json",
-        ]:
+        for path in [*filter(Path.is_file, kept), folders.run / "seen.parquet", folders.report / "metrics.json"]:
             shutil.copyfile(path, provenance / path.name)
         version = register(store, folders.name, run_id, bundle, Path(scratch), tags, card)
     best = name_challenger(store, folders.name, tags["validation_sha256"])

@@ -13,9 +13,6 @@ def run(project: Project, name: str, settings: Split) -> None:
     source = Dataset.load(project.derived(name, "validate"))
     dataset, ledger = split(source, settings, read_ledger(project.ledger(name)))
     save_if_sound(
-        name,
-        *validate_derived(dataset, settings.expectations),
-        project.derived(name, "split"),
-        len(source.findings),
+        name, *validate_derived(dataset, settings.expectations), project.derived(name, "split"), len(source.findings)
     )
     write_ledger(project.ledger(name), ledger)

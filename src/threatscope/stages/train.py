@@ -64,11 +64,7 @@ def run(
             preprocessing=job.preprocessing,
             synthetic=about.synthetic,
         )
-        results = {
-            "best_epoch": trained.best_epoch,
-            "best_val_map50": trained.val_map50,
-            "steps": trained.steps,
-        }
+        results = {"best_epoch": trained.best_epoch, "best_val_map50": trained.val_map50, "steps": trained.steps}
         record = record.model_copy(
             update={"results": results | ({"carried": trained.carried} if trained.carried else {})}
         )

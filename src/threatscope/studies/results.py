@@ -111,11 +111,7 @@ def _plot(name: str, rows: list[Row]) -> Figure:
     accuracy.legend()
     for axes, (key, label, unit) in zip(
         costs,
-        (
-            ("parameters", "million parameters", 1e6),
-            ("gflops", "GFLOPs", 1),
-            ("latency_ms", "ms an image", 1),
-        ),
+        (("parameters", "million parameters", 1e6), ("gflops", "GFLOPs", 1), ("latency_ms", "ms an image", 1)),
         strict=True,
     ):
         axes.barh(places, [row[key] / unit for row in rows], 0.5, color="#94a3b8")

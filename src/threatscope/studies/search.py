@@ -40,12 +40,7 @@ def distribution(values: list[Any], is_range: bool) -> BaseDistribution:
 
 
 def run_search(
-    project: Project,
-    params: Params,
-    model: str,
-    space: dict[str, BaseDistribution],
-    changes: Changes,
-    trials: int,
+    project: Project, params: Params, model: str, space: dict[str, BaseDistribution], changes: Changes, trials: int
 ) -> dict[str, Any]:
     """Runs until the search has `trials` finished trials, so that asking again continues it."""
     base = overridden(params.model(model).train.model_dump(exclude_unset=True), changes)

@@ -96,10 +96,7 @@ def _equal_steps(project: Project, base: Train) -> Changes:
         return {"epochs": None, "minutes": None}
     if planned.minutes or not planned.epochs:
         return {}
-    return {
-        "epochs": None,
-        "steps": planned.epochs * max(1, int(training.images["uses"].sum()) // planned.batch),
-    }
+    return {"epochs": None, "steps": planned.epochs * max(1, int(training.images["uses"].sum()) // planned.batch)}
 
 
 def _stage(project: Project, target: str, train: Train) -> dict[str, Any]:

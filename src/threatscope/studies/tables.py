@@ -23,10 +23,7 @@ def _stock(*names: str) -> Table:
 def _gema_part(gelan: bool, attention: bool, inner: bool) -> tuple[str, Changes]:
     name = "-".join(word for word, on in (("gelan", gelan), ("attention", attention), ("inner", inner)) if on)
     return name or "yolov8", _row(
-        "gema",
-        gelan="backbone" if gelan else None,
-        attention=attention,
-        box_loss="inner-ciou" if inner else "ciou",
+        "gema", gelan="backbone" if gelan else None, attention=attention, box_loss="inner-ciou" if inner else "ciou"
     )
 
 

@@ -64,9 +64,7 @@ def by_id(entries: list[dict[str, Any]], kind: str, shown: str) -> dict[str, dic
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     annotations = document.get("annotations") or []
     categories = by_id(
-        document["categories"] if annotations else document.get("categories", []),
-        "categories",
-        labels.tree.show(file),
+        document["categories"] if annotations else document.get("categories", []), "categories", labels.tree.show(file)
     )
     names = {key: str(categories[key]["name"]) for key in sorted(categories, key=lambda key: (len(key), key))}
     if blank := [key for key, entry in categories.items() if entry["name"] in (None, "")]:

@@ -49,13 +49,7 @@ class Labels:
         self._listed: dict[str, str] = {}
 
     def report(
-        self,
-        rule: str,
-        severity: Severity,
-        file: str,
-        message: str,
-        image: str | None = None,
-        line: int | None = None,
+        self, rule: str, severity: Severity, file: str, message: str, image: str | None = None, line: int | None = None
     ) -> None:
         self.findings.append(Finding(rule, severity, self.tree.show(file), message, image, line))
 

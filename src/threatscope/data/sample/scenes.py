@@ -21,11 +21,7 @@ SHAPES = {
 
 # Attenuation of red, green and blue for each unit of thickness, in the colours that scanners give materials.
 ORGANIC, MIXED = np.array([0.05, 0.45, 1.1]), np.array([0.9, 0.25, 0.8])
-METALS = {
-    "gun": np.array([2.6, 2.0, 0.9]),
-    "knife": np.array([2.0, 1.0, 0.1]),
-    "scissors": np.array([1.4, 1.9, 0.2]),
-}
+METALS = {"gun": np.array([2.6, 2.0, 0.9]), "knife": np.array([2.0, 1.0, 0.1]), "scissors": np.array([1.4, 1.9, 0.2])}
 PAINTS = {"gun": (35, 35, 40), "knife": (225, 228, 235), "bottle": (20, 120, 45)}
 
 
