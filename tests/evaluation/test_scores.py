@@ -173,6 +173,8 @@ def test_score_takes_any_dataset_and_refuses_ids_that_it_cannot_place(tmp_path, 
     for results, wanted in (([hit], 1), ([hit | {"image_id": 1}], 1), ([], 0)):
         figures = json.loads(score(results, "--split", "test").out)
         assert (figures["map50"], figures["pd"], figures["pfa"]) == (wanted, wanted, None)
+    write(truth, {"train/1.jpg": 3, "train/1.xml": voc()})
+    assert "one image's number and another's name" in score([hit | {"image_id": 1}], "--split", "test").err
     assert "no image 'c'" in score([hit | {"image_id": "c"}]).err
     assert "category_id is 0" in score([hit | {"category_id": 0}]).err
     assert "from 0 to 1" in score([hit | {"score": 90}]).err

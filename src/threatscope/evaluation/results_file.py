@@ -12,8 +12,9 @@ from threatscope.data.checks import stop_on_errors
 from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.data.formats import coco
 from threatscope.data.formats.labels import numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, list_files
+from threatscope.data.formats.tree import Ambiguous, Tree, list_files, stem
 from threatscope.data.outside import checked
+from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import Figures, measure
@@ -24,7 +25,7 @@ from threatscope.evaluation.predictions import PREDICTIONS
 @dataclass(frozen=True)
 class Truth:
     dataset: Dataset
-    image_ids: dict[str, str]
+    image_ids: dict[str, str | None]  # None for an id that could mean two images.
     category_ids: dict[str, str]
 
 
@@ -45,13 +46,10 @@ def score(
     dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
     dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
     predictions = read_results(results, truth)
-    supplied = dataset.images.select("supplied_split", predicted=pl.col("name").is_in(predictions["image"].implode()))
-    if len(predictions) and len(
-        idle := supplied.drop_nulls().group_by("supplied_split").agg(pl.col("predicted").any()).filter(predicted=False)
-    ):
+    covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
+    if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
         raise UsageError(
-            f"{results} has no prediction for {listing(sorted(idle['supplied_split']))}. "
-            "Say which split it covers, with --split."
+            f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
         )
     point = OperatingPoint(thresholds=dict.fromkeys(dataset.about.threats, threshold))
     return measure(Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples))
@@ -70,10 +68,13 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
                     f"{source} has several COCO files, each with its own ids. Give one of {listing(files)}."
                 )
             return truth_of_coco_file(folder / files[0], group or "group")
-    names = {str(number): name for number, name in enumerate(dataset.in_use().images["name"], 1)}
-    return Truth(
-        dataset, names, {str(number): name for number, name in enumerate(dataset.about.classes, first_category)}
-    )
+    names = dataset.in_use().images["name"].to_list()
+    ids: dict[str, str | None] = {str(number): name for number, name in enumerate(names, 1)}
+    for name in names:
+        if stem(name).isdecimal() and ids.setdefault(number := str(int(stem(name))), name) != name:
+            ids[number] = None
+    categories = {str(number): name for number, name in enumerate(dataset.about.classes, first_category)}
+    return Truth(dataset, ids, categories)
 
 
 def _json(path: Path) -> Any:
@@ -86,57 +87,32 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
     """The file as it stands: nothing is mended, so that the figures equal those of COCO's own tools."""
     document = _json(path)
     try:
-        # COCO's tools break ties between scores by image id.
-        images = dict(
-            sorted(
-                coco.by_id(document["images"], "images", str(path)).items(), key=lambda item: (len(item[0]), item[0])
-            )
-        )
-        classes = _distinct(
-            {
-                key: str(entry["name"])
-                for key, entry in coco.by_id(document["categories"], "categories", str(path)).items()
-            }
-        )
+        images, categories = (coco.by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
+        classes = _distinct({key: str(entry["name"]) for key, entry in categories.items()})
         names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
+        rows = [_image_row(names[key], entry, group) for key, entry in images.items()]
         boxes = []
         for annotation in document["annotations"]:
-            image, name = (
-                names[coco.identity(annotation["image_id"])],
-                classes[coco.identity(annotation["category_id"])],
-            )
-            box = coco.box_of(annotation, name, str(path))
-            boxes.append((image, name, None, *box.xyxy, box.crowd, coco.mask_json(box.mask), None, None))
-        columns = {
-            "name": list(names.values()),
-            **{
-                side: [int(float(entry.get(side) or 0)) or None for entry in images.values()]
-                for side in ("width", "height")
-            },
-            **{
-                column: pl.Series(
-                    [None if entry.get(key) is None else str(entry[key]) for entry in images.values()], dtype=pl.String
-                )
-                for column, key in (
-                    ("group", group),
-                    ("unit", "unit"),
-                    ("supplied_split", "split"),
-                    (SLICE + "difficulty", "difficulty"),
-                )
-            },
-        }
+            box = coco.box_of(annotation, classes[coco.identity(annotation["category_id"])], str(path))
+            image = names[coco.identity(annotation["image_id"])]
+            boxes.append((image, box.name, None, *box.xyxy, box.crowd, coco.mask_json(box.mask), None, None))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ThreatscopeError(f"{path} is not a COCO file of images, categories and annotations: {problem}.") from None
-    table = pl.DataFrame(columns, schema_overrides={"name": pl.String, "width": pl.Int32, "height": pl.Int32})
     about = About(classes=list(classes.values()), shown_as=str(path))
-    dataset = Dataset(
-        about,
-        pl.concat([IMAGES.to_frame(), table], how="diagonal"),
-        pl.DataFrame(boxes, BOXES, orient="row"),
-        findings_table([]),
-    )
-    return Truth(dataset, names, classes)
+    table = pl.DataFrame(rows, IMAGES | {SLICE + DIFFICULTY: pl.String})
+    dataset = Dataset(about, table, pl.DataFrame(boxes, BOXES, orient="row"), findings_table([]))
+    return Truth(dataset, dict(names), classes)
+
+
+def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
+    keys = {"group": group, "unit": "unit", "supplied_split": "split", SLICE + DIFFICULTY: DIFFICULTY}
+    sides = {side: int(float(entry.get(side) or 0)) or None for side in ("width", "height")}
+    return {
+        "name": name,
+        **sides,
+        **{column: str(entry[key]) for column, key in keys.items() if entry.get(key) is not None},
+    }
 
 
 def _distinct(names: dict[str, str]) -> dict[str, str]:
@@ -170,9 +146,12 @@ def _image_finder(truth: Truth) -> Callable[[dict[str, Any]], str]:
 
     def find(entry: dict[str, Any]) -> str:
         given = entry.get("file_name") or entry["image_id"]
-        by_id = None if "file_name" in entry else truth.image_ids.get(coco.identity(given))
-        if (image := by_id or (isinstance(given, str) and tree.image_named(given, ""))) in (None, False):
+        if "file_name" not in entry and (key := coco.identity(given)) in truth.image_ids:
+            if (image := truth.image_ids[key]) is None:
+                raise ValueError(f"image_id {given} is one image's number and another's name. Give file_name too")
+            return image
+        if not isinstance(given, str) or (image := tree.image_named(given, "")) is None:
             raise ValueError(f"the truth has no image {given!r}")
-        return str(image)
+        return image
 
     return find

@@ -116,28 +116,24 @@ def _refuse_rereading(name: str, before: Ingest, options: dict[str, Any]) -> Non
 
 def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[Reading, Ingest]:
     """The delivery's labels, and the dataset's settings with it. `batch` is empty for the first delivery."""
-    old = before.model_dump(exclude_defaults=True)
-    new = old | options | {"rename": before.rename | options.get("rename", {})}
-    new |= {key: list(dict.fromkeys(getattr(before, key) + options.get(key, []))) for key in ("context", "slices")}
-    own = {key: options[key] for key in Batch.model_fields if key in options}
-    alone = (
-        {key: value for key, value in new.items() if not (batch and key in Batch.model_fields)}
-        | own
-        | {"classes": None}
-    )
-    reading = read_folder(draft, Ingest.parse(alone, "add"), source, whole=not batch)
+    own = {key: value for key, value in options.items() if key in Batch.model_fields}
+    shared = before.model_dump(exclude=set(Batch.model_fields)) | {key: options[key] for key in options.keys() - own}
+    shared["rename"] = before.rename | options.get("rename", {})
+    for key in ("context", "slices"):
+        shared[key] = list(dict.fromkeys(getattr(before, key) + options.get(key, [])))
+    first = before.model_dump(include=set(Batch.model_fields)) | ({} if batch else own)
+    alone = Ingest.parse(shared | (own if batch else first) | {"classes": None}, "add")
+    reading = read_folder(draft, alone, source, whole=not batch)
 
     known = before.classes or []
-    new["classes"] = known + [found for found in reading.classes if fold(found) not in map(fold, known)]
-    new["context"] = describe(reading, Ingest.model_construct(**new)).context
-    if batch:
-        new = {key: value for key, value in new.items() if key not in own} | {
-            key: old[key] for key in own if key in old
-        }
-        new["batches"] = old.get("batches", {}) | ({batch: own} if own else {})
-    elif not new.get("group"):
-        new["group"] = _evident_group(reading)
-    settings = Ingest.parse(new, "add")
+    shared["classes"] = known + [found for found in reading.classes if fold(found) not in map(fold, known)]
+    shared["context"] = describe(reading, alone.model_copy(update={"classes": shared["classes"]})).context
+    if not batch:
+        shared["group"] = shared["group"] or _evident_group(reading)
+    elif own:
+        shared["batches"][batch] = own
+    settings = Ingest.parse(shared | first, "add")
+    # A later delivery may lack a slice's column, but not its group's.
     wanted_attributes(reading, settings.model_copy(update={"slices": []} if batch else {}))
     return reading, settings
 

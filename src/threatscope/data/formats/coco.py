@@ -54,11 +54,12 @@ def identity(value: Any) -> str:
 
 
 def by_id(entries: list[dict[str, Any]], kind: str, shown: str) -> dict[str, dict[str, Any]]:
+    """In the order of the ids, which is also how COCO's own tools break ties between scores."""
     found: dict[str, dict[str, Any]] = {}
     for entry in entries:
         if found.setdefault(identity(entry["id"]), entry) != entry:
             raise ThreatscopeError(f"{shown}: two {kind} have the id {entry['id']}. Give each its own.")
-    return found
+    return {key: found[key] for key in sorted(found, key=lambda key: (len(key), key))}
 
 
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
@@ -66,7 +67,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     categories = by_id(
         document["categories"] if annotations else document.get("categories", []), "categories", labels.tree.show(file)
     )
-    names = {key: str(categories[key]["name"]) for key in sorted(categories, key=lambda key: (len(key), key))}
+    names = {key: str(entry["name"]) for key, entry in categories.items()}
     if blank := [key for key, entry in categories.items() if entry["name"] in (None, "")]:
         raise ThreatscopeError(f"{labels.tree.show(file)}: category {blank[0]} has no name. Give it one.")
     labels.classes += [name for name in names.values() if name not in labels.classes]
