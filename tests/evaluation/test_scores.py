@@ -146,7 +146,7 @@ def test_kinds_of_error_by_hand(by_hand):
         "Loose box": 0,
         "Duplicate": 1,
         "On the background": 2,
-        "Missed": 1,
+        "Unmatched threat": 1,
     }
     assert mistakes.confusion == {("gun", "gun"): 1, ("gun", "knife"): 1, (None, "gun"): 3, ("gun", None): 1}
     assert [

@@ -52,14 +52,14 @@ def _within_budget(evidence: Evidence, alarm: OperatingPoint, confidence: float)
         return _check(
             name,
             low <= budget,
-            f"{false / images:.3f} false boxes an image (at least {low:.3f}) against a budget of {budget:g}",
+            f"{false / images:.3f} false boxes an image (one-sided bound {low:.3f}) against a budget of {budget:g}",
         )
     alarms = outcomes.by_unit(evidence.alarmed)[outcomes.clean_units] > 0
     if not len(alarms):
         return Check(name, "unjudged", "Pfa cannot be measured: the test set has no clean images")
     low, _ = exact_interval(int(alarms.sum()), len(alarms), 2 * confidence - 1)
     return _check(
-        name, low <= budget, f"Pfa is {alarms.mean():.1%} (at least {low:.1%}) against a budget of {budget:.1%}"
+        name, low <= budget, f"Pfa is {alarms.mean():.1%} (one-sided bound {low:.1%}) against a budget of {budget:.1%}"
     )
 
 

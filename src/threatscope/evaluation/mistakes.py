@@ -10,7 +10,7 @@ from threatscope.evaluation.evidence import Evidence
 
 RIGHT_IOU, NEAR_IOU = 0.5, 0.1
 CONFIDENT = 0.6
-KINDS = ("Right", "Wrong class", "Loose box", "Duplicate", "On the background", "Missed")
+KINDS = ("Right", "Wrong class", "Loose box", "Duplicate", "On the background", "Unmatched threat")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
                 mistakes.false_alarms.append(Case(*where, f"{name} ({score:.2f})"))
                 if score >= CONFIDENT:
                     mistakes.doubtful_labels.append(Case(*where, f"no label, seen as {name} ({score:.2f})"))
-    mistakes.kinds["Missed"] = len(labelled) - len(taken)
+    mistakes.kinds["Unmatched threat"] = len(labelled) - len(taken)
     mistakes.confusion.update((name, None) for threat, name in enumerate(labelled) if threat not in taken)
 
     best, boxes = outcomes.by_threat(outcomes.scores), outcomes.threats.select(CORNERS).rows()

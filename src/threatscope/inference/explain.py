@@ -59,7 +59,9 @@ def explain(scanner: Scanner, pixels: Pixels) -> list[Explanation]:
 
 
 def heat_picture(pixels: Pixels, explanation: Explanation) -> Pixels:
-    picture = drawn(pixels, PICTURE_SIDE, [(explanation.detection.box_xyxy, PREDICTED)])
+    # In grey, because an X-ray scan has the same colours as the heat.
+    grey = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    picture = drawn(grey, PICTURE_SIDE, [(explanation.detection.box_xyxy, PREDICTED)])
     heat = cv2.resize(explanation.heat, picture.shape[1::-1])
     opacity = 0.65 * heat[..., None]
     return (picture * (1 - opacity) + _coloured(heat, cv2.COLORMAP_TURBO) * opacity).astype(np.uint8)

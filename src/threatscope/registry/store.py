@@ -26,6 +26,7 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 for _library in ("mlflow", "alembic"):
     logging.getLogger(_library).setLevel(logging.ERROR)
 
+_OPEN_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # Not on the pages for language models.
 _PATH_COLUMNS = [
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -61,7 +62,7 @@ class Store:
             # Left to itself, MLflow would put artifacts under the current folder.
             location = (self.database.parent / "mlruns").as_uri() if self.database else None
             try:
-                created = bool(self.client.create_experiment(name, location))
+                created = bool(self.client.create_experiment(name, location, _OPEN_ON_RUNS))
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise

@@ -26,5 +26,5 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Package
     )
     scored = {"val_map50": match(validation, predictions).mean_ap()[0], "validation_sha256": validation.digest()}
     write_json(folders.bundle / "validation.json", scored)
-    for note in dict.fromkeys(alarm.notes + review.notes):
+    for note in alarm.notes:
         say(f"{folders.name}: {note}")
