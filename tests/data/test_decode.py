@@ -11,7 +11,7 @@ from scipy import signal
 
 from threatscope.data.decode import decode, from_array, inspect
 from threatscope.data.geometry import iou, one_polygon, outlines, upright
-from threatscope.data.wiener import wiener, wiener_plane
+from threatscope.data.wiener import wiener
 from threatscope.errors import ImageError
 
 from builders import encoded, picture
@@ -82,12 +82,10 @@ def test_what_cannot_be_read_is_refused(read, file, said):
         read(file)
 
 
-@given(st.integers(0, 999), st.integers(6, 60), st.integers(6, 60), st.sampled_from([3, 5, 7]))
-def test_the_filter_agrees_with_scipy(seed, height, width, size):
+@given(st.integers(0, 999), st.integers(6, 200), st.sampled_from([6, 57, 2500]), st.sampled_from([3, 5, 7, 21]))
+def test_the_filter_agrees_with_scipy_to_rounding(seed, height, width, size):
     plane = np.random.default_rng(seed).integers(0, 256, (height, width), np.uint8)
-    assert (
-        np.abs(wiener_plane(plane, size, cv2.BORDER_CONSTANT) - signal.wiener(plane.astype(float), size)).max() < 0.01
-    )
+    assert np.abs(wiener(plane, size, cv2.BORDER_CONSTANT) - signal.wiener(plane.astype(float), size)).max() < 0.51
 
 
 def test_the_filter_keeps_flat_images_edges_and_channels():

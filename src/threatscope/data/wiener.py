@@ -6,28 +6,36 @@ image comes back unchanged, and edges are reflected, because zeros darken them a
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from threatscope.data.decode import Pixels
+from threatscope.data.geometry import Floats
+
+_STRIP_PIXELS = 1 << 15
 
 
-def wiener(pixels: Pixels, size: int) -> Pixels:
-    """Filter a grey or colour image with a `size` x `size` window."""
-    planes = [pixels] if pixels.ndim == 2 else cv2.split(pixels)
-    return cv2.merge([cv2.convertScaleAbs(wiener_plane(plane, size)) for plane in planes])
+def wiener(pixels: Pixels, size: int, border: int = cv2.BORDER_REFLECT) -> Pixels:
+    """With mean m and variance s over `size` x `size`, and noise n = mean(s): x + (m - x) * n / max(s, n)."""
+    if pixels.ndim == 3:
+        return cv2.merge([wiener(plane, size, border) for plane in cv2.split(pixels)])
+    window = size, size
+    variance = cv2.boxFilter(np.square(pixels, dtype=np.uint16), cv2.CV_32F, window, borderType=border)
+    sums = cv2.boxFilter(pixels, cv2.CV_16U if size <= 16 else cv2.CV_32S, window, normalize=False, borderType=border)
+    # Memory costs more than the arithmetic, so the rest is done in place, in strips that stay in the cache.
+    rows = max(1, _STRIP_PIXELS // pixels.shape[1])
+    strips = [slice(top, top + rows) for top in range(0, len(pixels), rows)]
 
+    def mean(strip: slice) -> Floats:
+        values = sums[strip].astype(np.float32)
+        values *= size**-2
+        return values
 
-def wiener_plane(plane: Pixels, size: int, border: int = cv2.BORDER_REFLECT) -> NDArray[np.float32]:
-    """With local mean m, local variance s and noise n = mean(s): x + (m - x) * n / max(s, n)."""
-    mean = cv2.boxFilter(plane, cv2.CV_32F, (size, size), borderType=border)
-    variance = cv2.sqrBoxFilter(plane, cv2.CV_32F, (size, size), borderType=border)
-    scratch = np.square(mean)
-    variance -= scratch
-    noise = max(cv2.mean(variance)[0], 1e-6)
-    # In place: fresh arrays cost more than the arithmetic.
-    np.divide(np.float32(noise), np.maximum(variance, np.float32(noise), out=variance), out=variance)
-    scratch[:] = plane
-    mean -= scratch
-    mean *= variance
-    mean += scratch
-    return mean
+    for strip in strips:
+        variance[strip] -= np.square(m := mean(strip), out=m)
+    noise, result = max(cv2.mean(variance)[0], 1e-6), np.empty(pixels.shape, np.uint8)
+    floor = np.full_like(variance[:rows], noise)  # NumPy compares with an array faster than with a number.
+    for strip in strips:
+        x, change = pixels[strip].astype(np.float32), mean(strip)
+        change -= x
+        change /= np.maximum(variance[strip], floor[: len(x)], out=variance[strip])
+        cv2.convertScaleAbs(cv2.scaleAdd(change, noise, x, change), result[strip])
+    return result

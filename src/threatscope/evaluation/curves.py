@@ -40,7 +40,7 @@ def roc(evidence: Evidence) -> Points:
 
 def precision_by_class(evidence: Evidence) -> dict[str, Floats]:
     """At RECALLS and an IoU of 0.5."""
-    everything = np.ones((1, evidence.matches.images))
+    everything = np.ones((evidence.matches.images, 1))
     return {name: own.precisions(everything, 1)[0, 0] for name, own in evidence.matches.classes.items()}
 
 

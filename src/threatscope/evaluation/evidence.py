@@ -13,6 +13,7 @@ from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.intervals import Resampling
 from threatscope.evaluation.outcomes import Flags, Outcomes
 from threatscope.evaluation.precision import match, over_classes
+from threatscope.progress import in_threads
 
 
 class Key(NamedTuple):
@@ -75,10 +76,10 @@ class Evidence:
 
     def resampled(self, resamples: int) -> dict[Key, Floats]:
         """The same resamples for every model on this test set, so that differences are paired."""
-        pieces = [self.figures(weights) for weights in self.resampling.weights(resamples)]
+        pieces = list(in_threads(self.figures, self.resampling.weights(resamples)))
         return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
 
 
 def _share(weights: Floats, hit: Flags, among: Flags) -> Floats:
-    total = weights @ among
-    return np.where(total > 0, (weights @ (hit & among)) / np.maximum(total, 1), np.nan)
+    total, hits = (weights @ np.column_stack([among, hit & among]).astype(weights.dtype)).astype(float).T
+    return np.where(total > 0, hits / np.maximum(total, 1), np.nan)

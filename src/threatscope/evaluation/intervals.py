@@ -11,7 +11,7 @@ from threatscope.data.geometry import Floats
 
 CONFIDENCE = 0.95
 LEAST_GROUPS = 20
-_CELLS = 2_000_000  # Resamples times images, at a time.
+_CELLS = 1_000_000  # Resamples times images, at a time.
 
 
 def exact_interval(count: int, total: int, confidence: float = CONFIDENCE) -> list[float]:
@@ -58,4 +58,4 @@ class Resampling:
         step = max(1, _CELLS // len(self.owners))
         for start in range(0, resamples, step):
             draws = rng.integers(count, size=(min(step, resamples - start), count))
-            yield np.array([np.bincount(draw, minlength=count) for draw in draws], float)[:, self.owners]
+            yield np.array([np.bincount(draw, minlength=count) for draw in draws], np.float32)[:, self.owners]

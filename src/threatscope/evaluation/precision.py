@@ -5,7 +5,9 @@ another weighting of the same matches, and a thousand of them cost little more t
 """
 
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import hotcoco
@@ -17,6 +19,7 @@ from scipy import sparse
 
 from threatscope.data.dataset import CORNERS, Dataset
 from threatscope.data.geometry import Floats, as_rle
+from threatscope.evaluation.predictions import MOST_BOXES
 
 IOUS = 10  # 0.50, 0.55, ... 0.95
 RECALLS = np.linspace(0, 1, 101)
@@ -33,27 +36,43 @@ class ClassMatches:
     ignored: NDArray[np.bool_]  # (IOUS, N): on a crowd box
     truths: Floats  # (images,): how many objects each image has
 
-    def precisions(self, weights: Floats, ious: int = IOUS) -> Floats:
-        """Interpolated precision at RECALLS. (R, images) weights give (R, ious, 101); NaN without objects."""
-        # A plain false box only lowers the precision at the next hit, so each run of them is summed beforehand.
-        special = (self.hits | self.ignored)[:ious].any(0)
-        runs: NDArray[np.int64] = np.cumsum(special) - special
-        places = np.flatnonzero(special)
-        counts = sparse.csr_array((np.ones(len(runs)), (runs, self.images)), (len(places) + 1, len(self.truths)))
-        seen = np.ascontiguousarray((counts @ weights.T).T[:, :-1]).cumsum(1)
-        own = weights[:, self.images[places]]
-        objects = weights @ self.truths
+    @cached_property
+    def _runs(self) -> tuple[NDArray[np.int64], sparse.csr_array]:
+        """The boxes that are not plainly false, and how many boxes of each image lie in the run that each ends.
 
-        curves = np.zeros((len(weights), ious, len(RECALLS)))
+        A false box only lowers the precision at the next hit, so a run of them can be summed beforehand.
+        """
+        special = (self.hits | self.ignored).any(0)
+        runs: NDArray[np.int64] = np.cumsum(special) - special
+        shape = special.sum() + 1, len(self.truths)
+        return np.flatnonzero(special), sparse.csr_array((np.ones(len(runs), np.float32), (runs, self.images)), shape)
+
+    def precisions(self, weights: Floats, ious: int = IOUS) -> Floats:
+        """Interpolated precision at RECALLS. (images, R) weights give (R, ious, 101); NaN without objects."""
+        places, counts = self._runs
+        seen, own = (counts @ weights)[:-1].cumsum(0), weights[self.images[places]]
+        objects = (self.truths @ weights).astype(float)
+        # The hits that each recall takes, with COCO's own rounding: the fewest for which hits / objects >= recall.
+        total = np.maximum(objects, 1)[:, None]
+        needed = np.ceil(RECALLS * total) - 1
+        needed += needed / total < RECALLS
+        needed += needed / total < RECALLS
+        # Each resample gets a range of its own, so that one search serves them all.
+        resamples = np.arange(len(objects))[:, None]
+        offsets = resamples * (objects.max() + 2)
+
+        curves = np.empty((len(objects), ious, len(RECALLS)))
         for step in range(ious):
             hits, ignored = self.hits[step, places], self.ignored[step, places]
-            judged = seen - (own * ignored).cumsum(1) if ignored.any() else seen
-            caught = own.compress(hits, 1).cumsum(1)
-            precision = np.zeros((len(weights), caught.shape[1] + 1))  # The last is for recalls never reached.
-            np.divide(caught, np.maximum(judged.compress(hits, 1), 1e-12), out=precision[:, :-1])
-            envelope = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-            for row in np.flatnonzero(objects):
-                curves[row, step] = envelope[row, (caught[row] / objects[row]).searchsorted(RECALLS)]
+            judged = seen - (own * ignored[:, None]).cumsum(0) if ignored.any() else seen
+            caught = own[hits].cumsum(0)
+            precision = np.zeros(
+                (len(caught) + 1, len(objects)), weights.dtype
+            )  # The last is for recalls never reached.
+            np.divide(caught, np.maximum(judged[hits], 1), out=precision[:-1])
+            envelope = np.maximum.accumulate(precision[::-1], 0)[::-1]
+            reached = (caught.T + offsets).ravel().searchsorted(needed + offsets) - resamples * len(caught)
+            curves[:, step] = envelope[reached, resamples]
         curves[objects == 0] = np.nan
         return curves
 
@@ -64,20 +83,15 @@ class Matches:
 
     classes: dict[str, ClassMatches]
     images: int
-    judge: hotcoco.COCOeval | None = None
+    judge: Callable[[Mapping[str, tuple[float, float]]], hotcoco.COCOeval] | None  # Matches all boxes, by area.
 
     def by_size(self) -> dict[str, dict[str, float]]:
         """Sizes need a matching of their own, in which objects of other sizes are ignored."""
         if self.judge is None:
             return {name: {"map50": 0.0, "map50_95": 0.0} for name in SIZES}
-        self.judge.params.areaRng, self.judge.params.areaRngLbl = (
-            [list(limits) for limits in SIZES.values()],
-            list(SIZES),
-        )
-        with warnings.catch_warnings(action="ignore"):
-            self.judge.evaluate()
-            self.judge.accumulate()
-        curves = (self.judge.eval or {})["precision"][..., -1]  # (IoUs, recalls, classes, sizes), -1 without objects
+        judge = self.judge(SIZES)
+        judge.accumulate()
+        curves = (judge.eval or {})["precision"][..., -1]  # (IoUs, recalls, classes, sizes), -1 without objects
         return {
             name: {"map50": float(own[0][own[0] >= 0].mean()), "map50_95": float(own[own >= 0].mean())}
             for name, own in zip(SIZES, np.moveaxis(curves, -1, 0), strict=True)
@@ -86,10 +100,11 @@ class Matches:
 
     def average_precisions(self, weights: NDArray[Any] | None = None, ious: int = IOUS) -> Floats:
         """(R, classes, ious). Without weights, each image counts once."""
-        weights = np.ones((1, self.images)) if weights is None else np.asarray(weights, float)
+        weights = np.ones((1, self.images)) if weights is None else weights
+        by_image = np.ascontiguousarray(weights.T, np.float32)  # Whole numbers, so their sums are exact.
         result = np.empty((len(weights), len(self.classes), ious))
         for column, matches in enumerate(self.classes.values()):
-            result[:, column] = matches.precisions(weights, ious).mean(2)
+            result[:, column] = matches.precisions(by_image, ious).mean(2)
         return result
 
     def mean_ap(self) -> tuple[float, float]:
@@ -118,27 +133,40 @@ def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"]
         table.filter(pl.col("class").is_in(list(ids))).with_columns(id=pl.col("class").replace_strict(ids, default=-1))
         for table in (boxes, with_rows(predictions, truth))
     )
-    judge = _judge(truth, boxes, found, len(ids), on) if len(found) else None
-    # A record for each image and class, in the images' order.
-    cells = [cell for cell in judge.eval_imgs if cell and cell["dtIds"]] if judge else []
-    scores, rows = found["score"].to_numpy(), found["row"].to_numpy()
+    # COCO's order: by score, then by image. It counts the best 100 of each class in an image.
+    found = found.sort("score", "row", descending=[True, False], maintain_order=True)
+    found = found.filter(pl.int_range(pl.len()).over("row", "id") < MOST_BOXES)
+    # A box is false if its image has no object of its class. Leaving those out saves most of the time.
+    contenders = found.with_row_index("place").join(boxes, ["row", "id"], how="semi", maintain_order="left")
+    matched, ignored = np.zeros((2, IOUS, len(found)), bool)
+    if len(contenders):
+        judge = _judge(truth, boxes, contenders, len(ids), on, {"all": (0, 1e10)})
+        cells = [cell for cell in judge.eval_imgs if cell and cell["dtIds"]]
+        places = contenders["place"].to_numpy()[[number - 1 for cell in cells for number in cell["dtIds"]]]
+        for flags, key in ((matched, "dtMatches"), (ignored, "dtIgnore")):
+            flags[:, places] = [[value for cell in cells for value in cell[key][step]] for step in range(IOUS)]
 
     classes = {}
+    scores, rows, class_ids = (found[column].to_numpy() for column in ("score", "row", "id"))
     for name, class_id in ids.items():
-        own = [cell for cell in cells if cell["category_id"] == class_id]
-        places = np.array([place - 1 for cell in own for place in cell["dtIds"]], int)
-        order = np.argsort(-scores[places], kind="stable")
-        matched, ignored = (
-            np.concatenate([np.zeros((IOUS, 0), bool), *(np.array(cell[key], bool) for cell in own)], 1)[:, order]
-            for key in ("dtMatches", "dtIgnore")
+        own, objects = class_ids == class_id, boxes.filter(~pl.col("crowd"), id=class_id)["row"].to_numpy()
+        truths = np.bincount(objects, minlength=len(truth.images)).astype(np.float32)
+        classes[name] = ClassMatches(
+            rows[own], scores[own], matched[:, own] & ~ignored[:, own], ignored[:, own], truths
         )
-        objects = boxes.filter(~pl.col("crowd"), id=class_id)["row"].to_numpy()
-        truths = np.bincount(objects, minlength=len(truth.images)).astype(float)
-        classes[name] = ClassMatches(rows[places][order], scores[places][order], matched & ~ignored, ignored, truths)
-    return Matches(classes, len(truth.images), judge)
+    return Matches(
+        classes, len(truth.images), partial(_judge, truth, boxes, found, len(ids), on) if len(found) else None
+    )
 
 
-def _judge(truth: Dataset, boxes: pl.DataFrame, found: pl.DataFrame, classes: int, on: str) -> hotcoco.COCOeval:
+def _judge(
+    truth: Dataset,
+    boxes: pl.DataFrame,
+    found: pl.DataFrame,
+    classes: int,
+    on: str,
+    areas: Mapping[str, tuple[float, float]],
+) -> hotcoco.COCOeval:
     sizes = truth.images.select("width", "height").rows()
 
     def masks(table: pl.DataFrame) -> list[Any]:
@@ -168,7 +196,7 @@ def _judge(truth: Dataset, boxes: pl.DataFrame, found: pl.DataFrame, classes: in
     )
     results = np.column_stack([found["row"], _xywh(found), found["score"], found["id"]]).astype(float)
     judge = hotcoco.COCOeval(labels, labels.load_res(results, segmentation=masks(found) if on == "segm" else None), on)
-    judge.params.areaRng, judge.params.areaRngLbl = [[0, 1e10]], ["all"]
+    judge.params.areaRng, judge.params.areaRngLbl = [list(limits) for limits in areas.values()], list(areas)
     with warnings.catch_warnings(action="ignore"):  # That these are not COCO's own area ranges.
         judge.evaluate()
     return judge
