@@ -69,6 +69,16 @@ def test_ordinary_blemishes_are_only_warnings(tmp_path):
     ]
 
 
+def test_a_class_in_every_image_and_near_namesakes_are_pointed_out():
+    images = [{"name": str(number)} for number in range(20)]
+    boxes = [(image["name"], "person", 0, 0, 9, 9) for image in images] + [
+        ("0", "gun", 0, 0, 9, 9),
+        ("1", "gun.", 0, 0, 9, 9),
+    ]
+    assert rules(validated(in_memory(images, boxes, ("person", "gun", "gun.")))) == ["maybe-context", "similar-classes"]
+    assert rules(validated(in_memory(images, boxes[:-1], ("person", "gun"), ["person"]))) == []
+
+
 def test_users_can_add_expectations(tmp_path):
     dataset = read(tmp_path, GOOD | {"a.jpg": 2, "a.xml": voc(("gun", 1, 1, 4, 60))})
     narrow = {

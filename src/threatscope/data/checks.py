@@ -80,6 +80,22 @@ RAW = [
         min_value=1,
     ),
     _between(
+        "similar-classes",
+        "warning",
+        "classes",
+        "namesakes",
+        "class {class!r} differs from another only in its punctuation. If they are one, merge them with rename.",
+        max_value=1,
+    ),
+    _between(
+        "maybe-context",
+        "warning",
+        "classes",
+        "ubiquity",
+        "class {class!r} is in every image. If it is no threat, mark it as context.",
+        max_value=0.999,
+    ),
+    _between(
         "copies-disagree",
         "warning",
         "copies",
@@ -196,9 +212,16 @@ def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     images = dataset.images.join(per_image, "name", how="left", maintain_order="left").with_columns(
         pl.col("threats").fill_null(0), image="name", file=pl.lit(dataset.about.shown_as + "/") + pl.col("name")
     )
-    classes = pl.DataFrame({"class": dataset.about.classes}, {"class": pl.String})
     threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
-    return {"boxes": boxes, "threats": threats, "images": images, "classes": _with_counts(classes, boxes, "boxes")}
+    classes = pl.DataFrame({"class": dataset.about.classes}, {"class": pl.String})
+    shown_in = _with_counts(classes, threats.unique(["class", "image"]), "images")["images"]
+    # A dataset of one threat, or of a few images, may well have it in all of them.
+    telling = len(dataset.about.threats) > 1 and len(images) >= 20
+    classes = _with_counts(classes, boxes, "boxes").with_columns(
+        namesakes=pl.len().over(pl.col("class").str.to_lowercase().str.replace_all(r"[\W_]", "")),
+        ubiquity=shown_in / len(images) if telling else 0.0,
+    )
+    return {"boxes": boxes, "threats": threats, "images": images, "classes": classes}
 
 
 def _with_counts(keys: pl.DataFrame, rows: pl.DataFrame, name: str) -> pl.DataFrame:
