@@ -7,6 +7,8 @@ from typing import Any
 
 import orjson
 
+from threatscope.errors import UsageError
+
 
 def write_whole(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -16,6 +18,11 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def refuse_filled(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not empty. Give a new folder.")
 
 
 def write_json(path: Path, content: Any) -> None:

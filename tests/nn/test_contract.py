@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
+from threatscope.inference.runtime import Input, predict
 from ultralytics.cfg import get_cfg
 
 from threatscope import Detector
@@ -19,7 +20,6 @@ from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.inference.bundle import Bundle
 from threatscope.inference.explain import explain, feature_picture
 from threatscope.inference.preprocess import Preprocessing
-from threatscope.inference.runtime import Input, predict
 from threatscope.nn.batch_norm import recalibrated
 from threatscope.nn.networks import build
 from threatscope.nn.outputs import candidates, needs_nms

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import orjson
 import typer
 
-from threatscope.errors import UsageError
+from threatscope.errors import UsageError, listing
 
 if TYPE_CHECKING:
     from threatscope.config.params import Params
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")]
 Source = Annotated[str, typer.Argument(metavar="PATH", help="A folder, a zip or an s3:// prefix.")]
+
+Dataset = Annotated[str | None, typer.Option(help="The dataset to score on. By default, the one with its classes.")]
 
 Format = Annotated[
     str | None,
@@ -71,13 +73,23 @@ def open_project() -> tuple["Project", "Params"]:
     return project, params
 
 
+def dataset_for(params: "Params", given: str | None, classes: Iterable[str]) -> str:
+    known = set(classes)
+    fitting = [name for name, own in params.datasets.items() if known <= set(own.ingest.classes or known)]
+    fitting = [given] if given else fitting or list(params.datasets)
+    if len(fitting) != 1:
+        raise UsageError(f"Say which dataset to score on, with --dataset: {listing(fitting)}.")
+    params.dataset(fitting[0])
+    return fitting[0]
+
+
 def print_json(value: Any) -> None:
     print(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY).decode(), flush=True)
 
 
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
-        print(_harmless(line))
+        print(_harmless(line), flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

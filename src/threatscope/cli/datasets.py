@@ -8,7 +8,7 @@ import typer
 from threatscope.cli import common
 from threatscope.cli.common import Json, Source, open_project, print_json, print_lines, print_table
 from threatscope.errors import UsageError
-from threatscope.files import write_whole
+from threatscope.files import refuse_filled, write_whole
 
 
 def check(
@@ -95,8 +95,7 @@ def convert(
         unlabelled=unlabelled,
         format=label_format,
     )
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UsageError(f"{out} is not empty. Give a new folder.")
+    refuse_filled(out)
     if out.resolve().is_relative_to(Path(source).resolve()):
         raise UsageError(f"{out} is inside {source}, which is never written to. Give a folder elsewhere.")
     with checked(source, options, set_aside or []) as (folder, dataset):

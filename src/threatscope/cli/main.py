@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, models, projects, promotion, studies
+from threatscope.cli import datasets, models, projects, promotion, scanning, studies
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.stage],
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
-    "Models": [models.model, models.scan, models.explain, studies.study, studies.search],
+    "Models": [models.model, models.explain, studies.study, studies.search],
     "Judging and promoting": [
         promotion.score,
         promotion.compare,
@@ -23,6 +23,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         promotion.rollback,
         promotion.history,
     ],
+    "In service": [scanning.scan, scanning.serve, scanning.drift, scanning.export],
 }
 
 app = typer.Typer(

@@ -1,4 +1,4 @@
-"""Commands that describe a network, or run a model on images."""
+"""Commands that look inside a network."""
 
 from pathlib import Path
 from typing import Annotated
@@ -48,34 +48,6 @@ def model(
     )
 
 
-def scan(
-    model: Model,
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Image files or folders.")],
-    as_json: Json = False,
-) -> None:
-    """Decide on each image: clear, review, alarm, or error if it cannot be read."""
-    from threatscope.api import Detector
-    from threatscope.data.formats.tree import Tree, list_files
-    from threatscope.progress import say
-
-    files = []
-    for source in sources:
-        if not (names := Tree(source, list_files(source), "").images if source.is_dir() else [""]):
-            raise UsageError(f"{source} holds no images.")
-        files += [source / name for name in names]
-    detector, unreadable = Detector.load(model), False
-    if detector.manifest.synthetic:
-        say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
-    for result in detector.stream(files):
-        unreadable |= result.decision == "error"
-        if as_json:
-            print_json(result.as_json())
-        else:
-            seen = ", ".join(f"{one.name} {one.score:.2f}" for one in result.detections)
-            print_lines([f"{result.decision:6}  {result.source}  {result.error or seen}".rstrip()])
-    raise typer.Exit(1 if unreadable else 0)
-
-
 def explain(
     model: Model,
     image: Path,
@@ -87,16 +59,17 @@ def explain(
     """Draw a Grad-CAM++ heat map for each detection in an image, or layers' feature maps."""
     from threatscope.api import Detector
     from threatscope.data.pictures import encoded
-    from threatscope.inference.explain import explain, feature_picture, heat_picture
+    from threatscope.inference.explain import Explainer, heat_picture
 
     detector = Detector.load(model)
     try:
         pixels = detector.decoded(image)
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
-    pictures = {f"layer-{layer}": (feature_picture(detector, pixels, layer), "") for layer in layers or []} or {
+    explainer, detections = Explainer(detector), detector.scan(image)[0].detections
+    pictures = {f"layer-{layer}": (explainer.feature_picture(pixels, layer), "") for layer in layers or []} or {
         f"detection-{number}": (heat_picture(pixels, one), f"  {one.detection.name} {one.detection.score:.2f}")
-        for number, one in enumerate(explain(detector, pixels), 1)
+        for number, one in enumerate(explainer.explain(pixels, detections), 1)
     }
     for name, (picture, caption) in pictures.items():
         write_whole(path := out / f"{image.stem}-{name}.png", encoded(picture, ".png"))

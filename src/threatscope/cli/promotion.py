@@ -55,9 +55,7 @@ def score(
 def compare(
     first: Model,
     second: Model,
-    dataset: Annotated[
-        str | None, typer.Option(help="Whose test split to use. By default, the one with the models' classes.")
-    ] = None,
+    dataset: common.Dataset = None,
     resamples: Resamples = 1000,
     as_json: Json = False,
 ) -> None:
@@ -65,21 +63,13 @@ def compare(
     from threatscope.api import Detector
     from threatscope.data.dataset import Dataset
     from threatscope.data.shards import Shards
-    from threatscope.errors import listing
     from threatscope.evaluation.comparison import Comparison
     from threatscope.evaluation.gate import TITLES
     from threatscope.inference.scoring import evidence_on
 
     project, params = open_project()
     detectors = Detector.load(first), Detector.load(second)
-    if dataset is None:
-        known = {name for detector in detectors for name in detector.manifest.classes}
-        fitting = [name for name, own in params.datasets.items() if known <= set(own.ingest.classes or known)]
-        fitting = fitting or list(params.datasets)
-        if len(fitting) != 1:
-            raise UsageError(f"Say which dataset to compare them on, with --dataset: {listing(fitting)}.")
-        dataset = fitting[0]
-    params.dataset(dataset)
+    dataset = common.dataset_for(params, dataset, [name for one in detectors for name in one.manifest.classes])
     test, original = (
         Dataset.load(project.derived(dataset, "split")).part("test"),
         Shards(project.derived(dataset, "original")),

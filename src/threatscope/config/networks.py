@@ -45,6 +45,15 @@ class Network(Switches):
         """What Ultralytics calls the network before our edits."""
         return {"yolov3-tiny": self.base, "rtdetr": f"rtdetr-{self.size}"}.get(self.base, self.base + self.size)
 
+    @property
+    def needs_nms(self) -> bool:
+        return self.base not in ("yolov10", "yolo26", "rtdetr")
+
+    @property
+    def needs_squares(self) -> bool:
+        """RT-DETR predicts boxes as shares of its input, and has seen only squares."""
+        return self.base == "rtdetr"
+
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         if self.base not in SIZES:

@@ -1,6 +1,6 @@
 """How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -39,6 +39,8 @@ class Package(Section):
     alarm: Alarm = Alarm()
     review: Review = Review()
     confidence: Confidence = 0.95
+    runtime: Literal["auto", "cuda", "int8", "openvino", "torch"] = "auto"
+    tile: Annotated[int, Field(ge=64)] | None = None
 
 
 class Evaluate(Section):

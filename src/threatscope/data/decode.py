@@ -4,7 +4,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +44,14 @@ class Facts:
     thumbnail: Pixels
 
 
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ImageError(f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+
+
 def read_image_file(path: Path) -> bytes:
     try:
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise ImageError(f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+        check_file_size(path.stat().st_size)
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
@@ -57,6 +61,17 @@ def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
     """`window` is the (black, white) of images with more than 8 bits; without it, their own bit depth is used."""
     with _opened(encoded) as image:
         return _pixels(image, _deep_colour(image, encoded), window)[0]
+
+
+def decode_reduced(
+    encoded: bytes, window: Sequence[float] | None, longer_side: Callable[[int, int], int]
+) -> tuple[Pixels, tuple[int, int]]:
+    """As `decode`, but a JPEG only as large as `longer_side(width, height)` needs. Also returns its full size."""
+    with _opened(encoded) as image:
+        deep, size_wh = _deep_colour(image, encoded), _upright_size(image)
+        scale = longer_side(*size_wh) / max(size_wh)
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        return _pixels(image, deep, window)[0], size_wh
 
 
 def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pixels:
@@ -79,11 +94,8 @@ def from_array(values: NDArray[Any], window: Sequence[float] | None = None) -> P
 def inspect(encoded: bytes) -> Facts:
     """Decodes the whole file, so that damage is found, but a JPEG only at reduced size."""
     with _opened(encoded) as image:
-        width, height = image.size
         deep = _deep_colour(image, encoded)
-        orientation = _orientation(image)
-        if orientation >= 5 and image.format != "TIFF":  # Pillow gives a TIFF's size upright already.
-            width, height = height, width
+        (width, height), orientation = _upright_size(image), _orientation(image)
         # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
         reduced = image.draft("L", (3 * THUMBNAIL, 3 * THUMBNAIL)) if orientation == 1 else None
         pixels, white = _pixels(image, deep, None)
@@ -132,6 +144,11 @@ def _check_size(width: int, height: int) -> None:
 def _orientation(image: Image.Image) -> int:
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    turned = _orientation(image) >= 5 and image.format != "TIFF"  # Pillow gives a TIFF's size upright already.
+    return (image.height, image.width) if turned else image.size
 
 
 def _deep_colour(image: Image.Image, encoded: bytes) -> NDArray[Any] | None:

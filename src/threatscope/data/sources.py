@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from threatscope.data import s3
 from threatscope.data.formats.tree import as_text
 from threatscope.errors import ThreatscopeError, UsageError
 from threatscope.progress import in_threads, shown
@@ -25,7 +26,7 @@ def opened(source: str, scratch: Path | None = None) -> Iterator[Path]:
     if path.is_dir():
         yield path
         return
-    if not source.startswith("s3://") and not path.exists():
+    if not s3.is_address(source) and not path.exists():
         raise UsageError(f"{source} does not exist. Give a folder, a zip or an s3:// prefix.")
     if path.is_file() and path.suffix.lower() != ".zip":
         raise UsageError(f"{source} is a file. Give the folder that holds images and labels, or a zip of it.")
@@ -79,30 +80,15 @@ def _name(member: zipfile.ZipInfo) -> str:
 
 
 def _download(address: str, folder: Path) -> None:
-    import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
+    targets = {one: _inside(folder, one.name, address) for one in s3.objects(address)}
+    if not targets:
+        raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")
+    _check_room(address, folder, len(targets), sum(one.size for one in targets))
 
-    bucket, _, prefix = address.removeprefix("s3://").partition("/")
-    # `scans` must not also take `scans-old`.
-    prefix = prefix and prefix.rstrip("/") + "/"
-    try:
-        client = boto3.client("s3")
-        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-        sizes = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", [])}
-        targets = {key: _inside(folder, key.removeprefix(prefix), address) for key in sizes if not key.endswith("/")}
-        if not targets:
-            raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")
-        _check_room(address, folder, len(targets), sum(sizes.values()))
+    def fetch(one: s3.Object) -> None:
+        targets[one].parent.mkdir(parents=True, exist_ok=True)
+        with targets[one].open("wb") as file:
+            s3.download(one.address, file)
 
-        def fetch(key: str) -> None:
-            targets[key].parent.mkdir(parents=True, exist_ok=True)
-            with targets[key].open("wb") as file:
-                shutil.copyfileobj(client.get_object(Bucket=bucket, Key=key)["Body"], file)
-
-        # These threads wait on the network, so there are as many as the client has connections.
-        for _ in in_threads(fetch, list(targets), "Downloading", client.meta.config.max_pool_connections):
-            pass
-    except (BotoCoreError, ClientError) as error:
-        raise ThreatscopeError(
-            f"{address} cannot be read: {error}. Check the address and your AWS credentials."
-        ) from None
+    for _ in in_threads(fetch, list(targets), "Downloading", s3.CONNECTIONS):
+        pass

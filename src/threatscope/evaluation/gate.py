@@ -153,3 +153,8 @@ def latency(milliseconds: float, budget: float) -> Check:
 
 def validation(problem: str | None) -> Check:
     return _check("data validation", problem is None, problem or "today's data passed")
+
+
+def as_served(lacks_gpu: bool) -> list[Check]:
+    reason = "it was packaged for a GPU, and this machine has none to judge it on"
+    return [Check("judged as it will be served", "inconclusive", reason)] * lacks_gpu

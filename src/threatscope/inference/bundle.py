@@ -1,14 +1,17 @@
-"""A model as it is served: weights in safetensors, and everything else that decides a result in JSON."""
+"""A model as it is served: weights, perhaps a graph of them, and everything else that decides a result in JSON."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import orjson
+from pydantic import StringConstraints
 
 from threatscope.config.networks import Network
 from threatscope.config.section import Section
+from threatscope.config.service import Package
 from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.files import read_json, sha256_of, write_json, write_whole
@@ -17,6 +20,23 @@ from threatscope.inference.preprocess import Preprocessing
 FORMAT = 1
 MANIFEST = "bundle.json"
 WEIGHTS = "model.safetensors"
+ONNX, GRAPH, GRAPH_WEIGHTS = "model.onnx", "model.xml", "model.bin"
+DRIFT = "drift.json"
+
+Engine = Literal["torch", "cuda", "onnx", "openvino", "int8"]
+
+
+class Variant(Section):
+    """How the network is run. The defaults are the reference, which every other variant is scored against."""
+
+    engine: Engine = "torch"
+    crop_margin: int | None = None  # If set, the empty surroundings are cut away, but for this many pixels.
+    reduced_jpeg: bool = False
+    shapes: list[list[int]] = []  # The heights and widths that the network is given, smallest first.
+
+    def __str__(self) -> str:
+        cropped = "" if self.crop_margin is None else f", cropped to content and {self.crop_margin} px"
+        return self.engine + cropped + ", JPEG decoded small" * self.reduced_jpeg
 
 
 class Manifest(Section):
@@ -25,41 +45,58 @@ class Manifest(Section):
     classes: list[str]
     context: list[str]
     preprocessing: Preprocessing
-    runtime: str = "torch"
+    variant: Variant = Variant()
     synthetic: bool
-    weights_sha256: str
+    files: dict[Annotated[str, StringConstraints(pattern=r"^\w+\.\w+$")], str]  # Each one's SHA-256.
+    package: Package = Package()  # What the thresholds were chosen for.
     alarm: OperatingPoint | None = None
     review: OperatingPoint | None = None
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """It holds its files' bytes, so what runs is what was checked, whatever becomes of the folder."""
+
     folder: Path
     manifest: Manifest
+    files: Mapping[str, bytes] = field(repr=False)
+    sha256: str = ""  # Of the saved manifest, which holds the other files' hashes.
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / MANIFEST
         try:
             stored = read_json(path)
-        except (FileNotFoundError, orjson.JSONDecodeError):
+        except (FileNotFoundError, NotADirectoryError, orjson.JSONDecodeError):
             raise ThreatscopeError(f"{path} is missing or damaged, so {folder} is no bundle.") from None
         if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
             raise ThreatscopeError(
                 f"{path} has format {stored['format']}, but this version reads up to {FORMAT}. Upgrade threatscope."
             )
         manifest = Manifest.parse(stored, path)
-        if not (folder / WEIGHTS).is_file() or sha256_of(folder / WEIGHTS) != manifest.weights_sha256:
-            raise ThreatscopeError(f"{folder / WEIGHTS} is not the file that was packaged. Fetch the bundle again.")
-        return cls(folder, manifest)
+        files = {name: (folder / name).read_bytes() for name in manifest.files if (folder / name).is_file()}
+        if altered := sorted(manifest.files.items() - _hashes(files).items()):
+            raise ThreatscopeError(
+                f"{folder / altered[0][0]} is not the file that was packaged. Fetch the bundle again."
+            )
+        return cls(folder, manifest, files, sha256_of(path))
 
     @classmethod
     def create(cls, folder: Path, weights: bytes, **described: Any) -> Self:
-        """`described` is the manifest, but for the weights' hash."""
-        write_whole(folder / WEIGHTS, weights)
-        manifest = Manifest.model_validate(described | {"weights_sha256": sha256_of(folder / WEIGHTS)})
+        """`described` is the manifest, but for the files' hashes."""
+        return cls(folder, Manifest.model_validate(described | {"files": {}}), {WEIGHTS: weights}).save(folder)
+
+    def changed(self, files: Mapping[str, bytes], **described: Any) -> Self:
+        """The same weights, with these other files."""
+        manifest = self.manifest.model_copy(update=described)
+        return replace(self, manifest=manifest, files={**files, WEIGHTS: self.files[WEIGHTS]}, sha256="")
+
+    def save(self, folder: Path) -> Self:
+        for name, content in self.files.items():
+            write_whole(folder / name, content)
+        manifest = self.manifest.model_copy(update={"files": _hashes(self.files)})
         write_json(folder / MANIFEST, manifest.model_dump())
-        return cls(folder, manifest)
+        return replace(self, folder=folder, manifest=manifest, sha256=sha256_of(folder / MANIFEST))
 
     @property
     def points(self) -> dict[str, OperatingPoint]:
@@ -67,6 +104,6 @@ class Bundle:
             raise ThreatscopeError(f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it.")
         return {"alarm": self.manifest.alarm, "review": self.manifest.review}
 
-    @cached_property
-    def sha256(self) -> str:
-        return sha256_of(self.folder / MANIFEST)  # It holds the weights' hash.
+
+def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}

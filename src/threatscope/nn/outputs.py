@@ -14,14 +14,10 @@ class Candidates(NamedTuple):
     prototypes: Tensor | None = None  # (B, M, H/4, W/4)
 
 
-def needs_nms(model: nn.Module) -> bool:
-    return not (model.end2end or model.network.base == "rtdetr")
-
-
 def candidates(model: nn.Module, images: Tensor) -> Candidates:
     """Run `model`, in evaluation mode, on (B, 3, H, W) RGB images scaled to 0..1."""
     output, prototypes = model(images)[0], None
-    if not needs_nms(model):
+    if not model.network.needs_nms:
         boxes = output[..., :4]
         if model.network.base == "rtdetr":
             boxes = xywh2xyxy(boxes) * boxes.new_tensor([images.shape[3], images.shape[2]] * 2)

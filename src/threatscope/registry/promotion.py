@@ -16,11 +16,10 @@ from threatscope.errors import ThreatscopeError
 from threatscope.evaluation import gate
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.gate import Check
-from threatscope.inference.bundle import Bundle
 from threatscope.project.pipeline import stale_stages
 from threatscope.registry.journal import Entry, Journal, in_service
 from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, registered, resolve
+from threatscope.registry.versions import Version, fetch, fetch_bundle, registered, resolve
 
 MOST_BLOCKERS = 8
 
@@ -67,7 +66,7 @@ def run_gate(
     store: Store, candidate: Version, champion: int | None, settings: ModelSettings, dataset: Dataset
 ) -> list[Check]:
     """Both models are fetched from the registry and scored now, so that what is judged is what will be served."""
-    # Imported here, because a rollback should not wait for torch.
+    # Imported here, because a rollback should not wait for the scoring libraries.
     from threatscope.inference.scanner import Scanner
     from threatscope.inference.scoring import evidence_on, latency_on
 
@@ -81,18 +80,14 @@ def run_gate(
     def load(who: str, version: Version) -> Scanner:
         with tempfile.TemporaryDirectory() as scratch:
             seen = pl.read_parquet(fetch(store, version, "provenance", Path(scratch)) / "seen.parquet")
-            checks.append(gate.unseen(f"the {who}", seen, dataset))
-            bundle = Bundle.load(fetch(store, version, "bundle", Path(scratch)))
-            if bundle.sha256 != version.tags["bundle_sha256"]:
-                raise ThreatscopeError(
-                    f"The files of {version} are not those that were registered. Restore the artifact store."
-                )
-            return Scanner(bundle)
+        checks.append(gate.unseen(f"the {who}", seen, dataset))
+        return Scanner(fetch_bundle(store, version))
 
     scanner = load("candidate", candidate)
     evidence = evidence_on(scanner, test, original)
     checks += gate.floors(evidence, scanner.bundle.points["alarm"], settings.gate)
     checks.append(gate.budget_is_current(scanner.bundle.points["alarm"], settings.package.alarm))
+    checks += gate.as_served(scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False))
     if settings.gate.latency_ms:
         checks.append(gate.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
     if champion is None:

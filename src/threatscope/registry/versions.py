@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -11,13 +11,13 @@ import mlflow
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from threatscope.errors import UsageError
+from threatscope.errors import ThreatscopeError, UsageError
 from threatscope.inference.bundle import Bundle
 from threatscope.registry.store import Store, is_missing
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 # threatscope itself is left out: no index has it, and an installer would take a stranger's package of that name.
-_REQUIRED = ("mlflow", "torch", "torchvision", "ultralytics")
+_REQUIRED = ("mlflow", "openvino", "torch", "torchvision", "ultralytics")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,14 @@ def fetch(store: Store, version: Version, part: str, folder: Path) -> Path:
     """Download a version's `bundle` or its `provenance`."""
     address = f"{version.source}/artifacts/{part}"
     return Path(mlflow.artifacts.download_artifacts(address, dst_path=str(folder), tracking_uri=store.uri))
+
+
+def fetch_bundle(store: Store, version: Version) -> Bundle:
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Bundle.load(fetch(store, version, "bundle", Path(scratch)))
+    if bundle.sha256 != version.tags.get("bundle_sha256"):
+        raise ThreatscopeError(f"The files of {version} are not those that were registered. Restore the artifacts.")
+    return replace(bundle, folder=Path(str(version)))  # As messages should name it.
 
 
 def register(

@@ -32,6 +32,7 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Evaluat
         "Network": ", ".join(
             f"{key} {value}" for key, value in detector.manifest.network.model_dump().items() if value
         ),
+        "Variant": str(detector.manifest.variant),
         "Input": f"{steps.image_size} px" + (f", after a Wiener filter of {steps.wiener} px" if steps.wiener else ""),
     }
     checks = floors(evidence, points["alarm"], gate)

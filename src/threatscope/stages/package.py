@@ -1,30 +1,54 @@
-"""package: the trained weights, with thresholds chosen on validation data."""
+"""package: the trained weights in their fastest sound variant, with thresholds chosen on validation data."""
 
-from threatscope.api import Detector
+import polars as pl
+import torch
+
 from threatscope.config.service import Package
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
-from threatscope.evaluation.outcomes import Outcomes
-from threatscope.evaluation.precision import match
-from threatscope.evaluation.thresholds import choose
-from threatscope.files import write_json
-from threatscope.inference.bundle import WEIGHTS, Bundle
-from threatscope.inference.scoring import predictions_on
+from threatscope.errors import ThreatscopeError
+from threatscope.files import read_json, write_json
+from threatscope.inference.bundle import Bundle, Engine
+from threatscope.inference.variants import Variants
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 
+# What each setting tries, in order. The reference is the last resort of all.
+ENGINES: dict[str, list[Engine]] = {
+    "cuda": ["cuda"],
+    "int8": ["int8", "openvino"],
+    "openvino": ["openvino"],
+    "torch": [],
+}
+
 
 def run(project: Project, folders: ModelFolders, dataset: str, settings: Package) -> None:
-    detector = Detector.load(folders.run)
-    validation = Dataset.load(project.derived(dataset, "split")).part("val")
-    predictions = predictions_on(detector, validation, Shards(project.derived(dataset, "original")))
-    alarm, review = choose(Outcomes(validation, predictions), settings)
-    Bundle.create(
-        folders.bundle,
-        (folders.run / WEIGHTS).read_bytes(),
-        **dict(detector.manifest) | {"alarm": alarm, "review": review},
+    runtime = _runtime(folders, settings)
+    trained, split = Bundle.load(folders.run), Dataset.load(project.derived(dataset, "split"))
+    aspect = pl.max_horizontal("width", "height") / pl.min_horizontal("width", "height")
+    tiling = {"aspect": split.part("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
+    steps = trained.manifest.preprocessing.model_copy(update=tiling)
+    variants = Variants(
+        trained.changed({}, preprocessing=steps, package=settings), split, Shards(project.derived(dataset, "original"))
     )
-    scored = {"val_map50": match(validation, predictions).mean_ap()[0], "validation_sha256": validation.digest()}
+    chosen = variants.fastest(ENGINES[runtime]) or variants.reference
+    bundle = variants.finished(chosen).save(folders.bundle)
+
+    scored = {"val_map50": chosen.map50, "validation_sha256": variants.validation.digest()}
     write_json(folders.bundle / "validation.json", scored)
-    for note in alarm.notes:
+    write_json(folders.bundle / "variants.json", variants.as_json())
+    for one in (variants.reference, *variants.tried):
+        role = "served" if one is chosen else "reference" if one is variants.reference else "refused"
+        say(f"{folders.name}: {one} ({role})")
+    for note in bundle.points["alarm"].notes:
         say(f"{folders.name}: {note}")
+
+
+def _runtime(folders: ModelFolders, settings: Package) -> str:
+    if settings.runtime == "cuda" and not torch.cuda.is_available():
+        raise ThreatscopeError(f"{folders.name}: package.runtime is cuda, but this machine has no GPU to score it on.")
+    if settings.runtime != "auto":
+        return settings.runtime
+    if torch.cuda.is_available():
+        return "cuda"
+    return "openvino" if read_json(folders.run / "run.json")["params"]["recipe"] == "quick" else "int8"

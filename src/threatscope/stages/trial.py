@@ -20,7 +20,9 @@ def run(project: Project, target: str, tracking: Tracking) -> None:
     settings = ModelSettings.parse(read_json(path), path)
     dataset = settings.train.dataset
     train.run(project, folders, settings.train, tracking, {"study": target.partition("/")[0]})
-    package.run(project, folders, dataset, settings.package)
+    # Rows are compared as networks. INT8 might pass for one and not for the next.
+    runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
+    package.run(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
     evaluate.run(project, folders, dataset, settings.evaluate, settings.gate)
 
     bundle = Bundle.load(folders.bundle)

@@ -20,7 +20,7 @@ from threatscope.environment import cores
 from threatscope.errors import TrainingDiverged
 from threatscope.evaluation.precision import match
 from threatscope.evaluation.predictions import Found, predictions_table
-from threatscope.inference.runtime import Input, predict
+from threatscope.inference.torch_runtime import predict
 from threatscope.nn.batch_norm import recalibrated
 from threatscope.nn.networks import build
 from threatscope.progress import say
@@ -212,7 +212,8 @@ class Engine(BaseTrainer):
         found: list[Found] = []
         try:
             for rows in truth.images.select("sha256", "width", "height").iter_slices(self.batch_size):
-                found += predict(model, [Input(self.cache[sha256], (w, h)) for sha256, w, h in rows.iter_rows()])
+                images = [(self.cache[sha256], (w, h)) for sha256, w, h in rows.iter_rows()]
+                found += predict(model, images, self.job.plan.image_size)
         except FloatingPointError:
             raise self._diverged() from None
         map50, map50_95 = match(truth, predictions_table(truth.images["name"], found, truth.about.classes)).mean_ap()

@@ -1,6 +1,5 @@
 """Turns a recipe's name, the user's overrides and the data into the settings that a run really uses."""
 
-import math
 from typing import Any
 
 import polars as pl
@@ -8,7 +7,7 @@ import polars as pl
 from threatscope.config.section import Section
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
-from threatscope.inference.preprocess import STRIDE
+from threatscope.inference.preprocess import to_stride
 
 LARGEST_DEFAULT_SIZE = 640
 LARGEST_CROP = 256
@@ -68,17 +67,12 @@ def _tuned(settings: Train, training: Dataset) -> dict[str, Any]:
     """Small objects are learnt from windows around them, at the scale at which they will be served."""
     longer = pl.max_horizontal("width", "height")
     size = settings.image_size or max(
-        64, min(LARGEST_DEFAULT_SIZE, _to_stride(training.images.select(longer.median()).item()))
+        64, min(LARGEST_DEFAULT_SIZE, to_stride(training.images.select(longer.median()).item()))
     )
     boxes = training.threat_boxes.join(training.images, left_on="image", right_on="name")
     side = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
-    crop = max(128, _to_stride(2 * boxes.select(side.quantile(0.9)).item()))
+    crop = max(128, to_stride(2 * boxes.select(side.quantile(0.9)).item()))
     values = {"epochs": 100, "image_size": size, "lr": 0.002}
-    # RT-DETR's boxes are shares of its input, so it must train at the size that it serves.
-    if crop > min(LARGEST_CROP, 0.7 * size) or settings.architecture.base == "rtdetr":
+    if crop > min(LARGEST_CROP, 0.7 * size) or settings.architecture.needs_squares:
         return values
     return values | {"crop": crop, "augmentation": _MILD | {"scale": 0.2, "translate": 0.3, "flipud": 0.5}}
-
-
-def _to_stride(pixels: float) -> int:
-    return math.ceil(pixels / STRIDE) * STRIDE

@@ -1,0 +1,124 @@
+"""Commands that put a model to work."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from threatscope.cli.common import Dataset, Json, Model, dataset_for, open_project, print_json, print_lines, print_table
+from threatscope.errors import UsageError
+from threatscope.files import refuse_filled
+
+if TYPE_CHECKING:
+    from threatscope.inference.results import Result
+
+Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders or s3:// prefixes.")]
+
+
+def _written(metavar: str, about: str) -> Any:
+    return typer.Option(metavar=metavar, help=about, rich_help_panel="Also write")
+
+
+def scan(
+    model: Model,
+    sources: Sources,
+    watch: Annotated[bool, typer.Option("--watch", help="Go on with the files that arrive, until Ctrl-C.")] = False,
+    csv: Annotated[Path | None, _written("FILE", "A row for each detection.")] = None,
+    coco: Annotated[Path | None, _written("FILE", "The detections, as `score` reads them.")] = None,
+    annotate: Annotated[Path | None, _written("DIR", "Copies with their boxes drawn.")] = None,
+    redact: Annotated[Path | None, _written("DIR", "Copies with threats blacked out, and no metadata.")] = None,
+    explain: Annotated[Path | None, _written("DIR", "A heat map for each threat.")] = None,
+    review: Annotated[Path | None, _written("DIR", "The most uncertain images, to correct in CVAT.")] = None,
+    review_size: Annotated[int, typer.Option(min=1, help="How many.", rich_help_panel="Also write")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
+    from threatscope.api import Detector
+    from threatscope.progress import say
+    from threatscope.scanning.run import Outputs, Scan
+    from threatscope.scanning.sources import arrivals, items
+
+    outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size)
+    outputs.keep_out_of(sources)
+    rounds, detector, unreadable = arrivals(sources) if watch else [items(sources)], Detector.load(model), False
+    if detector.manifest.synthetic:
+        say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
+    if watch:  # Stopping is how a watch ends, and its files must be completed.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with Scan(detector, outputs) as work, suppress(*[KeyboardInterrupt] * watch):
+        for given in rounds:
+            for result in work.results(given):
+                unreadable |= result.decision == "error"
+                print_json(result.as_json()) if as_json else print_lines(_in_words(result))
+    raise typer.Exit(1 if unreadable else 0)
+
+
+def _in_words(result: "Result") -> list[str]:
+    def seen(own: "Result") -> str:
+        return own.error or ", ".join(f"{one.name} {one.score:.2f}" for one in own.detections)
+
+    return [f"{result.decision:6}  {result.source}  {seen(result)}".rstrip()] + [
+        f"  {event.worst.decision:6}  {event.start:.2f} to {event.end:.2f} s  {seen(event.worst)}"
+        for event in getattr(result, "events", [])
+    ]
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs THREATSCOPE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="It sees each image, and only counts.")] = None,
+    queue: Annotated[int, typer.Option(min=1, help="Requests beyond this many are answered 429.")] = 64,
+    upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload.")] = 64,
+    poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to see whether the alias has moved.")] = 5,
+) -> None:
+    """Serve a model over HTTP, with a page to try it. An alias is followed as it moves."""
+    from threatscope.serving.server import Limits, serve
+
+    serve(model, shadow, host, port, Limits(queue, upload_mib, poll_seconds))
+
+
+def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
+    """Compare each source's newest images, scores and alarms with the validation set's. Exits with 1 on drift."""
+    from threatscope.api import Detector
+    from threatscope.inference.drift import as_rows
+    from threatscope.scanning.run import drift_in
+
+    report = drift_in(Detector.load(model), sources)
+    if as_json:
+        print_json(report)
+    else:
+        rows = as_rows(report)
+        print_table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+        print_lines(f"{source} cannot be read." for source in report["unreadable"])
+    raise typer.Exit(1 if report["drifted"] or report["unreadable"] else 0)
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    engine: Annotated[Literal["onnx", "openvino", "int8"], typer.Option("--format", help="int8 is OpenVINO's too.")],
+    dataset: Dataset = None,
+    as_json: Json = False,
+) -> None:
+    """Write a graph with thresholds of its own, if it scores as well as the reference on validation data."""
+    refuse_filled(out)
+    project, params = open_project()
+
+    from threatscope.api import Detector
+    from threatscope.data.dataset import Dataset
+    from threatscope.data.shards import Shards
+    from threatscope.inference.export import export
+
+    bundle = Detector.load(model).bundle
+    name = dataset_for(params, dataset, bundle.manifest.classes)
+    split, original = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
+    if set(split.about.threats) != set(bundle.points["alarm"].thresholds):
+        raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")
+    reference, written = export(bundle, engine, split, original, out)
+    if as_json:
+        print_json({"reference": reference.as_json(), "written": written.as_json()})
+    else:
+        print_lines([str(reference), str(written), f"Wrote {out}. Its DECISIONS.md says how to call it."])

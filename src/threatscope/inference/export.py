@@ -1,0 +1,25 @@
+"""A bundle for a caller without Python: a graph that was scored, and the steps from an image to a decision."""
+
+from pathlib import Path
+
+from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError
+from threatscope.files import write_json, write_whole
+from threatscope.inference.bundle import Bundle, Engine
+from threatscope.inference.variants import MOST_LOSS, Scored, Variants
+
+
+def export(bundle: Bundle, engine: Engine, dataset: Dataset, original: Shards, out: Path) -> tuple[Scored, Scored]:
+    """Returns the reference and what was written. Nothing is written unless it keeps up."""
+    variants = Variants(bundle, dataset, original)
+    # A reduced JPEG depends on the decoder, which the caller chooses.
+    if (chosen := variants.fastest([engine], reduced_jpeg=False)) is None:
+        raise ThreatscopeError(
+            f"Nothing was written: {engine} loses more than {100 * MOST_LOSS:g} points of mAP50 or Pd.\n"
+            + "\n".join(f"  {one}" for one in (variants.reference, *variants.tried))
+        )
+    variants.finished(chosen).save(out)
+    write_json(out / "variants.json", variants.as_json())
+    write_whole(out / "DECISIONS.md", Path(__file__).with_name("decisions.md").read_bytes())
+    return variants.reference, chosen

@@ -1,0 +1,37 @@
+"""What a scan says of an image."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Decision = Literal["clear", "review", "alarm", "error"]
+
+
+@dataclass(frozen=True)
+class Detection:
+    name: str
+    score: float
+    box_xyxy: list[float]  # Pixels in the upright original image.
+    polygons: list[list[float]] | None = None  # From a network with masks: x, y, x, y, ... for each part.
+
+    def scaled(self, factor: float) -> "Detection":
+        polygons = self.polygons and [[value * factor for value in part] for part in self.polygons]
+        return Detection(self.name, self.score, [value * factor for value in self.box_xyxy], polygons)
+
+    def as_json(self) -> dict[str, Any]:
+        polygons = {} if self.polygons is None else {"polygons": self.polygons}
+        return {"class": self.name, "score": self.score, "box_xyxy": self.box_xyxy, **polygons}
+
+
+@dataclass(frozen=True)
+class Result:
+    source: str
+    decision: Decision
+    detections: list[Detection]
+    error: str | None = None
+    size_wh: tuple[int, int] = (0, 0)
+    statistics: Mapping[str, float] = field(default_factory=dict, repr=False)  # What drift is judged on.
+
+    def as_json(self) -> dict[str, Any]:
+        detections, error = [one.as_json() for one in self.detections], {"error": self.error} if self.error else {}
+        return {"source": self.source, "decision": self.decision, "detections": detections, **error}

@@ -1,0 +1,86 @@
+"""Runs a network in PyTorch: as the reference, while it trains, and in half precision on CUDA."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from threatscope.data.decode import Pixels
+from threatscope.environment import cores
+from threatscope.evaluation.predictions import SCORE_FLOOR, Found
+from threatscope.inference.bundle import WEIGHTS, Bundle
+from threatscope.inference.selection import Proposals, select
+from threatscope.inference.views import views
+from threatscope.nn.networks import build
+from threatscope.nn.outputs import candidates
+
+CPU_BATCH, CUDA_BATCH = 8, 32
+
+
+def load_network(bundle: Bundle) -> nn.Module:
+    model = build(bundle.manifest.network, len(bundle.manifest.classes))
+    model.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return model.eval().fuse(verbose=False).to(device, memory_format=torch.channels_last).requires_grad_(False)
+
+
+def as_batch(model: nn.Module, canvases: Sequence[Pixels]) -> Tensor:
+    """Images of one shape as the (B, 3, H, W) that `model` takes."""
+    return torch.from_numpy(np.stack(canvases)).to(next(model.parameters()).device).permute(0, 3, 1, 2).float() / 255
+
+
+@torch.no_grad()
+def propose(model: nn.Module, canvases: Sequence[Pixels], half: bool = False) -> list[Proposals]:
+    """Canvases of one shape share a batch."""
+    by_shape, proposals = defaultdict(list), {}
+    for place, canvas in enumerate(canvases):
+        by_shape[canvas.shape].append(place)
+    for places in by_shape.values():
+        images = as_batch(model, [canvases[place] for place in places])
+        with torch.autocast(images.device.type, torch.float16, enabled=half):
+            parts = [part for part in candidates(model, images) if part is not None]
+        arrays = [(part.float() if part.is_floating_point() else part).cpu().numpy() for part in parts]
+        proposals |= {place: Proposals(*own) for place, *own in zip(places, *arrays, strict=True)}
+    return [proposals[place] for place in range(len(canvases))]
+
+
+def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], image_size: int) -> list[Found]:
+    """For a network in training. Each image is resized already, and comes with its original width and height."""
+    shapes = [[image_size] * 2] * model.network.needs_squares
+    whole = [views(rgb, image_size, shapes=shapes)[0] for rgb, _ in images]
+    return [
+        select(proposals, view, np.divide(size_wh, rgb.shape[1::-1]), SCORE_FLOOR, model.network.needs_nms)
+        for proposals, view, (rgb, size_wh) in zip(
+            propose(model, [view.canvas() for view in whole]), whole, images, strict=True
+        )
+    ]
+
+
+class TorchRuntime:
+    """Calls that arrive while the network is busy become its next batch."""
+
+    def __init__(self, model: nn.Module, half: bool = False) -> None:
+        self.model, self.half = model, half
+        self.lanes = max(cores(), CUDA_BATCH if next(model.parameters()).is_cuda else CPU_BATCH)
+        self._waiting: list[tuple[Pixels, Future[Proposals]]] = []
+        self._turn = threading.Lock()
+
+    def __call__(self, canvas: Pixels, alone: bool = False) -> Proposals:
+        answer: Future[Proposals] = Future()
+        self._waiting.append((canvas, answer))
+        with self._turn:
+            if not answer.done():
+                batch = [self._waiting.pop(0) for _ in range(len(self._waiting))]
+                try:
+                    proposals = propose(self.model, [own for own, _ in batch], self.half)
+                    for (_, waiting), own in zip(batch, proposals, strict=True):
+                        waiting.set_result(own)
+                except BaseException as error:
+                    for _, waiting in batch:
+                        waiting.set_exception(error)
+        return answer.result()

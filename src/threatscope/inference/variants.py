@@ -1,0 +1,122 @@
+"""Finds the fastest way to run a network that scores as well as the reference on validation data."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from threatscope.data.dataset import Dataset
+from threatscope.data.decode import decode_reduced
+from threatscope.data.shards import Shards
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.outcomes import Outcomes
+from threatscope.evaluation.thresholds import choose
+from threatscope.inference.bundle import DRIFT, Bundle, Engine, Variant
+from threatscope.inference.drift import reference
+from threatscope.inference.graphs import Graphs
+from threatscope.inference.scanner import Runtime, Scanner
+from threatscope.inference.scoring import predictions_on
+from threatscope.inference.torch_runtime import TorchRuntime, load_network
+from threatscope.inference.views import View, choose_shapes
+from threatscope.progress import in_threads
+
+MOST_LOSS = 0.005  # Of mAP50, and of Pd.
+SAMPLE = 256  # Training images, for the shapes and for calibration.
+SAMPLE_BYTES = 1 << 30
+CALIBRATION = 128
+MARGINS = (0, 8, 24)  # A network sees beyond an object, so a wider margin comes closer to the reference.
+LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been tried, so it stays off.
+
+
+@dataclass(frozen=True)
+class Scored:
+    scanner: Scanner  # With thresholds of its own.
+    map50: float
+    pd: float
+
+    def keeps_up_with(self, other: "Scored") -> bool:
+        return round(max(other.map50 - self.map50, other.pd - self.pd), 9) <= MOST_LOSS
+
+    def as_json(self) -> dict[str, Any]:
+        return {"variant": str(self.scanner.manifest.variant), "val_map50": self.map50, "val_pd": self.pd}
+
+    def __str__(self) -> str:
+        return f"{self.scanner.manifest.variant}: validation mAP50 {self.map50:.3f}, Pd {self.pd:.1%}"
+
+
+class Variants:
+    def __init__(self, bundle: Bundle, dataset: Dataset, original: Shards) -> None:
+        self.bundle, self.original = bundle.changed({}, variant=Variant()), original
+        self.validation = dataset.part("val")
+        fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
+        self.sample = dataset.part("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
+        self.model = load_network(bundle)
+        self.graphs = Graphs(self.model, bundle.manifest.preprocessing.image_size)
+        self.tried: list[Scored] = []
+
+    @cached_property
+    def reference(self) -> Scored:
+        return self._scored(self.bundle, TorchRuntime(self.model))
+
+    def fastest(self, engines: Sequence[Engine], reduced_jpeg: bool = True) -> Scored | None:
+        """The first that keeps up. No clock decides, so the choice is the same on every run."""
+        for engine in engines:
+            for bundle, runtime in self._bundles(engine, reduced_jpeg):
+                self.tried.append(scored := self._scored(bundle, runtime))
+                if scored.keeps_up_with(self.reference):
+                    return scored
+        return None
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [one.as_json() for one in (self.reference, *self.tried)]
+
+    def finished(self, chosen: Scored) -> Bundle:
+        """With what it sees in the validation images, for drift to be judged against."""
+        images, bundle = self.validation.images, chosen.scanner.bundle
+        seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
+        clean = images.select(~self.validation.has_threat()).to_series().to_list()
+        return bundle.changed({**bundle.files, DRIFT: reference(seen, clean)})
+
+    def _bundles(self, engine: Engine, reduced_jpeg: bool) -> Iterator[tuple[Bundle, Runtime | None]]:
+        """With every shortcut that would help, then with fewer."""
+        if engine == "int8":
+            files = self.graphs.int8([view.canvas() for view in self._views[None][:CALIBRATION]])
+        else:
+            files = {} if engine == "cuda" else self.graphs.onnx() if engine == "onnx" else self.graphs.openvino()
+        pixels = {margin: sum(math.prod(view.shape) for view in own) for margin, own in self._views.items()}
+        margins = [margin for margin in MARGINS if pixels[margin] < (1 - LEAST_SAVING) * pixels[None]]
+        for reduced, margin in product([True] * (reduced_jpeg and self._reducible) + [False], [*margins, None]):
+            shapes = choose_shapes([view.shape for view in self._views[margin]], self.graphs.image_size)
+            variant = Variant(engine=engine, crop_margin=margin, reduced_jpeg=reduced, shapes=shapes)
+            yield self.bundle.changed(files, variant=variant), None if files else TorchRuntime(self.model, half=True)
+
+    @cached_property
+    def _views(self) -> dict[int | None, list[View]]:
+        """The sample's, by the crop's margin."""
+        scanners = {
+            margin: Scanner(self.bundle.changed({}, variant=Variant(crop_margin=margin)), TorchRuntime(self.model))
+            for margin in (*MARGINS, None)
+        }
+        prepared = list(in_threads(scanners[None].prepare, map(self.original.encoded, self.sample)))
+        return {margin: [view for given in prepared for view in own.views(given)] for margin, own in scanners.items()}
+
+    @cached_property
+    def _reducible(self) -> bool:
+        steps, hashes = self.bundle.manifest.preprocessing, self.validation.images["sha256"].sort().head(SAMPLE)
+
+        def is_reduced(sha256: str) -> bool:
+            pixels, size_wh = decode_reduced(self.original.encoded(sha256), steps.window, steps.longer_side)
+            return pixels.shape[1] < size_wh[0]
+
+        # The filter is defined on the whole image.
+        return not steps.wiener and sum(in_threads(is_reduced, hashes)) >= LEAST_SAVING * len(hashes)
+
+    def _scored(self, bundle: Bundle, runtime: Runtime | None) -> Scored:
+        scanner = Scanner(bundle, runtime)
+        predictions = predictions_on(scanner, self.validation, self.original)
+        alarm, review = choose(Outcomes(self.validation, predictions), bundle.manifest.package)
+        observed = Evidence(self.validation, predictions, alarm.thresholds).observed
+        decided = Scanner(bundle.changed(bundle.files, alarm=alarm, review=review), scanner.runtime)
+        return Scored(decided, observed[Key("map50")], observed[Key("pd")])

@@ -1,0 +1,51 @@
+"""The images that the model is least sure of, with its boxes, as a COCO dataset in CVAT's layout."""
+
+import heapq
+import math
+import posixpath
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from threatscope.api import Detector
+from threatscope.data.decode import SUFFIXES
+from threatscope.data.formats.tree import fold, stem, suffix
+from threatscope.files import refuse_filled
+from threatscope.inference.results import Result
+from threatscope.scanning.pictures import new_file
+from threatscope.scanning.tables import CocoFile
+
+
+class ReviewSet:
+    def __init__(self, folder: Path, detector: Detector, size: int) -> None:
+        refuse_filled(folder)
+        self._folder, self._detector, self._size = folder, detector, size
+        self._threshold = min(detector.bundle.points["alarm"].thresholds.values())
+        self._kept: list[tuple[float, int, str, bytes, Result]] = []  # A heap, with the surest on top.
+        self._arrivals = count()
+
+    def add(self, name: str, content: bytes, result: Result) -> None:
+        if not result.error:
+            doubt = -abs(_log_odds(result.statistics["score"]) - _log_odds(self._threshold))
+            entry = doubt, next(self._arrivals), name, content, result
+            (heapq.heappush if len(self._kept) < self._size else heapq.heappushpop)(self._kept, entry)
+
+    def close(self) -> None:
+        about = f"Model-labelled by {self._detector.version}. Correct the boxes before training on them."
+        labels, taken = self._folder / "annotations" / "instances_default.json", set()
+        with closing(CocoFile(labels, self._detector.manifest.classes, about, scores=False)) as coco:
+            for _, arrival, name, content, result in sorted(self._kept, reverse=True):
+                # Tools know an image by its stem, and a file that was named may have no suffix.
+                name = posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png")
+                while fold(stem(name)) in taken:
+                    name = f"{arrival}-{name}"
+                taken.add(fold(stem(name)))
+                with new_file(self._folder / "images" / "default", name) as file:
+                    file.write(content)
+                coco.add(replace(result, source=name))
+
+
+def _log_odds(score: float) -> float:
+    score = min(max(score, 1e-6), 1 - 1e-6)
+    return math.log(score / (1 - score))

@@ -1,0 +1,40 @@
+"""Keeps a model loaded, and changes it when its alias moves."""
+
+import threading
+from typing import NamedTuple
+
+from threatscope.api import Detector
+from threatscope.inference.drift import Drift
+from threatscope.progress import say
+
+
+class Loaded(NamedTuple):
+    detector: Detector
+    drift: Drift
+
+
+class Follower:
+    """A request takes `current` once and keeps it, so a change drops none, and each answer names its own model."""
+
+    def __init__(self, model: str) -> None:
+        self.model, detector = model, Detector.load(model)
+        self.current = Loaded(detector, Drift(detector.bundle))
+        self.warm, self.in_touch = False, True
+
+    def follow(self, seconds: float, stopped: threading.Event) -> None:
+        self.current.detector.warm_up()
+        self.warm = True
+        while not stopped.wait(seconds):
+            try:
+                self._refresh()
+                self.in_touch = True
+            except Exception as error:  # Nothing that becomes of the registry may end the service.
+                if self.in_touch:
+                    say(f"{self.model} cannot be looked up, so {self.current.detector.version} stays: {error}")
+                self.in_touch = False
+
+    def _refresh(self) -> None:
+        if (detector := self.current.detector.latest()) is not self.current.detector:
+            detector.warm_up()
+            self.current = Loaded(detector, Drift(detector.bundle))
+            say(f"{self.model} is now {detector.version}.")

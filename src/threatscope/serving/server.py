@@ -1,0 +1,42 @@
+"""Listens, on loopback unless there is a token."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+
+import uvicorn
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from threatscope.errors import UsageError
+from threatscope.progress import say
+from threatscope.serving.app import create_app
+from threatscope.serving.service import Service
+
+TOKEN = "THREATSCOPE_TOKEN"  # In the environment, because any user of a machine can read a command's arguments.
+SHORTEST_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    queue: int
+    upload_mib: int
+    poll_seconds: float
+
+
+def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits) -> None:
+    token = os.environ.get(TOKEN) or None
+    family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+    if token and len(token) < SHORTEST_TOKEN:
+        raise UsageError(f"{TOKEN} needs at least {SHORTEST_TOKEN} characters. `openssl rand -hex 24` makes one.")
+    if not token and not ipaddress.ip_address(address[0]).is_loopback:
+        raise UsageError(f"{host} can be reached from other machines. Set {TOKEN}, which callers must then send.")
+    shown = f"[{host}]" if ":" in host else host
+    with socket.create_server(address, family=family, backlog=2048) as listener:
+        service = Service(model, shadow, limits.queue)
+        app = create_app(service, token, limits.upload_mib << 20)
+        if not token:  # Or any web page could reach it, under a name of its own that points to loopback.
+            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[shown, "localhost", "127.0.0.1", "[::1]"])
+        say(f"Serving {service.served.current.detector.version} at http://{shown}:{listener.getsockname()[1]}")
+        with service.following(limits.poll_seconds):
+            uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)).run([listener])
