@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+SERVERS := $(CURDIR)/.venv/servers
 RUN := PATH="$(BIN):$$PATH"
+RUN_TEAM := PATH="$(BIN):$$PATH:$(SERVERS)/bin"
 
-.PHONY: install run lint test test-long pins
+.PHONY: install run lint test test-team test-long pins
 
 install: .venv/installed
 
@@ -33,8 +35,18 @@ lint: install
 test: install
 	$(RUN) pytest --numprocesses 2 --dist loadscope
 
-test-long: install
-	$(RUN) pytest -m long
+# PostgreSQL, SeaweedFS, and the validators of the compose file and the proxy's.
+.venv/servers/installed: | .venv/installed
+	@command -v micromamba > /dev/null || { echo "This needs micromamba, to install servers from conda-forge."; exit 1; }
+	micromamba create --yes --quiet --prefix "$(SERVERS)" --channel conda-forge --override-channels \
+		postgresql seaweedfs docker-compose caddy
+	touch $@
+
+test-team: install .venv/servers/installed
+	$(RUN_TEAM) pytest -m 'team and not long' --exitfirst
+
+test-long: install .venv/servers/installed
+	$(RUN_TEAM) pytest -m 'long or team'
 
 # After changing the dependencies in pyproject.toml, and installing them.
 pins:

@@ -1,16 +1,20 @@
-# An image that can run any stage. From the repository's root:
+# One image for workers, the MLflow and Prefect servers, and `threatscope serve`. From the repository's root:
 #   docker build -f infra/Dockerfile -t threatscope .
-#   docker run --gpus all --ipc host --user "$(id -u)" -v "$PWD:/project" threatscope dvc repro
 # PyPI's torch carries its own CUDA libraries, so the host needs only the driver.
 FROM python:3.11-slim
 
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends git libgl1 libglib2.0-0 \
+    && apt-get install -y --no-install-recommends git openssh-client libgl1 libglib2.0-0 \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -rf /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[aws]' && rm -rf /source
 
-ENV HOME=/tmp USER=threatscope DVC_SITE_CACHE_DIR=/tmp/dvc DO_NOT_TRACK=1 MLFLOW_DISABLE_TELEMETRY=true
-WORKDIR /project
+# The servers do not import threatscope, which turns these off for everything else.
+ENV DO_NOT_TRACK=1 MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI="" \
+    PREFECT_SERVER_ANALYTICS_ENABLED=false PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT=false
+
+RUN useradd --create-home --uid 1000 threatscope
+USER threatscope
+WORKDIR /home/threatscope
 CMD ["threatscope", "--help"]

@@ -31,6 +31,8 @@ def stay_offline() -> None:
     # Our own folder, so that an account or a tracker in the user's Ultralytics settings is never picked up.
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     os.environ["YOLO_CONFIG_DIR"] = str(cache / "threatscope")
+    # Without a server Prefect starts one of its own, which takes longer than its default allows on a busy machine.
+    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
     os.environ.setdefault("YOLO_VERBOSE", "false")
     # Ultralytics sets this to 1 when it finds it unset, which would leave torch on one core.
     os.environ.setdefault("OMP_NUM_THREADS", str(cores()))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, models, projects, promotion, scanning, studies
+from threatscope.cli import datasets, models, projects, promotion, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -22,6 +22,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         promotion.promote,
         promotion.rollback,
         promotion.history,
+        promotion.restore,
     ],
     "In service": [scanning.scan, scanning.serve, scanning.drift, scanning.export],
 }
@@ -35,6 +36,7 @@ app = typer.Typer(
 for panel, commands in COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.add_typer(team.app, name="team", rich_help_panel="Projects")
 
 
 def main() -> None:

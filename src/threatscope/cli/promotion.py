@@ -238,6 +238,22 @@ def history(
     )
 
 
+def restore(
+    model: Annotated[str, typer.Argument(help="NAME/VERSION, NAME@ALIAS or NAME (its champion).")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Make a project with the very data, settings and bundle behind a version."""
+    from threatscope.registry.restore import restore
+    from threatscope.registry.store import Store
+    from threatscope.registry.versions import resolve
+
+    project, params = open_project()
+    store = Store(project, params.tracking)
+    with store.speaking():
+        restore(store, version := resolve(store, model), folder)
+    print(f"Restored {version} in {folder}: data/, params.yaml, models/{version.name} and reports/{version.name}.")
+
+
 def _span(text: str) -> tuple[datetime, datetime]:
     """A date is its whole day, and a time is its whole second."""
     try:

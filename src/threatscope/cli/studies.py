@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from threatscope.cli.common import Json, open_project, pairs, print_json, print_lines, print_table
-from threatscope.errors import UsageError, listing
 
 Changes = Annotated[
     list[str] | None,
@@ -37,25 +36,18 @@ def study(
 ) -> None:
     """Run one of the papers' tables, or your own grid, over several seeds."""
     from threatscope.config.overrides import value_of
-    from threatscope.studies.tables import TABLES, grid
+    from threatscope.studies.tables import TABLES, chosen
 
     if name is None:
         print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
         return
-    if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
-        raise UsageError(f"Name one of {listing(TABLES)}; or give a plain name of your own, with --model and --vary.")
-    if vary and model is None:
-        raise UsageError("Say which entry of params.yaml the grid starts from, with --model.")
-    table = TABLES.get(name) or grid(
-        {key: list(map(value_of, text.split(","))) for key, text in pairs(vary, "--vary").items()}
-    )
+    values = {key: list(map(value_of, text.split(","))) for key, text in pairs(vary, "--vary").items()}
     project, params = open_project()
+    table, model = chosen(name, model, values, params.models)
 
     from threatscope.studies.results import as_table, caption
     from threatscope.studies.study import run_study
 
-    # LIM, like GEMA, is for X-ray baggage.
-    model = model or (paper if (paper := name.partition("-")[0]) in params.models or paper != "lim" else "gema")
     rows = run_study(project, params, name, model, table, _changes(changes), seeds)
     if as_json:
         print_json(rows)

@@ -73,13 +73,13 @@ class Drift:
     def _judged(self, recent: list[Mapping[str, float]]) -> dict[str, Any]:
         judged = {}
         for name, stored in self._reference.items():
-            values = np.sort([one[name] for one in recent])
+            values = sorted(one[name] for one in recent)
             levels = np.concatenate([values, *stored.values()])
             now, *band = (np.searchsorted(own, levels, "right") / len(own) for own in (values, *stored.values()))
             distance = max(0.0, (now - np.maximum(*band)).max(), (np.minimum(*band) - now).max())
             by_chance = math.sqrt(math.log(2 / RISK) / 2 * (1 / len(values) + 1 / len(stored["clean"])))
             judged[name] = {
-                "mean": float(values.mean()),
+                "mean": float(np.mean(values)),
                 "expected": sorted(float(np.mean(own)) for own in stored.values()),
                 "distance": float(distance),
                 "drifted": len(values) >= LEAST_IMAGES and bool(distance > max(LEAST_DISTANCE, by_chance)),

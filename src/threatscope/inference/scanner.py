@@ -123,9 +123,8 @@ class Scanner:
 
     def views(self, given: Prepared) -> list[View]:
         size, variant = self.manifest.preprocessing.image_size, self.manifest.variant
-        return views(
-            given.rgb, size, variant.crop, [[size, size]] * self.manifest.network.needs_squares or variant.shapes
-        )
+        shapes = [[size, size]] if self.manifest.network.needs_squares else variant.shapes
+        return views(given.rgb, size, variant.crop_margin, shapes)
 
     def _found(self, given: Prepared, floor: float, alone: bool = False) -> tuple[Found, float]:
         """The boxes down to `floor`, and the highest score of a threat, however low."""

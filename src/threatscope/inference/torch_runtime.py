@@ -37,7 +37,7 @@ def as_batch(model: nn.Module, canvases: Sequence[Pixels]) -> Tensor:
 @torch.no_grad()
 def propose(model: nn.Module, canvases: Sequence[Pixels], half: bool = False) -> list[Proposals]:
     """Canvases of one shape share a batch."""
-    by_shape, proposals = defaultdict(list), {}
+    by_shape, proposals = defaultdict(list), dict[int, Proposals]()
     for place, canvas in enumerate(canvases):
         by_shape[canvas.shape].append(place)
     for places in by_shape.values():

@@ -19,6 +19,7 @@ TEMPLATE = {
     "gitignore": ".gitignore",
     "dvc-config": ".dvc/config",
     "dvc-gitignore": ".dvc/.gitignore",
+    "deployments.yaml": "prefect.yaml",
     "flows": "flows",
 }
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from threatscope.errors import UsageError
 from threatscope.files import read_json
 
+COMMIT = "THREATSCOPE_COMMIT"
+
 
 @dataclass(frozen=True)
 class ModelFolders:
@@ -87,6 +89,11 @@ class Project:
 
     def show(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
+
+    @property
+    def commit(self) -> str | None:
+        """A worker's copy has no git, so it is told."""
+        return os.environ.get(COMMIT, self.git("rev-parse", "HEAD")) or None
 
     def git(self, *arguments: str) -> str | None:
         """What git prints, or None if it fails, as it does before the first commit."""

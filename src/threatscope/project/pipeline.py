@@ -3,39 +3,74 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
 
 
+class Step(NamedTuple):
+    after: list[str]
+    pool: str | None  # From the stage's `meta`.
+
+
 @contextmanager
-def repository(project: Project) -> Iterator[Any]:
+def repository(project: Project, **options: Any) -> Iterator[Any]:
     from dvc.exceptions import DvcException
     from dvc.repo import Repo
 
     try:
-        with Repo(str(project.root)) as repo:
+        with Repo(str(project.root), **options) as repo:
             yield repo
     except DvcException as error:
         raise ThreatscopeError(f"DVC: {error}") from None
 
 
-def graph(project: Project) -> dict[str, list[str]]:
-    """Each stage of the project's own dvc.yaml, with those that it waits for."""
+def graph(project: Project, targets: Sequence[str] = ()) -> dict[str, Step]:
+    """The targets, by default all of dvc.yaml, and all that they need. Each is named as `dvc repro` takes it."""
+
+    def address(stage: Any) -> str:
+        file, name = project.show(Path(stage.path)), getattr(stage, "name", None)
+        return f"{file}:{name}".removeprefix("dvc.yaml:") if name else file
+
     with repository(project) as repo:
         edges = repo.index.graph
-        own = [stage for stage in edges if Path(stage.path) == project.root / "dvc.yaml"]
-        return {stage.name: sorted(before.name for before in edges.successors(stage) if before in own) for stage in own}
+        wanted = [_target(project, target) for target in targets or ["dvc.yaml"]]
+        return {
+            address(stage): Step(sorted(map(address, edges.successors(stage))), (stage.meta or {}).get("pool"))
+            for target in wanted
+            for stage in repo.stage.collect(target, with_deps=True, graph=edges)
+        }
+
+
+def stage_at(repo: Any, project: Project, address: str) -> Any:
+    return repo.stage.get_target(_target(project, address))
+
+
+def _target(project: Project, address: str) -> str:
+    """DVC takes paths from the current folder, which need not be the project."""
+    in_file = ":" in address or address.endswith((".dvc", "dvc.yaml"))
+    return str(project.root / (address if in_file else f"dvc.yaml:{address}"))
+
+
+def is_stale(project: Project, address: str) -> bool:
+    with repository(project) as repo:
+        return bool(repo.status(targets=[_target(project, address)]))
+
+
+def recorded_outputs(project: Project) -> list[str]:
+    """What `dvc pull` can fetch: the outputs that have been made at some time, and that git does not hold."""
+    with repository(project) as repo:
+        return [project.show(Path(out.fs_path)) for out in repo.index.outs if out.use_cache and out.hash_info]
 
 
 def stale_stages(project: Project, *targets: str) -> list[str]:
     """The stages, among the targets and all that they need, whose inputs or outputs have changed."""
     with repository(project) as repo:
-        wanted = [f"{project.root / 'dvc.yaml'}:{target}" for target in targets] or [str(project.root / "dvc.yaml")]
+        wanted = [_target(project, target) for target in targets or ["dvc.yaml"]]
         return [name.rpartition("dvc.yaml:")[2] for name in repo.status(targets=wanted, with_deps=True)]
 
 

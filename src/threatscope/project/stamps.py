@@ -108,6 +108,14 @@ def tracking_uri(project: Project, settings: Tracking) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or settings.uri or f"sqlite:///{project.main / 'mlflow.db'}"
 
 
+def tracking_server(project: Project, settings: Tracking) -> str:
+    if not (uri := tracking_uri(project, settings)).startswith(("http://", "https://")):
+        raise ThreatscopeError(
+            "A team needs an MLflow server. Set MLFLOW_TRACKING_URI, or tracking.uri, to its address."
+        )
+    return re.sub(r"://[^/@\s]+@", "://", uri).rstrip("/")
+
+
 def store_stamp(project: Project) -> Path:
     """An output of `register`, which therefore runs again once the file is gone."""
     return project.root / "mlruns" / "store-id"

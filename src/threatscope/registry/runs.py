@@ -1,6 +1,7 @@
 """Training runs in MLflow. Files are the truth and MLflow follows them, so an outage or a cache hit loses nothing."""
 
 import hashlib
+import os
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ from mlflow.entities import Metric, Param, RunTag
 
 from threatscope.config.section import Section
 from threatscope.progress import say
+from threatscope.project.stamps import tracking_server
 from threatscope.registry.store import Store
 
 SYNC_SECONDS = 5
@@ -34,11 +36,8 @@ class RunRecord(Section):
 def sync(store: Store, record: RunRecord, history: History = (), status: str | None = None) -> str:
     """Find or create the record's run, log what it lacks, and return its id in this store."""
     client, experiment = store.client, store.experiment()[0].experiment_id
-    found = client.search_runs([experiment], f"tags.`threatscope.run` = '{record.id}'", max_results=1)
-    run = (
-        found[0]
-        if found
-        else client.create_run(experiment, record.started_ms, {"threatscope.run": record.id}, record.name)
+    run = _found(store, experiment, record.id) or client.create_run(
+        experiment, record.started_ms, {"threatscope.run": record.id}, record.name
     )
     logged = run.data.metrics.get("epoch", 0)
     metrics = [
@@ -59,6 +58,19 @@ def sync(store: Store, record: RunRecord, history: History = (), status: str | N
             run.info.run_id, status, ended
         )
     return run.info.run_id
+
+
+def page_of(store: Store, record_id: str) -> str | None:
+    """The run's address in a server's UI. THREATSCOPE_MLFLOW_UI gives the server's name as browsers know it."""
+    if store.database or not (run := _found(store, store.experiment()[0].experiment_id, record_id)):
+        return None
+    server = os.environ.get("THREATSCOPE_MLFLOW_UI") or tracking_server(store.project, store.settings)
+    return f"{server}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+
+
+def _found(store: Store, experiment: str, record_id: str) -> Any:
+    runs = store.client.search_runs([experiment], f"tags.`threatscope.run` = '{record_id}'", max_results=1)
+    return runs[0] if runs else None
 
 
 def parent_run(store: Store, name: str, files: Sequence[Path] = ()) -> str:

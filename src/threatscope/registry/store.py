@@ -82,9 +82,9 @@ class Store:
             yield
         except MlflowException as error:
             said = f"MLflow at {self.uri}: {error.message.splitlines()[0][:300]}"
-            raise ThreatscopeError(
-                re.sub(r"://[^/@\s]+@", "://", said) + "\nCheck tracking.uri, and that the server is up."
-            ) from None
+            refused = error.get_http_status_code() in (401, 403)
+            advice = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if refused else "tracking.uri, and that the server is up"
+            raise ThreatscopeError(re.sub(r"://[^/@\s]+@", "://", said) + f"\nCheck {advice}.") from None
 
 
 def _follow_move(database: Path, experiment: Experiment | None) -> None:

@@ -97,7 +97,7 @@ def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
             "data_sha256": job.data_hash,
             "synthetic_data": str(job.dataset.about.synthetic).lower(),
             "checkpoint": job.folder.name,
-            "mlflow.source.git.commit": project.git("rev-parse", "HEAD"),
+            "mlflow.source.git.commit": project.commit,
             "mlflow.source.name": "threatscope",
         }
         record = RunRecord(

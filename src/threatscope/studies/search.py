@@ -13,10 +13,11 @@ from threatscope.errors import ThreatscopeError, TrainingDiverged, UsageError
 from threatscope.files import read_json, write_json
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
+from threatscope.project.pipeline import dvc
 from threatscope.registry.runs import RunRecord, parent_run, sync
 from threatscope.registry.store import Store
 from threatscope.stages import train
-from threatscope.studies.study import reproduce_data
+from threatscope.studies.study import data_stages
 from threatscope.studies.tables import Changes
 from threatscope.training.job import Epoch
 
@@ -49,7 +50,7 @@ def run_search(
         raise UsageError(
             "A search prunes trials from inside their process, so it needs one device. Pass --set devices=1."
         )
-    reproduce_data(project, [settings])
+    dvc(project, "repro", *data_stages([settings]))
     folder, store = project.study(f"search-{model}"), Store(project, params.tracking)
     project.local.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.ERROR)

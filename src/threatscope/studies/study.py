@@ -1,7 +1,7 @@
 """Runs a table over several seeds. A study is a small DVC pipeline of its own, so DVC caches and resumes it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -24,9 +24,17 @@ from threatscope.training.recipes import plan
 
 
 def run_study(
-    project: Project, params: Params, name: str, model: str, table: Table, changes: Changes, seeds: int
+    project: Project,
+    params: Params,
+    name: str,
+    model: str,
+    table: Table,
+    changes: Changes,
+    seeds: int,
+    reproduce: Callable[[list[str]], object] | None = None,
 ) -> list[Row]:
-    """Every row starts from `model`'s settings with `changes`."""
+    """Every row starts from `model`'s settings with `changes`. `reproduce` stands in for `dvc repro`."""
+    reproduce = reproduce or (lambda targets: dvc(project, "repro", *targets))
     entry = params.model(model).model_dump(exclude_unset=True)
     base = overridden(entry["train"] | ({"paper": name.partition("-")[0]} if name in TABLES else {}), changes)
 
@@ -44,7 +52,7 @@ def run_study(
         table = {row: own | {"switches": switches | own["switches"]} for row, own in table.items()}
     rows = {row: settings(own).train for row, own in table.items()}
     _refuse_idle_steps(params, rows)
-    reproduce_data(project, [settings({}).train, *rows.values()])
+    reproduce(data_stages([settings({}).train, *rows.values()]))
     varied = any(key in own for own in table.values() for key in ("epochs", "steps", "minutes"))
     budget = {} if varied else _equal_steps(project, settings({}).train)
 
@@ -57,7 +65,7 @@ def run_study(
             stages[target.partition("/")[2].replace(".", "_")] = _stage(project, target, trial.train)
     pipeline = project.study(name) / "dvc.yaml"
     YAML().dump({"stages": stages}, pipeline)
-    dvc(project, "repro", project.show(pipeline))
+    reproduce([project.show(pipeline)])
 
     results = [summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()]
     files = write_results(project.study(name), name, results)
@@ -71,9 +79,8 @@ def run_study(
     return results
 
 
-def reproduce_data(project: Project, trainings: Iterable[Train]) -> None:
-    stages = {f"{stage}@{own.dataset}" for own in trainings for stage in (own.data, "denoise")}
-    dvc(project, "repro", *sorted(stages))
+def data_stages(trainings: Iterable[Train]) -> list[str]:
+    return sorted({f"{stage}@{own.dataset}" for own in trainings for stage in (own.data, "denoise")})
 
 
 def _refuse_idle_steps(params: Params, rows: dict[str, Train]) -> None:

@@ -1,7 +1,11 @@
 """The papers' tables, each as rows of changes to a model's `train` settings."""
 
+import re
+from collections.abc import Container
 from itertools import product
 from typing import Any
+
+from threatscope.errors import UsageError, listing
 
 Changes = dict[str, Any]
 Table = dict[str, Changes]
@@ -76,3 +80,14 @@ def grid(values: dict[str, list[Any]]) -> Table:
         ): dict(zip(values, row, strict=True))
         for row in product(*values.values())
     }
+
+
+def chosen(name: str, model: str | None, vary: dict[str, list[Any]], models: Container[str]) -> tuple[Table, str]:
+    """A study's rows, and the entry of params.yaml that they start from."""
+    if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+        raise UsageError(f"Name one of {listing(TABLES)}; or give a plain name of your own, with --model and --vary.")
+    if vary and model is None:
+        raise UsageError("Say which entry of params.yaml the grid starts from, with --model.")
+    paper = name.partition("-")[0]
+    # LIM, like GEMA, is for X-ray baggage.
+    return TABLES.get(name) or grid(vary), model or (paper if paper in models or paper != "lim" else "gema")

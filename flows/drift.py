@@ -1,0 +1,40 @@
+"""Reports whether what is being scanned still looks like what the model was validated on."""
+
+import os
+from typing import Any
+
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.inference.drift import as_rows
+from threatscope.team.events import announce
+from threatscope.team.summary import show_table
+
+# isort: split
+
+import httpx
+from prefect import flow
+
+
+@flow
+def drift(servers: list[str] | None = None, model: str | None = None, sources: list[str] | None = None) -> None:
+    """Asks `threatscope serve` at each of `servers`; and scans the newest images of `sources` with `model`."""
+    if not (servers or sources) or bool(model) != bool(sources):
+        raise UsageError("Give `servers`, or a `model` with its `sources`, in prefect.yaml.")
+    reports = {server: _asked(server) for server in servers or []}
+    if model and sources:
+        from threatscope.api import Detector
+        from threatscope.scanning.run import drift_in
+
+        reports[model] = drift_in(Detector.load(model), sources)
+    for where, report in reports.items():
+        show_table(f"Drift at {where}", as_rows(report))
+        if report["drifted"]:
+            lines = [f"{source}: {listing(report['sources'][source]['drifted'])}" for source in report["drifted"]]
+            announce(f"Drift at {where}", "\n".join([f"Unlike the validation images of {report['model']}:", *lines]))
+
+
+def _asked(server: str) -> dict[str, Any]:
+    headers = {"Authorization": f"Bearer {token}"} if (token := os.environ.get("THREATSCOPE_TOKEN")) else {}
+    try:
+        return httpx.get(f"{server.rstrip('/')}/drift", headers=headers, timeout=60).raise_for_status().json()
+    except httpx.HTTPError as error:
+        raise ThreatscopeError(f"{server} gives no report: {str(error).splitlines()[0]}") from None

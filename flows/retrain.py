@@ -1,0 +1,82 @@
+"""Takes in new data, retrains what it changes, and runs the gate."""
+
+from typing import Any, Literal
+
+from threatscope.config.section import Name
+from threatscope.project.inbox import fingerprint, is_taken, note_taken
+from threatscope.team.events import announce
+from threatscope.team.pipeline import Pipeline
+from threatscope.team.summary import show_table
+from threatscope.team.working_copy import working_copy
+
+# isort: split
+
+from prefect import flow, get_run_logger, pause_flow_run
+from prefect.input import RunInput
+from pydantic import BaseModel
+
+APPROVAL_SECONDS = 7 * 24 * 3600
+
+
+class Inbox(BaseModel):
+    """A folder or an s3:// prefix, with the options of `threatscope add` that may differ between deliveries."""
+
+    dataset: Name
+    source: str
+    format: str | None = None
+    table: str | None = None
+    unlabelled: Literal["set-aside", "clean"] | None = None
+
+
+class Approval(RunInput):
+    promote: bool = False
+    approved_by: str = ""
+    reason: str = ""
+
+
+@flow
+def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = None, ask: bool = False) -> None:
+    """A model that passes is promoted if `may_promote` names it. Otherwise, with `ask`, the run waits for approval."""
+    with working_copy() as pipeline:
+        for inbox in inboxes or []:
+            take_in(pipeline, inbox)
+        ran = pipeline.reproduce()
+    if not (changed := [stage.partition("@")[2] for stage in ran if stage.startswith("evaluate@")]):
+        get_run_logger().info("No model has changed.")
+        return
+
+    with working_copy(recording=False) as pipeline:
+        verdicts = [
+            gate(pipeline, name, "--reason=Scheduled retraining" if name in (may_promote or []) else "--dry-run")
+            for name in changed
+        ]
+    # Outside the working copy, so that other runs go on during the wait.
+    for verdict in (own for own in verdicts if ask and own["verdict"] == "pass" and not own["promoted"]):
+        version = f"{verdict['model']}/{verdict['version']}"
+        question = Approval.with_initial_data(description=f"{version} has passed the gate. Promote it?")
+        answer = pause_flow_run(question, timeout=APPROVAL_SECONDS, poll_interval=2, key=verdict["model"])
+        if answer.promote:
+            with working_copy(recording=False) as pipeline:
+                gate(
+                    pipeline,
+                    version,
+                    f"--reason=Approved by {answer.approved_by or 'someone'}. {answer.reason}".strip(),
+                )
+
+
+def take_in(pipeline: Pipeline, inbox: Inbox) -> None:
+    if (mark := fingerprint(inbox.source)) and not is_taken(pipeline.project, inbox.dataset, mark):
+        options = inbox.model_dump(exclude={"dataset", "source"}, exclude_none=True)
+        pipeline.threatscope("add", inbox.dataset, inbox.source, *(f"--{key}={own}" for key, own in options.items()))
+        note_taken(pipeline.project, inbox.dataset, mark)
+
+
+def gate(pipeline: Pipeline, model: str, option: str) -> dict[str, Any]:
+    verdict = pipeline.json_of("promote", model, option)
+    outcome = "promoted" if verdict["promoted"] else "not promoted"
+    title = f"{verdict['model']}/{verdict['version']}: {verdict['verdict'] or 'the champion already'}, {outcome}"
+    show_table(title, verdict["checks"])
+    announce(
+        title, "\n".join([title, *(f"{one['result']}: {one['name']}, {one['reason']}" for one in verdict["checks"])])
+    )
+    return verdict

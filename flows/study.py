@@ -1,0 +1,32 @@
+"""A study, with its runs side by side on the GPU pool."""
+
+from typing import Any
+
+from threatscope.config.params import load_params
+from threatscope.team.summary import show_table
+from threatscope.team.working_copy import working_copy
+
+# isort: split
+
+from prefect import flow
+
+
+@flow
+def study(
+    name: str,
+    model: str | None = None,
+    vary: dict[str, list[Any]] | None = None,
+    changes: dict[str, Any] | None = None,
+    seeds: int = 3,
+) -> None:
+    """One of the papers' tables, or your own grid: as `threatscope study`."""
+    from threatscope.studies.results import as_table
+    from threatscope.studies.study import run_study
+    from threatscope.studies.tables import chosen
+
+    with working_copy() as pipeline:
+        params = load_params(pipeline.project.params)
+        table, model = chosen(name, model, vary or {}, params.models)
+        results = run_study(pipeline.project, params, name, model, table, changes or {}, seeds, pipeline.reproduce)
+        headings, rows = as_table(results)
+        show_table(f"Study {name}", [dict(zip(headings, row, strict=True)) for row in rows])

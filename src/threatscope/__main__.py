@@ -1,0 +1,3 @@
+from threatscope.cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""Commands for a team: its servers, its set-up and its workers."""
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from threatscope.cli.common import Json, open_project, print_json, print_table
+
+app = typer.Typer(help="Start a team's servers and workers, set them up and check them.", no_args_is_help=True)
+
+
+@app.command()
+def up(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="For their data and their generated passwords.")],
+    port: Annotated[int, typer.Option(min=1024, max=55000, help="Prefect's. The others take the next six.")] = 4200,
+) -> None:
+    """Run PostgreSQL, an S3 store, MLflow and Prefect on loopback, without Docker, until Ctrl-C."""
+    from threatscope.team.servers import Servers
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), Servers(folder, port) as servers:
+        print_table(["Server", "Address"], servers.urls.items())
+        print(f"\nTo use them: source {servers.folder / 'team.env'}", flush=True)
+        while True:
+            servers.watch()
+            time.sleep(1)
+
+
+@app.command()
+def setup(
+    bucket: Annotated[str | None, typer.Option(help="Its name. By default the present one, or threatscope.")] = None,
+    gpus: Annotated[int, typer.Option(min=1, help="How many stages may train at once.")] = 4,
+    notify: Annotated[str | None, typer.Option(metavar="TYPE/NAME", help="A Prefect block for news.")] = None,
+    aws_stack: Annotated[str | None, typer.Option(help="A stack of infra/aws.yaml: its bucket, and ECS.")] = None,
+) -> None:
+    """Make the bucket, the DVC remote, the work pools, their limits, the automations and the deployments."""
+    project, params = open_project()
+
+    from threatscope.team.setup import set_up
+
+    set_up(project, params, bucket and bucket.removeprefix("s3://").strip("/"), gpus, notify, aws_stack)
+    print("Next: `threatscope team worker cpu`, `threatscope team worker gpu`, `prefect deployment run train/team`.")
+
+
+@app.command()
+def worker(
+    pool: Literal["cpu", "gpu"],
+    folder: Annotated[Path | None, typer.Option(help="For its cache. Each worker on a machine needs its own.")] = None,
+) -> None:
+    """Work for a pool, until Ctrl-C."""
+    from threatscope.team.launch import become_worker
+
+    become_worker(pool, folder)
+
+
+@app.command()
+def check(as_json: Json = False) -> None:
+    """Check git, the remote, MLflow, Prefect, the workers and their GPUs, and say what to mend."""
+    project, params = open_project()
+
+    from threatscope.team.check import check
+
+    findings = list(check(project, params))
+    print_json([one._asdict() for one in findings]) if as_json else print_table(["Part", "Result", ""], findings)
+    raise typer.Exit(1 if any(one.result == "error" for one in findings) else 0)

@@ -1,0 +1,75 @@
+"""Makes a project that holds exactly what one registered version was made from."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from threatscope.errors import ThreatscopeError, listing
+from threatscope.files import refuse_filled
+from threatscope.inference.bundle import Bundle
+from threatscope.project.create import copy_template
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import recorded_outputs, repository
+from threatscope.registry.store import Store
+from threatscope.registry.versions import Version, fetch
+
+
+def restore(store: Store, version: Version, folder: Path) -> Project:
+    """The data comes from the cache of the store's project, or else from that project's remotes."""
+    refuse_filled(folder)
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+        provenance = fetch(store, version, "provenance", Path(scratch))
+        draft, dataset = copy_template(Path(scratch) / "project"), version.tags["dataset"]
+        draft.raw(dataset).parent.mkdir(parents=True)
+        for path in (draft.params, draft.root / "dvc.yaml", draft.root / "dvc.lock", draft.raw(f"{dataset}.dvc")):
+            if not (provenance / path.name).is_file():
+                raise ThreatscopeError(f"{version} was registered without {path.name}, so its data is not known.")
+            shutil.copyfile(provenance / path.name, path)
+        shutil.copyfile(provenance / draft.ledger(dataset).name, draft.ledger(dataset))
+        shutil.copyfile(provenance / "card.md", draft.root / "card.md")
+        _keep_only(draft, version.name, dataset)
+        _fetch_outputs(store.project, draft, version)
+        if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:
+            raise ThreatscopeError(f"The dvc.lock of {version} describes another bundle: its stages ran outside DVC.")
+        folder.mkdir(exist_ok=True)
+        for path in list(draft.root.iterdir()):
+            path.rename(folder / path.name)
+    return Project(folder.absolute())
+
+
+def _keep_only(project: Project, model: str, dataset: str) -> None:
+    yaml = YAML()
+    params = yaml.load(project.params.read_text(encoding="utf-8-sig"))
+    for section, kept in (("models", model), ("datasets", dataset)):
+        for other in [name for name in params[section] if name != kept]:
+            del params[section][other]
+    yaml.dump(params, project.params)
+
+
+def _fetch_outputs(source: Project, project: Project, version: Version) -> None:
+    """A DVC cache has the layout of a remote, so the source's is tried as the first."""
+    from dvc.exceptions import CheckoutError, DvcException
+
+    with repository(source) as repo:
+        remotes = {"source-cache": {"url": repo.cache.local_cache_dir}, **repo.config["remote"]}
+    targets = [str(project.root / path) for path in recorded_outputs(project)]
+    with (
+        repository(project, config={"remote": remotes, "cache": {"verify": True}}) as repo,
+        repo.scm_context(quiet=True),
+    ):
+        for stage in repo.index.stages:
+            stage.ignore_outs()
+        for name in remotes:
+            with suppress(CheckoutError):
+                with suppress(DvcException):  # The next remote may have what this one lacks.
+                    repo.fetch(targets, remote=name)
+                repo.checkout(targets, force=True)
+                return
+    raise ThreatscopeError(
+        f"The data of {version} is not all in this project's cache or its remotes ({listing(list(remotes)[1:])}). "
+        "Check the credentials, and run `dvc push` where it was trained."
+    )

@@ -1,0 +1,61 @@
+"""The folder in which a flow works: the user's own, or under a deployment the worker's clone."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock
+from prefect import get_run_logger
+from prefect.runtime import deployment, flow_run
+from prefect.settings import get_current_settings
+
+from threatscope.config.params import load_params
+from threatscope.errors import ThreatscopeError
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import recorded_outputs
+from threatscope.project.stamps import tracking_server
+from threatscope.team.bucket import Bucket
+from threatscope.team.git import Origin, check_out, record
+from threatscope.team.pipeline import Pipeline
+from threatscope.team.processes import Commands
+from threatscope.team.workspace import use_shared_cache, workspace
+
+
+@contextmanager
+def working_copy(recording: bool = True) -> Iterator[Pipeline]:
+    """A deployment's changes are pushed to the results branch, unless the block raises. A user's are theirs."""
+    project = Project.here()
+    if not deployment.id:
+        with FileLock(project.local / "flow.lock"):
+            bucket = Bucket.of(project) if get_current_settings().api.url else None
+            with _opened(project, bucket, {}) as pipeline:
+                yield pipeline
+        return
+
+    origin = Origin.of(project.root)  # Prefect's clone, which lasts for this run only.
+    project = Project(workspace() / "projects" / hashlib.sha256(repr(origin).encode()).hexdigest()[:12])
+    with FileLock(f"{project.root}.lock"):
+        check_out(origin, project.root)
+        use_shared_cache(project)
+        tracking_server(project, load_params(project.params).tracking)
+        if (bucket := Bucket.of(project)) is None:
+            raise ThreatscopeError(f"{origin.branch} has no DVC remote for the team. Run `threatscope team setup`.")
+        # A project that holds threatscope's own source runs that, not whatever the worker has installed.
+        code = {"PYTHONPATH": str(project.root / "src")} if (project.root / "src" / "threatscope").is_dir() else {}
+        with _opened(project, bucket, code) as pipeline:
+            if outputs := recorded_outputs(project):
+                pipeline.transfer("pull", "--force", *outputs)
+            yield pipeline
+        if recording and record(origin, project.root, f"Record the {flow_run.flow_name} run {flow_run.name}"):
+            get_run_logger().info("Recorded on the branch %s.", origin.results)
+
+
+@contextmanager
+def _opened(project: Project, bucket: Bucket | None, environment: dict[str, str]) -> Iterator[Pipeline]:
+    if bucket:
+        bucket.verify()
+    commands = Commands(project.root, environment)
+    try:
+        yield Pipeline(project, bucket, commands)
+    finally:
+        commands.stop()
