@@ -125,6 +125,7 @@ Resources:
   CapacityProvider:
     Type: AWS::ECS::CapacityProvider
     Properties:
+      Name: !Sub gpu-${AWS::StackName}
       AutoScalingGroupProvider:
         AutoScalingGroupArn: !Ref Instances
         ManagedScaling: {Status: ENABLED, TargetCapacity: 100} # No spare instance, so an idle pool has none.
@@ -219,7 +220,7 @@ Outputs:
   Bucket: {Value: !Ref Bucket}
   BucketAccess: {Value: !Ref BucketAccess, Description: "Attach it to users, CPU workers and the MLflow server."}
   Cluster: {Value: !Ref Cluster}
-  CapacityProvider: {Value: !Ref CapacityProvider}
+  CapacityProvider: {Value: !Sub "gpu-${AWS::StackName}"}
   TaskRole: {Value: !GetAtt TaskRole.Arn}
   ExecutionRole: {Value: !GetAtt ExecutionRole.Arn}
   LogGroup: {Value: !Ref LogGroup}

@@ -42,6 +42,18 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def s3_server(monkeypatch):
+    """moto on loopback, for S3 and the rest of AWS."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+    yield
+    server.stop()
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A small GEMA with masks that has really learnt the sample's bags. Workers share one training."""

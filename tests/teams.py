@@ -70,6 +70,7 @@ class Team(ExitStack):
         self.hook, self.notices = self.enter_context(listener())
         # Prefect's server would look for a list of worker types. It gets a proxy that refuses.
         closed = {"HTTPS_PROXY": self.hook, "https_proxy": self.hook, "AWS_EC2_METADATA_DISABLED": "true"}
+        closed |= dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
         with mock.patch.dict(os.environ, closed):
             self.servers = self.enter_context(Servers(self.base / "servers", free_ports()))
         self.env = self.servers.environment | closed | {"PREFECT_HOME": str(self.base / "prefect-home")}
@@ -98,7 +99,7 @@ class Team(ExitStack):
 
     def push(self, message):
         self.shell("git", "add", "--all")
-        self.shell("git", "commit", "--quiet", "--message", message)
+        self.shell("git", "commit", "--quiet", "--allow-empty", "--message", message)
         self.shell("git", "push", "--quiet", "origin", "main")
 
     def change_training(self, **settings):

@@ -5,7 +5,6 @@ import zipfile
 
 import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 from pycocotools.coco import COCO
 
 from threatscope.data.sources import opened
@@ -72,7 +71,7 @@ def zipped(path, members):
     return str(path)
 
 
-def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, monkeypatch):
+def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, s3_server):
     folder = write(tmp_path / "voc", FILES)
     contents = {name: (folder / name).read_bytes() for name in FILES}
     with opened(
@@ -80,21 +79,15 @@ def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, monkeypatch):
     ) as unpacked:
         assert by_pixels(read(unpacked)) == by_pixels(read(folder))
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
-        client = boto3.client("s3")
-        client.create_bucket(Bucket="scans")
-        for key, data in ({f"set/{name}": data for name, data in contents.items()} | {"set-old/x.jpg": b"x"}).items():
-            client.put_object(Bucket="scans", Key=key, Body=data)
-        with opened("s3://scans/set") as fetched:
-            assert read(fetched).images.equals(read(folder).images)
-        for address, said in (("s3://scans/none", "holds nothing"), ("s3://other/set", "cannot be read")):
-            with pytest.raises(ThreatscopeError, match=said), opened(address):
-                pass
-    finally:
-        server.stop()
+    client = boto3.client("s3")
+    client.create_bucket(Bucket="scans")
+    for key, data in ({f"set/{name}": data for name, data in contents.items()} | {"set-old/x.jpg": b"x"}).items():
+        client.put_object(Bucket="scans", Key=key, Body=data)
+    with opened("s3://scans/set") as fetched:
+        assert read(fetched).images.equals(read(folder).images)
+    for address, said in (("s3://scans/none", "holds nothing"), ("s3://other/set", "cannot be read")):
+        with pytest.raises(ThreatscopeError, match=said), opened(address):
+            pass
 
 
 @pytest.mark.parametrize(

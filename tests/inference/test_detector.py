@@ -17,7 +17,7 @@ from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.model_report import model_report
 from threatscope.files import read_json, write_json
-from threatscope.inference.explain import explain
+from threatscope.inference.explain import Explainer
 
 from builders import encoded, predicted
 
@@ -131,10 +131,12 @@ def test_a_newer_or_altered_bundle_is_refused(trained, tmp_path):
 
 
 def test_grad_cam_peaks_inside_most_true_detections(detector, held_out):
-    inside = []
+    inside, explainer = [], Explainer(detector)
     for path, labels in held_out.items():
         # A map shows the evidence for a class, so among several objects it may peak on another.
-        for one in explain(detector, detector.decoded(path)) if len(labels) == 1 else []:
+        for one in (
+            explainer.explain(detector.decoded(path), detector.scan(path)[0].detections) if len(labels) == 1 else []
+        ):
             x1, y1, x2, y2 = box = np.array(one.detection.box_xyxy)
             if iou(box, labels).max() >= 0.5:
                 y, x = np.array(np.unravel_index(one.heat.argmax(), one.heat.shape)) * 160 / 96

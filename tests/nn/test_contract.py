@@ -1,16 +1,15 @@
 """What must hold of every network."""
 
-import io
 import sys
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from threatscope.inference.runtime import Input, predict
 from ultralytics.cfg import get_cfg
 
 from threatscope import Detector
@@ -18,11 +17,14 @@ from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
 from threatscope.data.geometry import iou
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.inference.bundle import Bundle
-from threatscope.inference.explain import explain, feature_picture
+from threatscope.inference.explain import Explainer
+from threatscope.inference.graph_runtime import GraphRuntime
+from threatscope.inference.graphs import Graphs
 from threatscope.inference.preprocess import Preprocessing
+from threatscope.inference.torch_runtime import predict, propose
 from threatscope.nn.batch_norm import recalibrated
 from threatscope.nn.networks import build
-from threatscope.nn.outputs import candidates, needs_nms
+from threatscope.nn.outputs import candidates
 from threatscope.training.donors import Donor, build_from
 
 from projects import command
@@ -66,7 +68,7 @@ def tiny_set():
 
 
 def learnt(model, images):
-    found = predict(model, [Input(image, (64, 64)) for image in images])
+    found = predict(model, [(image, (64, 64)) for image in images], 64)
     return all(
         len(one.scores) and one.class_ids[0] == place % 2 and iou(one.boxes_xyxy[0], BOXES[place]) > 0.5
         for place, one in enumerate(found)
@@ -125,26 +127,19 @@ def test_every_trainable_parameter_moves(network):
     ] == []
 
 
-class Exported(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, images):
-        found = candidates(self.model, images)
-        return found.scores, found.boxes_xyxy
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_onnx_agrees_with_pytorch(fitted):
-    model, images, file = Exported(deepcopy(fitted)).eval(), tiny_set()[1]["img"], io.BytesIO()
-    torch.onnx.export(model, images, file, dynamo=False, input_names=["images"])
-    scores, boxes = onnxruntime.InferenceSession(file.getvalue()).run(None, {"images": images.contiguous().numpy()})
-    with torch.no_grad():
-        wanted = model(images)
-    np.testing.assert_allclose(scores, wanted[0], atol=2e-3)
-    best = np.arange(4), scores.argmax(1)
-    np.testing.assert_allclose(boxes[best], wanted[1][best], atol=0.05)
+def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
+    graphs = Graphs(
+        deepcopy(fitted).fuse(verbose=False).requires_grad_(False), 64 if fitted.network.needs_squares else 128
+    )
+    canvas = tiny_set()[0][0] if fitted.network.needs_squares else np.hstack(tiny_set()[0][:2])[:, :96].copy()
+    (wanted,) = propose(fitted, [canvas])
+    in_onnx = onnxruntime.InferenceSession(graphs.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
+    for boxes, scores, classes, *masks in (in_onnx, GraphRuntime(SimpleNamespace(files=graphs.openvino()))(canvas)):
+        np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
+        np.testing.assert_allclose(boxes[best := scores.argmax()], wanted.boxes_xyxy[best], atol=0.05)
+        assert classes[best] == wanted.classes[best]
+        for own, reference in zip(masks, wanted[3:], strict=True) if fitted.network.segment else ():
+            np.testing.assert_allclose(own, reference, atol=2e-3)
 
 
 def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path):
@@ -168,12 +163,12 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
         "print(*next(threatscope.Detector.load('.').find([numpy.load('image.npy')])).boxes_xyxy[0])"
     )
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
-    assert box == pytest.approx(predict(model, [Input(images[0], (64, 64))])[0].boxes_xyxy[0].tolist(), abs=0.05)
+    assert box == pytest.approx(predict(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
     detector = Detector.load(tmp_path)
-    assert feature_picture(detector, images[0], 0).std() > 0
-    if needs_nms(model):
-        explained = explain(detector, images[0])
-        assert [one.detection.name for one in explained] == [one.name for one in detector.scan(images[0])[0].detections]
+    explainer = Explainer(detector)
+    assert explainer.feature_picture(images[0], 0).std() > 0
+    if network.needs_nms:
+        explained = explainer.explain(images[0], detector.scan(images[0])[0].detections[:3])
         assert max(one.heat.max() for one in explained) == 1
 
 

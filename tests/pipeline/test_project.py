@@ -67,6 +67,22 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
     assert load_params(project.params).datasets["body"].ingest.unlabelled == "set-aside"
 
 
+def test_an_inbox_that_has_grown_takes_its_own_place_but_no_label_is_lost(project, tmp_path, cli):
+    def deliveries():
+        return sorted(path.parent.name for path in project.raw("body").rglob("boxes.csv"))
+
+    for people in (range(4), range(6)):
+        assert cli("add", "body", scans(tmp_path / "inbox", people)).status == 0
+    assert (deliveries(), len(list(project.raw("body").glob("*.jpg")))) == (["body"], 18)
+    # The table now labels only the new images.
+    assert cli("add", "body", scans(tmp_path / "inbox", [7])).status == 0
+    assert deliveries() == ["added-002", "body"]
+    assert cli("add", "body", write(tmp_path / "inbox", {"late.jpg": 999})).status == 0
+    assert deliveries() == ["added-002", "body"]
+    run_stages(project, "body", "ingest")
+    assert len(Dataset.load(project.derived("body", "ingest")).in_use().images) == 21
+
+
 def test_a_refused_add_changes_nothing_and_a_new_name_gets_an_entry(project, tmp_path, cli):
     source, params = scans(tmp_path / "scans", [1]), project.params.read_text()
     write(project.raw("photos"), {"mine.jpg": 1})

@@ -149,7 +149,7 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
     trained_on, raw = (
         resized(Shards(run.project.derived("body", step)).pixels(sha256), 64) for step in ("denoised", "original")
     )
-    served = detector.prepare(detector.decoded(image)).rgb
+    served = detector.prepare(image).rgb
     assert np.array_equal(served, trained_on)
     assert not np.array_equal(served, raw)
 
@@ -246,8 +246,9 @@ def test_the_flow_walks_dvcs_graph(copy, tmp_path):
     said = command(
         copy.root, sys.executable, "flows/pipeline.py", "denoise@xray", PREFECT_HOME=str(tmp_path / "prefect")
     ).said
-    assert re.findall(r"Task run '(.+?)' - Finished in state Completed", said) == [
-        "prepare",
+    tasks = re.findall(r"Task run '(.+?)' - Finished in state Completed", said)
+    assert set(tasks[:2]) == {"prepare", "data/raw/xray.dvc"}
+    assert tasks[2:] == [
         "ingest@xray",
         "validate@xray",
         "denoise@xray",

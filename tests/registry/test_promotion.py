@@ -65,6 +65,7 @@ def registered(trained, tmp_path_factory):
         Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
         with editing(project) as params:
             params["models"]["gema"]["evaluate"] = {"resamples": 200}
+            params["models"]["gema"]["package"]["runtime"] = "torch"
             params["datasets"]["xray"]["terms"] = "Research only"
         run_stages(project, "gema", "package")
         # The model is too good for different budgets to give different thresholds.

@@ -1,12 +1,14 @@
 """One team's life, in order: each test goes on from where the one before left it."""
 
 import json
+import os
 import re
 import socket
 import sys
 import time
 from datetime import datetime
 
+import boto3
 import httpx
 import psutil
 import pytest
@@ -87,8 +89,10 @@ def test_calls_without_credentials_are_refused_and_nothing_listens_beyond_loopba
     database = ["psql", "-w", "-h", "127.0.0.1", "-p", ports["postgres"], "-U", "threatscope", "mlflow", "-c", ""]
     assert "password" in team.shell(*database, check=False).stderr
     tops = [psutil.Process(server.process.pid) for server in team.servers.running.values()]
-    connections = [one for top in tops for own in (top, *top.children(True)) for one in own.net_connections()]
-    assert {one.laddr.ip for one in connections if one.status == "LISTEN"} == {"127.0.0.1"}
+    ours = {own.pid for top in tops for own in (top, *top.children(True))}
+    assert {one.laddr.ip for one in psutil.net_connections() if one.pid in ours and one.status == "LISTEN"} == {
+        "127.0.0.1"
+    }
 
 
 def test_a_deployment_takes_raw_data_to_registered_models_side_by_side_on_gpu_workers(team):
@@ -96,10 +100,8 @@ def test_a_deployment_takes_raw_data_to_registered_models_side_by_side_on_gpu_wo
         params["models"]["other"] = json.loads(json.dumps(params["models"]["gema"]))
         params["models"]["other"]["train"]["seed"] = 1
     team.push("Add a model")
-    done = team.shell("prefect", "deployment", "run", "train/team", "--watch", "--watch-interval", 1, check=False)
-    run = team.runs("train")[-1]["id"]
-    team.finish(run)
-    assert done.returncode == 0
+    said = team.shell("prefect", "deployment", "run", "train/team").stdout
+    team.finish(run := re.search(r"UUID: (\S+)", said)[1])
     assert [len(team.versions(name)) for name in ("gema", "other")] == [1, 1]
     assert is_clean(team, team.coordinator)
 
@@ -318,9 +320,60 @@ def test_the_servers_can_be_used_through_the_tls_proxy(team, pytestconfig):
             MLFLOW_TRACKING_URI="https://localhost:4301",
             AWS_ENDPOINT_URL="https://localhost:4302",
             **dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE"), authority),
-            **dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost"),
         )
     assert [found[part][:2] for part in ("remote", "tracking", "prefect")] == ["ok"] * 3, found
+
+
+@pytest.mark.filterwarnings("ignore:Tried to parse AWS")
+def test_on_aws_a_stage_becomes_a_gpu_task_with_no_secret_in_it(team, s3_server, pytestconfig):
+    ec2, ecs, aws = boto3.client("ec2"), boto3.client("ecs"), {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL"]}
+    subnet, image = ec2.describe_subnets()["Subnets"][0], ec2.describe_images()["Images"][0]["ImageId"]
+    boto3.client("ssm").put_parameter(Name="/image", Value=image, Type="String")
+    parameters = {
+        "Image": "threatscope",
+        "Vpc": subnet["VpcId"],
+        "Subnets": subnet["SubnetId"],
+        "PrefectApiUrl": "https://team.test:4300/api",
+        "TrackingUri": "https://team.test:4301",
+        "SecretArn": "arn:aws:secretsmanager:us-east-1:123456789012:secret:team",
+        "MachineImage": "/image",
+        "TaskMemory": "2048",  # All that moto's instances have.
+    }
+    boto3.client("cloudformation").create_stack(
+        StackName="team",
+        TemplateBody=(pytestconfig.rootpath / "infra" / "aws.yaml").read_text(),
+        Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
+        Capabilities=["CAPABILITY_IAM"],
+    )
+    (group,) = boto3.client("autoscaling").describe_auto_scaling_groups()["AutoScalingGroups"]
+    assert (group["MinSize"], group["Instances"]) == (0, [])
+
+    for name in list(team.workers):
+        team.kill_worker(name)
+    team.shell("git", "stash", "--include-untracked")
+    setup = ["threatscope", "team", "setup", "--aws-stack", "team"]
+    assert "work-pool delete gpu" in team.shell(*setup, check=False, **aws).stderr
+    team.api.delete("/work_pools/gpu").raise_for_status()
+    team.shell(*setup, **aws)
+    bucket = re.search("s3://(.+)/dvc", (team.project.root / ".dvc" / "config").read_text())[1]
+    assert boto3.client("s3").list_objects_v2(Bucket=bucket, Prefix="dvc/")["KeyCount"] > 60
+
+    # moto has no capacity providers, so the instance that one would start is started here.
+    (cluster,) = ecs.list_clusters()["clusterArns"]
+    instance = ec2.run_instances(ImageId=image, MinCount=1, MaxCount=1)["Instances"][0]["InstanceId"]
+    ecs.register_container_instance(cluster=cluster, instanceIdentityDocument=json.dumps({"instanceId": instance}))
+    run = team.submit("stage/gpu", bucket=bucket, job="0", stage="train@gema", data=[])
+    said = team.shell(
+        "prefect", "worker", "start", "--pool", "gpu", "--run-once", "--install-policy", "never", **aws
+    ).said
+    tasks = ecs.describe_tasks(cluster=cluster, tasks=ecs.list_tasks(cluster=cluster)["taskArns"] or ["none"])["tasks"]
+    assert len(tasks) == 1, said
+    definition = ecs.describe_task_definition(taskDefinition=tasks[0]["taskDefinitionArn"])["taskDefinition"]
+    (container,) = definition["containerDefinitions"]
+    assert container["resourceRequirements"] == [{"type": "GPU", "value": "1"}]
+    assert {"PREFECT_API_AUTH_STRING", "MLFLOW_TRACKING_PASSWORD"} <= {one["name"] for one in container["secrets"]}
+    assert run in str(tasks)
+    assert team.env["PREFECT_API_AUTH_STRING"] not in str(tasks) + str(definition)
 
 
 def test_no_secret_is_in_git_logs_prefect_or_mlflow(team):

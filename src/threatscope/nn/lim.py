@@ -9,15 +9,17 @@ from ultralytics.nn.modules import Conv
 _EXPORT_REACH = 512
 
 
-def running_max(x: Tensor, dim: int) -> Tensor:
+def running_max(x: Tensor, dim: int, backwards: bool = False) -> Tensor:
     """The largest value so far along `dim`."""
     if not torch.onnx.is_in_onnx_export():
-        return x.cummax(dim).values
+        return x.flip(dim).cummax(dim).values.flip(dim) if backwards else x.cummax(dim).values
     # ONNX has no cummax. Doubling the reach each time, with the edge as padding, gives the same values.
+    # Nothing is flipped, because OpenVINO loses track of a flipped axis's length.
     positions = torch.arange(x.shape[dim], device=x.device)
     reach = 1
     while reach < _EXPORT_REACH:
-        x = torch.maximum(x, x.index_select(dim, (positions - reach).clamp(min=0)))
+        behind = (positions + reach).minimum(positions[-1]) if backwards else (positions - reach).clamp(min=0)
+        x = torch.maximum(x, x.index_select(dim, behind))
         reach *= 2
     return x
 
@@ -26,7 +28,7 @@ def boundary_scans(x: Tensor) -> Tensor:
     """(B, C, H, W) to (B, 5C, H, W): x, then its running maxima from the left, right, top and bottom."""
     scans = [x]
     for dim in (3, 2):
-        scans += [running_max(x, dim), running_max(x.flip(dim), dim).flip(dim)]
+        scans += [running_max(x, dim), running_max(x, dim, backwards=True)]
     return torch.cat(scans, 1)
 
 

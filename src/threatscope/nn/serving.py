@@ -27,8 +27,7 @@ class Served(nn.Module):
                     # The name reaches the graph, where it keeps these operations out of INT8.
                     setattr(parent, name, nn.Sequential(OrderedDict(attention=FoldedAttention(child))))
         head = model.model[-1]
-        head.dynamic = True
-        self.lean = model.network.needs_nms
+        self.lean = isinstance(head, Detect)
         if self.lean:
             model.model[-1] = LeanHead(head, image_size)
 
@@ -48,22 +47,26 @@ class LeanHead(nn.Module):
         self.strides = [int(stride) for stride in head.stride]
         steps = torch.arange(image_size // min(self.strides)) + 0.5
         self.centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy") * 2, 2)
-        self.bins = torch.arange(head.reg_max) * torch.tensor([-1.0, -1, 1, 1])[:, None]
+        # The signs go in before the sum. OpenVINO fuses a product after it wrongly.
+        distances = torch.arange(head.reg_max) if head.reg_max > 1 else torch.ones(1)
+        self.bins = distances * torch.tensor([-1.0, -1, 1, 1])[:, None]
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[Tensor, ...]:
         head = self.head
+        branches = head.one2one if head.end2end else head.one2many
 
-        def by_cell(branches: nn.ModuleList) -> list[Tensor]:
+        def by_cell(by_level: nn.ModuleList) -> list[Tensor]:
             return [
                 branch(level).permute(0, 2, 3, 1).reshape(-1, branch[-1].out_channels)
-                for branch, level in zip(branches, levels, strict=True)
+                for branch, level in zip(by_level, levels, strict=True)
             ]
 
         boxes = []
-        for level, sides, stride in zip(levels, by_cell(head.cv2), self.strides, strict=True):
-            offsets = (sides.reshape(-1, 4, head.reg_max).softmax(2) * self.bins).sum(2)
+        for level, sides, stride in zip(levels, by_cell(branches["box_head"]), self.strides, strict=True):
+            bins = sides.reshape(-1, 4, head.reg_max)
+            offsets = ((bins.softmax(2) if head.reg_max > 1 else bins) * self.bins).sum(2)
             boxes.append((self.centres[: level.shape[2], : level.shape[3]].reshape(-1, 4) + offsets) * stride)
-        logits, classes = torch.cat(by_cell(head.cv3)).max(1)
+        logits, classes = torch.cat(by_cell(branches["cls_head"])).max(1)
         masks = (torch.cat(by_cell(head.cv4)), head.proto(levels[0])[0]) if hasattr(head, "proto") else ()
         return torch.cat(boxes), logits.sigmoid(), classes, *masks
 

@@ -50,6 +50,14 @@ def stage_at(repo: Any, project: Project, address: str) -> Any:
     return repo.stage.get_target(_target(project, address))
 
 
+def keep_from_git(stage: Any) -> None:
+    """DVC has git ignore a stage's outputs when it runs the stage, but not when it pulls them."""
+    with stage.repo.scm_context(quiet=True):
+        for out in (out for out in stage.outs if out.use_cache):
+            Path(out.fs_path).parent.mkdir(parents=True, exist_ok=True)
+            out.ignore()
+
+
 def _target(project: Project, address: str) -> str:
     """DVC takes paths from the current folder, which need not be the project."""
     in_file = ":" in address or address.endswith((".dvc", "dvc.yaml"))

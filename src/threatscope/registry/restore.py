@@ -12,7 +12,7 @@ from threatscope.files import refuse_filled
 from threatscope.inference.bundle import Bundle
 from threatscope.project.create import copy_template
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import recorded_outputs, repository
+from threatscope.project.pipeline import keep_from_git, recorded_outputs, repository
 from threatscope.registry.store import Store
 from threatscope.registry.versions import Version, fetch
 
@@ -55,14 +55,12 @@ def _fetch_outputs(source: Project, project: Project, version: Version) -> None:
     from dvc.exceptions import CheckoutError, DvcException
 
     with repository(source) as repo:
-        remotes = {"source-cache": {"url": repo.cache.local_cache_dir}, **repo.config["remote"]}
+        found = {"source-cache": {"url": repo.cache.local_cache_dir}, **repo.config["remote"]}
+    remotes = {name: own | {"verify": True} for name, own in found.items()}  # Each file against its hash.
     targets = [str(project.root / path) for path in recorded_outputs(project)]
-    with (
-        repository(project, config={"remote": remotes, "cache": {"verify": True}}) as repo,
-        repo.scm_context(quiet=True),
-    ):
+    with repository(project, config={"remote": remotes}) as repo:
         for stage in repo.index.stages:
-            stage.ignore_outs()
+            keep_from_git(stage)
         for name in remotes:
             with suppress(CheckoutError):
                 with suppress(DvcException):  # The next remote may have what this one lacks.

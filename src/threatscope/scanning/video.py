@@ -27,7 +27,7 @@ def frames(file: BinaryIO) -> Iterator[Frame]:
     try:
         with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
             yield from _frames(container)
-    except av.FFmpegError as error:
+    except (av.FFmpegError, OSError) as error:
         raise ImageError(f"the video is damaged, or not in a format that can be read ({error.strerror})") from None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from threatscope.errors import ThreatscopeError
 from threatscope.inference.bundle import MANIFEST
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import repository, stage_at
+from threatscope.project.pipeline import keep_from_git, repository, stage_at
 
 CODE = ".threatscope/local/code"
 
@@ -76,9 +76,9 @@ def enter_in_lock(project: Project, address: str, entry: dict[str, Any]) -> None
     """As if the stage had run here. DVC's run cache would do this too, but on a miss it would train here."""
     from dvc.utils.serialize import modify_yaml
 
-    with repository(project) as repo, repo.scm_context(quiet=True):
+    with repository(project) as repo:
         stage = stage_at(repo, project, address)
         with modify_yaml(Path(stage.path).with_suffix(".lock")) as lock:
             lock.setdefault("schema", "2.0")
             lock.setdefault("stages", {})[stage.name] = entry
-        stage.ignore_outs()
+        keep_from_git(stage)

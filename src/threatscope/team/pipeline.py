@@ -17,7 +17,7 @@ from threatscope.project.layout import Project
 from threatscope.project.pipeline import Step, dvc_command, graph, is_stale
 from threatscope.team.bucket import Bucket
 from threatscope.team.dispatch import run_on
-from threatscope.team.parcel import Parcel, enter_in_lock
+from threatscope.team.parcel import Parcel, enter_in_lock, lock_entry
 from threatscope.team.processes import Commands
 from threatscope.team.summary import summarise
 
@@ -71,7 +71,10 @@ class Pipeline:
             self._elsewhere(parcel, step.pool, self.bucket)
         if not stale:
             get_run_logger().info("Nothing has changed.")
-        summarise(self.project, address)
+        if not address.endswith(".dvc"):
+            with self._turn:
+                entry = lock_entry(self.project, address)
+            summarise(self.project, address, entry)
         return stale
 
     def _elsewhere(self, parcel: Parcel, pool: str, bucket: Bucket) -> None:
@@ -93,5 +96,5 @@ class Pipeline:
 
 
 @task(name="stage", task_run_name="{address}", cache_policy=NO_CACHE)  # DVC decides what needs to run.
-def _stage(pipeline: Any, address: str, step: Step) -> bool:
-    return (pipeline.unquote() if isinstance(pipeline, quote) else pipeline).run(address, step)
+def _stage(pipeline: Pipeline, address: str, step: Step) -> bool:
+    return pipeline.run(address, step)

@@ -14,7 +14,11 @@ from threatscope.project.pipeline import stage_environment
 _GUARD = """
 read -r _ && exit
 kill -s INT -- "-$0"
-for _ in $(seq "$1"); do sleep 1; kill -s 0 -- "-$0" || exit; done
+for tenths in $(seq "${1}0"); do
+  sleep 0.1
+  kill -s 0 -- "-$0" || exit
+  [ "$tenths" = 30 ] && kill -s TERM -- "-$0"
+done
 kill -s KILL -- "-$0"
 """
 LAST_LINES = 12

@@ -105,6 +105,8 @@ async def _set_up_prefect(gpu_pool: WorkPoolCreate, notify: str | None) -> None:
         except ObjectNotFound:
             await client.create_work_queue(QUEUE, concurrency_limit=1, work_pool_name=CPU_POOL)
         for automation in automations(block):
+            # An update sends only the fields that were set, and the server wants them all.
+            automation = automation.model_validate(automation.model_dump(exclude={"owner_resource"}))
             found = await client.read_automations_by_name(automation.name)
             await (client.update_automation(found[0].id, automation) if found else client.create_automation(automation))
 

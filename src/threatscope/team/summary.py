@@ -12,7 +12,6 @@ from threatscope.data.dataset import SPLITS, Dataset
 from threatscope.errors import ThreatscopeError
 from threatscope.files import read_json
 from threatscope.project.layout import ModelFolders, Project
-from threatscope.team.parcel import lock_entry
 
 _FIGURES = ("map50", "map50_95", "pd", "pfa", "images", "synthetic")
 
@@ -24,9 +23,9 @@ def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     create_table_artifact(cells, description=html.escape(title))
 
 
-def summarise(project: Project, address: str) -> None:
-    entry = lock_entry(project, address)
-    stage, target = [*entry.get("cmd", "").split()[2:], "", ""][:2]
+def summarise(project: Project, address: str, entry: Mapping[str, Any]) -> None:
+    """`entry` is the stage's in dvc.lock."""
+    stage, target = [*entry["cmd"].split()[2:], "", ""][:2]
     folders = {"train": project.model, "package": project.model, "evaluate": project.model, "trial": project.trial}
     outputs = [
         {"output": out["path"], "files": out.get("nfiles", 1), "bytes": out.get("size")} for out in entry["outs"]

@@ -1,0 +1,182 @@
+"""Faster variants, the check that they must pass, and exports."""
+
+import json
+
+import cv2
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+from threatscope import Detector
+from threatscope.data.dataset import Dataset
+from threatscope.data.decode import decode, decode_reduced
+from threatscope.data.geometry import iou
+from threatscope.data.shards import Shards
+from threatscope.files import read_json
+from threatscope.inference.bundle import Bundle, Variant
+from threatscope.inference.drift import Drift
+from threatscope.inference.graphs import Graphs
+from threatscope.inference.scanner import Scanner
+from threatscope.inference.torch_runtime import TorchRuntime
+from threatscope.inference.variants import Variants
+
+from builders import encoded, picture
+from projects import command
+
+
+@pytest.fixture(scope="module")
+def bundle(trained):
+    return Bundle.load(trained.model("gema").bundle)
+
+
+@pytest.fixture(scope="module")
+def variants(trained, bundle):
+    return Variants(bundle, Dataset.load(trained.derived("xray", "split")), Shards(trained.derived("xray", "original")))
+
+
+@pytest.fixture(scope="module")
+def bags(trained):
+    return sorted((trained.raw("xray") / "images").iterdir())[:40]
+
+
+def threats(result):
+    return np.array([one.box_xyxy for one in result.detections]).reshape(-1, 4)
+
+
+def test_the_default_is_a_graph_that_kept_up_and_it_runs_without_torch(trained, bundle, bags):
+    reference, *_, served = read_json(bundle.folder / "variants.json")
+    assert (reference["variant"], bundle.manifest.variant.engine) == ("torch", "openvino")
+    assert min(served[key] - reference[key] for key in ("val_map50", "val_pd")) >= -0.005
+    said = command(trained.root, "threatscope", "scan", bundle.folder, bags[0], PYTHONPROFILEIMPORTTIME="1").said
+    loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "openvino" in loaded
+    assert not loaded & {"torch", "ultralytics", "mlflow", "dvc", "scipy"}
+
+
+def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(variants):
+    for engine in ("int8", "cuda"):  # Half precision runs on a CPU too, slowly.
+        before = len(variants.tried)
+        variants.fastest([engine])
+        scored, reference = variants.tried[before], variants.reference
+        assert scored.map50 == pytest.approx(reference.map50, abs=0.05)
+        assert scored.scanner.manifest.alarm != reference.scanner.manifest.alarm
+        assert (b"FakeQuantize" in scored.scanner.bundle.files.get("model.xml", b"")) == (engine == "int8")
+
+
+def test_a_variant_that_loses_is_refused_and_nothing_is_exported(trained, bundle, cli, monkeypatch, tmp_path):
+    calibrate = Graphs.int8
+    monkeypatch.setattr(Graphs, "int8", lambda self, canvases: calibrate(self, [canvases[0] // 16]))
+    monkeypatch.chdir(trained.root)
+    done = cli("export", bundle.folder, tmp_path / "out", "--format", "int8")
+    assert (done.status, (tmp_path / "out").exists()) == (1, False)
+    assert "int8 loses more than 0.5 points" in done.err
+
+
+def decided_as_documented(folder, path):
+    """DECISIONS.md for an image of one tile, with none of our code."""
+    about = read_json(folder / "bundle.json")
+    size, variant, rgb = about["preprocessing"]["image_size"], about["variant"], np.asarray(Image.open(path))
+    scale = size / max(rgb.shape[:2])
+    rgb = cv2.resize(rgb, [round(side * scale) for side in rgb.shape[1::-1]], interpolation=cv2.INTER_AREA)
+    whole = -(-np.array(rgb.shape[:2]) // 32) * 32
+    corner, end = np.zeros(2, int), whole
+    background = np.sort(rgb[[0, 0, -1, -1], [0, -1, 0, -1]].astype(int), 0)[2]
+    if variant["crop_margin"] is not None and len(content := np.argwhere((abs(rgb - background) > 2).any(2))):
+        corner = np.maximum(content.min(0) - variant["crop_margin"], 0) // 32 * 32
+        end = -(-np.minimum(content.max(0) + 1 + variant["crop_margin"], rgb.shape[:2]) // 32) * 32
+    shape = next(shape for shape in variant["shapes"] if (end - corner <= shape).all())
+    top, left = np.maximum(np.minimum(corner, whole - shape), 0)
+    part, canvas = rgb[top : top + shape[0], left : left + shape[1]], np.full((1, *shape, 3), 114, np.uint8)
+    canvas[0, : part.shape[0], : part.shape[1]] = part
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    boxes, scores, classes = session.run(["boxes_xyxy", "scores", "classes"], {"rgb": canvas})
+    boxes, kept = boxes.clip(0, part.shape[1::-1] * 2), []
+
+    def reaches(at, point):
+        return scores[at] >= about[point]["thresholds"][about["classes"][classes[at]]]
+
+    for at in np.argsort(-scores):
+        if reaches(at, "review") and all(
+            iou(boxes[at], boxes[own]) <= 0.6 for own in kept if classes[own] == classes[at]
+        ):
+            kept.append(at)
+    decision = "alarm" if any(reaches(at, "alarm") for at in kept) else "review" if kept else "clear"
+    return decision, (boxes[kept] + (left, top) * 2) / scale
+
+
+def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, cli, monkeypatch, tmp_path):
+    monkeypatch.chdir(trained.root)
+    assert cli("export", bundle.folder, tmp_path / "out", "--format", "onnx").status == 0
+    assert "Decide" in (tmp_path / "out" / "DECISIONS.md").read_text()
+    exported = Bundle.load(tmp_path / "out")
+    # The sample's bags fill their frames, so cropping is switched on here, and they are put on a wide belt.
+    cropping = Variant(engine="onnx", crop_margin=8, shapes=[[64, 64], [64, 96], [96, 96]])
+    exported.changed(exported.files, variant=cropping).save(tmp_path / "cropping")
+    for place, bag in enumerate(bags[:12]):
+        belt = Image.new("RGB", (240, 200), "white")
+        belt.paste(Image.open(bag).crop((30, 30, 130, 130)), (10 * place, 8 * place))
+        belt.save(tmp_path / f"{place}.png")
+    for folder, images in ((tmp_path / "out", bags[:12]), (tmp_path / "cropping", sorted(tmp_path.glob("*.png")))):
+        results = Detector.load(folder).scan(images)
+        assert len({result.decision for result in results}) > 1
+        for image, result in zip(images, results, strict=True):
+            decision, boxes = decided_as_documented(folder, image)
+            assert decision == result.decision
+            np.testing.assert_allclose(boxes, threats(result), atol=0.05)
+
+
+def test_a_result_depends_on_no_neighbour_in_either_runtime(bundle, variants, bags):
+    for scanner in (Scanner(bundle), Scanner(variants.reference.scanner.bundle, TorchRuntime(variants.model))):
+        together = scanner.scan([one for bag in bags[:12] for one in (bag, np.zeros((40, 900), np.uint8), b"bad")])
+        for bag, result in zip(bags[:12], together[::3], strict=True):
+            (alone,) = scanner.scan(bag)
+            assert alone.decision == result.decision
+            np.testing.assert_allclose(threats(alone), threats(result), atol=0.02)
+
+
+def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(bundle, bags):
+    scanner = Scanner(bundle)
+    results = scanner.scan(bags[:10])
+    (long,) = scanner.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags[:10]]))
+    sure = [
+        np.add(one.box_xyxy, [160 * place, 0] * 2)
+        for place, result in enumerate(results)
+        for one in result.detections
+        if one.score > 0.6
+    ]
+    found = [int((iou(box, threats(long)) > 0.5).sum()) for box in sure]
+    assert (long.decision, len(sure) > 3) == ("alarm", True)
+    assert found.count(1) >= 0.8 * len(sure)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_reduced_jpeg_is_the_same_picture_and_large_enough(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    content = encoded(picture(0, (1001, 603)), "JPEG", exif=exif)
+    whole, (reduced, size_wh) = decode(content), decode_reduced(content, None, lambda *_: 200)
+    assert (size_wh, max(reduced.shape)) == (whole.shape[1::-1], 251)
+    assert (
+        np.abs(cv2.resize(whole, reduced.shape[1::-1], interpolation=cv2.INTER_AREA) - reduced.astype(int)).mean() < 4
+    )
+
+
+def test_drift_tells_a_changed_scanner_from_fewer_threats(trained, bundle, cli, tmp_path):
+    test = Dataset.load(trained.derived("xray", "split")).part("train")
+    clean = [trained.raw("xray") / name for name in test.images.filter(~test.has_threat())["name"]]
+    mixed = [trained.raw("xray") / name for name in test.images["name"][:100]]
+    drift, scanner = Drift(bundle), Scanner(bundle)
+    darker = [(np.asarray(Image.open(path)) * 0.8).astype(np.uint8) for path in mixed]
+    for source, images in (("clean", clean), ("mixed", mixed), ("darker", darker), ("few", darker[:20])):
+        for result in scanner.stream(images):
+            drift.add(source, result.statistics)
+    report = drift.report()
+    assert (report["drifted"], report["sources"]["clean"]["judged"]) == (["darker"], True)
+    assert "brightness" in report["sources"]["darker"]["drifted"]
+
+    for place, pixels in enumerate(darker):
+        Image.fromarray(pixels).save(tmp_path / f"{place}.png")
+    done = cli("drift", bundle.folder, tmp_path, trained.raw("xray") / "images", "--json")
+    assert (done.status, json.loads(done.out)["drifted"]) == (1, [str(tmp_path)])
+    assert "as expected" in cli("drift", bundle.folder, trained.raw("xray") / "images").out

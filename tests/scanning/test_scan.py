@@ -1,0 +1,186 @@
+import csv
+import io
+import json
+import shutil
+import signal
+import zipfile
+
+import av
+import boto3
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+from threatscope import Detector
+from threatscope.data.dataset import Dataset
+from threatscope.project.create import copy_template
+
+from builders import encoded
+from projects import run_stages, started, wait_for
+
+
+@pytest.fixture(scope="module")
+def bundle(trained):
+    return trained.model("gema").bundle
+
+
+@pytest.fixture(scope="module")
+def bags(trained, bundle):
+    """Results for the sample's first bags, by their decision."""
+    results = Detector.load(bundle).scan(sorted((trained.raw("xray") / "images").iterdir())[:60])
+    armed = [one for one in results if one.decision == "alarm" and one.detections[0].score > 0.7]
+    return {"alarm": armed, "clear": [one for one in results if one.statistics["score"] < 0.05], "all": results}
+
+
+@pytest.fixture
+def scan(cli, bundle):
+    def run(*arguments):
+        done = cli("scan", bundle, *arguments, "--json")
+        done.results = [json.loads(line) for line in done.out.splitlines()]
+        return done
+
+    return run
+
+
+def video(path, scenes, codec="h264", rotation=0):
+    """`scenes` are results, each with its number of frames at 10 a second."""
+    with av.open(path, "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as file:
+        file.metadata["title"] = "filmed at gate 7"
+        stream = file.add_stream(codec, 10, {"crf": "10", "g": "1"}, width=160, height=160, bit_rate=4_000_000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for result, frames in scenes:
+            pixels = np.ascontiguousarray(np.rot90(np.asarray(Image.open(result.source)), -rotation // 90))
+            for _ in range(frames):
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    return path
+
+
+def inside(pixels, box_xyxy):
+    x1, y1, x2, y2 = map(round, box_xyxy)
+    return np.asarray(pixels)[y1:y2, x1:x2]
+
+
+def test_csv_and_coco_hold_what_json_does_and_names_stay_text(scan, cli, bags, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copyfile(bags["alarm"][0].source, "=1+1.jpg")
+    done = scan("=1+1.jpg", bags["clear"][0].source, "gone.png", "--csv", "out/t.csv", "--coco", "out/t.json")
+    assert (done.status, [one["decision"] for one in done.results]) == (1, ["alarm", "clear", "error"])
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "out" / "t.csv").read_text("utf-8-sig"))))
+    found = done.results[0]["detections"]
+    assert [(row["source"], float(row["x2"])) for row in rows[:-2]] == [
+        ("'=1+1.jpg", one["box_xyxy"][2]) for one in found
+    ]
+    assert [(row["decision"], bool(row["error"])) for row in rows[-2:]] == [("clear", False), ("error", True)]
+    coco = COCO(tmp_path / "out" / "t.json")
+    assert (len(coco.imgs), [one["score"] for one in coco.anns.values()]) == (2, [one["score"] for one in found])
+
+    scan(trained.raw("xray") / "images", "--coco", "all.json")
+    assert json.loads(cli("score", trained.raw("xray"), "all.json", "--resamples", 200, "--json").out)["map50"] > 0.5
+
+
+def test_a_redacted_copy_hides_threats_and_keeps_nothing_else_of_the_file(scan, bags, tmp_path):
+    exif, armed = Image.Exif(), bags["alarm"][0]
+    exif[274], exif[315] = 6, "the photographer"
+    turned = Image.open(armed.source).transpose(Image.Transpose.ROTATE_90)
+    thumbnail = encoded(turned.resize((40, 40)), "JPEG")
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "x.jpg").write_bytes(encoded(turned, "JPEG", quality=98, exif=exif, comment=thumbnail))
+    (tmp_path / "a" / "broken.jpg").write_bytes(b"x")
+    out = {name: tmp_path / name for name in ("redact", "annotate", "explain")}
+    results = scan(tmp_path / "a", tmp_path / "b", *(f"--{name}={path}" for name, path in out.items())).results
+    assert sorted(path.name for path in out["redact"].iterdir()) == ["x-2.jpg", "x.jpg"]
+    content = (out["redact"] / "x.jpg").read_bytes()
+    assert (content.count(b"\xff\xd8"), b"Exif" in content, b"photographer" in content) == (1, False, False)
+    assert all(inside(Image.open(io.BytesIO(content)), one.box_xyxy).max() < 40 for one in armed.detections)
+    assert np.asarray(Image.open(io.BytesIO(content))).mean() > 60
+    assert np.abs(np.asarray(Image.open(out["annotate"] / "x.jpg"), int) - Image.open(armed.source)).max() > 100
+    assert len(list(out["explain"].iterdir())) == sum(len(one["detections"]) for one in results)
+    assert scan(tmp_path / "a", "--redact", tmp_path / "a" / "safe").status == 2
+
+
+@pytest.mark.parametrize(("name", "codec", "rotation"), [("belt.mp4", "h264", 90), ("belt.avi", "mpeg4", 0)])
+def test_a_video_gives_events_and_a_redacted_copy(scan, bags, tmp_path, name, codec, rotation):
+    clear, armed = bags["clear"][0], bags["alarm"][0]
+    scenes = [(clear, 5), (armed, 6), (clear, 3), (armed, 2), (clear, 20), (armed, 4)]
+    path = video(tmp_path / name, scenes, codec, rotation)
+    (result,) = scan(path, "--redact", tmp_path / "safe", "--review", tmp_path / "review").results
+    assert (result["decision"], result["frames"]) == ("alarm", 40)
+    assert [(event["start"], event["end"]) for event in result["events"]] == [(0.5, 1.6), (3.6, 4.0)]
+    assert result["detections"][0]["box_xyxy"] == pytest.approx(armed.detections[0].box_xyxy, abs=4)
+    assert len(list((tmp_path / "review" / "images" / "default").iterdir())) == 2
+
+    (copy,) = (tmp_path / "safe").iterdir()
+    with av.open(copy) as file:
+        frames = [(frame.time, frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)]
+    assert [time for time, _ in frames] == pytest.approx(np.arange(40) / 10)
+    covered = [inside(pixels, armed.detections[0].box_xyxy).mean() < 10 for _, pixels in frames]
+    assert (covered[:5], covered[5:16], covered[25:36]) == ([False] * 5, [True] * 11, [False] * 11)
+    assert b"gate 7" not in copy.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["cut.mp4", "cut.mkv", "cut.avi"])
+def test_a_video_that_is_cut_short_or_is_none_is_never_clear(scan, bags, tmp_path, name):
+    whole = video(tmp_path / name, [(bags["clear"][0], 30)], "mpeg4" if name.endswith("avi") else "h264")
+    (cut := tmp_path / f"half-{name}").write_bytes(whole.read_bytes()[: whole.stat().st_size // 2])
+    (playlist := tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile {name}\n")
+    (empty := tmp_path / "empty.mp4").touch()
+    results = scan(whole, cut, playlist, empty, tmp_path / "gone.mp4").results
+    assert [one["decision"] for one in results] == ["clear", "error", "error", "error", "error"]
+
+
+def test_a_watch_takes_each_file_once_it_is_whole_and_completes_its_files(bundle, bags, tmp_path):
+    (inbox := tmp_path / "inbox").mkdir()
+    shutil.copyfile(bags["clear"][0].source, inbox / "there.jpg")
+
+    def decisions():
+        lines = (tmp_path / "process.log").read_text().splitlines()
+        return [json.loads(line)["decision"] for line in lines if line.startswith("{")]
+
+    with started(tmp_path, "threatscope", "scan", bundle, inbox, "--watch", "--json", "--coco", "out.json") as process:
+        wait_for(lambda: decisions() == ["clear"])
+        content = io.BytesIO(encoded(Image.open(bags["alarm"][0].source)))
+        with (inbox / "arriving.png").open("wb", buffering=0) as file:
+            wait_for(lambda: not file.write(content.read(800)))
+        wait_for(lambda: len(decisions()) == 2)
+        shutil.copyfile(bags["alarm"][0].source, inbox / "there.jpg")
+        wait_for(lambda: len(decisions()) == 3)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 0
+    assert (decisions(), len(COCO(tmp_path / "out.json").imgs)) == (["clear", "alarm", "alarm"], 3)
+
+
+def test_a_prefix_or_one_object_is_scanned_where_it_lies(scan, bags, tmp_path, s3_server):
+    client = boto3.client("s3")
+    client.create_bucket(Bucket="lanes")
+    client.upload_file(bags["alarm"][0].source, "lanes", "one/../../a.jpg")
+    client.upload_file(video(tmp_path / "v.mp4", [(bags["clear"][0], 3)]), "lanes", "one/v.mp4")
+    client.upload_file(bags["clear"][0].source, "lanes", "one-old/b.jpg")
+    results = scan("s3://lanes/one", "s3://lanes/one-old/b.jpg", "--annotate", tmp_path / "deep" / "out").results
+    assert [one["decision"] for one in results] == ["alarm", "clear", "clear"]
+    assert sorted(path.name for path in (tmp_path / "deep").rglob("*.*")) == ["a.jpg", "b.jpg", "v.mp4"]
+    assert scan("s3://lanes/none").status == 2
+
+
+def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
+    scan, bags, bundle, cli, tmp_path, monkeypatch
+):
+    scan(*(one.source for one in bags["all"]), "--review", tmp_path / "review", "--review-size", 12)
+    threshold = Detector.load(bundle).bundle.points["alarm"].thresholds["gun"]
+    odds = {one.source: one.statistics["score"] / (1 - one.statistics["score"]) for one in bags["all"]}
+    nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
+    coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")
+    assert [one["file_name"] for one in coco.imgs.values()] == [source.rpartition("/")[2] for source in nearest]
+    assert "Model-labelled" in coco.dataset["info"]["description"]
+
+    with zipfile.ZipFile(tmp_path / "corrected.zip", "w") as archive:
+        for path in (tmp_path / "review").rglob("*.*"):
+            archive.write(path, path.relative_to(tmp_path / "review"))
+    monkeypatch.chdir((project := copy_template(tmp_path / "project")).root)
+    assert cli("add", "lane", tmp_path / "corrected.zip").status == 0
+    run_stages(project, "lane", "ingest")
+    added = Dataset.load(project.derived("lane", "ingest"))
+    assert (len(added.in_use().images), len(added.boxes)) == (12, len(coco.anns))
