@@ -9,7 +9,8 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import real_data, timed
-from threatscope.project.create import copy_template
+from threatscope.data.sample.marker import is_untouched_sample
+from threatscope.project.create import create
 from threatscope.project.layout import Project
 from threatscope.stages.dispatch import run_stage
 
@@ -27,16 +28,15 @@ _OPTIONS = {"body": ["--group", "person", "--context", "HUMAN", "--rename", "*=o
 def packaged(name):
     """The project, with the model packaged by today's code."""
     folder = Path(os.environ.get("THREATSCOPE_BENCHMARK_PROJECT") or Path(os.environ["YOLO_CONFIG_DIR"]) / "benchmarks")
-    project = Project(folder) if (folder / "params.yaml").exists() else copy_template(folder)
+    project = Project(folder) if (folder / "params.yaml").exists() else create(folder, 50)
     dataset, folders = MODELS[name]["dataset"], project.model(name)
-    if not project.raw(dataset).exists():
+    if not project.raw(dataset).exists() or is_untouched_sample(project.raw(dataset)):
         source = _enlarged(project) if name == "full-size" else real_data() / dataset
         timed(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))
     yaml = YAML(typ="safe")
     params = yaml.load(project.params)
     train = {"data": "split", "pixels": "original", "size": "n", "batch": 8} | MODELS[name]
     params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
-    params["datasets"]["photos"]["ingest"].pop("table", None)
     yaml.dump(params, project.params)
 
     if not project.derived(dataset, "denoised").exists():

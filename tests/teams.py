@@ -103,6 +103,7 @@ class Team(ExitStack):
         self.shell("git", "push", "--quiet", "origin", "main")
 
     def change_training(self, **settings):
+        self.shell("git", "pull", "--quiet", "--no-rebase", "--no-edit", "origin", "threatscope/main")
         with editing(self.project) as params:
             params["models"]["gema"]["train"] |= settings
 
@@ -129,7 +130,7 @@ class Team(ExitStack):
     def deployment(self, name):
         return self.api.get(f"/deployments/name/{name}").raise_for_status().json()
 
-    def submit(self, name, **parameters):
+    def submit(self, name, /, **parameters):
         return self.post(f"/deployments/{self.deployment(name)['id']}/create_flow_run", parameters=parameters)["id"]
 
     def state(self, run):

@@ -53,9 +53,14 @@ def notified(team, words):
     wait_for(lambda: any(re.search(words, f"{one['subject']}\n{one['body']}") for one in team.notices), 90, 1)
 
 
-def busy_worker(team):
+def busy_worker(team, run):
     """Once the training has a checkpoint in the bucket."""
-    wait_for(lambda: [key for key in team.keys("jobs/") if key.endswith("history.json")], 300, 0.5)
+
+    def has_checkpoint():
+        assert team.state(run)["type"] in ("SCHEDULED", "PENDING", "RUNNING"), team.state(run)["message"]
+        return any(key.endswith("history.json") for key in team.keys("jobs/"))
+
+    wait_for(has_checkpoint, 300, 0.5)
     (name,) = (name for name in team.workers if (team.base / name / "stage").exists())
     return name
 
@@ -194,7 +199,7 @@ def test_another_worker_continues_a_dead_ones_training(team):
     team.change_training(steps=None, minutes=0.4)
     team.push("Train for longer")
     versions, runs, run = len(team.versions()), len(team.mlflow_runs()), team.submit("train/team")
-    team.kill_worker(busy_worker(team))
+    team.kill_worker(busy_worker(team, run))
     dead = team.runs("stage")[-1]["id"]
     team.finish(dead, "CRASHED", 180)
     team.finish(run)
@@ -209,7 +214,7 @@ def test_cancelling_leaves_no_process_behind(team):
     team.change_training(steps=None, minutes=10)
     team.push("Train for too long")
     run = team.submit("train/team")
-    worker = psutil.Process(team.workers[busy_worker(team)].pid)
+    worker = psutil.Process(team.workers[busy_worker(team, run)].pid)
     children = worker.children(True) + psutil.Process(team.workers["cpu-1"].pid).children(True)
     working = [one for one in children if "resource_tracker" not in " ".join(one.cmdline())]
     assert any("stage train" in " ".join(one.cmdline()) for one in working)
@@ -231,7 +236,7 @@ def test_s3_and_mlflow_going_down_for_30_seconds_loses_nothing(team):
     team.change_training(steps=None, minutes=0.25, seed=2)
     team.push("Train through an outage")
     versions, run = len(team.versions()), team.submit("train/team")
-    busy_worker(team)
+    busy_worker(team, run)
     outage("s3")
     wait_for(lambda: "stage evaluate" in team.log(run), 300, 0.5)
     outage("mlflow")
@@ -269,9 +274,9 @@ def test_two_runs_at_once_train_once_and_failed_validation_is_not_retried(team):
 
 @pytest.mark.long
 def test_uncommitted_changes_travel_from_a_users_folder_and_are_refused_by_setup(team):
-    donor = team.project.root / "donor"
-    team.shell("cp", "-r", Project(team.base / "restored-1").model("gema").bundle, donor)
     team.change_training(lr=0.00123, weights="donor")
+    team.shell("cp", "-r", Project(team.base / "restored-1").model("gema").bundle, "donor")
+    team.shell("dvc", "pull", "--force")
     assert "uncommitted changes: params.yaml" in team.shell("threatscope", "team", "setup", check=False).stderr
     trained = len(team.runs("stage"))
     team.shell(sys.executable, "flows/pipeline.py")
@@ -350,7 +355,8 @@ def test_on_aws_a_stage_becomes_a_gpu_task_with_no_secret_in_it(team, s3_server,
 
     for name in list(team.workers):
         team.kill_worker(name)
-    team.shell("git", "stash", "--include-untracked")
+    team.push("Move to AWS")
+    team.shell("dvc", "pull", "--force")
     setup = ["threatscope", "team", "setup", "--aws-stack", "team"]
     assert "work-pool delete gpu" in team.shell(*setup, check=False, **aws).stderr
     team.api.delete("/work_pools/gpu").raise_for_status()

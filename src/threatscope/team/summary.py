@@ -60,4 +60,4 @@ def _link(project: Project, folders: ModelFolders) -> None:
     store = Store(project, load_params(project.params).tracking)
     with suppress(ThreatscopeError), store.speaking():  # A link is not worth failing for.
         if page := page_of(store, read_json(folders.run / "run.json")["id"]):
-            create_link_artifact(page, f"{folders.name} in MLflow")
+            create_link_artifact(page, "The run", description=f"{folders.name} in MLflow")
