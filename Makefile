@@ -24,6 +24,7 @@ run: install
 	@echo "  mlflow ui                              the runs and the registered models"
 	@echo "  threatscope promote gema               run the gate, and name a champion"
 	@echo "  threatscope scan gema data/raw/xray/images/bag_0001.jpg"
+	@echo "  threatscope serve gema                 a page to drop an image on"
 	@echo "  threatscope init ../mine               a project for your own data: see docs/data.md"
 
 lint: install

@@ -106,7 +106,7 @@ class Peer:
 
         model = build(manifest.network, len(manifest.classes))
         model.load_state_dict(safetensors.torch.load(detector.bundle.files[WEIGHTS]))
-        model.pt_path, model.task, model.args = str(folder / "model.pt"), "detect", {}
+        model.pt_path, model.task, model.args = str(folder / "model.pt"), "detect", {"data": ""}
         settings = {"format": "openvino", "imgsz": self.size, "batch": batch, "device": "cpu"}
         settings |= {"quantize": quantize, "data": str(folder / "data.yaml")} if quantize else {}
         self.model = YOLO(Exporter(overrides=settings)(model=model), task="detect")

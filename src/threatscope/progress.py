@@ -1,5 +1,6 @@
 """Work on many images at once, with a progress bar on a terminal."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -13,6 +14,8 @@ from threatscope.environment import cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+CHUNK_ITEMS, CHUNK_BYTES = 48, 32 << 20
 
 
 def say(message: str) -> None:
@@ -43,3 +46,16 @@ def in_threads(
                 yield future.result()
 
     return shown(results(), doing, len(items)) if doing and isinstance(items, Sized) else results()
+
+
+def in_chunks(items: Iterable[Item], size_of: Callable[[Item], int], threads: int = 0) -> Iterator[list[Item]]:
+    """Runs of items, bounded in number and in bytes. The last get shorter, so that `threads` finish together."""
+    left, chunk, size = len(items) if threads and isinstance(items, Sized) else math.inf, [], 0
+    for item in items:
+        chunk.append(item)
+        size += size_of(item)
+        if size >= CHUNK_BYTES or len(chunk) >= min(CHUNK_ITEMS, left / max(threads, 1)):
+            yield chunk
+            left, chunk, size = left - len(chunk), [], 0
+    if chunk:
+        yield chunk

@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -117,3 +118,10 @@ def test_joined_outlines_enclose_only_their_parts():
     mask = np.zeros((60, 60), np.uint8)
     mask[0:20, 0:20] = mask[40:60, 30:50] = mask[5:25, 40:60] = 1
     assert cv2.contourArea(one_polygon(outlines(mask)).astype(np.float32)) == pytest.approx(3 * 19.5**2)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}])
+def test_a_plain_jpeg_has_pillows_very_pixels(mode, options):
+    content = encoded(picture(0, (101, 77)).convert(mode), "JPEG", **options)
+    assert np.array_equal(decode(content), Image.open(io.BytesIO(content)))

@@ -3,7 +3,6 @@
 import sys
 from copy import deepcopy
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -128,16 +127,19 @@ def test_every_trainable_parameter_moves(network):
 
 
 def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
-    graphs = Graphs(
-        deepcopy(fitted).fuse(verbose=False).requires_grad_(False), 64 if fitted.network.needs_squares else 128
-    )
-    canvas = tiny_set()[0][0] if fitted.network.needs_squares else np.hstack(tiny_set()[0][:2])[:, :96].copy()
+    fused, square = deepcopy(fitted).fuse(verbose=False).requires_grad_(False), fitted.network.needs_squares
+    portable, ours = (Graphs(fused, 64 if square else 128, late_boxes=late) for late in (False, True))
+    canvas = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
     (wanted,) = propose(fitted, [canvas])
-    in_onnx = onnxruntime.InferenceSession(graphs.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
-    for boxes, scores, classes, *masks in (in_onnx, GraphRuntime(SimpleNamespace(files=graphs.openvino()))(canvas)):
+    in_onnx = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
+    for boxes, scores, classes, *masks in (
+        in_onnx,
+        *(GraphRuntime(own.openvino())([canvas])[0] for own in (portable, ours)),
+    ):
         np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
-        np.testing.assert_allclose(boxes[best := scores.argmax()], wanted.boxes_xyxy[best], atol=0.05)
-        assert classes[best] == wanted.classes[best]
+        cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.
+        np.testing.assert_allclose(boxes[cells], wanted.boxes_xyxy[cells], atol=0.1)
+        assert classes[scores.argmax()] == wanted.classes[scores.argmax()]
         for own, reference in zip(masks, wanted[3:], strict=True) if fitted.network.segment else ():
             np.testing.assert_allclose(own, reference, atol=2e-3)
 

@@ -5,13 +5,14 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
@@ -59,6 +60,13 @@ def read_image_file(path: Path) -> bytes:
 
 def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
     """`window` is the (black, white) of images with more than 8 bits; without it, their own bit depth is used."""
+    # The same pixels as Pillow's in half the time, for a sound JPEG that says nothing of being turned.
+    if encoded.startswith(b"\xff\xd8") and b"Exif" not in encoded and b"Orientation" not in encoded:
+        with suppress(ValueError, KeyError):
+            height, width, stored, _ = simplejpeg.decode_jpeg_header(encoded)
+            _check_size(width, height)
+            pixels = simplejpeg.decode_jpeg(encoded, {"Gray": "GRAY", "YCbCr": "RGB"}[stored], strict=True)
+            return pixels[..., 0] if stored == "Gray" else pixels
     with _opened(encoded) as image:
         return _pixels(image, _deep_colour(image, encoded), window)[0]
 

@@ -12,7 +12,7 @@ from pydantic import StringConstraints
 from threatscope.config.networks import Network
 from threatscope.config.section import Section
 from threatscope.config.service import Package
-from threatscope.errors import ThreatscopeError
+from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.files import read_json, sha256_of, write_json, write_whole
 from threatscope.inference.preprocess import Preprocessing
@@ -21,6 +21,7 @@ FORMAT = 1
 MANIFEST = "bundle.json"
 WEIGHTS = "model.safetensors"
 ONNX, GRAPH, GRAPH_WEIGHTS = "model.onnx", "model.xml", "model.bin"
+BOX_GRAPH = "boxes_%d.onnx"  # By stride.
 DRIFT = "drift.json"
 
 Engine = Literal["torch", "cuda", "onnx", "openvino", "int8"]
@@ -32,11 +33,13 @@ class Variant(Section):
     engine: Engine = "torch"
     crop_margin: int | None = None  # If set, the empty surroundings are cut away, but for this many pixels.
     reduced_jpeg: bool = False
+    silent_strides: list[int] = []  # The head's levels that the graph leaves out.
     shapes: list[list[int]] = []  # The heights and widths that the network is given, smallest first.
 
     def __str__(self) -> str:
         cropped = "" if self.crop_margin is None else f", cropped to content and {self.crop_margin} px"
-        return self.engine + cropped + ", JPEG decoded small" * self.reduced_jpeg
+        silent = f", without strides {listing(self.silent_strides)}" * bool(self.silent_strides)
+        return self.engine + silent + cropped + ", JPEG decoded small" * self.reduced_jpeg
 
 
 class Manifest(Section):

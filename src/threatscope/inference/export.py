@@ -12,9 +12,8 @@ from threatscope.inference.variants import MOST_LOSS, Scored, Variants
 
 def export(bundle: Bundle, engine: Engine, dataset: Dataset, original: Shards, out: Path) -> tuple[Scored, Scored]:
     """Returns the reference and what was written. Nothing is written unless it keeps up."""
-    variants = Variants(bundle, dataset, original)
-    # A reduced JPEG depends on the decoder, which the caller chooses.
-    if (chosen := variants.fastest([engine], reduced_jpeg=False)) is None:
+    variants = Variants(bundle, dataset, original, portable=True)
+    if (chosen := variants.fastest([engine])) is None:
         raise ThreatscopeError(
             f"Nothing was written: {engine} loses more than {100 * MOST_LOSS:g} points of mAP50 or Pd.\n"
             + "\n".join(f"  {one}" for one in (variants.reference, *variants.tried))

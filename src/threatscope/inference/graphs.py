@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +14,33 @@ import torch
 from torch import nn
 
 from threatscope.data.decode import Pixels
-from threatscope.inference.bundle import GRAPH, GRAPH_WEIGHTS, ONNX
-from threatscope.inference.selection import Proposals
+from threatscope.inference.bundle import BOX_GRAPH, GRAPH, GRAPH_WEIGHTS, ONNX
 from threatscope.nn.serving import Served
+
+BOXES_AT_ONCE = 12  # An object lights up about ten cells.
 
 
 class Graphs:
-    def __init__(self, model: nn.Module, image_size: int) -> None:
-        self.model, self.image_size = model, image_size
-
-    @cached_property
-    def _onnx(self) -> bytes:
-        file, example = io.BytesIO(), torch.zeros(1, self.image_size, self.image_size, 3, dtype=torch.uint8)
-        outputs = Proposals._fields[: 5 if self.model.network.segment else 3]
-        sizes = {"rgb": {1: "height", 2: "width"}} | {name: {0: "proposals"} for name in outputs[:4]}
-        with warnings.catch_warnings(action="ignore"):  # The tracer's, of which the check on validation data disposes.
-            torch.onnx.export(
-                Served(self.model, self.image_size).eval(),
-                (example,),
-                file,
-                dynamo=False,
-                input_names=["rgb"],
-                output_names=list(outputs),
-                dynamic_axes=None if self.model.network.needs_squares else sizes,
-            )
-        return file.getvalue()
+    def __init__(self, model: nn.Module, image_size: int, silent: Sequence[int] = (), late_boxes: bool = False) -> None:
+        self.silent, served = list(silent), Served(model, image_size, silent, late_boxes)
+        sizes = {"rgb": {1: "height", 2: "width"}} | {name: {0: f"{name}_length"} for name in served.outputs}
+        self._onnx = _exported(
+            served,
+            (torch.zeros(1, image_size, image_size, 3, dtype=torch.uint8),),
+            input_names=["rgb"],
+            output_names=served.outputs,
+            dynamic_axes=None if model.network.needs_squares else sizes,
+        )
+        self._box_graphs = {
+            BOX_GRAPH % stride: _exported(head, head.example(BOXES_AT_ONCE))
+            for stride, head in served.box_heads.items()
+        }
 
     def onnx(self) -> dict[str, bytes]:
-        return {ONNX: self._onnx}
+        return {ONNX: self._onnx} | self._box_graphs
 
     def openvino(self) -> dict[str, bytes]:
-        return _files(self._converted())
+        return _files(self._converted()) | self._box_graphs
 
     def int8(self, canvases: Sequence[Pixels]) -> dict[str, bytes]:
         """Calibrated on `canvases`. Attention, and the making of boxes and scores, stay in floating point."""
@@ -75,12 +70,19 @@ class Graphs:
                 ),
                 ignored_scope=nncf.IgnoredScope(names=floating, validate=False),
             )
-        return _files(quantised)
+        return _files(quantised) | self._box_graphs
 
     def _converted(self) -> Any:
         # The converter asks torch for a CUDA compiler, and warns that there is none.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         return openvino.convert_model(io.BytesIO(self._onnx))
+
+
+def _exported(module: nn.Module, example: tuple[torch.Tensor, ...], **options: Any) -> bytes:
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # The tracer's doubts. The check on validation data settles them.
+        torch.onnx.export(module.eval(), example, file, dynamo=False, **options)
+    return file.getvalue()
 
 
 def _files(graph: Any) -> dict[str, bytes]:

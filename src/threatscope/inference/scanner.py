@@ -4,7 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from itertools import count, starmap
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from threatscope.inference.preprocess import resized
 from threatscope.inference.results import Decision, Detection, Result
 from threatscope.inference.selection import Proposals, merged, select
 from threatscope.inference.views import View, views
-from threatscope.progress import in_threads, say
+from threatscope.progress import in_chunks, in_threads, say
 
 Image = str | os.PathLike[str] | bytes | np.ndarray | Pillow.Image
 
@@ -33,7 +33,10 @@ class Runtime(Protocol):
 
     lanes: int
 
-    def __call__(self, canvas: Pixels, alone: bool = False) -> Proposals: ...
+    def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Proposals]:
+        """Boxes that score under `floor` may be left empty."""
+
+    def warm_up(self, canvas: Pixels) -> None: ...
 
 
 class Prepared(NamedTuple):
@@ -54,53 +57,58 @@ class Scanner:
         )
         given: Iterable[Image] = [images] if single else images  # type: ignore[assignment, list-item]
         if isinstance(given, Sequence) and len(given) == 1:
-            return [self.one(given[0], _source(0, given[0]), alone=True)]
+            return self.several([(_source(0, given[0]), given[0])], alone=True)
         return list(self.stream(given))
 
     def stream(self, images: Iterable[Image]) -> Iterator[Result]:
-        """As `scan`, with only a few images in memory at a time."""
-        yield from in_threads(
-            lambda numbered: self.one(numbered[1], _source(*numbered)), enumerate(images), threads=self.runtime.lanes
-        )
+        """As `scan`, with a bounded number of images in memory."""
+        places = count()
+        named = ([(_source(next(places), image), image) for image in chunk] for chunk in self._chunks(images))
+        for results in in_threads(self.several, named, threads=self.runtime.lanes):
+            yield from results
 
-    def one(self, image: Image, source: str, alone: bool = False) -> Result:
-        """Safe to call from many threads. An image that is `alone` gets all cores."""
-        try:
-            given = self.prepare(image)
-        except ImageError as error:
-            return Result(source, "error", [], str(error))
-        review, alarm = (self.bundle.points[name].thresholds for name in ("review", "alarm"))
+    def several(self, images: Iterable[tuple[str, Image]], alone: bool = False) -> list[Result]:
+        """Images with their names, in the caller's thread. Many threads may call; one that is `alone` gets all cores.
+
+        Each step is done for all before the next, which keeps its code and weights in the CPU's cache.
+        """
+
+        def prepared(source: str, image: Image) -> tuple[str, Prepared] | Result:
+            try:
+                return source, self.prepare(image)
+            except ImageError as error:
+                return Result(source, "error", [], str(error))
+
         # Just below, because the network's scores are single precision.
-        found, top_score = self._found(given, 0.999 * min(CONTEXT_THRESHOLD, *review.values()), alone)
-        names, boxes = [self.manifest.classes[at] for at in found.class_ids], found.boxes_xyxy.round(2).tolist()
-        detections = [
-            Detection(names[at], score, boxes[at], found.polygons[at] if found.polygons else None)
-            for at, score in enumerate(found.scores.tolist())
-            if score >= review.get(names[at], CONTEXT_THRESHOLD)
-        ]
-        threats = [one for one in detections if one.name not in self.manifest.context]
-        raised = any(one.score >= alarm[one.name] for one in threats)
-        decision: Decision = "alarm" if raised else "review" if threats else "clear"
-        seen = image_statistics(*given) | {"score": top_score, "alarm": float(raised)}
-        return Result(source, decision, detections, None, given.original_wh, seen)
+        floor, results = 0.999 * min(CONTEXT_THRESHOLD, *self.bundle.points["review"].thresholds.values()), []
+        for chunk in in_chunks(
+            starmap(prepared, images), lambda one: 0 if isinstance(one, Result) else one[1].rgb.size
+        ):
+            found = iter(self._found([one[1] for one in chunk if not isinstance(one, Result)], floor, alone))
+            results += [one if isinstance(one, Result) else self._decided(*one, *next(found)) for one in chunk]
+        return results
 
     def find(self, images: Iterable[Image]) -> Iterator[Found]:
         """All boxes down to a score of 0.001, before any threshold, for scoring."""
-        yield from in_threads(
-            lambda image: self._found(self.prepare(image), SCORE_FLOOR)[0], images, threads=self.runtime.lanes
-        )
+
+        def found_in(chunk: list[Image]) -> list[Found]:
+            parts = in_chunks(map(self.prepare, chunk), lambda given: given.rgb.size)
+            return [found for part in parts for found, _ in self._found(part, SCORE_FLOOR)]
+
+        for found in in_threads(found_in, self._chunks(images), threads=self.runtime.lanes):
+            yield from found
 
     def warm_up(self) -> None:
         """So that no image has to wait for its shape to be compiled."""
-        for shape, alone in product(self.manifest.variant.shapes, (False, True)):
-            self.runtime(np.zeros((*shape, 3), np.uint8), alone)
+        for shape in self.manifest.variant.shapes:
+            self.runtime.warm_up(np.zeros((*shape, 3), np.uint8))
 
     def milliseconds(self, images: Sequence[Image]) -> float:
         """The median time from one image to its decision, after a warm-up."""
         times = []
         for image in [*images, *images]:
             started = time.perf_counter()
-            self.one(image, "", alone=True)
+            self.scan(image)
             times.append(1000 * (time.perf_counter() - started))
         return statistics.median(times[len(images) :])
 
@@ -126,17 +134,38 @@ class Scanner:
         shapes = [[size, size]] if self.manifest.network.needs_squares else variant.shapes
         return views(given.rgb, size, variant.crop_margin, shapes)
 
-    def _found(self, given: Prepared, floor: float, alone: bool = False) -> tuple[Found, float]:
-        """The boxes down to `floor`, and the highest score of a threat, however low."""
-        scale_xy, tiles, top_score = np.divide(given.original_wh, given.rgb.shape[1::-1]), [], 0.0
-        for view in self.views(given):
-            proposals = self.runtime(view.canvas(), alone)
+    def _chunks(self, images: Iterable[Image]) -> Iterator[list[Image]]:
+        return in_chunks(images, _bytes_held, self.runtime.lanes)
+
+    def _found(self, images: Sequence[Prepared], floor: float, alone: bool = False) -> list[tuple[Found, float]]:
+        """Each one's boxes down to `floor`, and its highest score of a threat, however low."""
+        parts, nms, found = [self.views(given) for given in images], self.manifest.network.needs_nms, []
+        proposed = iter(self.runtime([view.canvas() for own in parts for view in own], floor, alone))
+        for given, own in zip(images, parts, strict=True):
+            scale_xy, tiles = (
+                np.divide(given.original_wh, given.rgb.shape[1::-1]),
+                [(next(proposed), view) for view in own],
+            )
             try:
-                tiles.append(select(proposals, view, scale_xy, floor, self.manifest.network.needs_nms))
+                boxes = merged([select(proposals, view, scale_xy, floor, nms) for proposals, view in tiles])
             except FloatingPointError as error:
                 raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
-            top_score = max(top_score, float((proposals.scores * self._is_threat[proposals.classes]).max()))
-        return merged(tiles), top_score
+            found.append((boxes, max(float((one.scores * self._is_threat[one.classes]).max()) for one, _ in tiles)))
+        return found
+
+    def _decided(self, source: str, given: Prepared, found: Found, top_score: float) -> Result:
+        review, alarm = (self.bundle.points[name].thresholds for name in ("review", "alarm"))
+        names, boxes = [self.manifest.classes[at] for at in found.class_ids], found.boxes_xyxy.round(2).tolist()
+        detections = [
+            Detection(names[at], score, boxes[at], found.polygons[at] if found.polygons else None)
+            for at, score in enumerate(found.scores.tolist())
+            if score >= review.get(names[at], CONTEXT_THRESHOLD)
+        ]
+        threats = [one for one in detections if one.name not in self.manifest.context]
+        raised = any(one.score >= alarm[one.name] for one in threats)
+        decision: Decision = "alarm" if raised else "review" if threats else "clear"
+        seen = image_statistics(*given) | {"score": top_score, "alarm": float(raised)}
+        return Result(source, decision, detections, None, given.original_wh, seen)
 
 
 def _runtime_of(bundle: Bundle) -> Runtime:
@@ -144,7 +173,7 @@ def _runtime_of(bundle: Bundle) -> Runtime:
     if engine not in ("torch", "cuda"):
         from threatscope.inference.graph_runtime import GraphRuntime
 
-        return GraphRuntime(bundle)
+        return GraphRuntime(bundle.files)
     from threatscope.inference.torch_runtime import TorchRuntime, load_network
 
     model = load_network(bundle)
@@ -156,6 +185,12 @@ def _runtime_of(bundle: Bundle) -> Runtime:
 
 def _source(place: int, image: Image) -> str:
     return os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {place}"
+
+
+def _bytes_held(image: Image) -> int:
+    if isinstance(image, Pillow.Image):
+        return 4 * image.width * image.height
+    return image.nbytes if isinstance(image, np.ndarray) else len(image) if isinstance(image, bytes) else 0
 
 
 def _encoded(image: object) -> bytes:

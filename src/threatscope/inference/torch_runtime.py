@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 import numpy as np
 import safetensors.torch
@@ -40,7 +39,8 @@ def propose(model: nn.Module, canvases: Sequence[Pixels], half: bool = False) ->
     by_shape, proposals = defaultdict(list), dict[int, Proposals]()
     for place, canvas in enumerate(canvases):
         by_shape[canvas.shape].append(place)
-    for places in by_shape.values():
+    most = CUDA_BATCH if next(model.parameters()).is_cuda else CPU_BATCH
+    for places in (own[start : start + most] for own in by_shape.values() for start in range(0, len(own), most)):
         images = as_batch(model, [canvases[place] for place in places])
         with torch.autocast(images.device.type, torch.float16, enabled=half):
             parts = [part for part in candidates(model, images) if part is not None]
@@ -62,25 +62,14 @@ def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], 
 
 
 class TorchRuntime:
-    """Calls that arrive while the network is busy become its next batch."""
-
     def __init__(self, model: nn.Module, half: bool = False) -> None:
         self.model, self.half = model, half
-        self.lanes = max(cores(), CUDA_BATCH if next(model.parameters()).is_cuda else CPU_BATCH)
-        self._waiting: list[tuple[Pixels, Future[Proposals]]] = []
+        self.lanes = max(2, cores())  # They decode while one has the network.
         self._turn = threading.Lock()
 
-    def __call__(self, canvas: Pixels, alone: bool = False) -> Proposals:
-        answer: Future[Proposals] = Future()
-        self._waiting.append((canvas, answer))
+    def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Proposals]:
         with self._turn:
-            if not answer.done():
-                batch = [self._waiting.pop(0) for _ in range(len(self._waiting))]
-                try:
-                    proposals = propose(self.model, [own for own, _ in batch], self.half)
-                    for (_, waiting), own in zip(batch, proposals, strict=True):
-                        waiting.set_result(own)
-                except BaseException as error:
-                    for _, waiting in batch:
-                        waiting.set_exception(error)
-        return answer.result()
+            return propose(self.model, canvases, self.half)
+
+    def warm_up(self, canvas: Pixels) -> None:
+        self([canvas])

@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from threatscope.data.dataset import Dataset
 from threatscope.data.decode import decode_reduced
 from threatscope.data.shards import Shards
@@ -18,7 +20,7 @@ from threatscope.inference.drift import reference
 from threatscope.inference.graphs import Graphs
 from threatscope.inference.scanner import Runtime, Scanner
 from threatscope.inference.scoring import predictions_on
-from threatscope.inference.torch_runtime import TorchRuntime, load_network
+from threatscope.inference.torch_runtime import TorchRuntime, load_network, propose
 from threatscope.inference.views import View, choose_shapes
 from threatscope.progress import in_threads
 
@@ -27,6 +29,7 @@ SAMPLE = 256  # Training images, for the shapes and for calibration.
 SAMPLE_BYTES = 1 << 30
 CALIBRATION = 128
 MARGINS = (0, 8, 24)  # A network sees beyond an object, so a wider margin comes closer to the reference.
+SILENT = 1e-4  # A tenth of the lowest score that is ever counted.
 LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been tried, so it stays off.
 
 
@@ -47,23 +50,39 @@ class Scored:
 
 
 class Variants:
-    def __init__(self, bundle: Bundle, dataset: Dataset, original: Shards) -> None:
+    def __init__(self, bundle: Bundle, dataset: Dataset, original: Shards, portable: bool = False) -> None:
+        """A `portable` variant is one graph, and does not rest on our JPEG decoder."""
+        self.portable = portable
         self.bundle, self.original = bundle.changed({}, variant=Variant()), original
         self.validation = dataset.part("val")
         fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
         self.sample = dataset.part("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
         self.model = load_network(bundle)
-        self.graphs = Graphs(self.model, bundle.manifest.preprocessing.image_size)
         self.tried: list[Scored] = []
 
     @cached_property
     def reference(self) -> Scored:
         return self._scored(self.bundle, TorchRuntime(self.model))
 
-    def fastest(self, engines: Sequence[Engine], reduced_jpeg: bool = True) -> Scored | None:
+    @cached_property
+    def graphs(self) -> Graphs:
+        """A level of the head that was never given an object of its size learns to say nothing. It is left out."""
+        size = self.bundle.manifest.preprocessing.image_size
+        if self.model.network.needs_squares:
+            return Graphs(self.model, size)
+        strides = [int(stride) for stride in self.model.stride]
+        loudest = np.zeros(len(strides))
+        canvases = [view.canvas() for view in self._views[None][:CALIBRATION]]
+        for canvas, proposals in zip(canvases, propose(self.model, canvases), strict=True):
+            cells = np.cumsum([0] + [canvas[::stride, ::stride, 0].size for stride in strides[:-1]])
+            loudest = np.maximum(loudest, np.maximum.reduceat(proposals.scores, cells))
+        silent = [stride for stride, own in zip(strides, loudest, strict=True) if own < min(SILENT, loudest.max())]
+        return Graphs(self.model, size, silent, late_boxes=not self.portable)
+
+    def fastest(self, engines: Sequence[Engine]) -> Scored | None:
         """The first that keeps up. No clock decides, so the choice is the same on every run."""
         for engine in engines:
-            for bundle, runtime in self._bundles(engine, reduced_jpeg):
+            for bundle, runtime in self._bundles(engine):
                 self.tried.append(scored := self._scored(bundle, runtime))
                 if scored.keeps_up_with(self.reference):
                     return scored
@@ -79,7 +98,7 @@ class Variants:
         clean = images.select(~self.validation.has_threat()).to_series().to_list()
         return bundle.changed({**bundle.files, DRIFT: reference(seen, clean)})
 
-    def _bundles(self, engine: Engine, reduced_jpeg: bool) -> Iterator[tuple[Bundle, Runtime | None]]:
+    def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
         """With every shortcut that would help, then with fewer."""
         if engine == "int8":
             files = self.graphs.int8([view.canvas() for view in self._views[None][:CALIBRATION]])
@@ -87,9 +106,14 @@ class Variants:
             files = {} if engine == "cuda" else self.graphs.onnx() if engine == "onnx" else self.graphs.openvino()
         pixels = {margin: sum(math.prod(view.shape) for view in own) for margin, own in self._views.items()}
         margins = [margin for margin in MARGINS if pixels[margin] < (1 - LEAST_SAVING) * pixels[None]]
-        for reduced, margin in product([True] * (reduced_jpeg and self._reducible) + [False], [*margins, None]):
-            shapes = choose_shapes([view.shape for view in self._views[margin]], self.graphs.image_size)
-            variant = Variant(engine=engine, crop_margin=margin, reduced_jpeg=reduced, shapes=shapes)
+        for reduced, margin in product([True] * (not self.portable and self._reducible) + [False], [*margins, None]):
+            shapes = choose_shapes(
+                [view.shape for view in self._views[margin]], self.bundle.manifest.preprocessing.image_size
+            )
+            silent = self.graphs.silent if files else []
+            variant = Variant(
+                engine=engine, crop_margin=margin, reduced_jpeg=reduced, silent_strides=silent, shapes=shapes
+            )
             yield self.bundle.changed(files, variant=variant), None if files else TorchRuntime(self.model, half=True)
 
     @cached_property

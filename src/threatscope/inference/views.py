@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from threatscope.data.decode import Pixels
@@ -15,7 +15,7 @@ Shape = tuple[int, int]  # Height and width, multiples of the stride.
 
 BLANK_LEVELS = 2  # Of 255. Any pixel further than this from the background is content.
 TILE_OVERLAP = 0.25
-MOST_SHAPES = 8  # Each is compiled by itself, which takes time and memory.
+MOST_SHAPES = 12  # Each is compiled by itself, which takes time and memory.
 
 
 class View(NamedTuple):
@@ -54,15 +54,23 @@ def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
 
     It lies on the stride's grid, so the network's cells fall where they would in the whole image.
     """
-    corners = rgb[0, 0], rgb[0, -1], rgb[-1, 0], rgb[-1, -1]
-    background = [sorted(channel)[2] for channel in np.transpose(corners).tolist()]
-    low, high = (tuple(level + reach for level in background) for reach in (-BLANK_LEVELS, BLANK_LEVELS))
-    x, y, width, height = cv2.boundingRect(cv2.bitwise_not(cv2.inRange(rgb, low, high)))
-    if not width:
+    height, width = rgb.shape[:2]
+    corners = (rgb[y, x].tolist() for y in (0, -1) for x in (0, -1))
+    low, span = _blank_row(tuple(sorted(channel)[2] for channel in zip(*corners, strict=True)), width)
+    differs = rgb.reshape(height, -1) - low > span  # A value below `low` wraps round to a high one.
+    rows, columns = np.flatnonzero(differs.any(1)), np.flatnonzero(differs.any(0)) // 3
+    if not len(rows):
         return None
-    top, left = (max(0, start - margin) // STRIDE * STRIDE for start in (y, x))
-    bottom, right = min(y + height + margin, rgb.shape[0]), min(x + width + margin, rgb.shape[1])
+    top, left = (max(0, int(own[0]) - margin) // STRIDE * STRIDE for own in (rows, columns))
+    bottom, right = min(rows[-1] + 1 + margin, height), min(columns[-1] + 1 + margin, width)
     return top, left, to_stride(bottom - top), to_stride(right - left)
+
+
+@lru_cache(maxsize=64)
+def _blank_row(background: tuple[int, ...], width: int) -> tuple[Pixels, Pixels]:
+    """The lowest values that are blank, and how far above them the highest lie."""
+    low, high = (np.add(background, reach).clip(0, 255).astype(np.uint8) for reach in (-BLANK_LEVELS, BLANK_LEVELS))
+    return np.tile(low, width), np.tile(high - low, width)
 
 
 def choose_shapes(needed: Sequence[Shape], image_size: int) -> list[list[int]]:

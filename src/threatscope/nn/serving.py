@@ -10,13 +10,17 @@ from torch.nn import functional
 from ultralytics.nn.modules import C2f, Detect, RepNCSPELAN4
 
 from threatscope.nn.attention import MultiScaleAttention
-from threatscope.nn.outputs import candidates
+from threatscope.nn.outputs import Candidates, candidates
 
 
 class Served(nn.Module):
-    """(1, H, W, 3) RGB bytes in; the fields of `Candidates` for that one image out. `model` is fused already."""
+    """(1, H, W, 3) RGB bytes in, and the `outputs` for that one image out. `model` is fused already.
 
-    def __init__(self, model: nn.Module, image_size: int) -> None:
+    The levels whose strides are `silent` are left out, and with them the layers that feed nothing else. With
+    `late_boxes`, a head that allows it gives its levels' features instead of boxes, for `BoxesAt` to finish.
+    """
+
+    def __init__(self, model: nn.Module, image_size: int, silent: Sequence[int] = (), late_boxes: bool = False) -> None:
         super().__init__()
         self.model = model = deepcopy(model).cpu().to(memory_format=torch.contiguous_format)
         for parent in list(model.modules()):
@@ -26,14 +30,17 @@ class Served(nn.Module):
                 if isinstance(child, MultiScaleAttention):
                     # The name reaches the graph, where it keeps these operations out of INT8.
                     setattr(parent, name, nn.Sequential(OrderedDict(attention=FoldedAttention(child))))
-        head = model.model[-1]
-        self.lean = isinstance(head, Detect)
-        if self.lean:
-            model.model[-1] = LeanHead(head, image_size)
+        self.outputs = list(Candidates._fields[: 5 if model.network.segment else 3])
+        self.box_heads: dict[int, BoxesAt] = {}
+        if isinstance(model.model[-1], Detect):
+            model.model[-1] = head = LeanHead(model.model[-1], image_size, silent, late_boxes)
+            if head.late_boxes:
+                self.box_heads = {head.strides[at]: BoxesAt(head.box_branches[at]) for at in head.kept}
+                self.outputs = [*self.outputs[1:], *(f"features_{stride}" for stride in self.box_heads)]
 
     def forward(self, rgb: Tensor) -> tuple[Tensor, ...]:
         images = rgb.permute(0, 3, 1, 2).float() / 255
-        if self.lean:
+        if isinstance(self.model.model[-1], LeanHead):
             return self.model(images)
         return tuple(part[0] for part in candidates(self.model, images) if part is not None)
 
@@ -41,34 +48,59 @@ class Served(nn.Module):
 class LeanHead(nn.Module):
     """Ultralytics' Detect or Segment for one image, with the cells' centres looked up instead of computed."""
 
-    def __init__(self, head: Detect, image_size: int) -> None:
+    def __init__(self, head: Detect, image_size: int, silent: Sequence[int], late_boxes: bool) -> None:
         super().__init__()
         self.head, self.f, self.i = head, head.f, head.i
+        branches = head.one2one if head.end2end else head.one2many
+        self.box_branches, self.class_branches = branches["box_head"], branches["cls_head"]
         self.strides = [int(stride) for stride in head.stride]
+        self.kept = [place for place, stride in enumerate(self.strides) if stride not in silent]
+        # A deeper branch sees so far that its patches would cost as much as the whole map.
+        self.late_boxes = late_boxes and len(self.box_branches[0]) == 3 and not hasattr(head, "proto")
         steps = torch.arange(image_size // min(self.strides)) + 0.5
         self.centres = torch.stack(torch.meshgrid(steps, steps, indexing="xy") * 2, 2)
-        # The signs go in before the sum. OpenVINO fuses a product after it wrongly.
-        distances = torch.arange(head.reg_max) if head.reg_max > 1 else torch.ones(1)
-        self.bins = distances * torch.tensor([-1.0, -1, 1, 1])[:, None]
 
     def forward(self, levels: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        head = self.head
-        branches = head.one2one if head.end2end else head.one2many
+        def by_cell(branches: nn.ModuleList, at: int) -> Tensor:
+            return branches[at](levels[at]).permute(0, 2, 3, 1).reshape(-1, branches[at][-1].out_channels)
 
-        def by_cell(by_level: nn.ModuleList) -> list[Tensor]:
-            return [
-                branch(level).permute(0, 2, 3, 1).reshape(-1, branch[-1].out_channels)
-                for branch, level in zip(by_level, levels, strict=True)
-            ]
-
+        logits, classes = torch.cat([by_cell(self.class_branches, at) for at in self.kept]).max(1)
+        if self.late_boxes:
+            return logits.sigmoid(), classes, *(levels[at].permute(0, 2, 3, 1).squeeze(0) for at in self.kept)
         boxes = []
-        for level, sides, stride in zip(levels, by_cell(branches["box_head"]), self.strides, strict=True):
-            bins = sides.reshape(-1, 4, head.reg_max)
-            offsets = ((bins.softmax(2) if head.reg_max > 1 else bins) * self.bins).sum(2)
-            boxes.append((self.centres[: level.shape[2], : level.shape[3]].reshape(-1, 4) + offsets) * stride)
-        logits, classes = torch.cat(by_cell(branches["cls_head"])).max(1)
-        masks = (torch.cat(by_cell(head.cv4)), head.proto(levels[0])[0]) if hasattr(head, "proto") else ()
-        return torch.cat(boxes), logits.sigmoid(), classes, *masks
+        for at in self.kept:
+            centres = self.centres[: levels[at].shape[2], : levels[at].shape[3]].reshape(-1, 4)
+            offsets = _offsets(by_cell(self.box_branches, at), self.head.reg_max)
+            boxes.append((centres + offsets) * self.strides[at])
+        if not hasattr(self.head, "proto"):
+            return torch.cat(boxes), logits.sigmoid(), classes
+        coefficients = torch.cat([by_cell(self.head.cv4, at) for at in self.kept])
+        return torch.cat(boxes), logits.sigmoid(), classes, coefficients, self.head.proto(levels[0])[0]
+
+
+class BoxesAt(nn.Module):
+    """A level's box branch on the 5x5 patches about a few cells. Almost no cell's box is ever looked at."""
+
+    def __init__(self, branch: nn.Sequential) -> None:
+        super().__init__()
+        self.first, self.second, self.last = deepcopy(branch)
+        self.first.conv.padding = self.second.conv.padding = (0, 0)
+
+    def example(self, cells: int) -> tuple[Tensor, Tensor]:
+        return torch.zeros(cells, 5, 5, self.first.conv.in_channels), torch.ones(cells, 5, 5)
+
+    def forward(self, patches: Tensor, inside: Tensor) -> Tensor:
+        """`inside` is 0 beyond the map's edge, where each Conv would have seen its padding."""
+        x = self.first(patches.permute(0, 3, 1, 2) * inside[:, None]) * inside[:, None, 1:4, 1:4]
+        return _offsets(self.last(self.second(x)), self.last.out_channels // 4)
+
+
+def _offsets(sides: Tensor, bins: int) -> Tensor:
+    """A box branch's output as (N, 4) corners about each cell's centre, in cells."""
+    # The signs go in before the sum. OpenVINO fuses a product after it wrongly.
+    distances = (torch.arange(bins) if bins > 1 else torch.ones(1)) * torch.tensor([-1.0, -1, 1, 1])[:, None]
+    sides = sides.reshape(-1, 4, bins)
+    return ((sides.softmax(2) if bins > 1 else sides) * distances).sum(2)
 
 
 class FoldedAttention(nn.Module):

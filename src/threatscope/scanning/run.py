@@ -16,7 +16,7 @@ from threatscope.data.pictures import encoded
 from threatscope.errors import ImageError, UsageError
 from threatscope.inference.drift import WINDOW, Drift
 from threatscope.inference.results import Detection, Result
-from threatscope.progress import in_threads
+from threatscope.progress import in_chunks, in_threads
 from threatscope.scanning.events import Event, VideoResult, extend, gravity
 from threatscope.scanning.pictures import HeatMaps, annotated, new_file, redacted, save
 from threatscope.scanning.review import ReviewSet
@@ -68,29 +68,38 @@ class Scan(ExitStack):
 
     def _images(self, run: list[Item]) -> Iterator[Result]:
         lanes = self.detector.runtime.lanes + s3.CONNECTIONS // 2 * s3.is_address(run[0].source)
-        for item, (content, result) in zip(run, in_threads(self._image, run, threads=lanes), strict=True):
-            self._collect(item.name, content, result)
-            yield result
+        for scanned in in_threads(self._scanned, in_chunks(run, lambda item: item.size, lanes), threads=lanes):
+            for item, content, result in scanned:
+                self._collect(item.name, content, result)
+                yield result
 
-    def _image(self, item: Item) -> tuple[bytes, Result]:
-        try:
-            content = item.read()
-        except ImageError as error:
-            return b"", Result(item.source, "error", [], str(error))
-        result, outputs = self.detector.one(content, item.source), self.outputs
+    def _scanned(self, chunk: list[Item]) -> list[tuple[Item, bytes, Result]]:
+        contents, results = {}, {}
+        for place, item in enumerate(chunk):
+            try:
+                contents[place] = item.read()
+            except ImageError as error:
+                results[place] = Result(item.source, "error", [], str(error))
+        named = [(chunk[place].source, content) for place, content in contents.items()]
+        results |= zip(contents, self.detector.several(named), strict=True)
+        for place, content in contents.items():
+            self._paint(chunk[place].name, content, results[place])
+        return [(item, contents.get(place, b""), results[place]) for place, item in enumerate(chunk)]
+
+    def _paint(self, name: str, content: bytes, result: Result) -> None:
+        outputs = self.outputs
         if not result.error and (outputs.annotate or outputs.redact or outputs.explain):
             pixels = self.detector.decoded(content)
             for folder, paint in ((outputs.annotate, annotated), (outputs.redact, redacted)):
                 if folder:
-                    save(folder, item.name, paint(self.detector, pixels, result.detections))
-            self._explain(item.name, pixels, result)
-        return content, result
+                    save(folder, name, paint(self.detector, pixels, result.detections))
+            self._explain(name, pixels, result)
 
     def _video(self, item: Item) -> VideoResult:
         from threatscope.scanning.video import Frame, frames
 
         def scanned(frame: Frame) -> tuple[Frame, Result]:
-            result = self.detector.one(frame.rgb, f"{item.source}#t={frame.start:.3f}")
+            (result,) = self.detector.several([(f"{item.source}#t={frame.start:.3f}", frame.rgb)])
             if result.error:
                 raise ImageError(result.error)
             return frame, result

@@ -1,11 +1,13 @@
 """Decides on uploads: a bounded queue in front of the model, with drift and a shadow behind it."""
 
 import asyncio
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import orjson
@@ -16,7 +18,7 @@ from threatscope.data.pictures import data_uri, drawn
 from threatscope.inference.results import Result
 from threatscope.progress import say
 from threatscope.scanning.pictures import HeatMaps, annotated
-from threatscope.serving.following import Follower
+from threatscope.serving.following import Follower, Loaded
 from threatscope.serving.metrics import Metrics
 
 SHADOW_BACKLOG = 4
@@ -51,6 +53,7 @@ class Service:
         self.explanations = Line(2, 1)  # Apart, so that the page never holds up a lane.
         self.metrics.queued.set_function(lambda: self.scans.length)
         self._shadows, self._shadow_room = ThreadPoolExecutor(1), threading.Semaphore(SHADOW_BACKLOG)
+        self._waiting: deque[tuple[tuple[str, bytes], Future[tuple[Loaded, Result]]]] = deque()
         self._heat_maps: tuple[Detector, HeatMaps] | None = None
 
     @contextmanager
@@ -69,10 +72,10 @@ class Service:
         return result.as_json() | named
 
     async def scan(self, content: bytes, name: str, source: str) -> Answer:
-        started, (detector, drift) = time.perf_counter(), self.served.current
-        result = await asyncio.get_running_loop().run_in_executor(
-            self.scans.pool, detector.one, content, name, self.scans.length == 1
-        )
+        started, answer = time.perf_counter(), Future[tuple[Loaded, Result]]()
+        self._waiting.append(((name, content), answer))
+        self.scans.pool.submit(self._decide_on_waiting)
+        (detector, drift), result = await asyncio.wrap_future(answer)
         self.metrics.seconds.observe(time.perf_counter() - started)
         self.metrics.decisions.labels(detector.version, result.decision).inc()
         if not result.error:
@@ -81,10 +84,27 @@ class Service:
                 self._follow_with(self.shadow.current.detector, content, result)
         return self.answer(result, detector)
 
+    def _decide_on_waiting(self) -> None:
+        """Under load a thread takes its share of the queue at once, which is faster than one by one."""
+        loaded, taken = self.served.current, []
+        with suppress(IndexError):  # Another thread has taken them.
+            # One share is left over, for the thread that finishes next.
+            for _ in range(math.ceil(self.scans.length / (loaded.detector.runtime.lanes + 1))):
+                taken.append(self._waiting.popleft())
+        taken = [(upload, answer) for upload, answer in taken if answer.set_running_or_notify_cancel()]
+        try:
+            results = loaded.detector.several([upload for upload, _ in taken], self.scans.length == 1) if taken else []
+        except Exception as error:
+            for _, answer in taken:
+                answer.set_exception(error)
+        else:
+            for (_, answer), result in zip(taken, results, strict=True):
+                answer.set_result((loaded, result))
+
     def _follow_with(self, shadow: Detector, content: bytes, served: Result) -> None:
         def compare() -> None:
             try:
-                decision = shadow.one(content, served.source).decision
+                decision = shadow.several([(served.source, content)])[0].decision
             finally:
                 self._shadow_room.release()
             self.metrics.shadowed.labels(shadow.version, served.decision, decision).inc()
@@ -102,7 +122,7 @@ class Service:
 
     def _explained(self, content: bytes, name: str) -> Answer:
         detector = self.served.current.detector
-        answer = self.answer(result := detector.one(content, name), detector)
+        answer = self.answer(result := detector.several([(name, content)])[0], detector)
         if result.error:
             return answer
         pixels, heat = detector.decoded(content), []
