@@ -3,10 +3,11 @@
 from typing import Any, Literal
 
 from threatscope.config.section import Name
-from threatscope.project.inbox import fingerprint, is_taken, note_taken
+from threatscope.project.inbox import fingerprint, is_taken, note_taken, refuse_guessing
 from threatscope.team.events import announce
 from threatscope.team.pipeline import Pipeline
 from threatscope.team.summary import show_table
+from threatscope.team.verdicts import open_cases
 from threatscope.team.working_copy import working_copy
 
 # isort: split
@@ -15,10 +16,10 @@ from prefect import flow, get_run_logger, pause_flow_run
 from prefect.input import RunInput
 from pydantic import BaseModel
 
-APPROVAL_SECONDS = 7 * 24 * 3600
+APPROVAL_SECONDS = 23 * 3600  # Then the next night's run asks again.
 
 
-class Inbox(BaseModel):
+class Inbox(BaseModel, extra="forbid"):
     """A folder or an s3:// prefix, with the options of `threatscope add` that may differ between deliveries."""
 
     dataset: Name
@@ -40,32 +41,27 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
     with working_copy() as pipeline:
         for inbox in inboxes or []:
             take_in(pipeline, inbox)
-        ran = pipeline.reproduce()
-    if not (changed := [stage.partition("@")[2] for stage in ran if stage.startswith("evaluate@")]):
-        get_run_logger().info("No model has changed.")
-        return
+        if not any(stage.startswith("train@") for stage in pipeline.reproduce()):
+            get_run_logger().info("Nothing was trained.")
 
+    waiting = []
     with working_copy(recording=False) as pipeline:
-        verdicts = [
-            gate(pipeline, name, "--reason=Scheduled retraining" if name in (may_promote or []) else "--dry-run")
-            for name in changed
-        ]
-    # Outside the working copy, so that other runs go on during the wait.
-    for verdict in (own for own in verdicts if ask and own["verdict"] == "pass" and not own["promoted"]):
-        version = f"{verdict['model']}/{verdict['version']}"
-        question = Approval.with_initial_data(description=f"{version} has passed the gate. Promote it?")
-        answer = pause_flow_run(question, timeout=APPROVAL_SECONDS, poll_interval=2, key=verdict["model"])
+        for case in open_cases(pipeline.project, may_promote or [], ask):
+            verdict = gate(pipeline, case.version, "--reason=Scheduled retraining" if case.may_promote else "--dry-run")
+            waiting.append(case) if ask and verdict["verdict"] == "pass" and not verdict["promoted"] else case.settle()
+    for case in waiting:  # Outside the working copy, so that other runs go on meanwhile.
+        question = Approval.with_initial_data(description=f"{case.version} has passed the gate. Promote it?")
+        answer = pause_flow_run(question, timeout=APPROVAL_SECONDS, poll_interval=2, key=case.name)
         if answer.promote:
+            reason = f"Approved by {answer.approved_by or 'someone'}. {answer.reason}".strip()
             with working_copy(recording=False) as pipeline:
-                gate(
-                    pipeline,
-                    version,
-                    f"--reason=Approved by {answer.approved_by or 'someone'}. {answer.reason}".strip(),
-                )
+                gate(pipeline, case.version, f"--reason={reason}")
+        case.settle()
 
 
 def take_in(pipeline: Pipeline, inbox: Inbox) -> None:
     if (mark := fingerprint(inbox.source)) and not is_taken(pipeline.project, inbox.dataset, mark):
+        refuse_guessing(pipeline.project, inbox.dataset)
         options = inbox.model_dump(exclude={"dataset", "source"}, exclude_none=True)
         pipeline.threatscope("add", inbox.dataset, inbox.source, *(f"--{key}={own}" for key, own in options.items()))
         note_taken(pipeline.project, inbox.dataset, mark)

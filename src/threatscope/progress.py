@@ -5,12 +5,14 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
 from threatscope.environment import cores
+from threatscope.errors import ImageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,12 +40,15 @@ def in_threads(
     def results() -> Iterator[Result]:
         waiting: deque[Future[Result]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for item in items:
-                waiting.append(pool.submit(work, item))
-                if len(waiting) > 4 * threads:
-                    yield waiting.popleft().result()
-            for future in waiting:
-                yield future.result()
+            try:
+                for item in items:
+                    waiting.append(pool.submit(work, item))
+                    if len(waiting) > 4 * threads:
+                        yield waiting.popleft().result()
+            except ImageError:  # What was read before the damage still counts.
+                yield from (future.result() for future in takewhile(lambda own: not own.exception(), waiting))
+                raise
+            yield from (future.result() for future in waiting)
 
     return shown(results(), doing, len(items)) if doing and isinstance(items, Sized) else results()
 

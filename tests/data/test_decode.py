@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import signal
 
-from threatscope.data.decode import decode, from_array, inspect
+from threatscope.data.decode import decode, decode_reduced, from_array, inspect
 from threatscope.data.geometry import iou, one_polygon, outlines, upright
 from threatscope.data.wiener import wiener
 from threatscope.errors import ImageError
@@ -125,3 +125,14 @@ def test_joined_outlines_enclose_only_their_parts():
 def test_a_plain_jpeg_has_pillows_very_pixels(mode, options):
     content = encoded(picture(0, (101, 77)).convert(mode), "JPEG", **options)
     assert np.array_equal(decode(content), Image.open(io.BytesIO(content)))
+
+
+@pytest.mark.parametrize("read", [decode, inspect, lambda content: decode_reduced(content, None, lambda *_: 100)])
+def test_a_jpeg_that_has_lost_a_part_is_refused_and_padding_is_not(read):
+    exif = Image.Exif()
+    exif[274] = 1
+    for options in ({}, {"exif": exif}):
+        content = encoded(picture(0, (800, 600)), "JPEG", **options)
+        read(content[:-2] + bytes(9) + content[-2:])
+        with pytest.raises(ImageError, match="damaged"):
+            read(content[: len(content) // 3] + content[-2:])

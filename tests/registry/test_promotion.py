@@ -23,8 +23,9 @@ from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 from threatscope.registry import journal
 from threatscope.registry.journal import Entry, Journal, in_service
+from threatscope.registry.moving import copy_champion
 from threatscope.registry.store import Store
-from threatscope.registry.versions import aliases, versions
+from threatscope.registry.versions import aliases, fetch_bundle, versions
 
 from projects import editing, run_stages
 
@@ -275,3 +276,13 @@ def test_a_kill_in_the_middle_leaves_alias_and_record_in_agreement(store, monkey
     monkeypatch.setattr(journal, "LEASE_SECONDS", 0.1)
     Journal(store, "gema").append(change(3, wanted))
     assert [entry.version for entry in Journal(store, "gema").entries()] == [*range(1, wanted + 1), 3]
+
+
+def test_a_champion_moves_to_another_store_once(store, cli, tmp_path):
+    assert promote(cli, STRICT, "--reason", "on the laptop")[0] == "pass"
+    (tmp_path / "team").mkdir()
+    team = Store(store.project, Tracking(), f"sqlite:///{tmp_path}/team/mlflow.db")
+    copy = copy_champion(store, team, "gema")
+    assert (champion(team), copy_champion(store, team, "gema")) == (1, None)
+    assert fetch_bundle(team, copy).sha256 == versions(store, "gema")[STRICT - 1].tags["bundle_sha256"]
+    assert "on the laptop" in Journal(team, "gema").entries()[0].reason

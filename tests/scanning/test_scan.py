@@ -132,6 +132,27 @@ def test_a_video_that_is_cut_short_or_is_none_is_never_clear(scan, bags, tmp_pat
     assert [one["decision"] for one in results] == ["clear", "error", "error", "error", "error"]
 
 
+@pytest.mark.parametrize("name", ["hole.mkv", "hole.ts"])
+def test_a_video_with_a_hole_is_an_error_with_the_events_before_it(scan, bags, tmp_path, name):
+    content = bytearray(video(tmp_path / name, [(bags["alarm"][0], 3), (bags["clear"][0], 40)]).read_bytes())
+    content[len(content) // 4 : len(content) // 2] = bytes(len(content) // 2 - len(content) // 4)
+    (tmp_path / name).write_bytes(content)
+    (result,) = scan(tmp_path / name).results
+    assert (result["decision"], [event["end"] for event in result["events"]]) == ("error", [0.3])
+
+
+def test_odd_names_are_scanned_and_no_other_file_is_overwritten(scan, bags, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("caf\udce9.jpg", "x" * 251 + ".bmp"):
+        shutil.copyfile(bags["alarm"][0].source, tmp_path / "in" / name)
+    for _ in range(2):
+        done = scan(tmp_path / "in", "--redact", tmp_path / "out", "--coco", tmp_path / "found.json")
+        assert [one["decision"] for one in done.results] == ["alarm", "alarm"]
+    (tmp_path / "truth.json").write_text("{}")
+    assert scan(tmp_path / "in", "--coco", tmp_path / "truth.json").status == 2
+    assert scan(tmp_path / "in", "--redact", tmp_path / "out", "--review", tmp_path / "out" / "review").status == 2
+
+
 def test_a_watch_takes_each_file_once_it_is_whole_and_completes_its_files(bundle, bags, tmp_path):
     (inbox := tmp_path / "inbox").mkdir()
     shutil.copyfile(bags["clear"][0].source, inbox / "there.jpg")

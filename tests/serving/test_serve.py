@@ -187,7 +187,7 @@ def test_any_address_but_loopback_needs_a_token_and_loopback_answers_to_its_own_
     assert (done.status, "THREATSCOPE_TOKEN" in done.err) == (2, True)
     with serving(project, project.root / "first") as client:
         assert client.get("/metrics").status_code == 200
-        assert client.get("/metrics", headers={"Host": "example.test"}).status_code == 400
+        assert client.get("/metrics", headers={"Host": "example.test"}).status_code == 401
 
 
 @pytest.mark.long

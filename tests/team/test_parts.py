@@ -35,8 +35,8 @@ def test_results_build_on_each_other_and_on_the_teams_branch_which_is_never_chan
     assert [(second / name).read_text() for name in ("params.yaml", "dvc.lock")] == ["a: 2\n\n\n\nb: 2\n", "worker's\n"]
     assert git(team, "rev-list", "--count", "main") == "2"
 
-    check_out(origin, write(first, {"left by a failure": ""}))
-    assert not (first / "left by a failure").exists()
+    check_out(origin, write(first, {"runs/.gitignore": "/gema", "runs/gema/left by a failure": ""}))
+    assert not (first / "runs").exists()
     assert record(origin, write(second, {"dvc.lock": "second's\n"}), "Sooner")
     with pytest.raises(ThreatscopeError, match="git push failed"):
         record(origin, write(first, {"dvc.lock": "first's\n"}), "Later")

@@ -78,6 +78,11 @@ def test_setting_up_again_changes_nothing_and_the_check_says_what_to_mend(team):
     limits = {one["name"]: one["concurrency_limit"] for one in team.post("/work_pools/filter")}
     assert (limits["gpu"], team.api.get("/work_pools/cpu/queues/pipeline").json()["concurrency_limit"]) == (2, 1)
 
+    label = next((team.project.raw("xray") / "labels").iterdir())
+    label.write_text((kept := label.read_text()) + "\n")
+    assert "differs from what data/raw/xray.dvc" in team.shell("threatscope", "team", "setup", check=False).stderr
+    label.write_text(kept)
+
     found = checked(team)
     assert [part for part, said in found.items() if said.startswith("error")] == []
     wrong = checked(team, AWS_SECRET_ACCESS_KEY="no", MLFLOW_TRACKING_PASSWORD="no", PREFECT_API_AUTH_STRING="no:no")
@@ -148,8 +153,9 @@ def test_a_schedule_fires_and_with_nothing_new_trains_nothing(team):
     (run,) = team.runs("retrain")
     team.finish(run["id"])
     assert run["auto_scheduled"]
-    wait_for(lambda: "No model has changed" in team.log(run["id"]), 20, 1)
+    wait_for(lambda: "Nothing was trained" in team.log(run["id"]), 20, 1)
     assert (len(team.runs("stage")), len(team.versions())) == (trained, 1)
+    notified(team, "gema/1: pass, not promoted")  # Another flow trained it, and none had judged it.
 
 
 def test_new_images_retrain_and_a_pass_waits_for_approval(team):
@@ -168,6 +174,18 @@ def test_new_images_retrain_and_a_pass_waits_for_approval(team):
     team.finish(run)
     record = json.loads(team.shell("threatscope", "history", "gema", "--json").stdout)
     assert (record["champion"], record["entries"][0]["reason"]) == (2, "Approved by the shift lead.")
+
+
+@pytest.mark.long
+def test_a_version_that_was_taken_out_of_service_does_not_come_back_by_itself(team):
+    auth = team.env["MLFLOW_TRACKING_USERNAME"], team.env["MLFLOW_TRACKING_PASSWORD"]
+    moved = {"name": "gema", "alias": "champion", "version": "1"}
+    httpx.post(
+        f"{team.servers.urls['mlflow']}/api/2.0/mlflow/registered-models/alias", json=moved, auth=auth
+    ).raise_for_status()
+    team.finish(run := team.submit("retrain/team", may_promote=["gema"]))
+    assert json.loads(team.shell("threatscope", "history", "gema", "--json").stdout)["champion"] == 1
+    assert not [one for one in team.artifacts(run) if "gema/2" in one["description"]]
 
 
 def test_a_fresh_clone_restores_the_data_and_bundle_of_any_version(team):

@@ -45,8 +45,7 @@ def scan(
     rounds, detector, unreadable = arrivals(sources) if watch else [items(sources)], Detector.load(model), False
     if detector.manifest.synthetic:
         say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
-    if watch:  # Stopping is how a watch ends, and its files must be completed.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the files are completed.
     with Scan(detector, outputs) as work, suppress(*[KeyboardInterrupt] * watch):
         for given in rounds:
             for result in work.results(given):

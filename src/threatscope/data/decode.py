@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ THUMBNAIL = 32
 
 # Content decides, not the file's name. Formats that Pillow hands to another program, such as EPS, are left out.
 _FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "AVIF", "PPM"]
+# A few spare bytes before a marker are a camera's padding. A hundred are picture that was never used.
+_LOST_DATA = re.compile(
+    r"(?i)premature end|bad Huffman|bad arithmetic|instead of RST|\d{3} extraneous bytes before marker 0xd[0-79]"
+)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is our limit.
 
 
@@ -60,15 +64,10 @@ def read_image_file(path: Path) -> bytes:
 
 def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
     """`window` is the (black, white) of images with more than 8 bits; without it, their own bit depth is used."""
-    # The same pixels as Pillow's in half the time, for a sound JPEG that says nothing of being turned.
-    if encoded.startswith(b"\xff\xd8") and b"Exif" not in encoded and b"Orientation" not in encoded:
-        with suppress(ValueError, KeyError):
-            height, width, stored, _ = simplejpeg.decode_jpeg_header(encoded)
-            _check_size(width, height)
-            pixels = simplejpeg.decode_jpeg(encoded, {"Gray": "GRAY", "YCbCr": "RGB"}[stored], strict=True)
-            return pixels[..., 0] if stored == "Gray" else pixels
+    if b"Exif" not in encoded and b"Orientation" not in encoded and (pixels := _jpeg(encoded)) is not None:
+        return pixels  # Nothing says that it is turned, so Pillow need not read its header.
     with _opened(encoded) as image:
-        return _pixels(image, _deep_colour(image, encoded), window)[0]
+        return _pixels(_loaded(image, encoded), _deep_colour(image, encoded), window)[0]
 
 
 def decode_reduced(
@@ -77,9 +76,7 @@ def decode_reduced(
     """As `decode`, but a JPEG only as large as `longer_side(width, height)` needs. Also returns its full size."""
     with _opened(encoded) as image:
         deep, size_wh = _deep_colour(image, encoded), _upright_size(image)
-        scale = longer_side(*size_wh) / max(size_wh)
-        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-        return _pixels(image, deep, window)[0], size_wh
+        return _pixels(_loaded(image, encoded, max(size_wh) // longer_side(*size_wh)), deep, window)[0], size_wh
 
 
 def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pixels:
@@ -104,13 +101,50 @@ def inspect(encoded: bytes) -> Facts:
     with _opened(encoded) as image:
         deep = _deep_colour(image, encoded)
         (width, height), orientation = _upright_size(image), _orientation(image)
-        # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
-        reduced = image.draft("L", (3 * THUMBNAIL, 3 * THUMBNAIL)) if orientation == 1 else None
-        pixels, white = _pixels(image, deep, None)
+        loaded = _loaded(image, encoded, min(width, height) // (3 * THUMBNAIL) * (orientation == 1), grey=True)
+        pixels, white = _pixels(loaded, deep, None)
     grey = Image.fromarray(pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))
-    extent = reduced[1] if reduced else None
+    # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
+    factor = round(width / grey.width)
+    extent = (0, 0, width / factor, height / factor)
     thumbnail = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, extent)
     return Facts(width, height, orientation, white, np.asarray(thumbnail))
+
+
+def _loaded(image: Image.Image, encoded: bytes, reduction: int = 1, grey: bool = False) -> Image.Image:
+    """The image itself, unless it is a JPEG. That is decoded at up to `reduction` times less than its size."""
+    if (pixels := _jpeg(encoded, reduction, grey)) is None:
+        return image
+    loaded = Image.fromarray(pixels)
+    loaded.info = image.info  # Its orientation.
+    return loaded
+
+
+def _jpeg(encoded: bytes, reduction: int = 1, grey: bool = False) -> Pixels | None:
+    """Pillow's very pixels, faster. Pillow also fills a lost part with grey in silence, which could hide a threat.
+
+    None leaves it to Pillow: another format, CMYK, or a harmless flaw.
+    """
+    if not encoded.startswith(b"\xff\xd8"):
+        return None
+    try:
+        height, width, stored, _ = simplejpeg.decode_jpeg_header(encoded)
+        _check_size(width, height)
+        factor = max(own for own in (1, 2, 4, 8) if own <= max(1, min(reduction, min(width, height) // 8)))
+        colours = (
+            "CMYK"
+            if stored in ("CMYK", "YCCK")
+            else "GRAY"
+            if stored == "Gray" or (grey and stored == "YCbCr")
+            else "RGB"
+        )
+        least = {"min_width": -(-width // factor), "min_height": -(-height // factor)} if factor > 1 else {}
+        pixels = simplejpeg.decode_jpeg(encoded, colours, strict=True, **least)
+    except (ValueError, KeyError) as error:
+        if _LOST_DATA.search(str(error)):
+            raise ImageError(f"the image is damaged ({error})") from None
+        return None
+    return None if colours == "CMYK" else pixels[..., 0] if colours == "GRAY" else pixels
 
 
 @contextmanager

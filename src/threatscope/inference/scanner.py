@@ -1,5 +1,6 @@
 """Runs a bundle on images and decides. Evaluation, `scan`, `serve` and the MLflow model all come through here."""
 
+import io
 import os
 import statistics
 import time
@@ -52,7 +53,7 @@ class Scanner:
 
     def scan(self, images: Image | Iterable[Image]) -> list[Result]:
         """A result for each image, in order. An image is a path, a file's bytes, an RGB or grey array, or Pillow's."""
-        single = isinstance(images, str | os.PathLike | bytes | Pillow.Image) or (
+        single = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase | Pillow.Image) or (
             isinstance(images, np.ndarray) and images.ndim < 4
         )
         given: Iterable[Image] = [images] if single else images  # type: ignore[assignment, list-item]
@@ -194,6 +195,8 @@ def _bytes_held(image: Image) -> int:
 
 
 def _encoded(image: object) -> bytes:
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
     if not isinstance(image, bytes | str | os.PathLike):
         raise ImageError(f"a {type(image).__name__} is not an image")
     return image if isinstance(image, bytes) else read_image_file(Path(image))

@@ -67,9 +67,9 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
         else:
             batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}" if deliveries else ""
             reading, settings = _read(draft, source, before, options, batch)
-            last = max(deliveries, key=lambda part: batch_number(f"{part}/"), default=None)
-            if grown := last is not None and _is_outgrown(raw, last, deliveries[last], before, reading):
-                batch = last or ""
+            outgrown = _outgrown(raw, deliveries, before, reading)
+            if grown := outgrown is not None:
+                batch = outgrown or ""
                 reading, settings = _read(draft, source, before, options, batch)
             document, retuned = _edited(project, name, settings.model_dump(exclude_defaults=True), replacing)
             if replacing or grown:
@@ -184,18 +184,22 @@ def _same_files(draft: Path, files: list[str], part: Path) -> bool:
     return list_files(draft) == files and all(filecmp.cmp(draft / name, part / name, shallow=False) for name in files)
 
 
-def _is_outgrown(raw: Path, batch: str, files: list[str], settings: Ingest, new: Reading) -> bool:
-    """Whether the new files are that delivery again, with more. Else each `add` would keep an inbox again."""
-    if not set(files) <= set(new.files):
-        return False
-    entries = read_folder(raw, settings, new.shown_as).entries
-    old = {name.removeprefix(f"{batch}/"): entry for name, entry in entries.items() if batch_of(name) == batch}
-    return all(
-        name in new.entries
-        and new.entries[name].labelled >= entry.labelled
-        and filecmp.cmp(raw / batch / name, new.root / name, shallow=False)
-        for name, entry in old.items()
-    )
+def _outgrown(raw: Path, deliveries: dict[str, list[str]], settings: Ingest, new: Reading) -> str | None:
+    """The delivery that the new files are again, with more. Else each `add` of an inbox would keep it all again."""
+    names = set(new.files)
+    # The first delivery's folder holds the later ones, so it can be replaced only while it is alone.
+    fitting = [batch for batch, files in deliveries.items() if (batch or len(deliveries) == 1) and names >= set(files)]
+    entries = read_folder(raw, settings, new.shown_as).entries if fitting else {}
+    for batch in reversed(fitting):
+        old = {name.removeprefix(f"{batch}/"): entry for name, entry in entries.items() if batch_of(name) == batch}
+        if all(
+            name in new.entries
+            and new.entries[name].labelled >= entry.labelled
+            and filecmp.cmp(raw / batch / name, new.root / name, shallow=False)
+            for name, entry in old.items()
+        ):
+            return batch
+    return None
 
 
 def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool) -> tuple[bytes, list[str]]:

@@ -3,8 +3,10 @@
 import hashlib
 from pathlib import Path
 
+from threatscope.config.params import load_params
 from threatscope.data import s3
 from threatscope.data.formats.tree import list_files
+from threatscope.data.sample.marker import MARKER
 from threatscope.errors import UsageError
 from threatscope.project.layout import Project
 
@@ -19,6 +21,15 @@ def fingerprint(source: str) -> str | None:
     else:
         raise UsageError(f"{source} is no folder on this worker. Give an absolute path, or an s3:// prefix.")
     return hashlib.sha256(repr((source, files)).encode()).hexdigest() if files else None
+
+
+def refuse_guessing(project: Project, dataset: str) -> None:
+    """Real data replaces a sample and its settings. Which column is the person, and which class, only a user knows."""
+    settings = load_params(project.params).dataset(dataset).ingest
+    if (project.raw(dataset) / MARKER).is_file() and (settings.group or settings.context):
+        raise UsageError(
+            f"{dataset} is still the sample. Add the first delivery yourself, with `threatscope add --group --context`."
+        )
 
 
 def is_taken(project: Project, dataset: str, mark: str) -> bool:

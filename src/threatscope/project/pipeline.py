@@ -38,7 +38,7 @@ def graph(project: Project, targets: Sequence[str] = ()) -> dict[str, Step]:
 
     with repository(project) as repo:
         edges = repo.index.graph
-        wanted = [_target(project, target) for target in targets or ["dvc.yaml"]]
+        wanted = [target_of(project, target) for target in targets or ["dvc.yaml"]]
         return {
             address(stage): Step(sorted(map(address, edges.successors(stage))), (stage.meta or {}).get("pool"))
             for target in wanted
@@ -47,7 +47,7 @@ def graph(project: Project, targets: Sequence[str] = ()) -> dict[str, Step]:
 
 
 def stage_at(repo: Any, project: Project, address: str) -> Any:
-    return repo.stage.get_target(_target(project, address))
+    return repo.stage.get_target(target_of(project, address))
 
 
 def keep_from_git(stage: Any) -> None:
@@ -58,7 +58,7 @@ def keep_from_git(stage: Any) -> None:
             out.ignore()
 
 
-def _target(project: Project, address: str) -> str:
+def target_of(project: Project, address: str) -> str:
     """DVC takes paths from the current folder, which need not be the project."""
     in_file = ":" in address or address.endswith((".dvc", "dvc.yaml"))
     return str(project.root / (address if in_file else f"dvc.yaml:{address}"))
@@ -66,7 +66,7 @@ def _target(project: Project, address: str) -> str:
 
 def is_stale(project: Project, address: str) -> bool:
     with repository(project) as repo:
-        return bool(repo.status(targets=[_target(project, address)]))
+        return bool(repo.status(targets=[target_of(project, address)]))
 
 
 def recorded_outputs(project: Project) -> list[str]:
@@ -78,7 +78,7 @@ def recorded_outputs(project: Project) -> list[str]:
 def stale_stages(project: Project, *targets: str) -> list[str]:
     """The stages, among the targets and all that they need, whose inputs or outputs have changed."""
     with repository(project) as repo:
-        wanted = [_target(project, target) for target in targets or ["dvc.yaml"]]
+        wanted = [target_of(project, target) for target in targets or ["dvc.yaml"]]
         return [name.rpartition("dvc.yaml:")[2] for name in repo.status(targets=wanted, with_deps=True)]
 
 

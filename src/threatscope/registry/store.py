@@ -36,9 +36,9 @@ _PATH_COLUMNS = [
 
 
 class Store:
-    def __init__(self, project: Project, settings: Tracking) -> None:
+    def __init__(self, project: Project, settings: Tracking, uri: str | None = None) -> None:
         self.project, self.settings = project, settings
-        self.uri = tracking_uri(project, settings)
+        self.uri = uri or tracking_uri(project, settings)
         self.database = (
             Path(self.uri.removeprefix("sqlite:///")).absolute() if self.uri.startswith("sqlite:///") else None
         )

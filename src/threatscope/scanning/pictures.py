@@ -16,12 +16,14 @@ from threatscope.inference.results import Detection, Result
 from threatscope.inference.scanner import Scanner
 
 ALARM, REVIEW, CONTEXT = (220, 30, 30), (235, 150, 0), (110, 120, 135)
+LONGEST_STEM = 230  # In bytes, with room for a number and a suffix.
 REDACTION_MARGIN = 0.15  # Of a box's sides. A box is seldom exact.
 
 
 def new_file(folder: Path, name: str) -> BinaryIO:
     """A file inside `folder` that did not exist. A name that is taken gets a number."""
     path = folder.joinpath(*(part for part in PurePosixPath(name).parts if part not in ("/", "..")))
+    path = path.with_stem(path.stem.encode()[-LONGEST_STEM:].decode(errors="ignore"))
     path.parent.mkdir(parents=True, exist_ok=True)
     for number in count(1):
         try:

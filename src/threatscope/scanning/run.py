@@ -40,8 +40,11 @@ class Outputs:
         for out in (self.csv, self.coco, self.annotate, self.redact, self.explain, self.review):
             if inside := out and [own for own in sources if out.resolve().is_relative_to(Path(own).resolve())]:
                 raise UsageError(f"{out} is inside {inside[0]}, which is never written to. Give a place elsewhere.")
-        if self.redact and self.redact.resolve() in [own and own.resolve() for own in (self.annotate, self.explain)]:
-            raise UsageError(f"{self.redact} would also get pictures that are not redacted. Give it its own folder.")
+        for out in filter(None, (self.annotate, self.explain, self.review)):
+            if self.redact and out.resolve().is_relative_to(self.redact.resolve()):
+                raise UsageError(f"{self.redact} would also get pictures that are not redacted. Put {out} elsewhere.")
+        if self.csv and self.coco and self.csv.resolve() == self.coco.resolve():
+            raise UsageError(f"{self.csv} cannot be both the CSV and the COCO file.")
 
 
 class Scan(ExitStack):
@@ -79,8 +82,8 @@ class Scan(ExitStack):
             try:
                 contents[place] = item.read()
             except ImageError as error:
-                results[place] = Result(item.source, "error", [], str(error))
-        named = [(chunk[place].source, content) for place, content in contents.items()]
+                results[place] = Result(item.shown, "error", [], str(error))
+        named = [(chunk[place].shown, content) for place, content in contents.items()]
         results |= zip(contents, self.detector.several(named), strict=True)
         for place, content in contents.items():
             self._paint(chunk[place].name, content, results[place])
@@ -99,7 +102,7 @@ class Scan(ExitStack):
         from threatscope.scanning.video import Frame, frames
 
         def scanned(frame: Frame) -> tuple[Frame, Result]:
-            (result,) = self.detector.several([(f"{item.source}#t={frame.start:.3f}", frame.rgb)])
+            (result,) = self.detector.several([(f"{item.shown}#t={frame.start:.3f}", frame.rgb)])
             if result.error:
                 raise ImageError(result.error)
             return frame, result
@@ -114,8 +117,9 @@ class Scan(ExitStack):
                 for frame, result in in_threads(scanned, frames(file), threads=self.detector.runtime.lanes):
                     count += 1
                     if result.decision != "clear":
+                        begun = len(events)
                         extend(events, frame.start, frame.end, result)
-                        if still and events[-1].start == frame.start:
+                        if still and len(events) > begun:
                             self._still(item, *still)
                         still = (frame.start, frame.rgb, result) if events[-1].worst is result else still
                     held.append((frame.start, result.detections))
@@ -132,7 +136,7 @@ class Scan(ExitStack):
             self._still(item, *still)
         worst = max((event.worst for event in events), key=gravity, default=Result("", "clear", []))
         decision, detections = ("error", []) if error else (worst.decision, worst.detections)
-        return VideoResult(item.source, decision, detections, error, events=events, frames=count)
+        return VideoResult(item.shown, decision, detections, error, events=events, frames=count)
 
     @staticmethod
     def _writer(files: ExitStack, folder: Path | None, item: Item) -> Any:
@@ -165,6 +169,8 @@ def drift_in(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
     with Scan(detector, Outputs()) as scan:
         for source in sources:
             images = sorted((item for item in items([source]) if not item.is_video), key=lambda item: item.modified)
+            if not images:
+                raise UsageError(f"{source} holds no images, and drift is not judged on videos.")
             for result in scan.results(images[-WINDOW:]):
                 unreadable.append(result.source) if result.error else drift.add(source, result.statistics)
     return {"model": detector.version, **drift.report(), "unreadable": unreadable}

@@ -4,7 +4,7 @@ import os
 import posixpath
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,22 @@ from threatscope.data.formats.tree import list_files, suffix
 from threatscope.errors import ImageError, ThreatscopeError, UsageError, listing
 from threatscope.progress import say
 
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv"}
+VIDEO_SUFFIXES = {
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".mts",
+    ".wmv",
+    ".flv",
+    ".m2ts",
+    ".3gp",
+}
 SETTLE_SECONDS = 1.0  # A watched file is taken once it has not changed for this long.
 
 
@@ -26,6 +41,10 @@ class Item:
     name: str = field(compare=False)  # Its path below what the user named.
     size: int = 0
     modified: float = 0.0
+
+    @property
+    def shown(self) -> str:
+        return _as_text(self.source)
 
     @property
     def is_video(self) -> bool:
@@ -58,8 +77,7 @@ def items(sources: Sequence[str]) -> list[Item]:
         taken, others = _listed(source)
         if not taken:
             raise UsageError(f"{source} holds no images or videos.")
-        if others:
-            say(f"{source}: passed over {len(others):,} files that are no image or video: {listing(others, 3)}.")
+        _pass_over(source, others)
         found += taken
     return found
 
@@ -70,9 +88,22 @@ def arrivals(sources: Sequence[str]) -> Iterator[list[Item]]:
         raise UsageError(f"{files[0]} is no folder, so it cannot be watched.")
     before: set[Item] = set()
     done: set[Item] = set()
+    listings, failing = {source: _listed(source) for source in sources}, set()
+    for source, (_, others) in listings.items():
+        _pass_over(source, others)
     while True:
         started = time.monotonic()
-        now = [item for source in sources for item in _listed(source)[0]]
+        for source, (_, others) in listings.items():
+            try:
+                listings[source] = _listed(source)
+            except (OSError, ThreatscopeError) as error:  # A share or a store may come back.
+                if source not in failing:
+                    say(f"{source} cannot be listed, and will be tried again: {error}")
+                failing.add(source)
+            else:
+                failing.discard(source)
+                _pass_over(source, set(listings[source][1]) - set(others))
+        now = [item for found, _ in listings.values() for item in found]
         pause = max(SETTLE_SECONDS, 2 * (time.monotonic() - started))
         if settled := [item for item in now if item in before and item not in done]:
             yield settled
@@ -87,7 +118,7 @@ def _listed(source: str) -> tuple[list[Item], list[str]]:
         if [item.source for item in found] == [source]:
             return found, []
     elif Path(source).is_dir():
-        found = [_local(os.path.join(source, name), name) for name in list_files(Path(source))]  # noqa: PTH118
+        found = [_local(os.path.join(source, name), name) for name in list_files(Path(source), any_name=True)]  # noqa: PTH118
     else:
         return [_local(source, posixpath.basename(source))], []
     known = SUFFIXES | VIDEO_SUFFIXES
@@ -95,9 +126,19 @@ def _listed(source: str) -> tuple[list[Item], list[str]]:
     return [item for item in found if suffix(item.name) in known], others
 
 
+def _pass_over(source: str, names: Collection[str]) -> None:
+    if names:
+        say(f"{source}: passed over {len(names):,} files that are no image or video: {listing(sorted(names), 3)}.")
+
+
+def _as_text(path: str) -> str:
+    """A file's name need not be UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def _local(path: str, name: str) -> Item:
     try:
         facts = os.stat(path)  # noqa: PTH116
     except OSError:  # Reading it will say why.
-        return Item(path, name)
-    return Item(path, name, facts.st_size, facts.st_mtime)
+        return Item(path, _as_text(name))
+    return Item(path, _as_text(name), facts.st_size, facts.st_mtime)

@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from threatscope.errors import UsageError
 from threatscope.inference.results import Result
 from threatscope.scanning.events import VideoResult
 
@@ -18,7 +19,7 @@ class CsvTable:
     """A row for each detection, and one for an image with none. A video's are those of each event's worst frame."""
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_way(path, ",".join(COLUMNS).encode("utf-8-sig"))
         self._file = path.open("w", encoding="utf-8-sig", newline="")  # The mark tells Excel that it is UTF-8.
         self._writer = csv.DictWriter(self._file, COLUMNS)
         self._writer.writeheader()
@@ -39,6 +40,15 @@ class CsvTable:
         self._file.close()
 
 
+def _make_way(path: Path, beginning: bytes) -> None:
+    """An earlier scan's file is replaced. Any other may be somebody's labels."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(beginning)) not in (beginning, b""):
+                raise UsageError(f"{path} exists, and no scan wrote it. Give another name.")
+
+
 def _text(cell: str) -> str:
     """A spreadsheet would run these as formulas."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
@@ -48,7 +58,7 @@ class CocoFile:
     """An image that could not be read is left out: listed with no annotation, it would pass for clean."""
 
     def __init__(self, path: Path, classes: list[str], description: str, scores: bool = True) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _make_way(path, b'{"info":{"description":"Model-labelled')
         self._classes, self._scores = classes, scores
         self._file, self._annotations = path.open("wb"), tempfile.TemporaryFile()  # noqa: SIM115
         self._images = self._boxes = 0

@@ -22,13 +22,22 @@ Source = Annotated[str, Query(max_length=100, description="The lane or camera. D
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def create_app(service: Service, token: str | None = None, most_bytes: int = 64 << 20) -> FastAPI:
+def create_app(
+    service: Service, token: str | None = None, most_bytes: int = 64 << 20, host: str = "localhost"
+) -> FastAPI:
     async def authorised(given: Bearer) -> None:
         if not (given and token and secrets.compare_digest(given.credentials.encode(), token.encode())):
             raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
+    async def on_loopback(request: Request) -> None:
+        """Or any web page could call it, under a name of its own that points to loopback."""
+        if request.url.hostname not in (host, "localhost", "127.0.0.1", "::1"):
+            raise HTTPException(401, "to answer under another name, as behind a proxy, set THREATSCOPE_TOKEN")
+
     app = FastAPIOffline(title="threatscope", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
-    guarded = APIRouter(dependencies=[Depends(authorised)] if token else [], responses={401: schemas.REFUSALS[401]})
+    guarded = APIRouter(
+        dependencies=[Depends(authorised if token else on_loopback)], responses={401: schemas.REFUSALS[401]}
+    )
     taking: dict[str, Any] = {"openapi_extra": schemas.UPLOAD, "responses": schemas.REFUSALS}
 
     @guarded.post("/scan", response_model=schemas.Answer, **taking)

@@ -6,7 +6,6 @@ import socket
 from dataclasses import dataclass
 
 import uvicorn
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from threatscope.errors import UsageError
 from threatscope.progress import say
@@ -34,9 +33,7 @@ def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits) 
     shown = f"[{host}]" if ":" in host else host
     with socket.create_server(address, family=family, backlog=2048) as listener:
         service = Service(model, shadow, limits.queue)
-        app = create_app(service, token, limits.upload_mib << 20)
-        if not token:  # Or any web page could reach it, under a name of its own that points to loopback.
-            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[shown, "localhost", "127.0.0.1", "[::1]"])
+        app = create_app(service, token, limits.upload_mib << 20, host)
         say(f"Serving {service.served.current.detector.version} at http://{shown}:{listener.getsockname()[1]}")
         with service.following(limits.poll_seconds):
             uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)).run([listener])

@@ -10,7 +10,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc_command, repository
+from threatscope.project.pipeline import dvc_command, repository, target_of
 from threatscope.team.processes import Commands
 
 REMOTE = "team"
@@ -53,6 +53,12 @@ class Bucket:
                 f"s3://{self.name} is empty, or is not the team's bucket. Check AWS_ENDPOINT_URL; "
                 "if it is right, run `threatscope team setup` where the data is."
             )
+
+    def lacks(self, project: Project, *targets: str) -> int:
+        """How many files of these stages' outputs, or of all. `dvc push` succeeds even when it has nothing to send."""
+        with repository(project) as repo:
+            wanted = [target_of(project, target) for target in targets] or None
+            return sum(state in ("new", "missing") for state in repo.status(wanted, cloud=True, remote=REMOTE).values())
 
     def read(self, key: str) -> bytes | None:
         with self._speaking() as client, suppress(client.exceptions.NoSuchKey):

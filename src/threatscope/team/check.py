@@ -12,13 +12,12 @@ from prefect.settings import get_current_settings
 from threatscope.config.params import Params, read_yaml
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import repository
 from threatscope.project.stamps import tracking_server
 from threatscope.registry.runs import parent_run
 from threatscope.registry.store import Store
 from threatscope.team.bucket import REMOTE, Bucket
 from threatscope.team.events import HEARTBEAT_AUTOMATION
-from threatscope.team.git import Origin, refuse_uncommitted, refuse_unpushed
+from threatscope.team.git import refuse_unshared
 from threatscope.team.launch import NO_GPU
 from threatscope.team.setup import CPU_POOL, GPU_POOL, prefect_speaking
 
@@ -50,9 +49,7 @@ def check(project: Project, params: Params) -> Iterator[Finding]:
 
 
 def _git(project: Project) -> str:
-    origin = Origin.of(project.root)
-    refuse_uncommitted(project.root)
-    refuse_unpushed(project.root, origin)
+    origin = refuse_unshared(project)
     if Path(origin.url).is_dir():
         raise _Doubt(
             f"CPU workers clone {origin.url}. For those on other machines, give git an origin, and set up again."
@@ -66,9 +63,7 @@ def _remote(project: Project) -> str:
     bucket.verify()
     bucket.write("jobs/check", b"")
     bucket.delete("jobs/check")
-    with repository(project) as repo:
-        states = list(repo.status(cloud=True, remote=REMOTE).values())
-    if lacking := states.count("new") + states.count("missing"):
+    if lacking := bucket.lacks(project):
         raise ThreatscopeError(f"{bucket.remote_url} lacks {lacking:,} of the project's files. Run `dvc push`.")
     return f"{bucket.remote_url} can be written, and has all the data"
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import httpx
@@ -10,13 +11,15 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Crashed
 
 from threatscope.errors import ThreatscopeError
+from threatscope.team.events import announce
 from threatscope.team.parcel import Parcel
 
 MOST_WORKERS = 4  # That may die on one stage. More would suggest that the stage kills them.
 POLL_SECONDS = 1
+PATIENCE = timedelta(minutes=30)  # A cloud needs some of it to start a machine.
 
 
 def run_on(
@@ -47,11 +50,19 @@ def run_on(
 
 
 def _final_state(client: Any, run: Any, stopped: threading.Event) -> Any:
-    state = run.state
+    state, announced = run.state, False
     while not state.is_final():
         if stopped.wait(POLL_SECONDS):
             client.set_flow_run_state(run.id, Cancelling())
             raise ThreatscopeError(f"{run.name} was cancelled.")
         with suppress(httpx.TransportError):  # The worker goes on while Prefect restarts.
             state = client.read_flow_run(run.id).state
+            overdue = datetime.now(UTC) - state.timestamp > PATIENCE
+            if overdue and state.is_pending():  # It has sent no heartbeat yet, so none can be missed.
+                client.set_flow_run_state(run.id, Crashed(message="A worker took it, and never started it."))
+            elif overdue and state.is_scheduled() and not announced:
+                announce(
+                    f"{run.name} is waiting", f"No worker has been free for {run.name}. Run `threatscope team check`."
+                )
+                announced = True
     return state

@@ -10,10 +10,24 @@ from urllib.parse import urlsplit
 
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.files import write_whole
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import repository
 
 # What decides a run's result. dvc.lock only records one.
-_INPUTS = ("params.yaml", "dvc.yaml", "prefect.yaml", "flows", "src", "data/raw", ".dvc")
-# DVC works out again whatever the first two no longer describe.
+_INPUTS = (
+    "params.yaml",
+    "dvc.yaml",
+    "prefect.yaml",
+    "flows",
+    "src",
+    "data/raw",
+    ".dvc",
+    ".dvcignore",
+    "*.dvc",
+    "*.pt",
+    "*.safetensors",
+)
+# DVC works out again whatever the first two get wrong.
 _MERGING = b"dvc.lock merge=ours\n.threatscope/code/* merge=ours\n.gitignore merge=union\n"
 
 
@@ -59,18 +73,30 @@ def refuse_uncommitted(folder: Path, *but: str) -> None:
         )
 
 
-def refuse_unpushed(folder: Path, origin: Origin) -> None:
+def refuse_unshared(project: Project, *but: str) -> Origin:
+    """Deployments would ignore whatever is not committed, added to DVC and pushed."""
+    origin, folder = Origin.of(project.root), project.root
+    refuse_uncommitted(folder, *but)
+    with repository(project) as repo:
+        tracked = [stage.path for stage in repo.index.stages if stage.is_data_source]
+        edited = [
+            name for name, state in (repo.status(tracked) if tracked else {}).items() if "'modified'" in str(state)
+        ]
+    if edited:
+        raise ThreatscopeError(
+            f"The data differs from what {listing(edited)} records, and deployments use that. "
+            "Run `dvc commit` and commit, to keep your changes; or `dvc pull`, to drop them."
+        )
     if origin.url != str(folder.resolve()):
         git(folder, "fetch", "--quiet", "origin")
         if git(folder, "rev-list", "--count", f"origin/{origin.branch}..HEAD", check=False) != "0":
             raise ThreatscopeError(f"Deployments run origin's {origin.branch}, which lacks your commits. Push them.")
+    return origin
 
 
 def deployed_from() -> dict[str, str]:
     """The build step of prefect.yaml."""
-    origin = Origin.of(Path.cwd())
-    refuse_uncommitted(Path.cwd())
-    refuse_unpushed(Path.cwd(), origin)
+    origin = refuse_unshared(Project.here())
     return {"url": origin.url, "branch": origin.branch}
 
 
@@ -87,7 +113,9 @@ def check_out(origin: Origin, folder: Path) -> None:
         git(folder, "config", key, value)
     git(folder, "fetch", "--quiet", "--prune", "--", origin.url, "+refs/heads/*:refs/remotes/origin/*")
     git(folder, "checkout", "--quiet", "--force", "-B", origin.results, _last(origin, folder))
-    git(folder, "clean", "--quiet", "--force", "-d")
+    # Again and again: a failed run's .gitignore goes first, and only then does git see the outputs that it hid.
+    while git(folder, "clean", "--force", "-d"):
+        pass
     try:
         git(folder, "merge", "--quiet", "--no-edit", f"origin/{origin.branch}")
     except ThreatscopeError:

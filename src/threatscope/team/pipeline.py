@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -12,9 +13,11 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import wait
 from prefect.utilities.annotations import quote
 
+from threatscope.config.params import load_params
 from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import Step, dvc_command, graph, is_stale
+from threatscope.project.stamps import forget_other_store
 from threatscope.team.bucket import Bucket
 from threatscope.team.dispatch import run_on
 from threatscope.team.parcel import Parcel, enter_in_lock, lock_entry
@@ -58,6 +61,8 @@ class Pipeline:
             self.bucket.transfer(self.commands, get_run_logger().info, direction, *arguments)
 
     def run(self, address: str, step: Step) -> bool:
+        if address == "register":
+            _notice_new_store(self.project)
         with self._turn:
             # `prepare` always runs: DVC cannot see that this is another installation, or another MLflow store.
             stale = address == "prepare" or is_stale(self.project, address)
@@ -91,8 +96,18 @@ class Pipeline:
             try:
                 self.transfer("pull", "--force", parcel.stage)
             except ThreatscopeError:
-                bucket.delete(result)  # Its files are gone, so the next run must make them again.
+                if not self.commands.stopped.is_set() and bucket.lacks(self.project, parcel.stage):
+                    bucket.delete(result)  # Its files are gone, so the next run must make them again.
                 raise
+
+
+def _notice_new_store(project: Project) -> None:
+    """A server that was emptied has its old address."""
+    from threatscope.registry.store import Store
+
+    store = Store(project, load_params(project.params).tracking)
+    with suppress(ThreatscopeError), store.speaking():  # `register` is more patient.
+        forget_other_store(project, store.uri, store.identity())
 
 
 @task(name="stage", task_run_name="{address}", cache_policy=NO_CACHE)  # DVC decides what needs to run.

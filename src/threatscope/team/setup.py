@@ -22,7 +22,7 @@ from threatscope.project.pipeline import dvc, stage_environment
 from threatscope.project.stamps import tracking_server
 from threatscope.team.bucket import MARKER, REMOTE, Bucket
 from threatscope.team.events import automations
-from threatscope.team.git import Origin, git, refuse_uncommitted, refuse_unpushed
+from threatscope.team.git import git, refuse_unshared
 
 CPU_POOL, GPU_POOL = "cpu", "gpu"
 QUEUE = "pipeline"  # Its flows change the project, so they take turns.
@@ -31,9 +31,7 @@ QUEUE = "pipeline"  # Its flows change the project, so they take turns.
 def set_up(
     project: Project, params: Params, name: str | None, gpus: int, notify: str | None, stack: str | None
 ) -> None:
-    origin = Origin.of(project.root)
-    refuse_uncommitted(project.root, ".dvc/config")
-    refuse_unpushed(project.root, origin)
+    origin = refuse_unshared(project, ".dvc/config")
     tracking_server(project, params.tracking)
     gpu_pool = WorkPoolCreate(
         name=GPU_POOL, type="process", base_job_template=ProcessWorker.get_default_base_job_template()
@@ -54,6 +52,11 @@ def set_up(
     bucket.create()
     dvc(project, "remote", "add", "--quiet", "--force", "--default", REMOTE, bucket.remote_url)
     dvc(project, "push", "--quiet")
+    if lacking := bucket.lacks(project):
+        raise ThreatscopeError(
+            f"{lacking:,} of the project's files are neither here nor in {bucket.remote_url}. "
+            "Copy them from the earlier remote, or set up from the folder that has them."
+        )
     bucket.write(MARKER, b"This bucket belongs to a threatscope team. Flows refuse a bucket without this file.\n")
     say(f"The data is in {bucket.remote_url}.")
     if git(project.root, "status", "--porcelain", ".dvc/config"):
@@ -62,6 +65,9 @@ def set_up(
             git(project.root, "push", "--quiet", "origin", origin.branch)
         say(f".dvc/config is committed to {origin.branch}.")
 
+    if (project.root / "mlflow.db").exists():
+        _copy_champions(project, params)
+
     command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
     done = subprocess.run(
         command, cwd=project.root, env=stage_environment(), capture_output=True, text=True, check=False
@@ -69,6 +75,19 @@ def set_up(
     if done.returncode:
         raise ThreatscopeError(f"`prefect deploy --all` failed:\n{(done.stdout + done.stderr)[-1500:]}")
     say(f"The deployments of prefect.yaml run {origin.branch}, and record their results on {origin.results}.")
+
+
+def _copy_champions(project: Project, params: Params) -> None:
+    from threatscope.registry.moving import copy_champion
+    from threatscope.registry.store import Store
+
+    own, server = (
+        Store(project, params.tracking, f"sqlite:///{project.root / 'mlflow.db'}"),
+        Store(project, params.tracking),
+    )
+    with server.speaking():
+        for copy in filter(None, (copy_champion(own, server, name) for name in params.models)):
+            say(f"{copy} on the server is the champion of mlflow.db, which keeps the other versions and their record.")
 
 
 @contextmanager
