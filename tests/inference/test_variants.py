@@ -55,18 +55,18 @@ def test_the_default_is_a_graph_that_kept_up_and_it_runs_without_torch(trained, 
 
 
 def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(variants):
-    for engine in ("int8", "cuda"):  # Half precision runs on a CPU too, slowly.
+    for engine in ("int8", "int8-backbone", "cuda"):  # Half precision runs on a CPU too, slowly.
         before = len(variants.tried)
         variants.fastest([engine])
         scored, reference = variants.tried[before], variants.reference
         assert scored.map50 == pytest.approx(reference.map50, abs=0.05)
         assert scored.scanner.manifest.alarm != reference.scanner.manifest.alarm
-        assert (b"FakeQuantize" in scored.scanner.bundle.files.get("model.xml", b"")) == (engine == "int8")
+        assert (b"FakeQuantize" in scored.scanner.bundle.files.get("model.xml", b"")) == (engine != "cuda")
 
 
 def test_a_variant_that_loses_is_refused_and_nothing_is_exported(trained, bundle, cli, monkeypatch, tmp_path):
     calibrate = Graphs.int8
-    monkeypatch.setattr(Graphs, "int8", lambda self, canvases: calibrate(self, [canvases[0] // 16]))
+    monkeypatch.setattr(Graphs, "int8", lambda self, canvases, _: calibrate(self, [canvases[0] // 16]))
     monkeypatch.chdir(trained.root)
     done = cli("export", bundle.folder, tmp_path / "out", "--format", "int8")
     assert (done.status, (tmp_path / "out").exists()) == (1, False)

@@ -213,6 +213,7 @@ def test_an_emptied_remote_is_an_error_that_notifies(team):
     notified(team, "validate: Failed")
 
 
+@pytest.mark.long
 def test_another_worker_continues_a_dead_ones_training(team):
     team.change_training(steps=None, minutes=0.4)
     team.push("Train for longer")

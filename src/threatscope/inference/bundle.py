@@ -24,7 +24,8 @@ ONNX, GRAPH, GRAPH_WEIGHTS = "model.onnx", "model.xml", "model.bin"
 BOX_GRAPH = "boxes_%d.onnx"  # By stride.
 DRIFT = "drift.json"
 
-Engine = Literal["torch", "cuda", "onnx", "openvino", "int8"]
+Engine = Literal["torch", "cuda", "onnx", "openvino", "int8", "int8-backbone"]
+IN_INT8: list[Engine] = ["int8", "int8-backbone"]
 
 
 class Variant(Section):

@@ -6,14 +6,14 @@ from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
 from threatscope.files import write_json, write_whole
-from threatscope.inference.bundle import Bundle, Engine
+from threatscope.inference.bundle import IN_INT8, Bundle, Engine
 from threatscope.inference.variants import MOST_LOSS, Scored, Variants
 
 
 def export(bundle: Bundle, engine: Engine, dataset: Dataset, original: Shards, out: Path) -> tuple[Scored, Scored]:
     """Returns the reference and what was written. Nothing is written unless it keeps up."""
     variants = Variants(bundle, dataset, original, portable=True)
-    if (chosen := variants.fastest([engine])) is None:
+    if (chosen := variants.fastest(IN_INT8 if engine == "int8" else [engine])) is None:
         raise ThreatscopeError(
             f"Nothing was written: {engine} loses more than {100 * MOST_LOSS:g} points of mAP50 or Pd.\n"
             + "\n".join(f"  {one}" for one in (variants.reference, *variants.tried))

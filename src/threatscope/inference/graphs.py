@@ -31,6 +31,7 @@ class Graphs:
             output_names=served.outputs,
             dynamic_axes=None if model.network.needs_squares else sizes,
         )
+        self._after_backbone = range(len(model.yaml["backbone"]), len(model.model))
         self._box_graphs = {
             BOX_GRAPH % stride: _exported(head, head.example(BOXES_AT_ONCE))
             for stride, head in served.box_heads.items()
@@ -42,7 +43,7 @@ class Graphs:
     def openvino(self) -> dict[str, bytes]:
         return _files(self._converted()) | self._box_graphs
 
-    def int8(self, canvases: Sequence[Pixels]) -> dict[str, bytes]:
+    def int8(self, canvases: Sequence[Pixels], backbone_only: bool = False) -> dict[str, bytes]:
         """Calibrated on `canvases`. Attention, and the making of boxes and scores, stay in floating point."""
         import nncf
         from nncf.quantization.range_estimator import RangeEstimatorParametersSet
@@ -56,7 +57,8 @@ class Graphs:
                 feeding |= {operation.get_friendly_name()}
                 feeding |= {given.get_node().get_friendly_name() for given in operation.input_values()}
         names = [operation.get_friendly_name() for operation in operations]
-        floating = [name for name in names if name not in feeding or "/attention/" in name]
+        exact = ["/attention/", *(f"/model.{layer}/" for layer in self._after_backbone if backbone_only)]
+        floating = [name for name in names if name not in feeding or any(part in name for part in exact)]
         with redirect_stdout(io.StringIO()):  # Its progress bars.
             quantised = nncf.quantize(
                 graph,

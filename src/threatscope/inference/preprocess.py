@@ -30,14 +30,16 @@ class Preprocessing(Section):
         return round(self.image_size * longer / span)
 
 
-def resized(pixels: Pixels, longer_side: int) -> Pixels:
-    """Always RGB."""
+def resized(pixels: Pixels, longer_side: int, averaged_below: float = 1) -> Pixels:
+    """Always RGB. Down to half size, interpolation still reads every pixel, and is much faster than averaging."""
     height, width = pixels.shape[:2]
     scale = longer_side / max(height, width)
     if scale != 1:
         size_wh = max(1, round(width * scale)), max(1, round(height * scale))
         # Averaging keeps thin blades that sampling would skip.
-        pixels = cv2.resize(pixels, size_wh, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+        pixels = cv2.resize(
+            pixels, size_wh, interpolation=cv2.INTER_AREA if scale < averaged_below else cv2.INTER_LINEAR
+        )
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
 
 

@@ -128,7 +128,8 @@ class Scanner:
             pixels = self.decoded(image)
             size_wh = pixels.shape[1], pixels.shape[0]
         filtered = wiener(pixels, steps.wiener) if steps.wiener else pixels
-        return Prepared(resized(filtered, steps.longer_side(*size_wh)), size_wh)
+        averaged_below = 0.5 if self.manifest.variant.reduced_jpeg else 1
+        return Prepared(resized(filtered, steps.longer_side(*size_wh), averaged_below), size_wh)
 
     def views(self, given: Prepared) -> list[View]:
         size, variant = self.manifest.preprocessing.image_size, self.manifest.variant

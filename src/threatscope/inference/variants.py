@@ -15,7 +15,7 @@ from threatscope.data.shards import Shards
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.outcomes import Outcomes
 from threatscope.evaluation.thresholds import choose
-from threatscope.inference.bundle import DRIFT, Bundle, Engine, Variant
+from threatscope.inference.bundle import DRIFT, IN_INT8, Bundle, Engine, Variant
 from threatscope.inference.drift import reference
 from threatscope.inference.graphs import Graphs
 from threatscope.inference.scanner import Runtime, Scanner
@@ -100,8 +100,8 @@ class Variants:
 
     def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
         """With every shortcut that would help, then with fewer."""
-        if engine == "int8":
-            files = self.graphs.int8([view.canvas() for view in self._views[None][:CALIBRATION]])
+        if engine in IN_INT8:
+            files = self.graphs.int8([view.canvas() for view in self._views[None][:CALIBRATION]], engine != "int8")
         else:
             files = {} if engine == "cuda" else self.graphs.onnx() if engine == "onnx" else self.graphs.openvino()
         pixels = {margin: sum(math.prod(view.shape) for view in own) for margin, own in self._views.items()}

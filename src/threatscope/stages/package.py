@@ -8,7 +8,7 @@ from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
 from threatscope.files import read_json, write_json
-from threatscope.inference.bundle import Bundle, Engine
+from threatscope.inference.bundle import IN_INT8, Bundle, Engine
 from threatscope.inference.variants import Variants
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
@@ -16,7 +16,7 @@ from threatscope.project.layout import ModelFolders, Project
 # What each setting tries, in order. The reference is the last resort of all.
 ENGINES: dict[str, list[Engine]] = {
     "cuda": ["cuda"],
-    "int8": ["int8", "openvino"],
+    "int8": [*IN_INT8, "openvino"],
     "openvino": ["openvino"],
     "torch": [],
 }
