@@ -18,7 +18,7 @@ from threatscope.team.events import announce
 from threatscope.team.parcel import Parcel
 
 MOST_WORKERS = 4  # That may die on one stage. More would suggest that the stage kills them.
-POLL_SECONDS = 1
+POLL_SECONDS = 0.5
 PATIENCE = timedelta(minutes=30)  # A cloud needs some of it to start a machine.
 
 

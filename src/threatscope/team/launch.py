@@ -27,6 +27,6 @@ def become_worker(pool: str, folder: Path | None) -> NoReturn:
         name += f" ({subprocess.check_output([sys.executable, '-c', _GPUS], text=True).strip() or NO_GPU})"
     options = ["--pool", pool, "--type", "process", "--name", re.sub("[/%&<>]", "-", name), "--install-policy", "never"]
     options += ["--limit", str(CPU_RUNS if pool == "cpu" else 1), "--no-create-pool-if-not-found"]
-    environment = {"PREFECT_WORKER_QUERY_SECONDS": "2"} | stage_environment() | {WORKSPACE: str(folder)}
+    environment = {"PREFECT_WORKER_QUERY_SECONDS": "1"} | stage_environment() | {WORKSPACE: str(folder)}
     os.chdir(folder)
     os.execve(sys.executable, [sys.executable, "-m", "prefect", "worker", "start", *options], environment)
