@@ -71,7 +71,7 @@ class Team(ExitStack):
         # Prefect's server would look for a list of worker types. It gets a proxy that refuses.
         closed = {"HTTPS_PROXY": self.hook, "https_proxy": self.hook, "AWS_EC2_METADATA_DISABLED": "true"}
         closed |= dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
-        with mock.patch.dict(os.environ, closed):
+        with mock.patch.dict(os.environ, closed, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS="5"):
             self.servers = self.enter_context(Servers(self.base / "servers", free_ports()))
         self.env = self.servers.environment | closed | {"PREFECT_HOME": str(self.base / "prefect-home")}
         auth = tuple(self.env["PREFECT_API_AUTH_STRING"].split(":"))

@@ -6,7 +6,6 @@ import re
 import socket
 import sys
 import time
-from datetime import datetime
 
 import boto3
 import httpx
@@ -146,11 +145,13 @@ def test_a_schedule_fires_and_with_nothing_new_trains_nothing(team):
         del params["models"]["other"]
     team.push("Drop a model")
     deployment, trained = team.deployment("retrain/team")["id"], len(team.runs("stage"))
-    soon = datetime.fromtimestamp(time.time() + 15).astimezone().isoformat()
-    schedule = {"schedule": {"interval": 86_400, "anchor_date": soon}}
-    team.api.post(f"/deployments/{deployment}/schedules", json=[schedule]).raise_for_status()
-    wait_for(lambda: team.runs("retrain"), 120, 1)
-    (run,) = team.runs("retrain")
+    schedules = f"/deployments/{deployment}/schedules"
+    (schedule,) = team.api.post(schedules, json=[{"schedule": {"interval": 15}}]).raise_for_status().json()
+    wait_for(lambda: team.runs("retrain"), 180, 1)
+    team.api.delete(f"{schedules}/{schedule['id']}").raise_for_status()
+    for waiting in team.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": ["SCHEDULED"]}}}):
+        team.api.delete(f"/flow_runs/{waiting['id']}")
+    run = team.runs("retrain")[0]
     team.finish(run["id"])
     assert run["auto_scheduled"]
     wait_for(lambda: "Nothing was trained" in team.log(run["id"]), 20, 1)

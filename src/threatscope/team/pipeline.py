@@ -32,6 +32,7 @@ class Pipeline:
     def __init__(self, project: Project, bucket: Bucket | None, commands: Commands) -> None:
         self.project, self.bucket, self.commands = project, bucket, commands
         self._turn = threading.Lock()  # For the project's folder.
+        self._unpushed = False
 
     def reproduce(self, targets: Sequence[str] = ()) -> list[str]:
         """The targets and all that they need, or the whole pipeline. Returns the stages that had to run."""
@@ -42,7 +43,8 @@ class Pipeline:
         wait(list(futures.values()))
         # In this order, the first that is not done is one that failed, not one that waited for it.
         ran = [address for address, future in futures.items() if future.result() and address != "prepare"]
-        self.transfer("push")
+        if self._unpushed:
+            self._push()
         return ran
 
     def threatscope(self, *arguments: str, fine: Sequence[int] = (0,)) -> str:
@@ -70,9 +72,10 @@ class Pipeline:
             parcel = Parcel.of(self.project, address) if stale and step.pool and self.bucket else None
             if stale and not parcel:
                 if address == "register":  # So that every registered version can be restored.
-                    self.transfer("push")
+                    self._push()
                 command = dvc_command("repro", "--single-item", *["--force"] * (address == "prepare"), address)
                 self.commands.run(address, command, get_run_logger().info)
+                self._unpushed |= address not in ("prepare", "register")  # These two have nothing for the remote.
         if parcel and step.pool and self.bucket:
             self._elsewhere(parcel, step.pool, self.bucket)
         if not stale:
@@ -82,6 +85,10 @@ class Pipeline:
                 entry = lock_entry(self.project, address)
             summarise(self.project, address, entry)
         return stale
+
+    def _push(self) -> None:
+        self.transfer("push")
+        self._unpushed = False
 
     def _elsewhere(self, parcel: Parcel, pool: str, bucket: Bucket) -> None:
         result = f"jobs/{parcel.job}/result.json"
