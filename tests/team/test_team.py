@@ -376,7 +376,6 @@ def test_on_aws_a_stage_becomes_a_gpu_task_with_no_secret_in_it(team, s3_server,
     for name in list(team.workers):
         team.kill_worker(name)
     team.push("Move to AWS")
-    team.shell("dvc", "pull", "--force")
     setup = ["threatscope", "team", "setup", "--aws-stack", "team"]
     assert "work-pool delete gpu" in team.shell(*setup, check=False, **aws).stderr
     team.api.delete("/work_pools/gpu").raise_for_status()
