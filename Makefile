@@ -21,7 +21,7 @@ run: install
 	@echo
 	@echo "These scores are on synthetic images. Next, after 'source .venv/bin/activate':"
 	@echo "  open reports/gema/report.html          what the model catches and misses"
-	@echo "  mlflow ui                              the runs and the registered models"
+	@echo "  threatscope ui                         the runs and the registered models"
 	@echo "  threatscope promote gema               run the gate, and name a champion"
 	@echo "  threatscope scan gema data/raw/xray/images/bag_0001.jpg"
 	@echo "  threatscope serve gema                 a page to drop an image on"

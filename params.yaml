@@ -104,6 +104,6 @@ models:
     gate: {}
 
 tracking:
-  uri: null # An MLflow server. null keeps the store in mlflow.db, where a plain `mlflow ui` finds it.
+  uri: null # An MLflow server. null keeps the store in mlflow.db, which `threatscope ui` shows.
   experiment: threatscope
   pixels: false # Whether the reports in MLflow may show images.

@@ -5,13 +5,20 @@ import json
 import sys
 from importlib import import_module
 
-NAMES = ("sample", "wiener", "check", "copies", "pull", "scale", "metrics", "scan", "serve", "orchestration")
+NAMES = "sample wiener check copies pull scale metrics train loader scan serve orchestration"
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("name", choices=NAMES)
-parser.add_argument("--json", action="store_true", help="print one line of JSON")
-parser.add_argument("--all", action="store_true", help="for scan: every model, not only YOLOv8n on X-ray scans")
-arguments = parser.parse_args()
-result = import_module(f"benchmarks.{arguments.name}").run(*[True] * (arguments.all and arguments.name == "scan"))
-print(json.dumps(result, indent=None if arguments.json else 2))
+names = parser.add_subparsers(dest="name", required=True)
+commands = {name: names.add_parser(name, argument_default=argparse.SUPPRESS) for name in NAMES.split()}
+for command in commands.values():
+    command.add_argument("--json", action="store_true", default=False, help="print one line of JSON")
+commands["scan"].add_argument("--all", dest="everything", action="store_true", help="every model, not only YOLOv8n")
+commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")
+commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
+commands["train"].add_argument("--seeds", nargs="+", type=int)
+
+options = vars(parser.parse_args())
+name, one_line = options.pop("name"), options.pop("json")
+result = import_module(f"benchmarks.{name}").run(**options)
+print(json.dumps(result, indent=None if one_line else 2))
 sys.exit(0 if result["met"] else 1)

@@ -25,23 +25,26 @@ MODELS = {
 _OPTIONS = {"body": ["--group", "person", "--context", "HUMAN", "--rename", "*=object"]}
 
 
-def packaged(name):
-    """The project, with the model packaged by today's code."""
+def prepared(dataset):
+    """The project, with the dataset split."""
     folder = Path(os.environ.get("THREATSCOPE_BENCHMARK_PROJECT") or Path(os.environ["YOLO_CONFIG_DIR"]) / "benchmarks")
     project = Project(folder) if (folder / "params.yaml").exists() else create(folder, 50)
-    dataset, folders = MODELS[name]["dataset"], project.model(name)
     if not project.raw(dataset).exists() or is_untouched_sample(project.raw(dataset)):
-        source = _enlarged(project) if name == "full-size" else real_data() / dataset
+        source = _enlarged(project) if dataset == "xray-full-size" else real_data() / dataset
         timed(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))
-    yaml = YAML(typ="safe")
-    params = yaml.load(project.params)
-    train = {"data": "split", "pixels": "original", "size": "n", "batch": 8} | MODELS[name]
-    params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
-    yaml.dump(params, project.params)
-
     if not project.derived(dataset, "denoised").exists():
         for stage in ("ingest", "validate", "split", "balance", "bootstrap", "denoise"):
             run_stage(project, stage, dataset)
+    return project
+
+
+def packaged(name):
+    """The project, with the model packaged by today's code."""
+    project, yaml = prepared(MODELS[name]["dataset"]), YAML(typ="safe")
+    params, folders = yaml.load(project.params), project.model(name)
+    train = {"data": "split", "pixels": "original", "size": "n"} | MODELS[name]
+    params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
+    yaml.dump(params, project.params)
     if not (folders.run / "seen.parquet").exists():
         if name == "full-size":
             shutil.copytree(packaged("yolov8").model("yolov8").run, folders.run)

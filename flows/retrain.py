@@ -48,7 +48,10 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
     with working_copy(recording=False) as pipeline:
         for case in open_cases(pipeline.project, may_promote or [], ask):
             verdict = gate(pipeline, case.version, "--reason=Scheduled retraining" if case.may_promote else "--dry-run")
-            waiting.append(case) if ask and verdict["verdict"] == "pass" and not verdict["promoted"] else case.settle()
+            if ask and verdict["verdict"] == "pass" and not verdict["promoted"]:
+                waiting.append(case)
+            else:
+                case.settle()
     for case in waiting:  # Outside the working copy, so that other runs go on meanwhile.
         question = Approval.with_initial_data(description=f"{case.version} has passed the gate. Promote it?")
         answer = pause_flow_run(question, timeout=APPROVAL_SECONDS, poll_interval=2, key=case.name)

@@ -55,17 +55,10 @@ def editing(project):
 
 def small_project(folder, dataset="xray", images=60, **train):
     """One of the sample's datasets, with its model."""
-    from threatscope.project.create import add_missing_samples, copy_template
-
-    project = copy_template(folder)
+    project = create(folder, images, [dataset])
     with editing(project) as params:
-        params["datasets"] = {dataset: params["datasets"][dataset]}
-        params["models"] = {
-            name: model for name, model in params["models"].items() if model["train"]["dataset"] == dataset
-        }
         for model in params["models"].values():
             model["train"] |= {"epochs": 1, "image_size": 64} | train
-    add_missing_samples(project, images)
     return project
 
 

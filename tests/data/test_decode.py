@@ -134,5 +134,8 @@ def test_a_jpeg_that_has_lost_a_part_is_refused_and_padding_is_not(read):
     for options in ({}, {"exif": exif}):
         content = encoded(picture(0, (800, 600)), "JPEG", **options)
         read(content[:-2] + bytes(9) + content[-2:])
-        with pytest.raises(ImageError, match="damaged"):
-            read(content[: len(content) // 3] + content[-2:])
+        read(padded := content.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1))
+        read(cmyk := encoded(picture(0, (800, 600)).convert("CMYK"), "JPEG", **options))
+        for whole in (content, padded, cmyk):
+            with pytest.raises(ImageError, match="damaged"):
+                read(whole[: len(whole) // 3] + whole[-2:])

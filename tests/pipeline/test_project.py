@@ -1,11 +1,14 @@
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from threatscope.config.params import load_params
 from threatscope.data.dataset import Dataset
+from threatscope.data.sample.folders import SAMPLES
 from threatscope.project import stamps
 from threatscope.project.create import create
 
@@ -101,6 +104,37 @@ def test_a_refused_add_changes_nothing_and_a_new_name_gets_an_entry(project, tmp
     assert load_params(project.params).datasets["gate-2"].ingest.classes == ["GA", "HUMAN"]
     assert project.raw("gate-2.dvc").exists()
     assert cli("init", project.root).status == 1
+
+
+def test_a_later_rename_cannot_change_what_a_star_has_covered(project, tmp_path, cli):
+    assert cli("add", "body", scans(tmp_path / "a", range(4)), "--context", "HUMAN", "--rename", "*=object").status == 0
+    later = scans(tmp_path / "b", [5])
+    assert "rename of ga would also apply" in cli("add", "body", later, "--rename", "ga=gun").err
+    (later / "boxes.csv").write_text((later / "boxes.csv").read_text().replace("GA", "KK"))
+    assert "New classes: knife." in cli("add", "body", later, "--rename", "KK=knife").out
+
+
+def test_ctrl_c_between_the_moves_of_add_loses_nothing(project, tmp_path, cli, monkeypatch):
+    def rename(path, target):
+        real(path, target)
+        signal.raise_signal(signal.SIGINT)
+
+    assert cli("add", "body", scans(tmp_path / "inbox", range(4))).status == 0
+    real = Path.rename
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", rename)
+        assert cli("add", "body", scans(tmp_path / "inbox", range(6))).status == 130
+    assert len(list(project.raw("body").glob("*.jpg"))) == 18
+    assert cli("add", "body", tmp_path / "inbox").status == 0
+    assert "nfiles: 19" in project.raw("body.dvc").read_text()
+
+
+def test_an_interrupted_init_can_be_run_again(tmp_path, cli, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(SAMPLES, "body", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert cli("init", tmp_path, "--images", 50).status == 130
+    assert cli("init", tmp_path, "--images", 50).status == 0
+    assert sorted(path.stem for path in tmp_path.glob("data/raw/*.dvc")) == ["body", "photos", "xray"]
 
 
 def test_the_store_is_forgotten_when_it_is_another_or_gone(project):

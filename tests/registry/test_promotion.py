@@ -286,3 +286,28 @@ def test_a_champion_moves_to_another_store_once(store, cli, tmp_path):
     assert (champion(team), copy_champion(store, team, "gema")) == (1, None)
     assert fetch_bundle(team, copy).sha256 == versions(store, "gema")[STRICT - 1].tags["bundle_sha256"]
     assert "on the laptop" in Journal(team, "gema").entries()[0].reason
+
+
+def test_retraining_starts_from_the_champion_also_with_a_new_class(store, registered, cli, tmp_path):
+    project = Project(shutil.copytree(registered.root, tmp_path / "grown", symlinks=True))
+    dataset = Dataset.load(project.derived("xray", "split"))
+    replace(
+        dataset,
+        about=dataset.about.model_copy(update={"classes": ["axe", *dataset.about.classes]}),
+        boxes=dataset.boxes.with_columns(pl.col("class_id") + 1),
+    ).save(project.derived("xray", "split"))
+    with editing(project) as params:
+        params["models"]["gema"]["train"] |= {"weights": "gema@champion", "steps": 2, "lr": 1e-5}
+
+    def retrained():
+        run_stages(project, "gema", "prepare", "train")
+        return json.loads((project.model("gema").run / "run.json").read_text())
+
+    assert retrained()["results"]["best_val_map50"] < 0.1, "there is no champion yet"
+    promote(cli, STRICT)
+    record = retrained()
+    assert (record["tags"]["donor"], record["results"]["best_val_map50"] > 0.5) == (f"gema/{STRICT}", True)
+    with editing(project) as params:
+        params["models"]["gema"]["train"]["weights"] = "gemma@champion"
+    with pytest.raises(ThreatscopeError, match="No model gemma"):
+        retrained()

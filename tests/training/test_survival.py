@@ -63,7 +63,7 @@ def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):
         "        open('loss-on-rank-' + os.environ['RANK'], 'w').close()\n"
         "        sys.setprofile(None)\n"
         "def start(event, arguments):\n"
-        "    if event == 'import' and arguments[0] == 'threatscope.training.images':\n"
+        "    if event == 'import' and arguments[0] == 'threatscope.training.learner':\n"
         "        sys.setprofile(watch)\n"
         "sys.addaudithook(start)\n"
     )

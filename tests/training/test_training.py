@@ -6,9 +6,9 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 
@@ -22,11 +22,9 @@ from threatscope.training.cache import ImageCache
 from threatscope.training.donors import build_from, read_donor
 from threatscope.training.downloads import downloaded
 from threatscope.training.engine import Engine
-from threatscope.training.images import TrainingImages
 from threatscope.training.job import Job
 from threatscope.training.run import train
 
-from builders import in_memory
 from projects import DATA_STAGES, run_stages, small_project
 
 CLASSES = ["gun", "knife", "scissors"]
@@ -66,7 +64,7 @@ def cache_for(job):
 
 
 @pytest.mark.parametrize(
-    ("network", "optimiser", "lr", "momentum", "batch", "epochs", "mixup"),
+    ("network", "name", "lr", "momentum", "batch", "epochs", "mixup"),
     [
         ("gema", "SGD", 0.01, 0.937, 16, 300, 0.6),
         ("lim", "SGD", 1e-4, 0.9, 32, 100, 0),
@@ -74,29 +72,33 @@ def cache_for(job):
         ("eod", "SGD", 0.01, 0.937, 16, 100, 0),
     ],
 )
-def test_the_papers_settings_reach_the_optimiser(job, network, optimiser, lr, momentum, batch, epochs, mixup):
+def test_the_papers_settings_reach_the_optimiser(job, network, name, lr, momentum, batch, epochs, mixup):
     run = job(network=network, size="n", recipe="paper", epochs=None)
-    engine = Engine(run, cache_for(run))
-    engine._setup_train()
-    assert (type(engine.optimizer).__name__, engine.batch_size, engine.epochs) == (optimiser, batch, epochs)
-    for group in engine.optimizer.param_groups:
+    (optimiser,) = Engine(run, cache_for(run)).learner.optimisers
+    assert (type(optimiser).__name__, run.plan.batch, run.plan.epochs) == (name, batch, epochs)
+    for group in optimiser.param_groups:
         assert (group["lr"], group.get("momentum") or group["betas"][0]) == (lr, momentum)
-    assert sorted({group["weight_decay"] for group in engine.optimizer.param_groups}) == [0, 5e-4]
-    assert engine.train_loader.dataset.transforms[1].p == mixup
+    assert sorted({group["weight_decay"] for group in optimiser.param_groups}) == [0, 5e-4]
+    assert run.plan.augmentation.mixup == mixup
+
+
+def test_a_papers_gradients_add_up_to_64_images_once_it_is_warm(job):
+    run = job(recipe="paper", epochs=None, steps=16)
+    train(run)
+    assert run.load_checkpoint()["learner"]["updates"] == 3  # After 3, 4 and 4 batches; the last is not yet due.
 
 
 def test_the_schedule_fits_a_budget_of_steps_or_minutes(job):
-    by_steps = train(job(epochs=None, steps=7, lr=0.007, recipe="tuned"))
+    by_steps = train(job(epochs=None, steps=7, lr=0.007))
     assert by_steps.steps == 7
     assert [epoch["lr"] for epoch in by_steps.history[1:]] == pytest.approx(
         [0.007 * (1 - 0.99 * done / 7) for done in (3, 5, 6)]
     )
-    by_time = train(job(epochs=None, minutes=0.04))
+    by_time = train(job(epochs=None, minutes=0.04, recipe="tuned"))
     assert by_time.history[-1]["seconds"] >= 2.4
-    assert "val_map50" in by_time.history[-1]
 
 
-def test_a_run_continues_with_its_optimiser_and_only_with_the_same_inputs(job):
+def test_a_run_continues_only_with_the_same_inputs(job):
     def interrupt(epoch):
         if epoch["epoch"] == 2:
             raise KeyboardInterrupt
@@ -117,7 +119,28 @@ def test_a_run_continues_with_its_optimiser_and_only_with_the_same_inputs(job):
     assert job(network="gema").folder != job(network="gema", switches={"attention": False}).folder
     done = train(job(epochs=4), seen.append)
     assert (done.history[:2], [epoch["epoch"] for epoch in seen], done.steps) == (early, [3, 4], 8)
-    assert run.load_checkpoint()["optimizer"]["state"][0]["step"] == 8
+
+
+def test_an_interrupted_run_ends_with_the_very_weights_of_a_whole_one(job, tmp_path):
+    def interrupt(epoch):
+        raise KeyboardInterrupt
+
+    run = job(network="fer", size="n", recipe="tuned", epochs=3)
+    with pytest.raises(KeyboardInterrupt):
+        train(run, interrupt)
+    whole = replace(run, checkpoints=tmp_path / "whole")
+    train(run), train(whole)
+    ours, expected = (own.load_checkpoint()["learner"]["average"] for own in (run, whole))
+    assert all(torch.equal(ours[name], expected[name]) for name in expected)
+
+
+def test_tuned_learns_the_sample_from_windows(job, trained):
+    data = {
+        "dataset": Dataset.load(trained.derived("xray", "split")),
+        "shards": Shards(trained.derived("xray", "original")),
+    }
+    run = replace(job(recipe="tuned", epochs=None, steps=120, batch=4, image_size=None), **data)
+    assert train(run).val_map50 > 0.5
 
 
 def test_a_diverged_loss_and_a_full_disk_are_clear_errors(job, monkeypatch, cli, project):
@@ -146,37 +169,6 @@ def test_masks_need_polygons_and_a_slice_must_exist(job):
         train(replace(run, dataset=replace(run.dataset, boxes=run.dataset.boxes.with_columns(mask=None))))
     with pytest.raises(ThreatscopeError, match="the slices are difficulty"):
         train(job(only={"weather": "fine"}))
-
-
-def test_tuned_learns_small_objects_from_windows_and_large_ones_from_whole_images(job):
-    def planned(side):
-        images = [{"name": f"{split}{n}", "split": split, "uses": 1} for split in ("train", "val") for n in range(2)]
-        return replace(
-            job(recipe="tuned", image_size=None),
-            dataset=in_memory(images, [(image["name"], "gun", 0, 0, side, side) for image in images]),
-        ).plan
-
-    assert (planned(120).image_size, planned(120).crop, planned(500).crop) == (640, 160, None)
-
-
-def test_a_window_keeps_its_boxes_on_their_objects(job):
-    run = job(image_size=320)
-    images = TrainingImages(
-        run.training,
-        cache_for(run),
-        128,
-        get_cfg(overrides={"imgsz": 320, "mosaic": 0.0, "scale": 0.2, "translate": 0.3, "flipud": 0.5}),
-    )
-    metal = []
-    for sample in (images[index] for index in range(len(images))):
-        assert sample["img"].shape == (3, 128, 128)
-        for x, y, width, height in (sample["bboxes"] * 128).tolist():
-            patch = sample["img"][
-                :, round(y - height / 2) : round(y + height / 2), round(x - width / 2) : round(x + width / 2)
-            ]
-            metal.append((patch[2] > patch[0]).float().mean())  # Only metal is more blue than red.
-    assert len(metal) > 15
-    assert np.median(metal) > 0.2
 
 
 def test_an_ultralytics_checkpoint_is_read_without_running_it(tmp_path):
@@ -211,6 +203,15 @@ def test_a_donor_trained_here_gives_a_head_start(job, trained):
     assert done.val_map50 > 0.5
 
 
+def test_a_level_that_the_donor_left_silent_can_learn_again(job, tmp_path):
+    save_file(
+        {name: own.contiguous() for name, own in train(job(recipe="tuned")).weights.items()},
+        path := tmp_path / "d.safetensors",
+    )
+    assert read_donor(path).tensors["model.22.cv3.2.2.bias"].max() == -20
+    assert build_from(read_donor(path), Network(), CLASSES)[0].model[-1].cv3[2][-1].bias.min() > -10
+
+
 def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
     (tmp_path / "yolov8n.pt").write_bytes(b"weights")
     with http.server.HTTPServer(
@@ -228,7 +229,8 @@ def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("base", SIZES)
-def test_every_stock_network_trains(job, base):
-    done = train(job(network=base, epochs=None, steps=2, batch=4))
+@pytest.mark.parametrize("recipe", ["quick", "tuned"])
+def test_every_stock_network_trains(job, base, recipe):
+    done = train(job(network=base, recipe=recipe, epochs=None, steps=2, batch=4))
     assert all(tensor.isfinite().all() for tensor in done.weights.values())
     assert done.history[0]["cls_loss"] > 0

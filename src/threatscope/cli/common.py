@@ -102,15 +102,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 def _cell(value: object) -> str:
     if isinstance(value, list):
         return " to ".join(map(_cell, value))
-    return (
-        "-"
-        if value is None
-        else f"{value:.3f}"
-        if isinstance(value, float)
-        else f"{value:,}"
-        if type(value) is int
-        else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.3f}"
+    if type(value) is int:
+        return f"{value:,}"
+    return "-" if value is None else str(value)
 
 
 def _harmless(text: str) -> str:

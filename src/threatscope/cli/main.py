@@ -13,7 +13,7 @@ from threatscope.cli import datasets, models, projects, promotion, scanning, stu
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.stage],
+    "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.ui, projects.stage],
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
     "Models": [models.model, models.explain, studies.study, studies.search],
     "Judging and promoting": [

@@ -1,5 +1,7 @@
 """Commands that make, extend and describe a project."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +13,21 @@ from threatscope.cli.common import Json, Source, open_project, print_json, print
 Images = Annotated[int, typer.Option(min=50, help="Images in each of the sample's three datasets.")]
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(), images: Images = 800) -> None:
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(),
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="xray|body|photos", help="Just this dataset and its model. Repeat for more."),
+    ] = None,
+    images: Images = 800,
+) -> None:
     """Make a project: git, DVC, the pipeline, its settings and a generated sample."""
     from threatscope.project.create import create
 
-    create(folder, images)
+    create(folder, images, only or [])
     print(
-        f"Made a project in {folder}. In it, run `dvc repro` to train on the sample, or `threatscope add xray "
-        "PATH` for your own data."
+        f"Made a project in {folder}. In it, run `dvc repro` to train on the sample, or "
+        f"`threatscope add {only[0] if only else 'xray'} PATH` for your own data."
     )
 
 
@@ -76,7 +85,7 @@ def add(
         lines.append(f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}")
     if added.retuned:
         lines.append(
-            f"{', '.join(added.retuned)}: the recipe is now `tuned`, for 100 epochs. "
+            f"{', '.join(added.retuned)}: the recipe is now `tuned`. "
             "Set train.minutes in params.yaml for a time budget."
         )
     if all(model.train.dataset != name for model in params.models.values()):
@@ -129,6 +138,21 @@ def status(as_json: Json = False) -> None:
         ],
     )
     print(f"\nStale: {', '.join(stale)}. Run `dvc repro`." if stale else "\nAll stages are up to date.")
+
+
+def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
+    """Open MLflow's pages on the project's runs and models: on loopback, and with its telemetry off."""
+    from threatscope.project.stamps import tracking_server, tracking_uri
+
+    project, params = open_project()
+    if (uri := tracking_uri(project, params.tracking)).startswith(("http://", "https://")):
+        print(f"The runs are at {tracking_server(project, params.tracking)}")
+        return
+    print(f"The runs will be at http://127.0.0.1:{port}", flush=True)
+    command = [sys.executable, "-m", "mlflow", "ui", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.chdir(project.root)
+    os.execve(sys.executable, command, os.environ | settings)
 
 
 def stage(name: str, target: Annotated[str, typer.Argument(help="A dataset or a model.")] = "") -> None:

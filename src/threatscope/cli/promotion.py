@@ -172,9 +172,10 @@ def rollback(name: str, reason: Reason = None, as_json: Json = False) -> None:
     with store.speaking():
         registered(store, name)
         entry = rollback(store, name, reason)
-    print_json(entry.model_dump()) if as_json else print(
-        f"{name}/{entry.version} is the champion again, in place of {name}/{entry.previous}."
-    )
+    if as_json:
+        print_json(entry.model_dump())
+    else:
+        print(f"{name}/{entry.version} is the champion again, in place of {name}/{entry.previous}.")
 
 
 def history(
@@ -261,6 +262,6 @@ def _span(text: str) -> tuple[datetime, datetime]:
     except ValueError:
         raise UsageError(f"{text!r} is not a date such as 2027-03-01 or 2027-03-01T14:30.") from None
     start = start.replace(tzinfo=start.tzinfo or UTC)
-    return start, datetime.combine(start, time.max, start.tzinfo) if len(text) <= 10 else start.replace(
-        microsecond=start.microsecond or 999_999
-    )
+    if len(text) <= len("2027-03-01"):
+        return start, datetime.combine(start, time.max, start.tzinfo)
+    return start, start.replace(microsecond=start.microsecond or 999_999)

@@ -50,7 +50,10 @@ def scan(
         for given in rounds:
             for result in work.results(given):
                 unreadable |= result.decision == "error"
-                print_json(result.as_json()) if as_json else print_lines(_in_words(result))
+                if as_json:
+                    print_json(result.as_json())
+                else:
+                    print_lines(_in_words(result))
     raise typer.Exit(1 if unreadable else 0)
 
 

@@ -65,5 +65,8 @@ def check(as_json: Json = False) -> None:
     from threatscope.team.check import check
 
     findings = list(check(project, params))
-    print_json([one._asdict() for one in findings]) if as_json else print_table(["Part", "Result", ""], findings)
+    if as_json:
+        print_json([one._asdict() for one in findings])
+    else:
+        print_table(["Part", "Result", ""], findings)
     raise typer.Exit(1 if any(one.result == "error" for one in findings) else 0)

@@ -1,5 +1,7 @@
 """`params.yaml` as a whole."""
 
+import io
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,6 +69,27 @@ def read_yaml(path: Path) -> Any:
         raise ThreatscopeError(f"{path} is not UTF-8, which DVC needs. Save it again as UTF-8.") from None
     except YAMLError as error:
         raise ThreatscopeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def editable(path: Path) -> Any:
+    """The settings with their comments, for `dumped`."""
+    return YAML().load(path.read_text(encoding="utf-8-sig"))
+
+
+def dumped(document: Any) -> bytes:
+    yaml, text = YAML(), io.BytesIO()
+    yaml.width = 200
+    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
+    yaml.dump(document, text)
+    return text.getvalue()
+
+
+def keep_only(document: Any, models: Collection[str]) -> None:
+    """Take out the other models, and the datasets that none of these trains on."""
+    datasets = {document["models"][name]["train"]["dataset"] for name in models}
+    for section, kept in (("models", models), ("datasets", datasets)):
+        for other in [name for name in document[section] if name not in kept]:
+            del document[section][other]
 
 
 def load_params(path: Path) -> Params:

@@ -31,7 +31,9 @@ def _explain(problem: ErrorDetails) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     match problem["type"]:
         case "extra_forbidden":
-            return f"{key} is not a setting. Correct its spelling, or remove it."
+            return (
+                f"{key} is not a setting. Correct its spelling or remove it; or, if it is a newer version's, upgrade."
+            )
         case "missing":
             return f"{key} is missing. Add it."
         case "value_error":

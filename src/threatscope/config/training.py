@@ -8,6 +8,8 @@ from pydantic import Field, ValidationError, model_validator
 from threatscope.config.networks import Network, Switches, network_values
 from threatscope.config.section import Name, Section, Seed
 
+Kind = Literal["xray", "body", "photos"]
+
 
 class Train(Section):
     # dvc.yaml reads these three, so they have no defaults.
@@ -23,6 +25,7 @@ class Train(Section):
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
     paper: Literal["gema", "lim", "fer", "eod"] | None = None
+    kind: Kind | None = None
     epochs: Annotated[int, Field(ge=1)] | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
     steps: Annotated[int, Field(ge=1)] | None = None
@@ -52,6 +55,11 @@ class Train(Section):
             r"(yolo(?:v\d+|11|26)(?:[nsmlxtbce]|-tiny)u?(?:-seg)?|rtdetr-[lx])(?:\.pt)?", self.weights or ""
         )
         return f"{named[1]}.pt" if named else None
+
+    @property
+    def registered_weights(self) -> str | None:
+        """`weights`, if it has the form NAME@ALIAS or NAME/VERSION."""
+        return self.weights if re.fullmatch(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)", self.weights or "") else None
 
     @model_validator(mode="after")
     def _can_be_trained(self) -> Self:

@@ -114,6 +114,8 @@ def inspect(encoded: bytes) -> Facts:
 def _loaded(image: Image.Image, encoded: bytes, reduction: int = 1, grey: bool = False) -> Image.Image:
     """The image itself, unless it is a JPEG. That is decoded at up to `reduction` times less than its size."""
     if (pixels := _jpeg(encoded, reduction, grey)) is None:
+        if image.format in ("JPEG", "MPO"):
+            _refuse_lost_part(encoded)
         return image
     loaded = Image.fromarray(pixels)
     loaded.info = image.info  # Its orientation.
@@ -130,21 +132,31 @@ def _jpeg(encoded: bytes, reduction: int = 1, grey: bool = False) -> Pixels | No
     try:
         height, width, stored, _ = simplejpeg.decode_jpeg_header(encoded)
         _check_size(width, height)
+        if stored in ("CMYK", "YCCK"):
+            return None
         factor = max(own for own in (1, 2, 4, 8) if own <= max(1, min(reduction, min(width, height) // 8)))
-        colours = (
-            "CMYK"
-            if stored in ("CMYK", "YCCK")
-            else "GRAY"
-            if stored == "Gray" or (grey and stored == "YCbCr")
-            else "RGB"
-        )
+        grey = stored == "Gray" or (grey and stored == "YCbCr")
         least = {"min_width": -(-width // factor), "min_height": -(-height // factor)} if factor > 1 else {}
-        pixels = simplejpeg.decode_jpeg(encoded, colours, strict=True, **least)
+        pixels = simplejpeg.decode_jpeg(encoded, "GRAY" if grey else "RGB", strict=True, **least)
     except (ValueError, KeyError) as error:
         if _LOST_DATA.search(str(error)):
             raise ImageError(f"the image is damaged ({error})") from None
         return None
-    return None if colours == "CMYK" else pixels[..., 0] if colours == "GRAY" else pixels
+    return pixels[..., 0] if grey else pixels
+
+
+def _refuse_lost_part(jpeg: bytes) -> None:
+    """libjpeg reports only a file's first flaw, so a harmless one hides the rest. FFmpeg reads on."""
+    import av
+
+    decoder = av.CodecContext.create("mjpeg", "r")
+    decoder.options = {"err_detect": "explode"}
+    try:
+        decoder.decode(av.Packet(jpeg))
+    except av.InvalidDataError:
+        raise ImageError("the image is damaged (a part of it is missing)") from None
+    except av.FFmpegError:  # A rare kind of JPEG that only libjpeg knows.
+        return
 
 
 @contextmanager

@@ -52,7 +52,10 @@ class ShardWriter:
         name = hashlib.sha256("".join(row[0] for row in self._open).encode()).hexdigest()[:16] + ".shard"
         self._rows += [(sha256, name, offset, length) for sha256, offset, length in self._open]
         written = self._folder / "open.shard"
-        written.replace(self._folder / name) if self._open else written.unlink()
+        if self._open:
+            written.replace(self._folder / name)
+        else:
+            written.unlink()
 
 
 class Shards:

@@ -31,7 +31,10 @@ def opened(source: str, scratch: Path | None = None) -> Iterator[Path]:
     if path.is_file() and path.suffix.lower() != ".zip":
         raise UsageError(f"{source} is a file. Give the folder that holds images and labels, or a zip of it.")
     with tempfile.TemporaryDirectory(prefix="threatscope-", dir=scratch) as temporary:
-        _unzip(path, Path(temporary)) if path.is_file() else _download(source, Path(temporary))
+        if path.is_file():
+            _unzip(path, Path(temporary))
+        else:
+            _download(source, Path(temporary))
         yield Path(temporary)
 
 

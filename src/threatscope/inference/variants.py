@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from threatscope.data.dataset import Dataset
-from threatscope.data.decode import decode_reduced
+from threatscope.data.decode import Pixels, decode_reduced
 from threatscope.data.shards import Shards
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.outcomes import Outcomes
@@ -72,8 +72,7 @@ class Variants:
             return Graphs(self.model, size)
         strides = [int(stride) for stride in self.model.stride]
         loudest = np.zeros(len(strides))
-        canvases = [view.canvas() for view in self._views[None][:CALIBRATION]]
-        for canvas, proposals in zip(canvases, propose(self.model, canvases), strict=True):
+        for canvas, proposals in zip(self._calibration, propose(self.model, self._calibration), strict=True):
             cells = np.cumsum([0] + [canvas[::stride, ::stride, 0].size for stride in strides[:-1]])
             loudest = np.maximum(loudest, np.maximum.reduceat(proposals.scores, cells))
         silent = [stride for stride, own in zip(strides, loudest, strict=True) if own < min(SILENT, loudest.max())]
@@ -101,7 +100,7 @@ class Variants:
     def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
         """With every shortcut that would help, then with fewer."""
         if engine in IN_INT8:
-            files = self.graphs.int8([view.canvas() for view in self._views[None][:CALIBRATION]], engine != "int8")
+            files = self.graphs.int8(self._calibration, engine != "int8")
         else:
             files = {} if engine == "cuda" else self.graphs.onnx() if engine == "onnx" else self.graphs.openvino()
         pixels = {margin: sum(math.prod(view.shape) for view in own) for margin, own in self._views.items()}
@@ -125,6 +124,10 @@ class Variants:
         }
         prepared = list(in_threads(scanners[None].prepare, map(self.original.encoded, self.sample)))
         return {margin: [view for given in prepared for view in own.views(given)] for margin, own in scanners.items()}
+
+    @cached_property
+    def _calibration(self) -> list[Pixels]:
+        return [view.canvas() for view in self._views[None][:CALIBRATION]]
 
     @cached_property
     def _reducible(self) -> bool:

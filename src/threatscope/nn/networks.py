@@ -16,6 +16,7 @@ class YoloModel(DetectionModel):
 
     network: Network
     context_ids: Sequence[int] = ()
+    overlap_power = 6.0
 
     def init_criterion(self) -> v8DetectionLoss | E2ELoss:
         criterion = v8SegmentationLoss(self) if self.network.segment else super().init_criterion()
@@ -23,8 +24,9 @@ class YoloModel(DetectionModel):
             criterion.bbox_loss = InnerBoxLoss(criterion.reg_max, self.network.inner_ratio)
         if self.network.class_loss == "varifocal":
             criterion.bce = Varifocal()
-        if self.context_ids:
-            for part in (criterion.one2many, criterion.one2one) if isinstance(criterion, E2ELoss) else (criterion,):
+        for part in (criterion.one2many, criterion.one2one) if isinstance(criterion, E2ELoss) else (criterion,):
+            part.assigner.beta = self.overlap_power
+            if self.context_ids:
                 part.assigner = ThreatsFirst(part.assigner, list(self.context_ids))
         return criterion
 

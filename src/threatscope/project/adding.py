@@ -1,7 +1,6 @@
 """Copies a user's data into a project, tracks it, and writes its entry in params.yaml."""
 
 import filecmp
-import io
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from threatscope.config.datasets import Batch, Ingest
-from threatscope.config.params import Params, load_params
+from threatscope.config.params import Params, dumped, editable, load_params
 from threatscope.config.section import Name, Section
 from threatscope.data.formats.labels import CONFLICT
 from threatscope.data.formats.tree import fold, list_files
@@ -22,7 +21,7 @@ from threatscope.data.sample.marker import MARKER, is_untouched_sample
 from threatscope.data.slices import wanted_attributes
 from threatscope.data.sources import opened
 from threatscope.errors import ThreatscopeError, UsageError
-from threatscope.files import write_whole
+from threatscope.files import uninterrupted, write_whole
 from threatscope.progress import shown
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
@@ -56,7 +55,7 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
         before = before.model_copy(
             update={"classes": before.classes or read_folder(raw, before, project.show(raw)).classes}
         )
-        _refuse_rereading(name, before, options)
+        _refuse_rereading(project, name, before, options)
 
     project.local.mkdir(parents=True, exist_ok=True)
     with opened(source, project.local) as folder, tempfile.TemporaryDirectory(dir=project.local) as scratch:
@@ -72,13 +71,14 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
                 batch = outgrown or ""
                 reading, settings = _read(draft, source, before, options, batch)
             document, retuned = _edited(project, name, settings.model_dump(exclude_defaults=True), replacing)
-            if replacing or grown:
-                (raw / batch).rename(Path(scratch) / "replaced")
-            if replacing:
-                project.ledger(name).unlink(missing_ok=True)
-            (raw / batch).parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(raw / batch)
-            write_whole(project.params, document)
+            with uninterrupted():
+                if replacing or grown:
+                    (raw / batch).rename(Path(scratch) / "replaced")
+                if replacing:
+                    project.ledger(name).unlink(missing_ok=True)
+                (raw / batch).parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(raw / batch)
+                write_whole(project.params, document)
             added = Added(reading, settings, (settings.classes or [])[len(before.classes or []) :], retuned)
     dvc(project, "add", "--quiet", project.show(raw))
     return added
@@ -100,13 +100,16 @@ def _refuse_loss(project: Project, name: str, source: str, replacing: bool) -> N
         raise UsageError(f"{source} and {project.show(raw)} overlap. Give a folder outside the dataset.")
 
 
-def _refuse_rereading(name: str, before: Ingest, options: dict[str, Any]) -> None:
+def _refuse_rereading(project: Project, name: str, before: Ingest, options: dict[str, Any]) -> None:
     """These settings hold for all deliveries, so an option must not quietly change what the earlier ones mean."""
     changed = [
         key for key in ("group", "unit", "pattern") if options.get(key, getattr(before, key)) != getattr(before, key)
     ]
     renames = {fold(old): new for old, new in before.rename.items()}
     taken = {"*", *renames, *map(fold, before.classes or [])}
+    if "*" in renames and options.get("rename"):  # The names that it covers are in the labels alone.
+        as_given = before.model_copy(update={"rename": {}, "classes": None, "context": []})
+        taken |= set(map(fold, read_folder(project.raw(name), as_given, name).classes))
     changed += [
         f"rename of {old}"
         for old, new in options.get("rename", {}).items()
@@ -204,10 +207,7 @@ def _outgrown(raw: Path, deliveries: dict[str, list[str]], settings: Ingest, new
 
 def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool) -> tuple[bytes, list[str]]:
     """params.yaml with the entry, and the user's comments. Also the models that leave the sample's recipe."""
-    yaml = YAML()
-    yaml.width = 200
-    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
-    document = yaml.load(project.params.read_text(encoding="utf-8-sig"))
+    document = editable(project.params)
     entry = document["datasets"].setdefault(
         name, CommentedMap(ingest=CommentedMap(), **{key: {} for key in _OTHER_SECTIONS})
     )
@@ -225,10 +225,8 @@ def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool
             if train["dataset"] == name and train.get("recipe") == "quick":
                 train.update({"recipe": "tuned"} | {key: None for key in _SAMPLE_BUDGET if key in train})
                 retuned.append(model)
-    text = io.BytesIO()
-    yaml.dump(document, text)
-    Params.parse(YAML(typ="safe").load(text.getvalue()), "params.yaml, with this data added")
-    return text.getvalue(), retuned
+    Params.parse(YAML(typ="safe").load(text := dumped(document)), "params.yaml, with this data added")
+    return text, retuned
 
 
 def _on_one_line(value: Any) -> Any:

@@ -2,11 +2,14 @@
 
 import shutil
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 
-from threatscope.config.params import load_params
+from threatscope.config.params import dumped, editable, keep_only, load_params
 from threatscope.data.sample.folders import IMAGES, SAMPLES, write_sample
-from threatscope.errors import ThreatscopeError, listing
+from threatscope.data.sample.marker import MARKER
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.files import uninterrupted, write_whole
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 from threatscope.project.stamps import PACKAGE
@@ -24,9 +27,21 @@ TEMPLATE = {
 }
 
 
-def create(folder: Path, images: int = IMAGES) -> Project:
-    project = copy_template(folder)
+def create(folder: Path, images: int = IMAGES, only: Collection[str] = ()) -> Project:
+    """With the sample's datasets, or `only` some, and their models. An interrupted call can be made again."""
+    if unknown := set(only) - SAMPLES.keys():
+        raise UsageError(f"The sample has no dataset {min(unknown)!r}. It has {listing(SAMPLES)}.")
+    project = Project(folder.absolute())
+    if not (unfinished := project.local / "unfinished").exists():
+        with uninterrupted():
+            copy_template(folder)
+            if only:
+                params = editable(project.params)
+                keep_only(params, [name for name, own in params["models"].items() if own["train"]["dataset"] in only])
+                write_whole(project.params, dumped(params))
+            write_whole(unfinished, b"")
     add_missing_samples(project, images)
+    unfinished.unlink()
     return project
 
 
@@ -55,13 +70,14 @@ def copy_template(folder: Path) -> Project:
 def add_missing_samples(project: Project, images: int = IMAGES) -> list[str]:
     """A dataset that DVC tracks is never missing: it may only be waiting for `dvc pull`."""
     names = [name for name in load_params(project.params).datasets if name in SAMPLES]
-    missing = [name for name in names if not (project.raw(name).exists() or project.raw(f"{name}.dvc").exists())]
+    untracked = [name for name in names if not project.raw(f"{name}.dvc").exists()]
+    missing = [name for name in untracked if not project.raw(name).exists()]
     for name in missing:
         draft = project.local / "sample"  # So that an interrupted run leaves no half of a sample.
         shutil.rmtree(draft, ignore_errors=True)
         write_sample(name, draft, images)
         project.raw(name).parent.mkdir(parents=True, exist_ok=True)
         draft.rename(project.raw(name))
-    if missing:
-        dvc(project, "add", "--quiet", *(project.show(project.raw(name)) for name in missing))
+    if samples := [project.raw(name) for name in untracked if (project.raw(name) / MARKER).is_file()]:
+        dvc(project, "add", "--quiet", *map(project.show, samples))
     return missing

@@ -54,6 +54,11 @@ class Project:
     def checkpoints(self) -> Path:
         return Project(self.main).local / "checkpoints"
 
+    @property
+    def donors(self) -> Path:
+        """Registered versions that a training starts from, as NAME/VERSION."""
+        return self.local / "donors"
+
     def drop_checkpoint(self, folders: ModelFolders) -> None:
         """Only once DVC has recorded the training: until then, DVC would delete its outputs and start again."""
         name = read_json(folders.run / "run.json")["tags"]["checkpoint"]

@@ -72,16 +72,16 @@ def link_package(project: Project) -> None:
 
 
 def donor_file(project: Project, settings: Train) -> Path | None:
-    """The file that `train.weights` names, unless it names a download that is not in the project."""
+    """The file that `train.weights` names, unless it names a download or a registered version."""
     if not settings.weights:
         return None
     path = project.main / Path(settings.weights).expanduser()
     path = path / "model.safetensors" if path.is_dir() else path
-    if path.is_file() or settings.published_weights:
+    if path.is_file() or settings.published_weights or settings.registered_weights:
         return path if path.is_file() else None
     raise ThreatscopeError(
         f"train.weights is {settings.weights}, which does not exist. "
-        "Give a file, a bundle's folder, a name such as yolov8n.pt, or coco."
+        "Give a file, a bundle's folder, NAME@champion, a name such as yolov8n.pt, or coco."
     )
 
 
@@ -100,7 +100,10 @@ def _link(path: Path, target: Path | None) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     new = path.with_name(f".{path.name}.{os.getpid()}")
-    new.symlink_to(target) if target else new.write_text("none\n")
+    if target:
+        new.symlink_to(target)
+    else:
+        new.write_text("none\n")
     new.replace(path)
 
 

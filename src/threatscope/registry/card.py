@@ -35,7 +35,8 @@ def model_card(record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], da
     ]
     lines = [
         f"Detects {_text(', '.join(threats))}, with {_text(record.params['network'])} at size {manifest.network.size} "
-        f"on images of {manifest.preprocessing.image_size} px.",
+        f"on images of {manifest.preprocessing.image_size} px."
+        + (f" It started from {_text(record.tags['donor'])}." if "donor" in record.tags else ""),
         "\n### Data\n",
         f"{_text(record.params['dataset'])}: {_text(data)}.\n",
         f"Training data `{record.tags['data_sha256'][:12]}`, bundle `{bundle.sha256[:12]}`, "

@@ -5,16 +5,18 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
+from threatscope.config.params import dumped, editable, keep_only
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.files import refuse_filled
 from threatscope.inference.bundle import Bundle
 from threatscope.project.create import copy_template
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import keep_from_git, recorded_outputs, repository
+from threatscope.registry.donors import save_as_donor
 from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch
+from threatscope.registry.versions import Version, fetch, resolve
+
+DONOR = "donor"
 
 
 def restore(store: Store, version: Version, folder: Path) -> Project:
@@ -31,7 +33,11 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
             shutil.copyfile(provenance / path.name, path)
         shutil.copyfile(provenance / draft.ledger(dataset).name, draft.ledger(dataset))
         shutil.copyfile(provenance / "card.md", draft.root / "card.md")
-        _keep_only(draft, version.name, dataset)
+        keep_only(params := editable(draft.params), [version.name])
+        if donor := version.tags.get("donor"):  # The alias that named it has moved on, and the store stays here.
+            save_as_donor(store, resolve(store, donor), draft.root / DONOR)
+            params["models"][version.name]["train"]["weights"] = DONOR
+        draft.params.write_bytes(dumped(params))
         _fetch_outputs(store.project, draft, version)
         if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:
             raise ThreatscopeError(f"The dvc.lock of {version} describes another bundle: its stages ran outside DVC.")
@@ -39,15 +45,6 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
         for path in list(draft.root.iterdir()):
             path.rename(folder / path.name)
     return Project(folder.absolute())
-
-
-def _keep_only(project: Project, model: str, dataset: str) -> None:
-    yaml = YAML()
-    params = yaml.load(project.params.read_text(encoding="utf-8-sig"))
-    for section, kept in (("models", model), ("datasets", dataset)):
-        for other in [name for name in params[section] if name != kept]:
-            del params[section][other]
-    yaml.dump(params, project.params)
 
 
 def _fetch_outputs(source: Project, project: Project, version: Version) -> None:

@@ -54,9 +54,10 @@ def sync(store: Store, record: RunRecord, history: History = (), status: str | N
         client.log_batch(run.info.run_id, metrics, params, tags, synchronous=True)
     if status and run.info.status != status:
         ended = record.started_ms + round(1000 * history[-1]["seconds"]) if history else None
-        client.update_run(run.info.run_id, status) if status == "RUNNING" else client.set_terminated(
-            run.info.run_id, status, ended
-        )
+        if status == "RUNNING":
+            client.update_run(run.info.run_id, status)
+        else:
+            client.set_terminated(run.info.run_id, status, ended)
     return run.info.run_id
 
 

@@ -172,5 +172,8 @@ def drift_in(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
             if not images:
                 raise UsageError(f"{source} holds no images, and drift is not judged on videos.")
             for result in scan.results(images[-WINDOW:]):
-                unreadable.append(result.source) if result.error else drift.add(source, result.statistics)
+                if result.error:
+                    unreadable.append(result.source)
+                else:
+                    drift.add(source, result.statistics)
     return {"model": detector.version, **drift.report(), "unreadable": unreadable}

@@ -22,8 +22,7 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Evaluat
     write_json(folders.report / "metrics.json", figures)
     write_json(folders.report / "pr.json", curves.precision_recall(evidence))
     write_json(folders.report / "roc.json", curves.roc(evidence))
-    history = read_json(folders.run / "history.json")
-    write_json(folders.report / "training.json", [epoch for epoch in history if "val_map50" in epoch])
+    write_json(folders.report / "training.json", read_json(folders.run / "history.json"))
 
     steps = detector.manifest.preprocessing
     facts = {

@@ -45,7 +45,7 @@ def _register(store: Store, folders: ModelFolders, dataset: str, terms: str | No
     data = in_words(Dataset.load(project.derived(dataset, "split")))
     card = model_card(record, bundle, read_json(folders.report / "metrics.json"), data, terms)
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
-    tags |= {key: record.tags[key] for key in ("data_sha256", "synthetic_data")}
+    tags |= {key: record.tags[key] for key in ("data_sha256", "synthetic_data", "donor") if key in record.tags}
     tags |= {"dataset": dataset, "commit": record.tags.get("mlflow.source.git.commit", "none")}
 
     with tempfile.TemporaryDirectory() as scratch:

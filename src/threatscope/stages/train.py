@@ -3,22 +3,26 @@
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import polars as pl
 import safetensors.torch
 from filelock import FileLock, Timeout
 
+from threatscope.config.params import load_params
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.files import read_json, write_json
-from threatscope.inference.bundle import Bundle
+from threatscope.inference.bundle import WEIGHTS, Bundle
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 from threatscope.project.stamps import code_hash, donor_file
+from threatscope.registry.donors import save_as_donor
 from threatscope.registry.runs import RunRecord, following
 from threatscope.registry.store import Store
+from threatscope.registry.versions import CHAMPION, aliases, resolve
 from threatscope.training.downloads import downloaded
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
@@ -27,11 +31,28 @@ from threatscope.training.run import train
 def job_for(project: Project, name: str, settings: Train) -> Job:
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
-    donor = (
-        donor_file(project, settings) or (settings.published_weights and downloaded(settings.published_weights)) or None
-    )
     shards = Shards(project.derived(settings.dataset, settings.pixels))
-    return Job(settings, dataset, shards, project.checkpoints, donor, name, code_hash("train"))
+    return Job(
+        settings, dataset, shards, project.checkpoints, _donor(project, name, settings), name, code_hash("train")
+    )
+
+
+def _donor(project: Project, name: str, settings: Train) -> Path | None:
+    """An alias is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining."""
+    if file := donor_file(project, settings):
+        return file
+    if settings.published_weights:
+        return downloaded(settings.published_weights)
+    if not settings.registered_weights:
+        return None
+    store = Store(project, load_params(project.params).tracking)
+    with store.speaking():
+        if settings.weights == f"{name}@{CHAMPION}" and CHAMPION not in aliases(store, name):
+            say(f"{name}: it has no champion yet, so it starts from scratch")
+            return None
+        version = resolve(store, settings.registered_weights)
+        save_as_donor(store, version, folder := project.donors / str(version))
+    return folder / WEIGHTS
 
 
 def run(
@@ -93,7 +114,9 @@ def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
             | plan.pop("augmentation")
             | plan
         )
+        registered = job.donor and job.donor.is_relative_to(project.donors)
         facts = {
+            "donor": job.donor.parent.relative_to(project.donors).as_posix() if job.donor and registered else None,
             "data_sha256": job.data_hash,
             "synthetic_data": str(job.dataset.about.synthetic).lower(),
             "checkpoint": job.folder.name,

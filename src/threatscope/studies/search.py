@@ -23,7 +23,7 @@ from threatscope.training.job import Epoch
 
 DEFAULT_SPACE: dict[str, BaseDistribution] = {
     "lr": FloatDistribution(2e-4, 2e-2, log=True),
-    "weight_decay": FloatDistribution(1e-5, 1e-2, log=True),
+    "weight_decay": FloatDistribution(1e-4, 0.3, log=True),
 }
 UNPRUNED_TRIALS = 3
 
@@ -89,10 +89,9 @@ def _run_trial(
     store: Store, trial: optuna.Trial, name: str, settings: Train, parent: str
 ) -> tuple[float | None, optuna.trial.TrialState]:
     def report(epoch: Epoch) -> None:
-        if "val_map50" in epoch:
-            trial.report(epoch["val_map50"], int(epoch["epoch"]))
-            if trial.should_prune():
-                raise optuna.TrialPruned
+        trial.report(epoch["val_map50"], int(epoch["epoch"]))
+        if trial.should_prune():
+            raise optuna.TrialPruned
 
     job, states = train.job_for(store.project, name, settings), optuna.trial.TrialState
     scratch = job.folder / "result"

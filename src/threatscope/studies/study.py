@@ -10,6 +10,7 @@ from threatscope.config.overrides import overridden
 from threatscope.config.params import ModelSettings, Params
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
 from threatscope.files import write_json
 from threatscope.project.layout import Project
@@ -98,12 +99,12 @@ def _refuse_idle_steps(params: Params, rows: dict[str, Train]) -> None:
 def _equal_steps(project: Project, base: Train) -> Changes:
     """Rows differ in the length of an epoch, so a budget of epochs becomes that many of the base model's steps."""
     training = Dataset.load(project.derived(base.dataset, base.data)).part("train")
-    planned = plan(base, training)
+    planned = plan(base, training, Shards(project.derived(base.dataset, base.pixels)))
     if planned.steps:
         return {"epochs": None, "minutes": None}
     if planned.minutes or not planned.epochs:
         return {}
-    return {"epochs": None, "steps": planned.epochs * max(1, int(training.images["uses"].sum()) // planned.batch)}
+    return {"epochs": None, "steps": planned.epochs * planned.epoch_steps}
 
 
 def _stage(project: Project, target: str, train: Train) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from graphlib import TopologicalSorter
-from importlib import import_module
 from typing import Any
 
 import orjson
@@ -96,8 +95,6 @@ class Pipeline:
             with self._turn:
                 self.transfer("push", *parcel.data)
                 bucket.write(f"jobs/{parcel.job}/work/parcel.zip", parcel.zipped())
-            # The summary will need MLflow's client, which takes seconds to load. Until then, this process only waits.
-            threading.Thread(target=import_module, args=["threatscope.registry.runs"]).start()
             run_on(pool, parcel, bucket.name, self.project.commit, get_run_logger().info, self.commands.stopped)
         if (entry := bucket.read(result)) is None:
             raise ThreatscopeError(f"{parcel.stage} left no result in s3://{bucket.name}. Run the flow again.")

@@ -1,1 +1,1 @@
-"""Training on the Ultralytics engine. It needs neither DVC nor MLflow."""
+"""Training, on Ultralytics' networks and losses. It needs neither DVC nor MLflow."""

@@ -14,6 +14,7 @@ from threatscope.config.networks import Network
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.inference.bundle import MANIFEST, WEIGHTS, Bundle
 from threatscope.nn.edits import edit
+from threatscope.nn.levels import SILENCE, class_branches
 from threatscope.nn.networks import build, build_stock
 
 # What an Ultralytics checkpoint pickles beside its tensors. None of it is imported: each loads as an `_Inert`.
@@ -93,7 +94,7 @@ def _load(model: nn.Module, donor: Donor, classes: list[str]) -> list[Tensor]:
     loaded = []
     for name, own in model.state_dict(keep_vars=True).items():
         given = donor.tensors.get(name)
-        if given is None:
+        if given is None or (id(own) in outputs and (given == SILENCE).all()):  # The new data may need that level.
             continue
         if id(own) in outputs and donor.classes:
             if given.shape[1:] == own.shape[1:]:
@@ -107,7 +108,7 @@ def _load(model: nn.Module, donor: Donor, classes: list[str]) -> list[Tensor]:
 
 def _class_outputs(model: nn.Module) -> set[int]:
     head = model.model[-1]
-    layers = [branch[-1] for name in ("cv3", "one2one_cv3") for branch in getattr(head, name, [])]
+    layers = [branch[-1] for branches in class_branches(head) for branch in branches]
     layers += [layer for name, layer in head.named_children() if name.endswith("score_head")]  # RT-DETR
     return {id(weight) for layer in layers for weight in layer.parameters()}
 

@@ -47,7 +47,7 @@ class Job:
     @cached_property
     def plan(self) -> Plan:
         self._check()
-        return plan(self.settings, self.training)
+        return plan(self.settings, self.training, self.shards)
 
     @property
     def preprocessing(self) -> Preprocessing:

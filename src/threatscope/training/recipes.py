@@ -1,16 +1,25 @@
 """Turns a recipe's name, the user's overrides and the data into the settings that a run really uses."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 
 from threatscope.config.section import Section
-from threatscope.config.training import Train
+from threatscope.config.training import Kind, Train
 from threatscope.data.dataset import Dataset
-from threatscope.inference.preprocess import to_stride
+from threatscope.data.shards import Shards
+from threatscope.inference.preprocess import resized, to_stride
+from threatscope.training.mosaics import Mosaics
+from threatscope.training.windows import Windows
 
 LARGEST_DEFAULT_SIZE = 640
-LARGEST_CROP = 256
+LEAST_CANVAS = 192
+STEP_PIXELS = 12 * LEAST_CANVAS**2
+FINEST_REACH = 192  # The longest threat, in pixels, that the head's finest level is trusted with alone.
+KIND_SAMPLE = 16
+WHITE = 240
 
 
 class Plan(Section):
@@ -19,17 +28,29 @@ class Plan(Section):
     epochs: int | None = None
     steps: int | None = None
     minutes: float | None = None
+    kind: Kind | None = None
     image_size: int
-    crop: int | None = None  # The side of the windows that stand in for whole images.
-    batch: int = 16
-    accumulate_to: int | None = None  # Gradients add up over this many images.
-    optimizer: str = "AdamW"
+    canvas: int  # The side of a training picture.
+    batch: int
+    epoch_steps: int
+    augmentation: Mosaics | Windows = Mosaics()
+    finest_level_only: bool = False
+    small_first_boxes: bool = False
+
+    optimizer: Literal["SGD", "AdamW", "Muon"] = "AdamW"
     lr: float
     final_lr_share: float = 0.01
     momentum: float = 0.9
     weight_decay: float = 5e-4
-    warmup_epochs: float | None = None  # Without it, a short warm-up counted in steps.
-    augmentation: dict[str, float] = {}  # Changes to Ultralytics' defaults, by its names.
+    accumulate_to: int | None = None  # Gradients add up over this many pictures.
+    warmup_epochs: float = 0.0  # Without any, a short warm-up counted in steps.
+    average: float = 0.9999  # The share of the weights' moving average that a step keeps.
+    class_gain: float = 0.5
+    overlap_power: float = 6.0  # How strongly the assigner prefers the cells whose boxes fit already.
+
+    @property
+    def most_steps(self) -> float:
+        return min(self.steps or math.inf, (self.epochs or math.inf) * self.epoch_steps)
 
 
 _ULTRALYTICS = {
@@ -42,37 +63,79 @@ _ULTRALYTICS = {
     "warmup_epochs": 3.0,
 }
 PAPERS: dict[str, dict[str, Any]] = {
-    "gema": _ULTRALYTICS | {"epochs": 300, "augmentation": {"mosaic": 1.0, "mixup": 0.6, "fliplr": 0.5, "scale": 0.5}},
+    "gema": _ULTRALYTICS | {"epochs": 300, "augmentation": Mosaics(mixup=0.6)},
     "lim": _ULTRALYTICS | {"lr": 1e-4, "momentum": 0.9, "batch": 32},
     "fer": _ULTRALYTICS | {"optimizer": "AdamW", "momentum": 0.9},
     "eod": _ULTRALYTICS,
 }
+QUICK = {
+    "epochs": 10,
+    "image_size": 96,
+    "lr": 0.004,
+    "augmentation": Mosaics(mosaic=0.0, scale=0.15, hsv_h=0.005, hsv_s=0.2, hsv_v=0.2),
+}
 
-_MILD = {"mosaic": 0.0, "hsv_h": 0.005, "hsv_s": 0.2, "hsv_v": 0.2}
-QUICK = {"epochs": 10, "image_size": 96, "lr": 0.004, "augmentation": _MILD | {"scale": 0.15}}
+# docs/benchmarks.md has what each of these is worth.
+TUNED = {
+    "epochs": 30,
+    "optimizer": "Muon",
+    "lr": 0.006,
+    "momentum": 0.95,
+    "weight_decay": 0.05,
+    "average": 0.998,
+    "class_gain": 2.0,
+    "overlap_power": 2.0,
+    "small_first_boxes": True,
+}
+WINDOWS: dict[Kind, Windows] = {
+    "xray": Windows(room=0.8, background=0.1, mined=0.1, zoom=0.2, contrast=0.3, transmission=True),
+    "body": Windows(room=0.9, background=0.2, mined=0.2, zoom=0.2, contrast=0.3, brightness=0.15),
+    "photos": Windows(room=1.5, background=0.1, mined=0.0, zoom=0.4, contrast=0.3, brightness=0.15),
+}
 
 
-def plan(settings: Train, training: Dataset) -> Plan:
+def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     if settings.recipe == "paper":
         values = PAPERS.get(settings.paper or settings.network.removesuffix("-seg"), _ULTRALYTICS)
     else:
-        values = QUICK if settings.recipe == "quick" else _tuned(settings, training)
-    overrides = settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
+        values = QUICK if settings.recipe == "quick" else _tuned(settings, training, shards)
     if settings.minutes or settings.steps:
         values = values | {"epochs": None}
-    return Plan(**values | overrides)
+    values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
+
+    size, pictures = values["image_size"], int(training.images["uses"].sum())
+    if "canvas" in values:  # An epoch of windows has as many pixels as the images, and so takes as long.
+        area = pl.col("uses") * pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
+        pictures = max(pictures, round(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2))
+    batch = max(min(values.get("batch", 16), pictures), 2 * settings.devices)
+    return Plan(**{"canvas": size} | values | {"batch": batch, "epoch_steps": max(1, pictures // batch)})
 
 
-def _tuned(settings: Train, training: Dataset) -> dict[str, Any]:
-    """Small objects are learnt from windows around them, at the scale at which they will be served."""
+def kind_of(training: Dataset, shards: Shards) -> Kind:
+    """Baggage lies on white, and body scans are grey."""
+    hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE)
+    small = [resized(shards.pixels(sha256), 64).astype(int) for sha256 in hashes]
+    if np.median([np.median(rgb[[0, 0, -1, -1], [0, -1, 0, -1]]) for rgb in small]) >= WHITE:
+        return "xray"
+    return "body" if np.median([np.ptp(rgb, axis=2).mean() for rgb in small]) < 2 else "photos"
+
+
+def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]:
     longer = pl.max_horizontal("width", "height")
-    size = settings.image_size or max(
-        64, min(LARGEST_DEFAULT_SIZE, to_stride(training.images.select(longer.median()).item()))
-    )
-    boxes = training.threat_boxes.join(training.images, left_on="image", right_on="name")
-    side = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
-    crop = max(128, to_stride(2 * boxes.select(side.quantile(0.9)).item()))
-    values = {"epochs": 100, "image_size": size, "lr": 0.002}
-    if crop > min(LARGEST_CROP, 0.7 * size) or settings.architecture.needs_squares:
-        return values
-    return values | {"crop": crop, "augmentation": _MILD | {"scale": 0.2, "translate": 0.3, "flipud": 0.5}}
+    usual = to_stride(training.images.select(longer.median()).item())
+    size = settings.image_size or max(64, min(LARGEST_DEFAULT_SIZE, usual))
+    if settings.architecture.needs_squares:
+        return {"epochs": 100, "image_size": size, "lr": 2e-4}
+
+    boxes = training.threat_boxes.filter(crowd=False).join(training.images, left_on="image", right_on="name")
+    lengths = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
+    longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
+    canvas = min(size, max(LEAST_CANVAS, to_stride(WINDOWS[kind].room * longest)))
+    return TUNED | {
+        "kind": kind,
+        "image_size": size,
+        "canvas": canvas,
+        "batch": min(16, max(4, STEP_PIXELS // canvas**2)),
+        "augmentation": WINDOWS[kind],
+        "finest_level_only": longest <= FINEST_REACH,
+    }

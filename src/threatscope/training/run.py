@@ -14,6 +14,7 @@ from torch import Tensor, distributed, multiprocessing
 from threatscope.environment import cores
 from threatscope.errors import ThreatscopeError
 from threatscope.training.cache import ImageCache
+from threatscope.training.engine import Engine
 from threatscope.training.job import Epoch, Job
 
 
@@ -46,16 +47,13 @@ def train(job: Job, on_epoch: Callable[[Epoch], None] | None = None) -> Trained:
             shutil.rmtree(scratch, ignore_errors=True)
         state = job.load_checkpoint()
         assert state is not None
-    best = state["best"]
-    return Trained(best["weights"], best["epoch"], best["map50"], state["steps"], state["history"], state["carried"])
+    best, steps = state["best"], state["learner"]["steps"]
+    return Trained(best["weights"], best["epoch"], best["map50"], steps, state["history"], state["carried"])
 
 
-def _fit(job: Job, cache: ImageCache, on_epoch: Callable[[Epoch], None] | None = None) -> None:
-    # Ultralytics reads the process's rank when it is imported.
-    from threatscope.training.engine import Engine
-
+def _fit(job: Job, cache: ImageCache, on_epoch: Callable[[Epoch], None] | None = None, rank: int = 0) -> None:
     try:
-        Engine(job, cache, on_epoch).train()
+        Engine(job, cache, rank).train(on_epoch)
     except torch.OutOfMemoryError:
         raise ThreatscopeError(
             f"{job.label}: the GPU's memory is full. Lower train.batch or train.image_size."
@@ -76,7 +74,6 @@ def _in_processes(job: Job, cache: ImageCache, scratch: Path) -> None:
 
 def _one_of_several(rank: int, job: Job, cache: ImageCache, scratch: Path) -> None:
     count = job.settings.devices
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     for library in ("GLOO", "NCCL"):  # All processes are on this machine, so none listens beyond it.
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(max(1, cores() // count))
@@ -87,7 +84,7 @@ def _one_of_several(rank: int, job: Job, cache: ImageCache, scratch: Path) -> No
     # The others wait while the first process validates.
     distributed.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timedelta(hours=3))
     try:
-        _fit(job, cache)
+        _fit(job, cache, rank=rank)
     except (ThreatscopeError, OSError) as error:
         (scratch / "refusal").write_text(str(error))
         raise

@@ -1,0 +1,50 @@
+"""Batches alone, on one core, from full-size scans at 640 px, with Ultralytics' default augmentation on both sides."""
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from itertools import count
+from pathlib import Path
+
+import cv2
+import torch
+from ultralytics.cfg import get_cfg
+from ultralytics.data import build_yolo_dataset
+
+from benchmarks.models import prepared
+from benchmarks.stock import write_yolo
+from benchmarks.timing import interleaved
+from threatscope.config.training import Train
+from threatscope.stages.train import job_for
+from threatscope.training.batches import Batches
+from threatscope.training.cache import ImageCache
+from threatscope.training.canvas import Moment
+
+TARGET, BATCH, STEPS, ROUNDS = 2, 16, 8, 5
+
+
+def run():
+    settings = Train(dataset="xray-full-size", data="split", pixels="original", network="yolov8", recipe="paper")
+    job = job_for(prepared(settings.dataset), "loader", settings)
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        images = write_yolo(Path(scratch), job).parent / "images"
+        names = {"names": dict(enumerate(job.dataset.about.classes)), "channels": 3}
+        works = {
+            route: _peer(build_yolo_dataset(get_cfg(overrides={"cache": cache}), str(images), BATCH, names))
+            for route, cache in (("ultralytics", False), ("ultralytics, RAM cache", "ram"))
+        }
+        cache = ImageCache(Path(scratch) / "cache", job.shards, job.shards.hashes(), job.plan.image_size)
+        batches = iter(Batches(job, cache).at(map(Moment, count())))
+        seconds = interleaved(works | {"ours": lambda: [next(batches) for _ in range(STEPS)]}, ROUNDS)
+    ratio = round(min(seconds[route] for route in works) / seconds["ours"], 2)
+    speeds = {route: round(BATCH * STEPS / own) for route, own in seconds.items()}
+    return {"ratio": ratio, "target": TARGET, "met": ratio >= TARGET, "images_a_second": speeds}
+
+
+def _peer(dataset):
+    numbers = count()
+    return lambda: [
+        dataset.collate_fn([dataset[next(numbers) % len(dataset)] for _ in range(BATCH)]) for _ in range(STEPS)
+    ]

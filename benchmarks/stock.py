@@ -1,0 +1,73 @@
+"""Stock Ultralytics on our split, set up as well as its options allow for a short run on a CPU."""
+
+import time
+from collections import defaultdict
+
+import torch
+from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.nn.tasks import DetectionModel
+
+from threatscope.data.dataset import CORNERS
+from threatscope.environment import cores
+from threatscope.training.learner import fast_dtype
+
+WARMUP_STEPS = 50
+
+
+def write_yolo(folder, job):
+    """The training images with their threats. Context is left out, because it would keep the peer from learning."""
+    rows = defaultdict(list)
+    for image, *box in job.training.threat_boxes.select("image", "class_id", *CORNERS).rows():
+        rows[image].append(box)
+    for kind in ("images", "labels"):
+        (folder / kind).mkdir(parents=True)
+    images = job.training.images.select("name", "sha256", "width", "height").rows()
+    for number, (name, sha256, w, h) in enumerate(images):
+        (folder / "images" / f"{number}.jpg").write_bytes(job.shards.encoded(sha256))
+        lines = [
+            f"{kind} {(x1 + x2) / 2 / w} {(y1 + y2) / 2 / h} {(x2 - x1) / w} {(y2 - y1) / h}\n"
+            for kind, x1, y1, x2, y2 in rows[name]
+        ]
+        (folder / "labels" / f"{number}.txt").write_text("".join(lines))
+    (folder / "data.yaml").write_text(f"train: images\nval: images\nnc: {len(job.dataset.about.classes)}\n")
+    return folder / "data.yaml"
+
+
+class Stock(DetectionTrainer):
+    """It spends no time on validation, and its rate decays by the clock: its own schedule counts whole epochs."""
+
+    def __init__(self, data, weights, image_size, minutes, seed):
+        self.weights, self.seconds = weights, 60 * minutes
+        settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": image_size, "time": minutes / 60, "seed": seed}
+        settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0, "batch": 8, "nbs": 8}
+        settings |= {"cache": "ram", "device": "cpu", "val": False, "plots": False, "deterministic": False}
+        half = fast_dtype(torch.device("cpu")) == torch.bfloat16
+        super().__init__(overrides=settings | {"amp": half and "bf16", "save_dir": str(data.parent / "run")})
+        torch.set_num_threads(cores())  # It leaves one core idle.
+        self.callbacks = {"on_train_batch_start": [Stock._decay]}
+
+    def get_model(self, cfg=None, weights=None, verbose=False):
+        model = DetectionModel(cfg, nc=self.data["nc"], verbose=False)
+        model.load_state_dict(self.weights)
+        return model
+
+    def get_dataloader(self, path, batch_size, rank, mode):
+        self.args.cache = mode == "train" and "ram"
+        return super().get_dataloader(path, batch_size, rank, mode)
+
+    def _get_warmup_iterations(self, batches):
+        return WARMUP_STEPS
+
+    def _decay(self):
+        done = min(1, (time.time() - self.train_time_start) / self.seconds)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * (1 - done * (1 - self.args.lrf))
+
+    def validate(self):
+        return {}, 0.0
+
+    def save_model(self):
+        pass
+
+    def final_eval(self):
+        pass

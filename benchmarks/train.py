@@ -1,0 +1,113 @@
+"""`tuned` against stock Ultralytics: the same YOLOv8n, initial weights, split, cores and evaluator.
+
+Each side's time runs from its files to its weights. Ours includes validation, and the peer does none.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from benchmarks.models import prepared
+from benchmarks.stock import Stock, write_yolo
+from threatscope.config.training import Train
+from threatscope.data.dataset import Dataset
+from threatscope.environment import cores
+from threatscope.evaluation import curves
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.inference.bundle import Bundle
+from threatscope.inference.scanner import Scanner
+from threatscope.inference.scoring import predictions_on
+from threatscope.progress import say
+from threatscope.stages.train import job_for
+from threatscope.training.engine import first_model
+from threatscope.training.run import train
+
+TARGET = 2
+SIZES = {"xray": 416, "body": 640, "photos": 320}
+LEADS = {"xray": 0.1, "body": 0.05, "photos": 0.0}  # Of mAP50, at equal time.
+SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Of the peer's time. Each is a run of its own, until one is enough.
+DETECTION_RATES = (0.1, 0.25, 0.5, 0.75)
+
+
+def run(minutes=20.0, sets=tuple(SIZES), seeds=(0,)):
+    with redirect_stdout(sys.stderr):
+        rows = {name: [compare(name, minutes, seed) for seed in seeds] for name in sets}
+    ratios = {name: statistics.median(one["ratio"] for one in own) for name, own in rows.items()}
+    leads = {name: round(statistics.mean(one["lead"] for one in own), 3) for name, own in rows.items()}
+    ratio = ratios.get("xray", min(ratios.values()))
+    met = ratio >= TARGET and all(lead >= LEADS[name] for name, lead in leads.items())
+    return {"ratio": ratio, "target": TARGET, "met": met, "cores": cores(), "leads": leads, "sets": rows}
+
+
+def compare(name, minutes, seed):
+    with tempfile.TemporaryDirectory() as scratch:
+        race = Race(name, seed, Path(scratch))
+        stock, tries = race.stock(minutes), []
+        for share in SHARES:
+            tries.append(race.ours(share * minutes))
+            if tries[-1]["map50"] >= stock["map50"]:
+                break
+        # What a run takes beyond its budget comes out of the budget.
+        equal = race.ours((stock["seconds"] - tries[-1]["seconds"]) / 60 + share * minutes)
+    enough = next((one for one in (tries[-1], equal) if one["map50"] >= stock["map50"]), None)
+    return {
+        "seed": seed,
+        "ratio": round(stock["seconds"] / enough["seconds"], 1) if enough else 0,
+        "lead": round(equal["map50"] - stock["map50"], 3),
+        "stock": stock,
+        "shorter": tries,
+        "equal_time": equal,
+    }
+
+
+class Race:
+    def __init__(self, name, seed, scratch):
+        project, self.scratch = prepared(name), scratch
+        given = {"dataset": name, "data": "split", "pixels": "original", "image_size": SIZES[name], "seed": seed}
+        self.job = replace(job_for(project, name, Train(network="yolov8", **given)), checkpoints=scratch)
+        self.test = Dataset.load(project.derived(name, "split")).part("test")
+
+    def stock(self, minutes):
+        data, settings = write_yolo(self.scratch / "yolo", self.job), self.job.settings
+        torch.manual_seed(settings.seed)  # As our engine does, before it builds the network.
+        first = first_model(self.job)[0].state_dict()
+        started = time.perf_counter()
+        (trainer := Stock(data, first, settings.image_size, minutes, settings.seed)).train()
+        return self.scored("stock", time.perf_counter() - started, trainer.ema.ema.state_dict())
+
+    def ours(self, minutes):
+        job, started = (
+            replace(self.job, settings=self.job.settings.model_copy(update={"minutes": minutes})),
+            time.time(),
+        )
+        trained = train(job)
+        return self.scored("ours", time.time() - started, trained.weights)
+
+    def scored(self, who, seconds, weights):
+        about = self.test.about
+        bundle = Bundle.create(
+            self.scratch / "bundle",
+            safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
+            network=self.job.settings.architecture,
+            classes=about.classes,
+            context=about.context,
+            preprocessing=self.job.preprocessing,
+            synthetic=False,
+        )
+        predictions = predictions_on(Scanner(bundle), self.test, self.job.shards)
+        evidence = Evidence(self.test, predictions, dict.fromkeys(about.threats, 0.25))
+        roc = curves.roc(evidence)
+        false_boxes = {
+            str(rate): min((round(one["false_boxes_per_image"], 3) for one in roc if one["pd"] >= rate), default=None)
+            for rate in DETECTION_RATES
+        }
+        result = {"seconds": round(seconds, 1), "map50": round(evidence.observed[Key("map50")], 3)}
+        say(f"{self.job.label}, {who}: {result}, false boxes an image by Pd {false_boxes}")
+        return result | {"false_boxes_at_pd": false_boxes}

@@ -1,0 +1,150 @@
+"""A network with its loss, its optimisers and its average: what one training step needs."""
+
+from collections import deque
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_map_only
+from ultralytics.utils.loss import E2ELoss
+from ultralytics.utils.torch_utils import ModelEMA
+
+from threatscope.nn.batch_norm import recalibrated
+from threatscope.nn.levels import keep_finest_level
+from threatscope.training.batches import Batch
+from threatscope.training.canvas import Spot
+from threatscope.training.job import Job
+from threatscope.training.mining import worst_false_alarm
+from threatscope.training.optimisers import optimisers
+from threatscope.training.windows import Windows
+
+LARGEST_GRADIENT = 10.0
+FIRST_MOMENTUM = 0.8  # Of SGD, as its warm-up starts.
+KEPT_FALSE_ALARMS = 512
+CALIBRATION_BATCHES = 8
+SETTLED_STEPS = 200  # Before this, BatchNorm's running statistics still remember their initial values.
+
+
+class Learner:
+    def __init__(self, model: nn.Module, job: Job, device: torch.device) -> None:
+        self.plan, self.device, self.steps = job.plan, device, 0
+        self.left_out = keep_finest_level(model) if self.plan.finest_level_only else {}
+        self.model = model.to(device, memory_format=torch.channels_last).train()
+        self.average = ModelEMA(model, self.plan.average)
+
+        about = job.dataset.about
+        model.args = SimpleNamespace(box=7.5, cls=self.plan.class_gain, dfl=1.5, overlap_mask=True)
+        model.context_ids = [about.classes.index(name) for name in about.context]
+        model.overlap_power = self.plan.overlap_power
+        model.criterion = model.init_criterion()
+
+        dtype = torch.float32 if model.network.base == "rtdetr" else fast_dtype(device)
+        self.losses: nn.Module = Losses(model, dtype)
+        if distributed.is_initialized():
+            self.losses = nn.parallel.DistributedDataParallel(self.losses, find_unused_parameters=True)
+        self.optimisers = optimisers(model, self.plan, dtype)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+        self.devices, self.waiting = job.settings.devices, 0
+        self.recent: deque[Tensor] = deque(maxlen=CALIBRATION_BATCHES)
+        self.mining = isinstance(self.plan.augmentation, Windows) and self.plan.augmentation.mined > 0
+        self.false_alarms: deque[Spot] = deque(maxlen=KEPT_FALSE_ALARMS)
+
+    def step(self, batch: Batch, progress: float, warmth: float) -> dict[str, Tensor]:
+        """`progress` is the share of the run that is done, and `warmth` that of the warm-up."""
+        self._follow_schedule(progress, warmth)
+        on_device = {name: values.to(self.device, non_blocking=True) for name, values in batch.items()}
+        self.recent.append(on_device["img"])
+        total, parts, scores = self.losses(on_device | {"img": on_device["img"] / 255})
+        if self.mining and (spot := worst_false_alarm(batch, scores.cpu().numpy())):
+            self.false_alarms.append(spot)
+        self.scaler.scale(total.sum() * self.devices).backward()  # DDP takes the mean, and the loss is a sum.
+        self.steps, self.waiting = self.steps + 1, self.waiting + 1
+        wanted = (self.plan.accumulate_to or 0) / self.plan.batch
+        if self.waiting >= round(1 + warmth * (wanted - 1)) or progress >= 1:
+            self._update()
+        return parts
+
+    def served(self) -> nn.Module:
+        """The averaged weights, ready to predict."""
+        if self.model.network.dropout or self.steps < SETTLED_STEPS:
+            return recalibrated(self.average.ema, (images / 255 for images in self.recent))
+        return self.average.ema
+
+    def weights_of(self, served: nn.Module) -> dict[str, Tensor]:
+        return {name: tensor.cpu().clone() for name, tensor in (self.left_out | served.state_dict()).items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "model": self.model.state_dict(),
+            "average": self.average.ema.state_dict(),
+            "updates": self.average.updates,
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+            "scaler": self.scaler.state_dict(),
+            "false_alarms": list(self.false_alarms),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.average.updates = state["steps"], state["updates"]
+        self.false_alarms.extend(state["false_alarms"])
+        self.model.load_state_dict(state["model"])
+        self.average.ema.load_state_dict(state["average"])
+        for optimiser, own in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(own)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimisers[-1].param_groups[0]["lr"])
+
+    def _follow_schedule(self, progress: float, warmth: float) -> None:
+        """Ultralytics' warm-up and linear decay, by step instead of by epoch, so that they fit any budget."""
+        share = 1 - progress * (1 - self.plan.final_lr_share)
+        for group in (group for optimiser in self.optimisers for group in optimiser.param_groups):
+            group["lr"] = float(np.interp(warmth, (0, 1), (group["first_lr"], group["peak_lr"] * share)))
+            if "momentum" in group:
+                group["momentum"] = FIRST_MOMENTUM + warmth * (self.plan.momentum - FIRST_MOMENTUM)
+        # YOLOv10 and YOLO26 shift their loss to the head that is served.
+        if isinstance(loss := self.model.criterion, E2ELoss):
+            loss.o2m = loss.o2m_copy + progress * (loss.final_o2m - loss.o2m_copy)
+            loss.o2o = loss.total - loss.o2m
+
+    def _update(self) -> None:
+        for optimiser in self.optimisers:
+            self.scaler.unscale_(optimiser)
+        nn.utils.clip_grad_norm_(self.model.parameters(), LARGEST_GRADIENT, foreach=True)
+        for optimiser in self.optimisers:
+            self.scaler.step(optimiser)
+            optimiser.zero_grad()
+        self.scaler.update()
+        self.average.update(self.model)
+        self.waiting = 0
+
+
+class Losses(nn.Module):
+    """The network runs in `dtype`, and its loss in single precision."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+
+    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """The loss, its named parts, and each cell's best score at the finest level if the network has cells."""
+        if self.model.network.base == "rtdetr":  # It takes the labels as input, and does not bear half precision.
+            return *self.model.loss(batch), None
+        with torch.autocast(batch["img"].device.type, self.dtype, enabled=self.dtype != torch.float32):
+            predicted = tree_map_only(Tensor, Tensor.float, self.model(batch["img"]))
+        dense = predicted.get("one2many", predicted)
+        cells = dense["feats"][0].shape[2:]
+        scores = dense["scores"].detach()[..., : cells.numel()].amax(1).unflatten(1, cells).sigmoid()
+        return *self.model.loss(batch, predicted), scores
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """Half precision where the hardware computes in it. Emulated, it is slower than single."""
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32

@@ -1,0 +1,178 @@
+"""Training pictures, made from images whose objects are plain rectangles, so that pixels tell where a box belongs."""
+
+import pickle
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from ultralytics.cfg import get_cfg
+from ultralytics.data import build_yolo_dataset
+from ultralytics.data.augment import RandomHSV
+
+from benchmarks.stock import write_yolo
+from threatscope.config.training import Train
+from threatscope.data.shards import Shards, ShardWriter
+from threatscope.training.batches import Batches
+from threatscope.training.cache import ImageCache
+from threatscope.training.canvas import Canvas, Labelled, Moment
+from threatscope.training.job import Job
+from threatscope.training.mining import worst_false_alarm
+from threatscope.training.mosaics import recolour
+
+from builders import encoded, in_memory, picture
+
+WIDTH, HEIGHT = 640, 480
+SMALL, LARGE = (200, 100, 260, 140), (100, 200, 400, 260)
+
+
+def drawn(folder, boxes, ground=(255, 255, 255), **settings):
+    """An image for each box, with a red gun on it, or a green one if it is large."""
+    rows = [{"name": str(n), "width": WIDTH, "height": HEIGHT, "split": "train", "uses": 1} for n in range(len(boxes))]
+    labels = [(str(n), "rifle" if box == LARGE else "gun", *box) for n, box in enumerate(boxes)]
+    dataset = in_memory(
+        [*rows, rows[0] | {"name": "v", "split": "val"}], [*labels, ("v", "gun", *SMALL)], ("gun", "rifle")
+    )
+    outline = pl.format("[[{},{},{},{},{},{},{},{}]]", "x1", "y1", "x2", "y1", "x2", "y2", "x1", "y2")
+    dataset = replace(dataset, boxes=dataset.boxes.with_columns(mask=outline))
+    writer = ShardWriter(folder / "shards")
+    for sha256, box in zip(dataset.images["sha256"], [*boxes, SMALL], strict=True):
+        image = Image.new("RGB", (WIDTH, HEIGHT), ground)
+        image.paste((0, 255, 0) if box == LARGE else (255, 0, 0), box)
+        writer.add(sha256, encoded(image))
+    writer.finish(None)
+    given = {"dataset": "d", "data": "split", "pixels": "original", "network": "gema-seg", "image_size": 320}
+    job = Job(Train(**given | settings), dataset, Shards(folder / "shards"), folder)
+    cache = ImageCache(folder / "cache", job.shards, job.shards.hashes(), job.plan.image_size)
+    return SimpleNamespace(job=job, plan=job.plan, cache=cache, batches=Batches(job, cache))
+
+
+def corners(batch):
+    centres, sizes = (batch["bboxes"] * batch["img"].shape[2]).split(2, 1)
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], 1)
+
+
+@given(st.floats(0.5, 2), st.booleans(), st.booleans(), st.booleans(), st.floats(-20, 20), st.floats(-20, 20))
+def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, right, below):
+    pixels = np.zeros((40, 50, 3), np.uint8)
+    pixels[10:22, 15:45] = 255
+    image = Labelled(
+        0, "", np.array([1]), np.array([[15.0, 10, 45, 22]]), [[np.array([[15, 10], [45, 10], [45, 22], [15, 22]])]]
+    )
+    linear = np.diag([-scale if across else scale, -scale if down else scale])[:: -1 if turned else 1]
+    canvas = Canvas(np.zeros((96, 96, 3), np.uint8), 0)
+    shift = np.array([64 + right, 32 + below]) - linear @ (30, 16)
+    canvas.place(image, pixels, np.column_stack([linear, shift]), (32, 0, 96, 64), 0)
+    shown = canvas.rgb[..., 0] > 127
+    rows, columns = np.nonzero(shown)
+    assert canvas.boxes_xyxy[0] == pytest.approx(
+        [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=0.6
+    )
+    assert (canvas.masks() != shown[2::4, 2::4]).sum() <= 16 * scale + 2  # At most a row along an edge.
+
+
+@pytest.mark.parametrize("recipe", ["tuned", "quick", "paper"])
+def test_labels_lie_on_their_objects(tmp_path, recipe):
+    batches = drawn(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
+    checked = 0
+    for batch in (batches[Moment(step)] for step in range(8)):
+        numbers = {}
+        for at, kind, box in zip(batch["batch_idx"].int().tolist(), batch["cls"].int(), corners(batch), strict=True):
+            x1, y1, x2, y2 = (box + torch.tensor([1, 1, -1, -1])).round().int().tolist()
+            inside = batch["img"][at, :, y1:y2, x1:x2]
+            assert (inside.argmax(0) == kind).all()
+            assert (inside[2] < inside.amax(0)).all()
+            numbers[at] = numbers.get(at, 0) + 1
+            if min(x2 - x1, y2 - y1) > 8:
+                assert batch["masks"][at, (y1 + y2) // 8, (x1 + x2) // 8] == numbers[at]
+                checked += 1
+    assert checked > 20
+
+
+def test_a_rare_large_threat_is_seen_whole_and_as_often_as_any_other(tmp_path):
+    made = drawn(tmp_path, [SMALL] * 9 + [LARGE])
+    batches = [made.batches[Moment(step)] for step in range(40)]
+    lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.canvas for batch in batches])
+    large = torch.cat([batch["cls"][:, 0] == 1 for batch in batches])
+    assert large.float().mean() == pytest.approx(0.1, abs=0.03)
+    assert lengths[large].median() == pytest.approx(150, abs=15)
+
+
+@pytest.mark.parametrize(
+    ("ground", "kind"), [((255, 255, 255), "xray"), ((20, 20, 20), "body"), ((90, 120, 200), "photos")]
+)
+def test_the_kind_of_image_is_recognised_and_only_baggage_is_turned(tmp_path, ground, kind):
+    made = drawn(tmp_path, [SMALL] * 4, ground)
+    sizes = torch.cat([made.batches[Moment(step)]["bboxes"][:, 2:] for step in range(5)])
+    assert made.plan.kind == kind
+    assert ((sizes[:, 1] > sizes[:, 0]).float().mean() > 0.3) == (kind == "xray")
+    assert drawn(tmp_path / "told", [SMALL] * 4, ground, kind="photos").plan.kind == "photos"
+
+
+def test_the_coarse_levels_are_trained_only_if_a_threat_needs_them(tmp_path):
+    assert drawn(tmp_path / "small", [SMALL, LARGE]).plan.finest_level_only
+    assert not drawn(tmp_path / "large", [SMALL, LARGE], image_size=640).plan.finest_level_only
+
+
+def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
+    made = drawn(tmp_path, [SMALL] * 4, (20, 20, 20))
+    batch = made.batches[Moment(0)]
+    on_threats = (batch["img"][:, 0] > 200)[:, 4::8, 4::8].float().numpy()
+    taught = np.isin(np.arange(len(on_threats)), batch["batch_idx"])
+    assert on_threats[taught].any()
+
+    # Without their labels, the threats are false alarms whose places are known.
+    _, x, y = worst_false_alarm(batch | {name: batch[name][:0] for name in ("bboxes", "batch_idx")}, on_threats)
+    assert SMALL[0] <= 2 * x <= SMALL[2]
+    assert SMALL[1] <= 2 * y <= SMALL[3]
+    scores = np.zeros_like(on_threats)
+    scores[int(batch["batch_idx"][0]), *(batch["bboxes"][0, [1, 0]] * len(scores[0])).int().tolist()] = 0.9
+    assert worst_false_alarm(batch, scores) is None
+
+    def share_on_a_corner(moment):
+        parts = made.batches[moment]["parts"].numpy()
+        points = parts[:, 6:].reshape(-1, 2, 3) @ (300, 220, 1)
+        return ((parts[:, 2:4] < points) & (points < parts[:, 4:6])).all(1)[parts[:, 1] == 3].sum() / len(parts)
+
+    assert share_on_a_corner(Moment(1, 0, [(3, 300, 220)])) > 0.1 > share_on_a_corner(Moment(1))
+
+
+def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):
+    made = drawn(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
+    moments = [Moment(step) for step in range(4)]
+    for alone, shared in zip(made.batches.at(moments), made.batches.at(moments, workers=2), strict=True):
+        assert all(torch.equal(alone[name], shared[name]) for name in alone)
+    whole = Batches(replace(made.job, settings=made.job.settings.model_copy(update={"devices": 1})), made.cache)
+    assert torch.equal(whole[Moment(3)]["img"][1::2], Batches(made.job, made.cache, rank=1)[Moment(3)]["img"])
+    assert len(pickle.dumps(made.batches)) < (tmp_path / "cache").stat().st_size / 100, "a worker gets no pixels"
+
+
+def test_mosaics_have_the_statistics_of_ultralytics(tmp_path):
+    made = drawn(tmp_path, [SMALL, LARGE] * 8, recipe="paper", network="yolov8", image_size=96)
+    images = write_yolo(tmp_path / "yolo", made.job).parent / "images"
+    random.seed(0)
+    np.random.seed(0)
+    stock = build_yolo_dataset(get_cfg(overrides={"imgsz": 96}), str(images), 16, {"names": {0: "a", 1: "b"}})
+
+    def statistics(batches):
+        boxes, pixels = (torch.cat([batch[name] for batch in batches]).float() for name in ("bboxes", "img"))
+        return [len(boxes), *boxes.mean(0).tolist(), *boxes.std(0).tolist(), pixels.mean().item(), pixels.std().item()]
+
+    theirs = statistics([stock.collate_fn([stock[n] for n in range(16)]) for _ in range(80)])
+    assert statistics([made.batches[Moment(step)] for step in range(80)]) == pytest.approx(theirs, rel=0.06)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_recolouring_is_ultralytics_to_rounding(seed):
+    rgb = np.array(picture(seed))
+    np.random.seed(seed)
+    theirs = RandomHSV(0.1, 0.7, 0.4).apply_image({"img": rgb[..., ::-1].copy()})["img"][..., ::-1]
+    np.random.seed(seed)
+    recolour(rgb, *np.random.uniform(-1, 1, 3) * (0.1, 0.7, 0.4))
+    assert np.abs(rgb.astype(int) - theirs).max() <= 17  # Two steps of hue, on a pure colour.

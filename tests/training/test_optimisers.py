@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ultralytics.engine.trainer import BaseTrainer
+
+from threatscope.config.networks import SIZES, Network, network_values
+from threatscope.nn.levels import keep_finest_level
+from threatscope.nn.networks import build
+from threatscope.nn.outputs import candidates
+from threatscope.training.optimisers import Muon, optimisers, orthogonalised
+from threatscope.training.recipes import Plan
+
+
+def plan(optimizer):
+    return Plan(image_size=64, canvas=64, batch=2, epoch_steps=1, lr=0.01, optimizer=optimizer)
+
+
+@given(st.integers(0, 999), st.sampled_from([(16, 144), (64, 16)]), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_orthogonalising_comes_near_to_the_svd(seed, shape, dtype):
+    matrices = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed))
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalised(matrices.to(dtype)).float() - u @ vh, 2).max() < 0.6
+
+
+def test_muon_steps_as_torchs_own_does():
+    torch.manual_seed(0)
+    start, gradients = torch.randn(16, 8, 3, 3), torch.randn(5, 16, 8, 3, 3)
+    ours, theirs = start.clone().to(memory_format=torch.channels_last), start.clone().flatten(1)
+    both = (
+        Muon([ours], 0.1, 0.95, 0.05, torch.float32),
+        torch.optim.Muon([theirs], 0.1, 0.05, adjust_lr_fn="match_rms_adamw"),
+    )
+    for gradient in gradients:
+        ours.grad, theirs.grad = gradient.clone(), gradient.flatten(1)
+        for optimiser in both:
+            optimiser.step()
+    moved, expected = (ours - start).flatten(), theirs.flatten() - start.flatten()
+    assert torch.cosine_similarity(moved, expected, 0) > 0.95
+    assert moved.norm() == pytest.approx(expected.norm(), rel=0.25)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_weights_decay_as_in_ultralytics(name):
+    model = build(Network(**network_values("gema")), 3)
+    stock = BaseTrainer.build_optimizer(SimpleNamespace(), model, name, 0.01, 0.9, 5e-4)
+
+    def decays(optimiser):
+        groups = optimiser.param_groups
+        return {id(own): group["weight_decay"] for group in groups for own in group["params"] if own.requires_grad}
+
+    (ours,) = optimisers(model, plan(name), torch.float32)
+    assert decays(ours) == decays(stock)
+
+
+@pytest.mark.parametrize("name", ["gema-seg", "lim", "fer", "eod", *sorted(SIZES.keys() - {"rtdetr"})])
+@torch.no_grad()
+def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_weights(name):
+    network = Network(**network_values(name, "n" if name in ("fer", "eod") else None))
+    lean, whole, images = build(network, 2).eval(), build(network, 2).eval(), torch.rand(1, 3, 64, 96)
+    whole.load_state_dict(keep_finest_level(lean) | lean.state_dict())
+    few, every = candidates(lean, images), candidates(whole, images)
+    cells = few.scores.shape[1]
+    assert torch.allclose(few.boxes_xyxy, every.boxes_xyxy[:, :cells])
+    assert torch.allclose(few.scores, every.scores[:, :cells])
+    assert every.scores[:, cells:].max() < 1e-8
+    taught = [
+        own for one in optimisers(lean, plan("Muon"), torch.float32) for g in one.param_groups for own in g["params"]
+    ]
+    assert sorted(map(id, taught)) == sorted(id(own) for own in lean.parameters() if own.requires_grad)
