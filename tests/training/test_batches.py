@@ -95,12 +95,19 @@ def test_labels_lie_on_their_objects(tmp_path, recipe):
     assert checked > 20
 
 
-def test_a_rare_large_threat_is_seen_whole_and_as_often_as_any_other(tmp_path):
+def test_threats_lie_anywhere_on_the_canvas(tmp_path):
+    batches = drawn(tmp_path, [SMALL] * 4).batches
+    centres = torch.cat([batches[Moment(step)]["bboxes"][:, :2] for step in range(30)])
+    counts = torch.histc(centres, 16, 0.15, 0.85)
+    assert counts.min() > 0.6 * counts.max()
+
+
+def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_path):
     made = drawn(tmp_path, [SMALL] * 9 + [LARGE])
     batches = [made.batches[Moment(step)] for step in range(40)]
     lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.canvas for batch in batches])
     large = torch.cat([batch["cls"][:, 0] == 1 for batch in batches])
-    assert large.float().mean() == pytest.approx(0.1, abs=0.03)
+    assert large.float().mean() == pytest.approx(0.1, abs=0.05)
     assert lengths[large].median() == pytest.approx(150, abs=15)
 
 

@@ -57,10 +57,10 @@ def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):
     project = prepared(tmp_path, devices=2, switches={"box_loss": "inner-ciou"}, epochs=2)
     # Each process notes the calls of the loss, through a hook that Python loads at start-up.
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\n"
+        "import sys\n"
         "def watch(frame, event, _):\n"
         "    if event == 'call' and frame.f_code.co_name == 'scaled_iou':\n"
-        "        open('loss-on-rank-' + os.environ['RANK'], 'w').close()\n"
+        "        open('loss-on-rank-' + str(sys.modules['torch'].distributed.get_rank()), 'w').close()\n"
         "        sys.setprofile(None)\n"
         "def start(event, arguments):\n"
         "    if event == 'import' and arguments[0] == 'threatscope.training.learner':\n"

@@ -85,7 +85,7 @@ def test_the_papers_settings_reach_the_optimiser(job, network, name, lr, momentu
 def test_a_papers_gradients_add_up_to_64_images_once_it_is_warm(job):
     run = job(recipe="paper", epochs=None, steps=16)
     train(run)
-    assert run.load_checkpoint()["learner"]["updates"] == 3  # After 3, 4 and 4 batches; the last is not yet due.
+    assert run.load_checkpoint()["learner"]["updates"] == 4  # After 2 batches of 16, then after every 4.
 
 
 def test_the_schedule_fits_a_budget_of_steps_or_minutes(job):

@@ -31,7 +31,7 @@ def create(folder: Path, images: int = IMAGES, only: Collection[str] = ()) -> Pr
     """With the sample's datasets, or `only` some, and their models. An interrupted call can be made again."""
     if unknown := set(only) - SAMPLES.keys():
         raise UsageError(f"The sample has no dataset {min(unknown)!r}. It has {listing(SAMPLES)}.")
-    project = Project(folder.absolute())
+    project = Project(folder.resolve())
     if not (unfinished := project.local / "unfinished").exists():
         with uninterrupted():
             copy_template(folder)
@@ -64,7 +64,7 @@ def copy_template(folder: Path) -> Project:
         else:
             with (folder / target).open("ab") as file:
                 file.write(b"\n" * bool(file.tell()) + source.read_bytes())
-    return Project(folder.absolute())
+    return Project(folder.resolve())
 
 
 def add_missing_samples(project: Project, images: int = IMAGES) -> list[str]:

@@ -22,8 +22,9 @@ DONOR = "donor"
 def restore(store: Store, version: Version, folder: Path) -> Project:
     """The data comes from the cache of the store's project, or else from that project's remotes."""
     refuse_filled(folder)
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+    folder = folder.resolve()  # DVC takes `..` out of the paths that it reports.
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         provenance = fetch(store, version, "provenance", Path(scratch))
         draft, dataset = copy_template(Path(scratch) / "project"), version.tags["dataset"]
         draft.raw(dataset).parent.mkdir(parents=True)
@@ -44,7 +45,7 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
         folder.mkdir(exist_ok=True)
         for path in list(draft.root.iterdir()):
             path.rename(folder / path.name)
-    return Project(folder.absolute())
+    return Project(folder)
 
 
 def _fetch_outputs(source: Project, project: Project, version: Version) -> None:

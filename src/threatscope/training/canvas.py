@@ -63,9 +63,14 @@ class Canvas:
         """Fill a region, and return its pixels. The (2, 3) `affine` may scale, flip, turn by quarters and shift."""
         x1, y1, x2, y2 = region
         linear, shift, part = affine[:, :2], affine[:, 2], self.rgb[y1:y2, x1:x2]
-        # OpenCV counts from a pixel's centre, and boxes from its corner.
-        warp = np.column_stack([linear, shift - (x1, y1) + (linear.sum(1) - 1) / 2])
-        cv2.warpAffine(pixels, warp, (x2 - x1, y2 - y1), part, borderValue=(beyond,) * 3)
+        back = cv2.invertAffineTransform(affine)
+        reach = np.sort(back @ ((x1, x2), (y1, y2), (1, 1))) + np.array([-1, 2])
+        (left, right), (top, bottom) = np.maximum(reach, (0, 1)).astype(int).tolist()
+        left, top = min(left, pixels.shape[1] - 1), min(top, pixels.shape[0] - 1)
+        # Warping waits for each row of a cold image. Copying them first is twice as fast.
+        source, warp = pixels[top:bottom, left:right].copy(), affine.copy()
+        warp[:, 2] += linear @ (left + 0.5, top + 0.5) - (x1 + 0.5, y1 + 0.5)  # OpenCV counts from a pixel's centre.
+        cv2.warpAffine(source, warp, (x2 - x1, y2 - y1), part, borderValue=(beyond,) * 3)
         self.parts.append([image.number, *region, *affine.flat])
         if len(image.classes):
             whole = np.sort(image.boxes_xyxy.reshape(-1, 2, 2) @ linear.T + shift, 1).reshape(-1, 4)

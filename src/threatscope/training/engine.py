@@ -49,6 +49,7 @@ class Engine:
         self.device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
         self.history: list[Epoch] = []
         self.best: dict[str, Any] = {"map50": -1.0}
+        self.progress = 0.0
 
         init_seeds(job.settings.seed, deterministic=self.device.type == "cuda")
         model, self.carried = first_model(job)

@@ -62,7 +62,7 @@ class Learner:
         self.scaler.scale(total.sum() * self.devices).backward()  # DDP takes the mean, and the loss is a sum.
         self.steps, self.waiting = self.steps + 1, self.waiting + 1
         wanted = (self.plan.accumulate_to or 0) / self.plan.batch
-        if self.waiting >= round(1 + warmth * (wanted - 1)) or progress >= 1:
+        if self.waiting >= round(1 + warmth * (wanted - 1)):
             self._update()
         return parts
 
@@ -134,13 +134,15 @@ class Losses(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
         """The loss, its named parts, and each cell's best score at the finest level if the network has cells."""
         if self.model.network.base == "rtdetr":  # It takes the labels as input, and does not bear half precision.
-            return *self.model.loss(batch), None
+            total, parts = self.model.loss(batch)
+            return total, parts, None
         with torch.autocast(batch["img"].device.type, self.dtype, enabled=self.dtype != torch.float32):
             predicted = tree_map_only(Tensor, Tensor.float, self.model(batch["img"]))
         dense = predicted.get("one2many", predicted)
         cells = dense["feats"][0].shape[2:]
         scores = dense["scores"].detach()[..., : cells.numel()].amax(1).unflatten(1, cells).sigmoid()
-        return *self.model.loss(batch, predicted), scores
+        total, parts = self.model.loss(batch, predicted)
+        return total, parts, scores
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

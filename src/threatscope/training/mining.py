@@ -24,5 +24,6 @@ def worst_false_alarm(batch: Batch, scores: Floats) -> Spot | None:
     for own, image, x1, y1, x2, y2, *affine in batch["parts"].tolist():
         if own == picture and x1 <= x < x2 and y1 <= y < y2:
             linear, shift = np.hsplit(np.reshape(affine, (2, 3)), [2])
-            return int(image), *np.linalg.solve(linear, (x, y) - shift[:, 0]).tolist()
+            source = np.linalg.solve(linear, (x, y) - shift[:, 0])
+            return int(image), float(source[0]), float(source[1])
     return None

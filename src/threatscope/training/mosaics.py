@@ -40,7 +40,7 @@ class MosaicPainter:
         self._lay_out(canvas, _order(self.seed, epoch, len(self.images))[place], mixing, rng)
         if mixing and rng.random() < own.mixup:
             first, share = rgb.copy(), rng.beta(32, 32)
-            self._lay_out(canvas, rng.integers(len(self.images)), mixing, rng)
+            self._lay_out(canvas, int(rng.integers(len(self.images))), mixing, rng)
             cv2.addWeighted(first, share, rgb, 1 - share, 0, rgb)
         recolour(rgb, *rng.uniform(-1, 1, 3) * (own.hsv_h, own.hsv_s, own.hsv_v))
         return canvas

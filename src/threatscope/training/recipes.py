@@ -15,8 +15,7 @@ from threatscope.training.mosaics import Mosaics
 from threatscope.training.windows import Windows
 
 LARGEST_DEFAULT_SIZE = 640
-LEAST_CANVAS = 192
-STEP_PIXELS = 12 * LEAST_CANVAS**2
+LEAST_CANVAS = 384
 FINEST_REACH = 192  # The longest threat, in pixels, that the head's finest level is trusted with alone.
 KIND_SAMPLE = 16
 WHITE = 240
@@ -79,7 +78,7 @@ QUICK = {
 TUNED = {
     "epochs": 30,
     "optimizer": "Muon",
-    "lr": 0.006,
+    "lr": 0.005,
     "momentum": 0.95,
     "weight_decay": 0.05,
     "average": 0.998,
@@ -88,9 +87,9 @@ TUNED = {
     "small_first_boxes": True,
 }
 WINDOWS: dict[Kind, Windows] = {
-    "xray": Windows(room=0.8, background=0.1, mined=0.1, zoom=0.2, contrast=0.3, transmission=True),
-    "body": Windows(room=0.9, background=0.2, mined=0.2, zoom=0.2, contrast=0.3, brightness=0.15),
-    "photos": Windows(room=1.5, background=0.1, mined=0.0, zoom=0.4, contrast=0.3, brightness=0.15),
+    "xray": Windows(room=0.9, background=0.0, mined=0.5, zoom=0.2, transmission=True, overlay=0.35),
+    "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
+    "photos": Windows(room=1.5, background=0.0, mined=0.0, zoom=0.4, brightness=0.15),
 }
 
 
@@ -108,7 +107,7 @@ def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
         area = pl.col("uses") * pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
         pictures = max(pictures, round(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2))
     batch = max(min(values.get("batch", 16), pictures), 2 * settings.devices)
-    return Plan(**{"canvas": size} | values | {"batch": batch, "epoch_steps": max(1, pictures // batch)})
+    return Plan.model_validate({"canvas": size} | values | {"batch": batch, "epoch_steps": max(1, pictures // batch)})
 
 
 def kind_of(training: Dataset, shards: Shards) -> Kind:
@@ -135,7 +134,8 @@ def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]
         "kind": kind,
         "image_size": size,
         "canvas": canvas,
-        "batch": min(16, max(4, STEP_PIXELS // canvas**2)),
+        # A canvas of small threats holds a dozen of them, and one of large threats only one or two.
+        "batch": 3 if canvas >= LEAST_CANVAS and longest <= FINEST_REACH else 8,
         "augmentation": WINDOWS[kind],
         "finest_level_only": longest <= FINEST_REACH,
     }

@@ -1,10 +1,11 @@
 """Collages of windows about threats, at the scale that will be served. Most of a scan teaches nothing.
 
-A canvas is quartered again and again, and each threat is shown in the smallest window that holds it. Windows lie side
-by side, so the network cannot learn to find a threat by its distance from the border.
+A canvas is quartered again and again, and each threat is shown in the smallest window that holds it. The whole grid
+is then shifted at random. Otherwise the network learns from the border where threats lie, and misses them elsewhere.
 """
 
 from collections.abc import Sequence
+from itertools import product
 
 import cv2
 import numpy as np
@@ -15,26 +16,26 @@ from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats
 from threatscope.inference.preprocess import PADDING
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Canvas, Labelled, Moment, Spot
+from threatscope.training.canvas import Canvas, Labelled, Moment, Region, Spot
 
 LEAST_VISIBLE = 0.3
 LEAST_WINDOW = 80
-SHIFT = 0.2  # Of a window's side.
+LEAST_PIECE = 0.7  # Of a window that the canvas's edge cuts. A narrower piece shows background.
+PLAY = 0.1, 0.6  # A threat moves as far as it stays whole, within these shares of its window's side.
+# Each of these varies by up to e to this power. In an X-ray, gamma is thickness: it keeps a material's colour.
+STRETCH, CONTRAST = 0.12, 0.3
+THICKNESS = 0.1, 0.7
 _LEVELS = np.arange(256) / 255
 
 
 class Windows(Section):
     room: float  # A window is at least this many times as long as its threat.
     background: float  # The share of windows that fall anywhere on an image's content.
-    mined: float  # And the share on the network's recent false alarms.
-    zoom: float  # The scale varies by up to e to this power.
-    contrast: float  # So does the gamma. In a transmission image that is thickness, and leaves the material's hue.
-    brightness: float = 0.0
+    mined: float  # The share of those that return to the network's recent false alarms instead.
+    zoom: float  # The scale varies by up to e to this power,
+    brightness: float = 0.0  # and so does the brightness.
     transmission: bool = False  # An X-ray: white where nothing lies, and any way up.
-    overlay: float = 0.0
-    rare: float = 0.0
-    stretch: float = 0.0
-    tilt: float = 0.0
+    overlay: float = 0.0  # The share of windows that get another bag's clutter.
 
 
 class WindowPainter:
@@ -42,71 +43,75 @@ class WindowPainter:
         self.settings, self.images, self.cache, self.side = settings, images, cache, side
         self.owners = np.repeat(np.arange(len(images)), [len(image.classes) for image in images])
         boxes = np.concatenate([image.boxes_xyxy for image in images])
-        self.centres, lengths = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).max(1)
+        self.boxes_xyxy, lengths = boxes, (boxes[:, 2:] - boxes[:, :2]).max(1)
 
-        deepest = max(0, int(np.log2(side / LEAST_WINDOW)))
+        deepest = min(max(0, int(np.log2(side / LEAST_WINDOW))), (side & -side).bit_length() - 1)  # Halves stay whole.
         depths = np.log2(side / np.maximum(settings.room * lengths, 1)).clip(0, deepest).astype(int)
-        self.threats = [np.flatnonzero(depths == depth) for depth in range(depths.max() + 1)]
-        if settings.rare:
-            classes = np.concatenate([image.classes for image in images])
-            count = np.bincount(classes)
-            repeats = np.rint(4 * (count.max() / count[classes]) ** settings.rare).astype(int)
-            self.threats = [np.repeat(own, repeats[own]) for own in self.threats]
+        self.threats = [np.flatnonzero(depths == depth).tolist() for depth in range(depths.max() + 1)]
         # The chance that a square is not quartered, such that all threats are shown equally often.
         area = np.array([len(own) / 4**depth for depth, own in enumerate(self.threats)])
         self.stops = area / area[::-1].cumsum()[::-1]
 
     def paint(self, rgb: Pixels, number: int, moment: Moment, rng: Generator) -> Canvas:
-        canvas, squares = Canvas(rgb, LEAST_VISIBLE), [(0, 0, 0)]
+        canvas, squares = Canvas(rgb, LEAST_VISIBLE), [(*rng.integers(self.side, size=2).tolist(), 0)]
         while squares:
             x, y, depth = squares.pop()
-            if rng.random() < self.stops[depth]:
-                self._window(canvas, x, y, depth, moment.false_alarms, rng)
-            else:
-                half = self.side >> (depth + 1)
-                squares += [(x + right, y + down, depth + 1) for right in (0, half) for down in (0, half)]
+            side = self.side >> depth
+            if rng.random() >= self.stops[depth]:
+                squares += [(x + right, y + down, depth + 1) for right, down in product((0, side // 2), repeat=2)]
+                continue
+            for (x1, x2), (y1, y2) in product(self._wrapped(x, side), self._wrapped(y, side)):
+                roomy = min(x2 - x1, y2 - y1) >= LEAST_PIECE * side
+                image, box = self._subject(self.threats[depth] if roomy else [], moment.false_alarms, rng)
+                self._show(canvas, image, box, (x1, y1, x2, y2), rng)
         return canvas
 
-    def _window(self, canvas: Canvas, x: int, y: int, depth: int, alarms: Sequence[Spot], rng: Generator) -> None:
-        own, side = self.settings, self.side >> depth
-        draw = rng.random()
-        if alarms and draw < own.mined:
-            number, *point = alarms[rng.integers(len(alarms))]
-            image, centre = self.images[int(number)], np.array(point)
-        elif draw < own.mined + own.background:
-            image = self.images[rng.integers(len(self.images))]
-            centre = _on_content(self.cache[image.sha256], rng)
-        else:
-            threat = self.threats[depth][rng.integers(len(self.threats[depth]))]
-            image, centre = self.images[self.owners[threat]], self.centres[threat]
-        zoom, gamma, gain = np.exp(rng.uniform(-1, 1, 3) * (own.zoom, own.contrast, own.brightness))
+    def _wrapped(self, start: int, length: int) -> list[tuple[int, int]]:
+        """What passes the canvas's edge comes back in at the other."""
+        start = start % self.side if length < self.side else 0
+        over = start + length - self.side
+        return [(start, self.side), (0, over)] if over > 0 else [(start, start + length)]
+
+    def _subject(self, threats: list[int], alarms: Sequence[Spot], rng: Generator) -> tuple[Labelled, Floats]:
+        """An image and a box in it: a threat's, or a mere point."""
+        if threats and rng.random() >= self.settings.background:
+            threat = threats[rng.integers(len(threats))]
+            return self.images[self.owners[threat]], self.boxes_xyxy[threat]
+        if alarms and rng.random() < self.settings.mined:
+            number, x, y = alarms[int(rng.integers(len(alarms)))]
+            return self.images[number], np.array([x, y, x, y])
+        image = self.images[rng.integers(len(self.images))]
+        return image, np.tile(_on_content(self.cache[image.sha256], rng), 2)
+
+    def _show(self, canvas: Canvas, image: Labelled, box_xyxy: Floats, region: Region, rng: Generator) -> None:
+        own, (corner, end) = self.settings, np.reshape(region, (2, 2))
+        zoom, stretch, gamma, gain = np.exp(rng.uniform(-1, 1, 4) * (own.zoom, STRETCH, CONTRAST, own.brightness))
         across, down, turned = rng.random(3) < (0.5, 0.5 * own.transmission, 0.5 * own.transmission)
-        stretch = np.exp(rng.uniform(-1, 1) * own.stretch)
-        linear = np.diag([(-zoom if across else zoom) * stretch, (-zoom if down else zoom) / stretch])[
-            :: -1 if turned else 1
-        ]
-        target = (x, y) + side * rng.uniform(0.5 - SHIFT, 0.5 + SHIFT, 2)
+        linear = (
+            zoom * np.diag([-stretch if across else stretch, (-1 if down else 1) / stretch])[:: -1 if turned else 1]
+        )
+        centre, slack = (box_xyxy[:2] + box_xyxy[2:]) / 2, end - corner - abs(linear @ (box_xyxy[2:] - box_xyxy[:2]))
+        target = (corner + end) / 2 + rng.uniform(-0.5, 0.5, 2) * slack.clip(*np.outer(PLAY, end - corner))
         affine, beyond = np.column_stack([linear, target - linear @ centre]), 255 if own.transmission else PADDING
-        window = canvas.place(image, self.cache[image.sha256], affine, (x, y, x + side, y + side), beyond)
+        window = canvas.place(image, self.cache[image.sha256], affine, region, beyond)
         if rng.random() < own.overlay:
-            image = self.images[rng.integers(len(self.images))]
-            other = Canvas(np.empty_like(window), 0)
-            pixels = self.cache[image.sha256]
-            other.place(
-                image,
-                pixels,
-                np.column_stack([linear, side / 2 - linear @ _on_content(pixels, rng)]),
-                (0, 0, side, side),
-                beyond,
-            )
-            if not len(other.classes):
-                cv2.multiply(
-                    window,
-                    cv2.LUT(other.rgb, (255 * _LEVELS ** rng.uniform(0.1, 0.7)).astype(np.uint8)),
-                    window,
-                    1 / 255,
-                )
-        cv2.LUT(window, np.minimum(255 * gain * _LEVELS**gamma + 0.5, 255).astype(np.uint8), window)
+            self._overlay(window, linear, rng)
+        cv2.LUT(window, _curve(gamma, gain), window)
+
+    def _overlay(self, window: Pixels, linear: Floats, rng: Generator) -> None:
+        """Lay a thinned part of another bag on the window. By Beer and Lambert, their transmissions multiply."""
+        (image, point), (height, width, _) = self._subject([], (), rng), window.shape
+        other, affine = (
+            Canvas(np.empty_like(window), 0),
+            np.column_stack([linear, np.divide((width, height), 2) - linear @ point[:2]]),
+        )
+        other.place(image, self.cache[image.sha256], affine, (0, 0, width, height), 255)
+        if not len(other.classes):
+            cv2.multiply(window, cv2.LUT(other.rgb, _curve(rng.uniform(*THICKNESS))), window, 1 / 255)
+
+
+def _curve(gamma: float, gain: float = 1) -> Pixels:
+    return np.minimum(255 * gain * _LEVELS**gamma + 0.5, 255).astype(np.uint8)
 
 
 def _on_content(pixels: Pixels, rng: Generator) -> Floats:
