@@ -24,7 +24,6 @@ LEAST_PIECE = 0.7  # Of a window that the canvas's edge cuts. A narrower piece s
 PLAY = 0.1, 0.6  # A threat moves as far as it stays whole, within these shares of its window's side.
 # Each of these varies by up to e to this power. In an X-ray, gamma is thickness: it keeps a material's colour.
 STRETCH, CONTRAST = 0.12, 0.3
-THICKNESS = 0.1, 0.7
 _LEVELS = np.arange(256) / 255
 
 
@@ -35,7 +34,6 @@ class Windows(Section):
     zoom: float  # The scale varies by up to e to this power,
     brightness: float = 0.0  # and so does the brightness.
     transmission: bool = False  # An X-ray: white where nothing lies, and any way up.
-    overlay: float = 0.0  # The share of windows that get another bag's clutter.
 
 
 class WindowPainter:
@@ -94,24 +92,7 @@ class WindowPainter:
         target = (corner + end) / 2 + rng.uniform(-0.5, 0.5, 2) * slack.clip(*np.outer(PLAY, end - corner))
         affine, beyond = np.column_stack([linear, target - linear @ centre]), 255 if own.transmission else PADDING
         window = canvas.place(image, self.cache[image.sha256], affine, region, beyond)
-        if rng.random() < own.overlay:
-            self._overlay(window, linear, rng)
-        cv2.LUT(window, _curve(gamma, gain), window)
-
-    def _overlay(self, window: Pixels, linear: Floats, rng: Generator) -> None:
-        """Lay a thinned part of another bag on the window. By Beer and Lambert, their transmissions multiply."""
-        (image, point), (height, width, _) = self._subject([], (), rng), window.shape
-        other, affine = (
-            Canvas(np.empty_like(window), 0),
-            np.column_stack([linear, np.divide((width, height), 2) - linear @ point[:2]]),
-        )
-        other.place(image, self.cache[image.sha256], affine, (0, 0, width, height), 255)
-        if not len(other.classes):
-            cv2.multiply(window, cv2.LUT(other.rgb, _curve(rng.uniform(*THICKNESS))), window, 1 / 255)
-
-
-def _curve(gamma: float, gain: float = 1) -> Pixels:
-    return np.minimum(255 * gain * _LEVELS**gamma + 0.5, 255).astype(np.uint8)
+        cv2.LUT(window, np.minimum(255 * gain * _LEVELS**gamma + 0.5, 255).astype(np.uint8), window)
 
 
 def _on_content(pixels: Pixels, rng: Generator) -> Floats:
