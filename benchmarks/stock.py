@@ -1,4 +1,7 @@
-"""Stock Ultralytics on our split, set up as well as its options allow for a short run on a CPU."""
+"""Stock Ultralytics on our split, set up as well as its options allow for a short run on a CPU.
+
+It refuses half precision and channels-last there.
+"""
 
 import time
 from collections import defaultdict
@@ -9,7 +12,6 @@ from ultralytics.nn.tasks import DetectionModel
 
 from threatscope.data.dataset import CORNERS
 from threatscope.environment import cores
-from threatscope.training.learner import fast_dtype
 
 WARMUP_STEPS = 50
 
@@ -41,8 +43,7 @@ class Stock(DetectionTrainer):
         settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": image_size, "time": minutes / 60, "seed": seed}
         settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0, "batch": 8, "nbs": 8}
         settings |= {"cache": "ram", "device": "cpu", "val": False, "plots": False, "deterministic": False}
-        half = fast_dtype(torch.device("cpu")) == torch.bfloat16
-        super().__init__(overrides=settings | {"amp": half and "bf16", "save_dir": str(data.parent / "run")})
+        super().__init__(overrides=settings | {"save_dir": str(data.parent / "run")})
         torch.set_num_threads(cores())  # It leaves one core idle.
         self.callbacks = {"on_train_batch_start": [Stock._decay]}
 

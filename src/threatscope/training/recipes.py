@@ -78,7 +78,7 @@ QUICK = {
 TUNED = {
     "epochs": 30,
     "optimizer": "Muon",
-    "lr": 0.005,
+    "lr": 0.004,
     "momentum": 0.95,
     "weight_decay": 0.05,
     "average": 0.998,
@@ -87,7 +87,7 @@ TUNED = {
     "small_first_boxes": True,
 }
 WINDOWS: dict[Kind, Windows] = {
-    "xray": Windows(room=0.9, background=0.0, mined=0.5, zoom=0.2, transmission=True),
+    "xray": Windows(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True),
     "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
     "photos": Windows(room=1.5, background=0.0, mined=0.0, zoom=0.4, brightness=0.15),
 }
