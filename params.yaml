@@ -29,7 +29,7 @@ datasets:
     balance:
       enabled: true # As many training images with a threat as without.
     bootstrap:
-      alpha: 4 # Each side is resampled to 4 times its size, so an epoch is 4 times as long.
+      alpha: 4 # Each side is resampled to 4 times its size.
     denoise:
       wiener: 5 # The filter's window, in pixels. It travels in the bundle.
 

@@ -16,7 +16,7 @@ from threatscope.stages.dispatch import run_stage
 
 FULL_SIZE_WH = 1225, 954  # OPIXray's own. The set at hand was squeezed to 416 x 416.
 MODELS = {
-    "yolov8": {"dataset": "xray", "network": "yolov8", "steps": 3000, "image_size": 416},
+    "yolov8": {"dataset": "xray", "network": "yolov8", "steps": 1500, "image_size": 416},
     "gema": {"dataset": "xray", "network": "gema", "steps": 1000, "image_size": 416},
     "fer": {"dataset": "body", "network": "fer", "steps": 1200, "data": "bootstrap", "pixels": "denoised"},
     "eod": {"dataset": "photos", "network": "eod", "steps": 600, "image_size": 256},

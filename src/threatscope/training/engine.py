@@ -19,7 +19,7 @@ from threatscope.evaluation.predictions import Found, predictions_table
 from threatscope.inference.torch_runtime import CUDA_BATCH, predict
 from threatscope.nn.levels import start_boxes_small
 from threatscope.nn.networks import build
-from threatscope.progress import say
+from threatscope.progress import say, shown
 from threatscope.training.batches import Batch, Batches
 from threatscope.training.cache import ImageCache
 from threatscope.training.canvas import Moment
@@ -84,7 +84,8 @@ class Engine:
         plan, sums, good, bad = self.plan, Counter[str](), 0, 0
         warmup = min(plan.warmup_epochs * plan.epoch_steps or WARMUP_STEPS, plan.most_steps / 4)
         torch.manual_seed(hash((self.job.settings.seed, self.learner.steps, self.rank)))  # For dropout.
-        for _ in range(plan.epoch_steps):
+        steps = range(int(min(plan.epoch_steps, plan.most_steps - self.learner.steps)))
+        for _ in steps if self.rank else shown(steps, f"Epoch {len(self.history) + 1}", len(steps)):
             # A time budget may end before so many steps.
             warmth = min(1.0, max((self.learner.steps + 1) / warmup, 4 * self.progress))
             parts = self.learner.step(next(batches), self.progress, warmth)

@@ -103,9 +103,9 @@ def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
 
     size, pictures = values["image_size"], int(training.images["uses"].sum())
-    if "canvas" in values:  # An epoch of windows has as many pixels as the images, and so takes as long.
-        area = pl.col("uses") * pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
-        pictures = max(pictures, round(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2))
+    if "canvas" in values:  # An epoch of windows has as many pixels as the images, whatever their weights.
+        area = pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
+        pictures = math.ceil(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2)
     batch = max(min(values.get("batch", 16), pictures), 2 * settings.devices)
     return Plan.model_validate({"canvas": size} | values | {"batch": batch, "epoch_steps": max(1, pictures // batch)})
 
