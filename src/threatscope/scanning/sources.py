@@ -128,7 +128,7 @@ def _listed(source: str) -> tuple[list[Item], list[str]]:
 
 def _pass_over(source: str, names: Collection[str]) -> None:
     if names:
-        say(f"{source}: passed over {len(names):,} files that are no image or video: {listing(sorted(names), 3)}.")
+        say(f"{source}: passed over what is no image or video ({len(names):,}): {listing(sorted(names), 3)}.")
 
 
 def _as_text(path: str) -> str:
