@@ -131,7 +131,7 @@ def test_ctrl_c_between_the_moves_of_add_loses_nothing(project, tmp_path, cli, m
 
 def test_an_interrupted_init_can_be_run_again(tmp_path, cli, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(SAMPLES, "body", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setitem(SAMPLES, "body", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         assert cli("init", tmp_path, "--images", 50).status == 130
     assert cli("init", tmp_path, "--images", 50).status == 0
     assert sorted(path.stem for path in tmp_path.glob("data/raw/*.dvc")) == ["body", "photos", "xray"]
