@@ -74,7 +74,7 @@ QUICK = {
     "augmentation": Mosaics(mosaic=0.0, scale=0.15, hsv_h=0.005, hsv_s=0.2, hsv_v=0.2),
 }
 
-# docs/benchmarks.md has what each of these is worth.
+# `python -m benchmarks ablation` measures what these are worth.
 TUNED = {
     "epochs": 30,
     "optimizer": "Muon",
