@@ -2,24 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from threatscope.config.params import load_params
 from threatscope.config.tracking import Tracking
 from threatscope.errors import UsageError
 from threatscope.inference.bundle import MANIFEST, Bundle
 from threatscope.inference.scanner import Scanner
 from threatscope.project.layout import Project
-
-if TYPE_CHECKING:
-    from threatscope.registry.store import Store
+from threatscope.registry.lookup import Lookup
 
 
 class Detector(Scanner):
     """`Detector.load("gema").scan(["bag.png"])`."""
 
-    def __init__(self, bundle: Bundle, version: str, named: tuple["Store", str] | None = None) -> None:
+    def __init__(self, bundle: Bundle, version: str, lookup: Lookup | None = None) -> None:
         super().__init__(bundle)
-        self.version, self._named = version, named
+        self.version, self._lookup = version, lookup
 
     @classmethod
     def load(cls, model: str | os.PathLike[str]) -> Self:
@@ -36,23 +35,13 @@ class Detector(Scanner):
             raise UsageError(
                 f"{model} is no bundle's folder. To load a model by name, go to its project or set MLFLOW_TRACKING_URI."
             )
-
-        from threatscope.config.params import load_params
-        from threatscope.registry.store import Store
-
-        store = Store(project or Project(Path.cwd()), load_params(project.params).tracking if project else Tracking())
-        return cls._named_now(store, model, None)
+        tracking = load_params(project.params).tracking if project else Tracking()
+        lookup = Lookup(project or Project(Path.cwd()), tracking, model)
+        return cls(*lookup.answer(), lookup)
 
     def latest(self) -> Self:
         """This detector, or a new one if the alias that it was loaded by has moved since."""
-        return self._named_now(*self._named, self) if self._named else self
-
-    @classmethod
-    def _named_now(cls, store: "Store", model: str, loaded: Self | None) -> Self:
-        from threatscope.registry.versions import fetch_bundle, resolve
-
-        with store.speaking():
-            version = resolve(store, model)
-            if loaded and loaded.bundle.sha256 == version.tags.get("bundle_sha256"):
-                return loaded
-            return cls(fetch_bundle(store, version), str(version), (store, model))
+        if self._lookup is None:
+            return self
+        bundle, version = self._lookup.asked(self.bundle)
+        return self if bundle is self.bundle else type(self)(bundle, version, self._lookup)

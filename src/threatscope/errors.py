@@ -1,5 +1,6 @@
 """Errors that users are meant to read. A message names the file, what was found and what to do."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -21,6 +22,16 @@ class ImageError(ThreatscopeError):
 
 class TrainingDiverged(ThreatscopeError):
     """The loss or the weights stopped being numbers."""
+
+
+def without_credentials(text: str) -> str:
+    """Takes the user and the password out of any address in it."""
+    return re.sub(r"://[^/@\s]+@", "://", text)
+
+
+def refuse_newer(path: object, found: object, known: int) -> None:
+    if isinstance(found, int) and found > known:
+        raise ThreatscopeError(f"{path} has format {found}, but this version reads up to {known}. Upgrade threatscope.")
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

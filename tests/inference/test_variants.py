@@ -13,6 +13,7 @@ from threatscope.data.dataset import Dataset
 from threatscope.data.decode import decode, decode_reduced
 from threatscope.data.geometry import iou
 from threatscope.data.shards import Shards
+from threatscope.evaluation import panel
 from threatscope.files import read_json
 from threatscope.inference.bundle import Bundle, Variant
 from threatscope.inference.drift import Drift
@@ -21,7 +22,7 @@ from threatscope.inference.scanner import Scanner
 from threatscope.inference.torch_runtime import TorchRuntime
 from threatscope.inference.variants import Variants
 
-from builders import encoded, picture
+from builders import encoded, in_memory, picture
 from projects import command
 
 
@@ -62,6 +63,26 @@ def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(var
         assert scored.map50 == pytest.approx(reference.map50, abs=0.05)
         assert scored.scanner.manifest.alarm != reference.scanner.manifest.alarm
         assert (b"FakeQuantize" in scored.scanner.bundle.files.get("model.xml", b"")) == (engine != "cuda")
+
+
+def test_variants_are_compared_on_a_panel_and_thresholds_come_from_all_images(trained, bundle, monkeypatch):
+    monkeypatch.setattr(panel, "IMAGES", 10)
+    monkeypatch.setattr(panel, "OF_EACH_CLASS", 1)
+    few = Variants(bundle, Dataset.load(trained.derived("xray", "split")), Shards(trained.derived("xray", "original")))
+    assert len(few.panel.images) < len(few.validation.images) / 2
+    whole = read_json(bundle.folder / "variants.json")[0]
+    finished, map50 = few.finished(few.reference)
+    assert map50 == pytest.approx(whole["val_map50"], abs=1e-3)
+    assert finished.manifest.alarm != few.reference.scanner.manifest.alarm
+
+
+def test_a_panel_is_bounded_and_keeps_a_rare_class():
+    names = [str(number) for number in range(5000)]
+    boxes = [(name, "gun" if int(name) % 500 else "bomb", 0, 0, 9, 9) for name in names[:4000]]
+    chosen = panel.panel(in_memory([{"name": name} for name in names], boxes, ("gun", "bomb")))
+    assert 1000 < len(chosen.images) <= 1008
+    assert (chosen.boxes["class"] == "bomb").sum() == 8
+    assert len(chosen.images) - len(chosen.boxes) == pytest.approx(200, abs=40), "clean images keep their share"
 
 
 def test_a_variant_that_loses_is_refused_and_nothing_is_exported(trained, bundle, cli, monkeypatch, tmp_path):

@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -22,6 +24,7 @@ from threatscope.inference.bundle import WEIGHTS, Bundle
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 from threatscope.registry import journal
+from threatscope.registry.donors import donor_of, tags_for_heirs
 from threatscope.registry.journal import Entry, Journal, in_service
 from threatscope.registry.moving import copy_champion
 from threatscope.registry.store import Store
@@ -183,6 +186,20 @@ def test_three_promotions_and_two_rollbacks_with_their_thresholds(store, cli):
         assert json.loads(cli("history", "gema", "--at", moment, "--json").out)["champion"] == version
 
 
+def test_a_name_is_looked_up_without_mlflow_until_the_store_changes(store):
+    def load():
+        code = "import sys, threatscope; print(threatscope.Detector.load('gema').version, 'mlflow' in sys.modules)"
+        return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+
+    store.client.set_registered_model_alias("gema", "champion", "1")
+    assert [load(), load()] == ["gema/1 True", "gema/1 False"]
+    store.client.set_registered_model_alias("gema", "champion", "2")
+    assert Detector.load("gema").version == "gema/2"
+    for copy in store.project.local.glob(f"looked-up/*/{WEIGHTS}"):
+        copy.write_bytes(b"damaged")
+    assert Detector.load("gema").bundle.files == fetch_bundle(store, versions(store, "gema")[1]).files
+
+
 def test_a_version_from_a_looser_budget_is_refused(store, cli):
     with editing(store.project) as params:
         params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.01
@@ -288,6 +305,20 @@ def test_a_champion_moves_to_another_store_once(store, cli, tmp_path):
     assert "on the laptop" in Journal(team, "gema").entries()[0].reason
 
 
+def test_a_champions_donor_moves_with_it_and_is_found_under_its_new_number(store, tmp_path):
+    donor = versions(store, "gema")[STRICT - 1]
+    for key, value in tags_for_heirs(donor).items():
+        store.client.set_model_version_tag("gema", str(LOOSE), key, value)
+    Journal(store, "gema").append(change(LOOSE, None))
+    (tmp_path / "team").mkdir()
+    team = Store(store.project, Tracking(), f"sqlite:///{tmp_path}/team/mlflow.db")
+    heir = copy_champion(store, team, "gema")
+    assert (heir.number, heir.tags["donor"], donor_of(team, heir).number) == (2, "gema/2", 1)
+    assert fetch_bundle(team, donor_of(team, heir)).sha256 == donor.tags["bundle_sha256"]
+    team.client.delete_model_version("gema", "1")
+    assert donor_of(team, heir) is None
+
+
 def test_retraining_starts_from_the_champion_also_with_a_new_class(store, registered, cli, tmp_path):
     project = Project(shutil.copytree(registered.root, tmp_path / "grown", symlinks=True))
     dataset = Dataset.load(project.derived("xray", "split"))
@@ -307,6 +338,7 @@ def test_retraining_starts_from_the_champion_also_with_a_new_class(store, regist
     promote(cli, STRICT)
     record = retrained()
     assert (record["tags"]["donor"], record["results"]["best_val_map50"] > 0.5) == (f"gema/{STRICT}", True)
+    assert record["tags"]["donor_sha256"] == Detector.load("gema").bundle.sha256
     with editing(project) as params:
         params["models"]["gema"]["train"]["weights"] = "gemma@champion"
     with pytest.raises(ThreatscopeError, match="No model gemma"):

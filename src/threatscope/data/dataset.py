@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 import polars as pl
 
 from threatscope.config.section import Section
-from threatscope.errors import ThreatscopeError
+from threatscope.errors import ThreatscopeError, refuse_newer
 from threatscope.files import read_json, write_json
 
 FORMAT = 1
@@ -94,10 +94,7 @@ class Dataset:
         if not (folder / "dataset.json").is_file():
             raise ThreatscopeError(f"{folder} holds no dataset. Run `dvc repro`, or `dvc pull`.")
         about = read_json(folder / "dataset.json")
-        if about["format"] > FORMAT:
-            raise ThreatscopeError(
-                f"{folder} has format {about['format']}, but this version reads up to {FORMAT}. Upgrade threatscope."
-            )
+        refuse_newer(folder, about["format"], FORMAT)
         tables = (pl.read_parquet(folder / f"{name}.parquet", glob=False) for name in ("images", "boxes", "findings"))
         return cls(About.parse(about, folder), *tables)
 

@@ -24,8 +24,8 @@ def drawn(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = ()) ->
     return picture
 
 
-def encoded(rgb: Pixels, suffix: str) -> bytes:
-    return cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].tobytes()
+def encoded(pixels: Pixels, suffix: str) -> bytes:
+    return cv2.imencode(suffix, pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def data_uri(rgb: Pixels) -> str:

@@ -34,11 +34,20 @@ class Found(NamedTuple):
     polygons: list[list[list[float]]] | None = None
 
 
-def predictions_table(names: Iterable[str], found: Iterable[Found], classes: Sequence[str]) -> pl.DataFrame:
+_NOTHING = Found(np.empty((0, 4)), np.empty(0), np.empty(0, np.int64))
+
+
+def predictions_table(names: Sequence[str] | pl.Series, found: Iterable[Found], classes: Sequence[str]) -> pl.DataFrame:
     """Classes go by name, so that models that number them differently can be scored on one dataset."""
-    rows = []
-    for name, (boxes, scores, class_ids, polygons) in zip(names, found, strict=True):
-        masks = [orjson.dumps(parts).decode() for parts in polygons] if polygons else [None] * len(scores)
-        for box, score, class_id, mask in zip(boxes.tolist(), scores.tolist(), class_ids, masks, strict=True):
-            rows.append((name, classes[class_id], score, *box, mask))
-    return pl.DataFrame(rows, PREDICTIONS, orient="row")
+    names, found = pl.Series(names, dtype=pl.String), list(found)
+    counts = [len(one.scores) for one in found]
+    boxes, scores, class_ids = (np.concatenate([one[field] for one in (_NOTHING, *found)]) for field in range(3))
+    masks = [orjson.dumps(parts).decode() for one in found for parts in one.polygons or []]
+    columns = {
+        "image": names.gather(np.repeat(np.arange(len(names)), counts)),
+        "class": pl.Series(classes, dtype=pl.String).gather(class_ids),
+        "score": scores,
+        **dict(zip(CORNERS, boxes.T, strict=True)),
+        "mask": masks or pl.repeat(None, len(scores), dtype=pl.String, eager=True),
+    }
+    return pl.DataFrame(columns, PREDICTIONS)

@@ -12,7 +12,7 @@ from pydantic import StringConstraints
 from threatscope.config.networks import Network
 from threatscope.config.section import Section
 from threatscope.config.service import Package
-from threatscope.errors import ThreatscopeError, listing
+from threatscope.errors import ThreatscopeError, listing, refuse_newer
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.files import read_json, sha256_of, write_json, write_whole
 from threatscope.inference.preprocess import Preprocessing
@@ -73,10 +73,7 @@ class Bundle:
             stored = read_json(path)
         except (FileNotFoundError, NotADirectoryError, orjson.JSONDecodeError):
             raise ThreatscopeError(f"{path} is missing or damaged, so {folder} is no bundle.") from None
-        if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-            raise ThreatscopeError(
-                f"{path} has format {stored['format']}, but this version reads up to {FORMAT}. Upgrade threatscope."
-            )
+        refuse_newer(path, isinstance(stored, dict) and stored.get("format"), FORMAT)
         manifest = Manifest.parse(stored, path)
         files = {name: (folder / name).read_bytes() for name in manifest.files if (folder / name).is_file()}
         if altered := sorted(manifest.files.items() - _hashes(files).items()):

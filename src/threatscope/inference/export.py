@@ -18,7 +18,8 @@ def export(bundle: Bundle, engine: Engine, dataset: Dataset, original: Shards, o
             f"Nothing was written: {engine} loses more than {100 * MOST_LOSS:g} points of mAP50 or Pd.\n"
             + "\n".join(f"  {one}" for one in (variants.reference, *variants.tried))
         )
-    variants.finished(chosen).save(out)
+    finished, _ = variants.finished(chosen)
+    finished.save(out)
     write_json(out / "variants.json", variants.as_json())
     write_whole(out / "DECISIONS.md", Path(__file__).with_name("decisions.md").read_bytes())
     return variants.reference, chosen

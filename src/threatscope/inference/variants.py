@@ -14,6 +14,7 @@ from threatscope.data.decode import Pixels, decode_reduced
 from threatscope.data.shards import Shards
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.outcomes import Outcomes
+from threatscope.evaluation.panel import panel
 from threatscope.evaluation.thresholds import choose
 from threatscope.inference.bundle import DRIFT, IN_INT8, Bundle, Engine, Variant
 from threatscope.inference.drift import reference
@@ -55,6 +56,7 @@ class Variants:
         self.portable = portable
         self.bundle, self.original = bundle.changed({}, variant=Variant()), original
         self.validation = dataset.part("val")
+        self.panel = panel(self.validation)
         fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
         self.sample = dataset.part("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
         self.model = load_network(bundle)
@@ -62,7 +64,7 @@ class Variants:
 
     @cached_property
     def reference(self) -> Scored:
-        return self._scored(self.bundle, TorchRuntime(self.model))
+        return self._scored(Scanner(self.bundle, TorchRuntime(self.model)), self.panel)
 
     @cached_property
     def graphs(self) -> Graphs:
@@ -82,7 +84,7 @@ class Variants:
         """The first that keeps up. No clock decides, so the choice is the same on every run."""
         for engine in engines:
             for bundle, runtime in self._bundles(engine):
-                self.tried.append(scored := self._scored(bundle, runtime))
+                self.tried.append(scored := self._scored(Scanner(bundle, runtime), self.panel))
                 if scored.keeps_up_with(self.reference):
                     return scored
         return None
@@ -90,12 +92,14 @@ class Variants:
     def as_json(self) -> list[dict[str, Any]]:
         return [one.as_json() for one in (self.reference, *self.tried)]
 
-    def finished(self, chosen: Scored) -> Bundle:
-        """With what it sees in the validation images, for drift to be judged against."""
+    def finished(self, chosen: Scored) -> tuple[Bundle, float]:
+        """With thresholds from all validation images, and what it sees in them for judging drift; and its mAP50."""
+        if len(self.panel.images) < len(self.validation.images):
+            chosen = self._scored(chosen.scanner, self.validation)
         images, bundle = self.validation.images, chosen.scanner.bundle
         seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
         clean = images.select(~self.validation.has_threat()).to_series().to_list()
-        return bundle.changed({**bundle.files, DRIFT: reference(seen, clean)})
+        return bundle.changed({**bundle.files, DRIFT: reference(seen, clean)}), chosen.map50
 
     def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
         """With every shortcut that would help, then with fewer."""
@@ -140,10 +144,9 @@ class Variants:
         # The filter is defined on the whole image.
         return not steps.wiener and sum(in_threads(is_reduced, hashes)) >= LEAST_SAVING * len(hashes)
 
-    def _scored(self, bundle: Bundle, runtime: Runtime | None) -> Scored:
-        scanner = Scanner(bundle, runtime)
-        predictions = predictions_on(scanner, self.validation, self.original)
-        alarm, review = choose(Outcomes(self.validation, predictions), bundle.manifest.package)
-        observed = Evidence(self.validation, predictions, alarm.thresholds).observed
+    def _scored(self, scanner: Scanner, part: Dataset) -> Scored:
+        bundle, predictions = scanner.bundle, predictions_on(scanner, part, self.original)
+        alarm, review = choose(Outcomes(part, predictions), bundle.manifest.package)
+        observed = Evidence(part, predictions, alarm.thresholds).observed
         decided = Scanner(bundle.changed(bundle.files, alarm=alarm, review=review), scanner.runtime)
         return Scored(decided, observed[Key("map50")], observed[Key("pd")])

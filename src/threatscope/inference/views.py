@@ -49,14 +49,19 @@ def views(rgb: Pixels, image_size: int, margin: int | None = None, shapes: Seque
     return found
 
 
+def background(rgb: Pixels) -> tuple[int, ...]:
+    """The corners' colour. One of them may show something else."""
+    corners = (rgb[y, x].tolist() for y in (0, -1) for x in (0, -1))
+    return tuple(sorted(channel)[2] for channel in zip(*corners, strict=True))
+
+
 def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
-    """Top, left, height and width of all that is not the corners' colour, or None if all is.
+    """Top, left, height and width of all that is not background, or None if all is.
 
     It lies on the stride's grid, so the network's cells fall where they would in the whole image.
     """
     height, width = rgb.shape[:2]
-    corners = (rgb[y, x].tolist() for y in (0, -1) for x in (0, -1))
-    low, span = _blank_row(tuple(sorted(channel)[2] for channel in zip(*corners, strict=True)), width)
+    low, span = _blank_row(background(rgb), width)
     differs = rgb.reshape(height, -1) - low > span  # A value below `low` wraps round to a high one.
     rows, columns = np.flatnonzero(differs.any(1)), np.flatnonzero(differs.any(0)) // 3
     if not len(rows):
@@ -67,9 +72,9 @@ def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
 
 
 @lru_cache(maxsize=64)
-def _blank_row(background: tuple[int, ...], width: int) -> tuple[Pixels, Pixels]:
+def _blank_row(colour: tuple[int, ...], width: int) -> tuple[Pixels, Pixels]:
     """The lowest values that are blank, and how far above them the highest lie."""
-    low, high = (np.add(background, reach).clip(0, 255).astype(np.uint8) for reach in (-BLANK_LEVELS, BLANK_LEVELS))
+    low, high = (np.add(colour, reach).clip(0, 255).astype(np.uint8) for reach in (-BLANK_LEVELS, BLANK_LEVELS))
     return np.tile(low, width), np.tile(high - low, width)
 
 

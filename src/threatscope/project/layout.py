@@ -46,6 +46,11 @@ class Project:
         return self.root / "params.yaml"
 
     @property
+    def database(self) -> Path:
+        """MLflow's, unless the project is given another store."""
+        return self.main / "mlflow.db"
+
+    @property
     def local(self) -> Path:
         """What only this machine needs. Git ignores it."""
         return self.root / ".threatscope" / "local"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
-from threatscope.errors import ThreatscopeError
+from threatscope.errors import ThreatscopeError, without_credentials
 from threatscope.files import sha256_of, write_whole
 from threatscope.project.layout import Project
 
@@ -108,7 +108,11 @@ def _link(path: Path, target: Path | None) -> None:
 
 
 def tracking_uri(project: Project, settings: Tracking) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or settings.uri or f"sqlite:///{project.main / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or settings.uri or f"sqlite:///{project.database}"
+
+
+def database_of(uri: str) -> Path | None:
+    return Path(uri.removeprefix("sqlite:///")).absolute() if uri.startswith("sqlite:///") else None
 
 
 def tracking_server(project: Project, settings: Tracking) -> str:
@@ -116,7 +120,7 @@ def tracking_server(project: Project, settings: Tracking) -> str:
         raise ThreatscopeError(
             "A team needs an MLflow server. Set MLFLOW_TRACKING_URI, or tracking.uri, to its address."
         )
-    return re.sub(r"://[^/@\s]+@", "://", uri).rstrip("/")
+    return without_credentials(uri).rstrip("/")
 
 
 def store_stamp(project: Project) -> Path:
@@ -130,8 +134,8 @@ def stamp_store(project: Project, uri: str, identity: str) -> None:
 
 def forget_other_store(project: Project, uri: str, identity: str = "") -> None:
     """Drop the stamp if the store is another or a new one. Only an open store can give its `identity`."""
-    stamp = store_stamp(project)
-    deleted = uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists()
+    stamp, database = store_stamp(project), database_of(uri)
+    deleted = database and not database.exists()
     if stamp.is_file() and (deleted or not stamp.read_text().startswith(f"{_hidden(uri)} {identity}")):
         stamp.unlink()
 

@@ -20,7 +20,7 @@ def _figure(value: float | None, interval: list[float] | None) -> str:
 
 
 def model_card(record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], data: str, terms: str | None) -> str:
-    manifest = bundle.manifest
+    manifest, donor = bundle.manifest, record.tags.get("donor_sha256")
     threats = [name for name in manifest.classes if name not in manifest.context]
     titles = {
         "map50": "mAP50",
@@ -36,7 +36,7 @@ def model_card(record: RunRecord, bundle: Bundle, figures: Mapping[str, Any], da
     lines = [
         f"Detects {_text(', '.join(threats))}, with {_text(record.params['network'])} at size {manifest.network.size} "
         f"on images of {manifest.preprocessing.image_size} px."
-        + (f" It started from {_text(record.tags['donor'])}." if "donor" in record.tags else ""),
+        + (f" It started from {_text(record.tags['donor'])}, bundle `{donor[:12]}`." if donor else ""),
         "\n### Data\n",
         f"{_text(record.params['dataset'])}: {_text(data)}.\n",
         f"Training data `{record.tags['data_sha256'][:12]}`, bundle `{bundle.sha256[:12]}`, "

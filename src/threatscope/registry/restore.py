@@ -9,12 +9,13 @@ from threatscope.config.params import dumped, editable, keep_only
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.files import refuse_filled
 from threatscope.inference.bundle import Bundle
+from threatscope.progress import say
 from threatscope.project.create import copy_template
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import keep_from_git, recorded_outputs, repository
-from threatscope.registry.donors import save_as_donor
+from threatscope.registry.donors import donor_of, save_as_donor
 from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, resolve
+from threatscope.registry.versions import Version, fetch
 
 DONOR = "donor"
 
@@ -35,9 +36,14 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
         shutil.copyfile(provenance / draft.ledger(dataset).name, draft.ledger(dataset))
         shutil.copyfile(provenance / "card.md", draft.root / "card.md")
         keep_only(params := editable(draft.params), [version.name])
-        if donor := version.tags.get("donor"):  # The alias that named it has moved on, and the store stays here.
-            save_as_donor(store, resolve(store, donor), draft.root / DONOR)
+        if "donor" in version.tags:  # The alias that named it has moved on, and the store stays here.
             params["models"][version.name]["train"]["weights"] = DONOR
+            if donor := donor_of(store, version):
+                save_as_donor(store, donor, draft.root / DONOR)
+            else:
+                say(
+                    f"This store lacks the version that {version} started from. To retrain, put its bundle in {DONOR}/."
+                )
         draft.params.write_bytes(dumped(params))
         _fetch_outputs(store.project, draft, version)
         if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:

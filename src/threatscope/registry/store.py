@@ -15,9 +15,9 @@ from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
 from threatscope.config.tracking import Tracking
-from threatscope.errors import ThreatscopeError
+from threatscope.errors import ThreatscopeError, without_credentials
 from threatscope.project.layout import Project
-from threatscope.project.stamps import tracking_uri
+from threatscope.project.stamps import database_of, tracking_uri
 
 # MLflow's default of 7 takes four minutes to say that a server is down.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
@@ -39,9 +39,7 @@ class Store:
     def __init__(self, project: Project, settings: Tracking, uri: str | None = None) -> None:
         self.project, self.settings = project, settings
         self.uri = uri or tracking_uri(project, settings)
-        self.database = (
-            Path(self.uri.removeprefix("sqlite:///")).absolute() if self.uri.startswith("sqlite:///") else None
-        )
+        self.database = database_of(self.uri)
 
     @cached_property
     def client(self) -> MlflowClient:
@@ -51,7 +49,7 @@ class Store:
         with FileLock(f"{self.database}.lock"):
             client = MlflowClient(self.uri, self.uri)
             client.search_registered_models(max_results=1)
-            if self.database == self.project.main / "mlflow.db":
+            if self.database == self.project.database:
                 _follow_move(self.database, client.get_experiment_by_name(self.settings.experiment))
         return client
 
@@ -84,7 +82,7 @@ class Store:
             said = f"MLflow at {self.uri}: {error.message.splitlines()[0][:300]}"
             refused = error.get_http_status_code() in (401, 403)
             advice = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if refused else "tracking.uri, and that the server is up"
-            raise ThreatscopeError(re.sub(r"://[^/@\s]+@", "://", said) + f"\nCheck {advice}.") from None
+            raise ThreatscopeError(without_credentials(said) + f"\nCheck {advice}.") from None
 
 
 def _follow_move(database: Path, experiment: Experiment | None) -> None:

@@ -17,7 +17,8 @@ class Follower:
     """A request takes `current` once and keeps it, so a change drops none, and each answer names its own model."""
 
     def __init__(self, model: str) -> None:
-        self.model, detector = model, Detector.load(model)
+        # `latest` imports MLflow, which would otherwise hold up requests at the first poll.
+        self.model, detector = model, Detector.load(model).latest()
         self.current = Loaded(detector, Drift(detector.bundle))
         self.warm, self.in_touch = False, True
 

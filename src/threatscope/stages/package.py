@@ -32,9 +32,10 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Package
         trained.changed({}, preprocessing=steps, package=settings), split, Shards(project.derived(dataset, "original"))
     )
     chosen = variants.fastest(ENGINES[runtime]) or variants.reference
-    bundle = variants.finished(chosen).save(folders.bundle)
+    bundle, map50 = variants.finished(chosen)
+    bundle.save(folders.bundle)
 
-    scored = {"val_map50": chosen.map50, "validation_sha256": variants.validation.digest()}
+    scored = {"val_map50": map50, "validation_sha256": variants.validation.digest()}
     write_json(folders.bundle / "validation.json", scored)
     write_json(folders.bundle / "variants.json", variants.as_json())
     for one in (variants.reference, *variants.tried):

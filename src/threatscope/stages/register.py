@@ -13,6 +13,7 @@ from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 from threatscope.project.stamps import stamp_store
 from threatscope.registry.card import model_card
+from threatscope.registry.donors import DONOR_TAGS
 from threatscope.registry.runs import RunRecord, sync, with_test_figures
 from threatscope.registry.store import Store
 from threatscope.registry.versions import name_challenger, register
@@ -45,7 +46,7 @@ def _register(store: Store, folders: ModelFolders, dataset: str, terms: str | No
     data = in_words(Dataset.load(project.derived(dataset, "split")))
     card = model_card(record, bundle, read_json(folders.report / "metrics.json"), data, terms)
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
-    tags |= {key: record.tags[key] for key in ("data_sha256", "synthetic_data", "donor") if key in record.tags}
+    tags |= {key: record.tags[key] for key in ("data_sha256", "synthetic_data", *DONOR_TAGS) if key in record.tags}
     tags |= {"dataset": dataset, "commit": record.tags.get("mlflow.source.git.commit", "none")}
 
     with tempfile.TemporaryDirectory() as scratch:

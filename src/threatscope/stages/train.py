@@ -2,14 +2,14 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
 import safetensors.torch
 from filelock import FileLock, Timeout
 
-from threatscope.config.params import load_params
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
@@ -19,7 +19,7 @@ from threatscope.inference.bundle import WEIGHTS, Bundle
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 from threatscope.project.stamps import code_hash, donor_file
-from threatscope.registry.donors import save_as_donor
+from threatscope.registry.donors import save_as_donor, tags_for_heirs
 from threatscope.registry.runs import RunRecord, following
 from threatscope.registry.store import Store
 from threatscope.registry.versions import CHAMPION, aliases, resolve
@@ -28,58 +28,35 @@ from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
 
 
-def job_for(project: Project, name: str, settings: Train) -> Job:
+def run(
+    project: Project, folders: ModelFolders, settings: Train, tracking: Tracking, tags: Mapping[str, str] | None = None
+) -> None:
+    store = Store(project, tracking)
+    run_job(store, job_for(store, folders.name, settings), folders.run, tags or {})
+
+
+def job_for(store: Store, name: str, settings: Train) -> Job:
+    project = store.project
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
-    return Job(
-        settings, dataset, shards, project.checkpoints, _donor(project, name, settings), name, code_hash("train")
-    )
+    donor, tags = _donor(store, name, settings)
+    return Job(settings, dataset, shards, project.checkpoints, donor, name, code_hash("train"), tags)
 
 
-def _donor(project: Project, name: str, settings: Train) -> Path | None:
-    """An alias is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining."""
-    if file := donor_file(project, settings):
-        return file
-    if settings.published_weights:
-        return downloaded(settings.published_weights)
-    if not settings.registered_weights:
-        return None
-    store = Store(project, load_params(project.params).tracking)
-    with store.speaking():
-        if settings.weights == f"{name}@{CHAMPION}" and CHAMPION not in aliases(store, name):
-            say(f"{name}: it has no champion yet, so it starts from scratch")
-            return None
-        version = resolve(store, settings.registered_weights)
-        save_as_donor(store, version, folder := project.donors / str(version))
-    return folder / WEIGHTS
-
-
-def run(
-    project: Project,
-    folders: ModelFolders,
-    settings: Train,
-    tracking: Tracking,
-    tags: Mapping[str, str] | None = None,
-    on_epoch: Callable[[Epoch], None] | None = None,
+def run_job(
+    store: Store, job: Job, out: Path, tags: Mapping[str, str], on_epoch: Callable[[Epoch], None] | None = None
 ) -> RunRecord:
-    job = job_for(project, folders.name, settings)
-    lock = FileLock(job.folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:  # A stage outlives a `dvc` that was killed.
-        say(f"{job.label}: another process is training this very model. Waiting for it.")
-        lock.acquire()
-    try:
-        record = _record(project, job, tags or {})
-        with following(Store(project, tracking), record, job.history):
+    with _alone(job):
+        record = _record(store.project, job, tags)
+        with following(store, record, job.history):
             trained = train(job, on_epoch)
 
         about = job.dataset.about
         Bundle.create(
-            folders.run,
+            out,
             safetensors.torch.save({name: tensor.contiguous() for name, tensor in trained.weights.items()}),
-            network=settings.architecture,
+            network=job.settings.architecture,
             classes=about.classes,
             context=about.context,
             preprocessing=job.preprocessing,
@@ -89,18 +66,50 @@ def run(
         record = record.model_copy(
             update={"results": results | ({"carried": trained.carried} if trained.carried else {})}
         )
-        write_json(folders.run / "run.json", record.model_dump())
-        write_json(folders.run / "history.json", trained.history)
-        seen = pl.concat([job.training.images, job.validation.images]).select("sha256", "group", "unit")
-        # What a donor from this project has seen, its heir has seen too.
-        donors = [job.donor.parent, project.model(job.donor.parent.name).run] if job.donor else []
-        inherited = [
-            pl.read_parquet(path, glob=False) for donor in donors if (path := donor / "seen.parquet").is_file()
-        ]
-        pl.concat([seen, *inherited]).unique(maintain_order=True).write_parquet(folders.run / "seen.parquet")
+        write_json(out / "run.json", record.model_dump())
+        write_json(out / "history.json", trained.history)
+        _seen(store.project, job).write_parquet(out / "seen.parquet")
         return record
-    finally:
-        lock.release()
+
+
+def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
+    """The file of the weights to start from, and the tags that name them if they are registered.
+
+    An alias is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining.
+    """
+    if file := donor_file(store.project, settings):
+        return file, {}
+    if settings.published_weights:
+        return downloaded(settings.published_weights), {}
+    if not settings.registered_weights:
+        return None, {}
+    with store.speaking():
+        if settings.weights == f"{name}@{CHAMPION}" and CHAMPION not in aliases(store, name):
+            say(f"{name}: it has no champion yet, so it starts from scratch")
+            return None, {}
+        version = resolve(store, settings.registered_weights)
+        save_as_donor(store, version, folder := store.project.donors / str(version))
+    return folder / WEIGHTS, tags_for_heirs(version)
+
+
+@contextmanager
+def _alone(job: Job) -> Iterator[None]:
+    lock = FileLock(job.folder / "lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:  # A stage outlives a `dvc` that was killed.
+        say(f"{job.label}: another process is training this very model. Waiting for it.")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _seen(project: Project, job: Job) -> pl.DataFrame:
+    """What a donor from this project has seen, its heir has seen too."""
+    own = pl.concat([job.training.images, job.validation.images]).select("sha256", "group", "unit")
+    donors = [job.donor.parent, project.model(job.donor.parent.name).run] if job.donor else []
+    inherited = [pl.read_parquet(path, glob=False) for donor in donors if (path := donor / "seen.parquet").is_file()]
+    return pl.concat([own, *inherited]).unique(maintain_order=True)
 
 
 def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
@@ -114,9 +123,7 @@ def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
             | plan.pop("augmentation")
             | plan
         )
-        registered = job.donor and job.donor.is_relative_to(project.donors)
         facts = {
-            "donor": job.donor.parent.relative_to(project.donors).as_posix() if job.donor and registered else None,
             "data_sha256": job.data_hash,
             "synthetic_data": str(job.dataset.about.synthetic).lower(),
             "checkpoint": job.folder.name,
@@ -132,7 +139,7 @@ def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
                 for name, value in (params | job.preprocessing.model_dump()).items()
                 if value not in (None, {})
             },
-            tags={name: value for name, value in {**facts, **tags}.items() if value},
+            tags={name: value for name, value in {**facts, **job.donor_tags, **tags}.items() if value},
         )
         write_json(path, record.model_dump())
     return RunRecord.parse(read_json(path), path)

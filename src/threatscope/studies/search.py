@@ -12,7 +12,7 @@ from threatscope.config.training import Train
 from threatscope.errors import ThreatscopeError, TrainingDiverged, UsageError
 from threatscope.files import read_json, write_json
 from threatscope.progress import say
-from threatscope.project.layout import ModelFolders, Project
+from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 from threatscope.registry.runs import RunRecord, parent_run, sync
 from threatscope.registry.store import Store
@@ -57,7 +57,7 @@ def run_search(
     search = optuna.create_study(
         storage=f"sqlite:///{project.local / 'searches.db'}",
         # Other data, code or settings make another search.
-        study_name=f"{train.job_for(project, model, settings).folder.name} {sorted(space.items())}",
+        study_name=f"{train.job_for(store, model, settings).folder.name} {sorted(space.items())}",
         direction="maximize",
         pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS),
         load_if_exists=True,
@@ -93,18 +93,10 @@ def _run_trial(
         if trial.should_prune():
             raise optuna.TrialPruned
 
-    job, states = train.job_for(store.project, name, settings), optuna.trial.TrialState
-    scratch = job.folder / "result"
+    job, states = train.job_for(store, name, settings), optuna.trial.TrialState
     outcome: tuple[float | None, optuna.trial.TrialState]
     try:
-        record = train.run(
-            store.project,
-            ModelFolders(name, scratch, scratch, scratch),
-            settings,
-            store.settings,
-            {"mlflow.parentRunId": parent},
-            report,
-        )
+        record = train.run_job(store, job, job.folder / "result", {"mlflow.parentRunId": parent}, report)
         outcome, status = (record.results["best_val_map50"], states.COMPLETE), "FINISHED"
     except (optuna.TrialPruned, TrainingDiverged) as error:
         pruned = isinstance(error, optuna.TrialPruned)

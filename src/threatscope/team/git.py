@@ -1,14 +1,13 @@
 """Where deployments get the project from, and the branch on which they record what they did."""
 
 import os
-import re
 import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from threatscope.errors import ThreatscopeError, listing
+from threatscope.errors import ThreatscopeError, listing, without_credentials
 from threatscope.files import write_whole
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import repository
@@ -35,7 +34,7 @@ def git(folder: Path, *arguments: str, check: bool = True) -> str:
     environment = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
     done = subprocess.run(["git", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False)
     if done.returncode and check:
-        said = re.sub(r"://[^/@\s]+@", "://", (done.stderr or done.stdout).strip())
+        said = without_credentials((done.stderr or done.stdout).strip())
         raise ThreatscopeError(f"git {arguments[0]} failed in {folder}: {said}")
     return "" if done.returncode else done.stdout.rstrip()
 

@@ -65,7 +65,7 @@ def set_up(
             git(project.root, "push", "--quiet", "origin", origin.branch)
         say(f".dvc/config is committed to {origin.branch}.")
 
-    if (project.root / "mlflow.db").exists():
+    if project.database.exists():
         _copy_champions(project, params)
 
     command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
@@ -81,10 +81,7 @@ def _copy_champions(project: Project, params: Params) -> None:
     from threatscope.registry.moving import copy_champion
     from threatscope.registry.store import Store
 
-    own, server = (
-        Store(project, params.tracking, f"sqlite:///{project.root / 'mlflow.db'}"),
-        Store(project, params.tracking),
-    )
+    own, server = Store(project, params.tracking, f"sqlite:///{project.database}"), Store(project, params.tracking)
     with server.speaking():
         for copy in filter(None, (copy_champion(own, server, name) for name in params.models)):
             say(f"{copy} on the server is the champion of mlflow.db, which keeps the other versions and their record.")

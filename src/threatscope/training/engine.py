@@ -110,7 +110,7 @@ class Engine:
 
     def _validate(self) -> dict[str, float]:
         """Scores the averaged weights as `evaluate` will: same preprocessing, same boxes, threat classes only."""
-        served, truth = self.learner.served(), self.job.validation
+        served, truth = self.learner.served(), self.job.panel
         fused = deepcopy(served).fuse(verbose=False).to(memory_format=torch.channels_last)
         found: list[Found] = []
         try:

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from threatscope.config.training import Train
 from threatscope.data.dataset import SLICE, Dataset
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError, listing
+from threatscope.evaluation.panel import panel
 from threatscope.files import read_json, sha256_of, write_json, write_whole
 from threatscope.inference.preprocess import Preprocessing
 from threatscope.training.recipes import Plan, plan
@@ -30,6 +31,7 @@ class Job:
     donor: Path | None = None
     label: str = "model"
     code: str = ""  # Identifies the code, so that changed code never resumes an old checkpoint.
+    donor_tags: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def training(self) -> Dataset:
@@ -43,6 +45,10 @@ class Job:
     @cached_property
     def validation(self) -> Dataset:
         return self.dataset.part("val")
+
+    @cached_property
+    def panel(self) -> Dataset:
+        return panel(self.validation)
 
     @cached_property
     def plan(self) -> Plan:

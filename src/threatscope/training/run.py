@@ -37,7 +37,7 @@ def train(job: Job, on_epoch: Callable[[Epoch], None] | None = None) -> Trained:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         try:
-            hashes = sorted({*job.training.images["sha256"], *job.validation.images["sha256"]})
+            hashes = sorted({*job.training.images["sha256"], *job.panel.images["sha256"]})
             cache = ImageCache(scratch / "images.bin", job.shards, hashes, job.plan.image_size)
             if job.settings.devices > 1:
                 _in_processes(job, cache, scratch)
