@@ -5,7 +5,7 @@ import json
 import sys
 from importlib import import_module
 
-NAMES = "sample wiener check copies pull scale metrics train ablation loader scan serve orchestration"
+NAMES = "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration"
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 names = parser.add_subparsers(dest="name", required=True)
@@ -13,7 +13,10 @@ commands = {name: names.add_parser(name, argument_default=argparse.SUPPRESS) for
 for command in commands.values():
     command.add_argument("--json", action="store_true", default=False, help="print one line of JSON")
 commands["scan"].add_argument("--all", dest="everything", action="store_true", help="every model, not only YOLOv8n")
+commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
+commands["long"].add_argument("side", choices=("ours", "stock"))
+commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")
 commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
 commands["train"].add_argument("--seeds", nargs="+", type=int)

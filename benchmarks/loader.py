@@ -11,11 +11,10 @@ import torch
 from ultralytics.cfg import get_cfg
 from ultralytics.data import build_yolo_dataset
 
-from benchmarks.models import prepared
+from benchmarks.models import job_of
 from benchmarks.stock import write_yolo
 from benchmarks.timing import interleaved
 from threatscope.config.training import Train
-from threatscope.stages.train import job_for
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
 from threatscope.training.canvas import Moment
@@ -25,7 +24,7 @@ TARGET, BATCH, STEPS, ROUNDS = 2, 16, 8, 5
 
 def run():
     settings = Train(dataset="xray-full-size", data="split", pixels="original", network="yolov8", recipe="paper")
-    job = job_for(prepared(settings.dataset), "loader", settings)
+    job = job_of(settings)
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):

@@ -9,10 +9,13 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import real_data, timed
+from threatscope.config.tracking import Tracking
 from threatscope.data.sample.marker import is_untouched_sample
 from threatscope.project.create import create
 from threatscope.project.layout import Project
+from threatscope.registry.store import Store
 from threatscope.stages.dispatch import run_stage
+from threatscope.stages.train import job_for
 
 FULL_SIZE_WH = 1225, 954  # OPIXray's own. The set at hand was squeezed to 416 x 416.
 MODELS = {
@@ -36,6 +39,11 @@ def prepared(dataset):
         for stage in ("ingest", "validate", "split", "balance", "bootstrap", "denoise"):
             run_stage(project, stage, dataset)
     return project
+
+
+def job_of(settings):
+    project = prepared(settings.dataset)
+    return job_for(Store(project, Tracking()), settings.dataset, settings)
 
 
 def packaged(name):

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import cv2
@@ -25,14 +25,14 @@ def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[
     return {name: round(statistics.median(own), 5) for name, own in times.items()}
 
 
-def timed(folder: Path, *command: object, **environment: str) -> tuple[float, float]:
+def timed(folder: Path, *command: object, fine: Collection[int] = (0,), **environment: str) -> tuple[float, float]:
     """A command's seconds, and its peak memory in GB."""
     started = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)), cwd=folder, env=stage_environment() | environment, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in fine:
         sys.exit(f"{command} failed.")
     return round(time.perf_counter() - started, 2), round(usage.ru_maxrss / 2**20, 2)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from benchmarks.models import prepared
+from benchmarks.models import job_of, prepared
 from benchmarks.stock import Stock, write_yolo
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
@@ -25,7 +25,6 @@ from threatscope.inference.bundle import Bundle
 from threatscope.inference.scanner import Scanner
 from threatscope.inference.scoring import predictions_on
 from threatscope.progress import say
-from threatscope.stages.train import job_for
 from threatscope.training.engine import first_model
 from threatscope.training.run import train
 
@@ -33,16 +32,17 @@ TARGET = 2
 SIZES = {"xray": 416, "body": 640, "photos": 320}
 LEADS = {"xray": 0.1, "body": 0.05, "photos": 0.0}  # Of mAP50, at equal time.
 SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # Of the peer's time. Each is a run of its own, until one is enough.
+LEAST_MAP50 = 0.005  # A peer below this has learnt nothing, and the time to match it is no measure.
 DETECTION_RATES = (0.1, 0.25, 0.5, 0.75)
 
 
 def run(minutes=20.0, sets=tuple(SIZES), seeds=(0,)):
     with redirect_stdout(sys.stderr):
         rows = {name: [compare(name, minutes, seed) for seed in seeds] for name in sets}
-    ratios = {name: statistics.median(one["ratio"] for one in own) for name, own in rows.items()}
     leads = {name: round(statistics.mean(one["lead"] for one in own), 3) for name, own in rows.items()}
-    ratio = ratios.get("xray", min(ratios.values()))
-    met = ratio >= TARGET and all(lead >= LEADS[name] for name, lead in leads.items())
+    ratios = [one["ratio"] for one in rows.get("xray") or rows[sets[0]]]
+    ratio = None if None in ratios else statistics.median(ratios)
+    met = (ratio or 0) >= TARGET and all(lead >= LEADS[name] for name, lead in leads.items())
     return {"ratio": ratio, "target": TARGET, "met": met, "cores": cores(), "leads": leads, "sets": rows}
 
 
@@ -57,9 +57,10 @@ def compare(name, minutes, seed):
         # What a run takes beyond its budget comes out of the budget.
         equal = race.ours((stock["seconds"] - tries[-1]["seconds"]) / 60 + share * minutes)
     enough = next((one for one in (tries[-1], equal) if one["map50"] >= stock["map50"]), None)
+    ratio = round(stock["seconds"] / enough["seconds"], 1) if enough else 0
     return {
         "seed": seed,
-        "ratio": round(stock["seconds"] / enough["seconds"], 1) if enough else 0,
+        "ratio": ratio if stock["map50"] >= LEAST_MAP50 else None,
         "lead": round(equal["map50"] - stock["map50"], 3),
         "stock": stock,
         "shorter": tries,
@@ -71,7 +72,7 @@ class Race:
     def __init__(self, name, seed, scratch):
         project, self.scratch = prepared(name), scratch
         given = {"dataset": name, "data": "split", "pixels": "original", "image_size": SIZES[name], "seed": seed}
-        self.job = replace(job_for(project, name, Train(network="yolov8", **given)), checkpoints=scratch)
+        self.job = replace(job_of(Train(network="yolov8", **given)), checkpoints=scratch)
         self.test = Dataset.load(project.derived(name, "split")).part("test")
 
     def stock(self, minutes):

@@ -1,0 +1,110 @@
+"""Every command, Python and HTTP from a cold start, on a tenth of the X-ray set and on ten times it.
+
+The large set holds each scan in ten poses, so it serves for timing only.
+"""
+
+import shutil
+import sys
+import tempfile
+import time
+from itertools import product
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from benchmarks.client import requests_for, send, serving
+from benchmarks.timing import real_data, timed
+from threatscope.config.params import dumped, editable
+from threatscope.progress import in_threads, say
+
+MOST_HELP_SECONDS, MOST_GB = 0.5, 4
+SIZES = {"small": (10, 1), "large": (1, 10)}  # Every so-manyth scan, in so many poses.
+STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise", "report")
+TRAIN = {"dataset": "xray", "data": "split", "pixels": "original", "network": "yolov8", "steps": 600}
+PYTHON = "import pathlib, sys, threatscope; threatscope.Detector.load('m').scan(pathlib.Path(sys.argv[1]).iterdir())"
+
+
+def run(sizes=tuple(SIZES)):
+    results = {}
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as scratch:
+            results[size] = _walk(Path(scratch), _posed(Path(scratch) / "scans", *SIZES[size]))
+    met = all(own["--help"][0] < MOST_HELP_SECONDS for own in results.values())
+    # Training's figure counts the pages of its mapped cache, which the system takes back at need.
+    peak = max(gb for own in results.values() for name, (_, gb) in own.items() if gb and name != "train@m")
+    return {"met": met and peak < MOST_GB, "peak_gb": peak, "seconds_and_gb": results}
+
+
+def _walk(folder, scans):
+    times, project, test = {}, folder / "project", scans / "test" / "images"
+    first = min(test.iterdir())
+
+    def clock(name, *command, **options):
+        times[name] = timed(project if project.exists() else folder, *command, **options)
+        say(f"{name}: {times[name]}")
+
+    def threatscope(name, *arguments, **options):
+        clock(name, "threatscope", name.split()[0].rstrip(","), *arguments, **options)
+
+    threatscope("--help")
+    threatscope("model", "gema", "--classes", 5)
+    threatscope("check", scans)
+    threatscope("convert", scans, "coco", "--to", "coco")
+    threatscope("diff", scans, "./coco")
+    threatscope("init", project, "--only", "xray")
+    threatscope("add", "xray", scans)
+    params = editable(project / "params.yaml")
+    params["models"] = {"m": {"train": TRAIN, "package": {}, "evaluate": {}, "gate": {}}}
+    (project / "params.yaml").write_bytes(dumped(params))
+    stages = [*(f"{stage}@xray" for stage in STAGES), "train@m", "package@m", "evaluate@m"]
+    for stage in ("prepare", *stages, "register"):
+        clock(stage, "dvc", "repro", "--single-item", stage)
+    clock("dvc repro, idle", "dvc", "repro")
+    threatscope("status")
+    threatscope("promote, first", "m", "--override", "--reason", "Timing")
+
+    threatscope("scan one, after a promotion", "m", first)
+    threatscope("scan one", "m", first)
+    threatscope("scan", "m", test, "--coco", folder / "found.json")
+    threatscope("score", folder / "coco" / "annotations.json", folder / "found.json", "--split", "test")
+    threatscope("drift", "m", test, fine=(0, 1))
+    threatscope("explain", "m", first, folder / "explained")
+    clock("Python", sys.executable, "-c", PYTHON, test)
+    requests, started = requests_for(sorted(test.iterdir())), time.perf_counter()
+    with serving(project, "m") as port:
+        send(port, requests)
+        times["HTTP"] = round(time.perf_counter() - started, 2), None
+
+    threatscope("export", "m", folder / "exported", "--format", "openvino")
+    threatscope("compare", "m", folder / "exported")
+    shutil.copytree(folder / "exported", project / "models" / "m", dirs_exist_ok=True)  # A second version.
+    timed(project, "threatscope", "stage", "register")
+    threatscope("promote", "m/2", "--override", "--reason", "Timing")
+    threatscope("rollback", "m")
+    threatscope("history", "m")
+    threatscope("restore", "m/1", folder / "restored")
+    return times
+
+
+def _posed(folder, step, poses):
+    source = real_data() / "xray"
+    turns = [np.diag([x, y])[::order] for x, y, order in product((1, -1), repeat=3)]
+    linears = [scale * turn for scale in (0.95, 0.8) for turn in turns][:poses]
+
+    def write(job):
+        image, (number, linear) = job
+        pixels, out = cv2.imread(str(image)), folder / image.parts[-3]
+        affine = np.column_stack([linear, (1 - linear.sum(1)) * len(pixels) / 2])
+        posed = cv2.warpAffine(pixels, affine, pixels.shape[:2], borderValue=(255, 255, 255))
+        name = f"{image.name.partition('.')[0]}-{number}"
+        cv2.imwrite(str(out / "images" / f"{name}.jpg"), posed, [cv2.IMWRITE_JPEG_QUALITY, 80])
+        rows = np.array((image.parents[1] / "labels" / f"{image.stem}.txt").read_text().split(), float).reshape(-1, 5)
+        rows[:, 1:3], rows[:, 3:] = (rows[:, 1:3] - 0.5) @ linear.T + 0.5, abs(rows[:, 3:] @ linear.T)
+        np.savetxt(out / "labels" / f"{name}.txt", rows, "%g")
+
+    for split, kind in product(("train", "valid", "test"), ("images", "labels")):
+        (folder / split / kind).mkdir(parents=True)
+    shutil.copyfile(source / "data.yaml", folder / "data.yaml")
+    list(in_threads(write, product(sorted(source.glob("*/images/*"))[::step], list(enumerate(linears)))))
+    return folder
