@@ -7,7 +7,7 @@ import pytest
 
 from threatscope.errors import ThreatscopeError
 from threatscope.project.inbox import fingerprint
-from threatscope.team.git import Origin, check_out, git, record
+from threatscope.team.git import Origin, check_out, commit_as_user, git, record
 
 from builders import write
 from projects import command, started, wait_for
@@ -45,6 +45,18 @@ def test_results_build_on_each_other_and_on_the_teams_branch_which_is_never_chan
     commit(team, {"params.yaml": "a: 3\n\n\n\nb: 2\n"})
     with pytest.raises(ThreatscopeError, match=r"have both changed params\.yaml"):
         check_out(origin, first)
+
+
+def test_a_commit_needs_no_identity_and_keeps_the_users(origin, tmp_path, monkeypatch):
+    folder = tmp_path / "origin"
+    for name in ("GLOBAL", "SYSTEM"):
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", "/dev/null")
+    git(folder, "config", "user.useConfigOnly", "true")
+    commit_as_user(write(folder, {"params.yaml": "a: 2"}), "Without", "params.yaml")
+    git(folder, "config", "user.name", "Test")
+    git(folder, "config", "user.email", "test@example.com")
+    commit_as_user(write(folder, {"params.yaml": "a: 3"}), "With", "params.yaml")
+    assert git(folder, "log", "-2", "--format=%an").split() == ["Test", "threatscope"]
 
 
 def test_uncommitted_changes_and_credentials_in_gits_address_are_refused(origin, tmp_path):

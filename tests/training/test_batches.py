@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import polars as pl
 import pytest
@@ -77,11 +78,56 @@ def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, rig
     assert (canvas.masks() != shown[2::4, 2::4]).sum() <= 16 * scale + 2  # At most a row along an edge.
 
 
+@given(st.floats(0, 360), st.floats(0.7, 1.3))
+def test_a_tilted_round_object_keeps_a_tight_box_and_all_its_pixels(degrees, scale):
+    pixels = cv2.ellipse(np.zeros((200, 200, 3), np.uint8), (100, 100), (30, 10), 0, 0, 360, (255, 255, 255), -1)
+    pixels[..., 2] = 255
+    image = Labelled(0, "", np.array([0]), np.array([[70.0, 90, 131, 111]]), [])
+    affine = cv2.getRotationMatrix2D((100, 100), degrees, scale) - [[0, 0, 52], [0, 0, 52]]
+    canvas = Canvas(np.zeros((96, 96, 3), np.uint8), 0)
+    canvas.place(image, pixels, affine, (0, 0, 96, 96), 0)
+    rows, columns = np.nonzero(canvas.rgb[..., 0] > 127)
+    assert canvas.boxes_xyxy[0] == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=2)
+    assert canvas.rgb[..., 2].min() == 255
+
+
+def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp_path):
+    batches = drawn(tmp_path, [SMALL] * 32).batches
+
+    def tilted(step, progress):
+        parts = torch.cat([batches[Moment(step + more, progress)]["parts"] for more in range(4)])
+        return (parts[:, 6] * parts[:, 7] != 0).float().mean().item()
+
+    assert tilted(0, 0.5) == tilted(100, 0.95) == 0
+    assert tilted(100, 0.5) == pytest.approx(0.7, abs=0.1)
+
+
+def test_a_long_run_ends_with_some_whole_scans_and_a_short_one_does_not(tmp_path):
+    batches = drawn(tmp_path, [SMALL] * 128).batches
+
+    def whole(step, progress):
+        owners = [batches[Moment(step + more, progress)]["parts"][:, 0].int() for more in range(20)]
+        return (torch.cat([own.bincount() for own in owners]) == 1).float().mean().item()
+
+    assert whole(0, 0.85) == whole(1000, 0.7) == 0
+    assert whole(1000, 0.85) == pytest.approx(0.3, abs=0.1)
+
+
+def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
+    made = drawn(tmp_path, [SMALL] * 4, (250, 250, 200))
+    windows = np.full((40, 64, 64, 3), 200, np.uint8)
+    for seed, window in enumerate(windows):
+        made.batches.painter._overlay(window, np.eye(2), np.random.default_rng(seed))
+    blue = windows[..., 2].min((1, 2))
+    assert np.median(blue[blue < 200]) == pytest.approx(200 * (200 / 255) ** 0.4, abs=6)
+    assert (windows[..., 1] < 100).sum((1, 2)).max() <= 0.3 * 30 * 20, "at most a sliver of the red gun"
+
+
 @pytest.mark.parametrize("recipe", ["tuned", "quick", "paper"])
 def test_labels_lie_on_their_objects(tmp_path, recipe):
     batches = drawn(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
     checked = 0
-    for batch in (batches[Moment(step)] for step in range(8)):
+    for batch in (batches[Moment(step, 0.95 * (recipe == "tuned"))] for step in range(8)):
         numbers = {}
         for at, kind, box in zip(batch["batch_idx"].int().tolist(), batch["cls"].int(), corners(batch), strict=True):
             x1, y1, x2, y2 = (box + torch.tensor([1, 1, -1, -1])).round().int().tolist()
@@ -104,7 +150,7 @@ def test_threats_lie_anywhere_on_the_canvas(tmp_path):
 
 def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_path):
     made = drawn(tmp_path, [SMALL] * 9 + [LARGE])
-    batches = [made.batches[Moment(step)] for step in range(40)]
+    batches = [made.batches[Moment(step, 1)] for step in range(40)]
     lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.canvas for batch in batches])
     large = torch.cat([batch["cls"][:, 0] == 1 for batch in batches])
     assert large.float().mean() == pytest.approx(0.1, abs=0.05)

@@ -10,7 +10,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc_command, repository, target_of
+from threatscope.project.pipeline import dvc_command, recorded_outputs, repository, target_of
 from threatscope.team.processes import Commands
 
 REMOTE = "team"
@@ -56,8 +56,11 @@ class Bucket:
 
     def lacks(self, project: Project, *targets: str) -> int:
         """How many files of these stages' outputs, or of all. `dvc push` succeeds even when it has nothing to send."""
+        # Left to itself, DVC warns of each output that has not been made yet.
+        wanted = [target_of(project, target) for target in targets] or [
+            str(project.root / output) for output in recorded_outputs(project)
+        ]
         with repository(project) as repo:
-            wanted = [target_of(project, target) for target in targets] or None
             return sum(state in ("new", "missing") for state in repo.status(wanted, cloud=True, remote=REMOTE).values())
 
     def read(self, key: str) -> bytes | None:

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -28,15 +29,26 @@ _INPUTS = (
 )
 # DVC works out again whatever the first two get wrong.
 _MERGING = b"dvc.lock merge=ours\n.threatscope/code/* merge=ours\n.gitignore merge=union\n"
+_OURSELVES = {
+    f"GIT_{role}_{key}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for key, value in (("NAME", "threatscope"), ("EMAIL", f"threatscope@{socket.gethostname()}"))
+}
 
 
-def git(folder: Path, *arguments: str, check: bool = True) -> str:
-    environment = os.environ | {"GIT_TERMINAL_PROMPT": "0"}
+def git(folder: Path, *arguments: str, check: bool = True, who: Mapping[str, str] = {}) -> str:
+    environment = {**os.environ, **who, "GIT_TERMINAL_PROMPT": "0"}
     done = subprocess.run(["git", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False)
     if done.returncode and check:
         said = without_credentials((done.stderr or done.stdout).strip())
         raise ThreatscopeError(f"git {arguments[0]} failed in {folder}: {said}")
     return "" if done.returncode else done.stdout.rstrip()
+
+
+def commit_as_user(folder: Path, message: str, *paths: str) -> None:
+    """Or as threatscope, if git knows no user."""
+    who = {} if git(folder, "var", "GIT_AUTHOR_IDENT", check=False) else _OURSELVES
+    git(folder, "commit", "--quiet", "--message", message, *paths, who=who)
 
 
 @dataclass(frozen=True)
@@ -107,16 +119,14 @@ def check_out(origin: Origin, folder: Path) -> None:
     git(folder, "init", "--quiet")
     (folder / ".git" / "index.lock").unlink(missing_ok=True)  # A killed run's.
     write_whole(folder / ".git" / "info" / "attributes", _MERGING)
-    who = {"user.name": "threatscope", "user.email": f"threatscope@{socket.gethostname()}", "merge.ours.driver": "true"}
-    for key, value in who.items():
-        git(folder, "config", key, value)
+    git(folder, "config", "merge.ours.driver", "true")
     git(folder, "fetch", "--quiet", "--prune", "--", origin.url, "+refs/heads/*:refs/remotes/origin/*")
     git(folder, "checkout", "--quiet", "--force", "-B", origin.results, _last(origin, folder))
     # Again and again: a failed run's .gitignore goes first, and only then does git see the outputs that it hid.
     while git(folder, "clean", "--force", "-d"):
         pass
     try:
-        git(folder, "merge", "--quiet", "--no-edit", f"origin/{origin.branch}")
+        git(folder, "merge", "--quiet", "--no-edit", f"origin/{origin.branch}", who=_OURSELVES)
     except ThreatscopeError:
         if not (both := git(folder, "diff", "--name-only", "--diff-filter=U").splitlines()):
             raise
@@ -130,7 +140,7 @@ def record(origin: Origin, folder: Path, message: str) -> bool:
     """Whether there was anything to record. The push is never forced, so of two runs at once the later fails."""
     git(folder, "add", "--all")
     if git(folder, "status", "--porcelain"):
-        git(folder, "commit", "--quiet", "--message", message)
+        git(folder, "commit", "--quiet", "--message", message, who=_OURSELVES)
     if git(folder, "rev-parse", "HEAD") == _last(origin, folder):
         return False
     git(folder, "push", "--quiet", "--", origin.url, f"HEAD:refs/heads/{origin.results}")

@@ -1,9 +1,11 @@
 """Child processes that never outlive their parent, however it ends."""
 
+import re
 import subprocess
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ done
 kill -s KILL -- "-$0"
 """
 LAST_LINES = 12
+# Blank lines, and DVC's advice to do what a flow does by itself.
+_NOISE = re.compile(r"|(To track the changes|To enable auto staging|\t(git add|dvc config)|Use `dvc push`) ?.*")
 
 
 class Guarded:
@@ -66,7 +70,7 @@ class Commands:
         try:
             if self.stopped.is_set():
                 raise ThreatscopeError(f"{doing} was stopped.")
-            for line in filter(None, map(str.rstrip, child.process.stdout or ())):
+            for line in filterfalse(_NOISE.fullmatch, map(str.rstrip, child.process.stdout or ())):
                 log(line)
                 last.append(line)
             if child.process.wait() not in fine:

@@ -22,7 +22,7 @@ from threatscope.project.pipeline import dvc, stage_environment
 from threatscope.project.stamps import tracking_server
 from threatscope.team.bucket import MARKER, REMOTE, Bucket
 from threatscope.team.events import automations
-from threatscope.team.git import git, refuse_unshared
+from threatscope.team.git import commit_as_user, git, refuse_unshared
 
 CPU_POOL, GPU_POOL = "cpu", "gpu"
 QUEUE = "pipeline"  # Its flows change the project, so they take turns.
@@ -60,7 +60,7 @@ def set_up(
     bucket.write(MARKER, b"This bucket belongs to a threatscope team. Flows refuse a bucket without this file.\n")
     say(f"The data is in {bucket.remote_url}.")
     if git(project.root, "status", "--porcelain", ".dvc/config"):
-        git(project.root, "commit", "--quiet", "--message", "Use the team's DVC remote", ".dvc/config")
+        commit_as_user(project.root, "Use the team's DVC remote", ".dvc/config")
         if origin.url != str(project.root.resolve()):
             git(project.root, "push", "--quiet", "origin", origin.branch)
         say(f".dvc/config is committed to {origin.branch}.")

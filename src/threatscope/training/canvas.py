@@ -51,6 +51,13 @@ def labelled(dataset: Dataset, cache: ImageCache, context: bool, masks: bool) ->
     return images
 
 
+def moved(boxes_xyxy: Floats, linear: Floats) -> Floats:
+    """The box around each box's inner ellipse. Its corners would make a tilted box too large (Kalra et al. 2021)."""
+    low, high = boxes_xyxy[..., :2], boxes_xyxy[..., 2:]
+    centres, halves = (low + high) / 2 @ linear.T, np.sqrt((high - low) ** 2 @ linear.T**2) / 2
+    return np.concatenate([centres - halves, centres + halves], -1)
+
+
 class Canvas:
     def __init__(self, rgb: Pixels, least_visible: float) -> None:
         """A box is taught if its part shows `least_visible` of its area."""
@@ -60,11 +67,11 @@ class Canvas:
         self._outlines: list[tuple[list[Floats], Region]] = []
 
     def place(self, image: Labelled, pixels: Pixels, affine: Floats, region: Region, beyond: int = PADDING) -> Pixels:
-        """Fill a region, and return its pixels. The (2, 3) `affine` may scale, flip, turn by quarters and shift."""
+        """Fill a region, and return its pixels. `affine` is (2, 3), from the image to the canvas."""
         x1, y1, x2, y2 = region
         linear, shift, part = affine[:, :2], affine[:, 2], self.rgb[y1:y2, x1:x2]
         back = cv2.invertAffineTransform(affine)
-        reach = np.sort(back @ ((x1, x2), (y1, y2), (1, 1))) + np.array([-1, 2])
+        reach = np.sort(back @ ((x1, x2, x1, x2), (y1, y1, y2, y2), (1, 1, 1, 1)))[:, ::3] + np.array([-1, 2])
         (left, right), (top, bottom) = np.maximum(reach, (0, 1)).astype(int).tolist()
         left, top = min(left, pixels.shape[1] - 1), min(top, pixels.shape[0] - 1)
         # Warping waits for each row of a cold image. Copying them first is twice as fast.
@@ -73,7 +80,7 @@ class Canvas:
         cv2.warpAffine(source, warp, (x2 - x1, y2 - y1), part, borderValue=(beyond,) * 3)
         self.parts.append([image.number, *region, *affine.flat])
         if len(image.classes):
-            whole = np.sort(image.boxes_xyxy.reshape(-1, 2, 2) @ linear.T + shift, 1).reshape(-1, 4)
+            whole = moved(image.boxes_xyxy, linear) + np.tile(shift, 2)
             cut = np.minimum(np.maximum(whole, (x1, y1, x1, y1)), (x2, y2, x2, y2))
             kept = (areas(cut) > self.least_visible * areas(whole)) & ((cut[:, 2:] - cut[:, :2]).min(1) > LEAST_SIDE)
             self.classes = np.concatenate([self.classes, image.classes[kept]])

@@ -11,6 +11,7 @@ from threatscope.config.training import Kind, Train
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.inference.preprocess import resized, to_stride
+from threatscope.inference.views import background
 from threatscope.training.mosaics import Mosaics
 from threatscope.training.windows import Windows
 
@@ -87,7 +88,9 @@ TUNED = {
     "small_first_boxes": True,
 }
 WINDOWS: dict[Kind, Windows] = {
-    "xray": Windows(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True),
+    "xray": Windows(
+        room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3, whole=0.3
+    ),
     "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
     "photos": Windows(room=1.5, background=0.0, mined=0.0, zoom=0.4, brightness=0.15),
 }
@@ -103,7 +106,7 @@ def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
 
     size, pictures = values["image_size"], int(training.images["uses"].sum())
-    if "canvas" in values:  # An epoch of windows has as many pixels as the images, whatever their weights.
+    if isinstance(values.get("augmentation"), Windows):  # As many pixels as the images, whatever their weights.
         area = pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
         pictures = math.ceil(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2)
     batch = max(min(values.get("batch", 16), pictures), 2 * settings.devices)
@@ -113,8 +116,8 @@ def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
 def kind_of(training: Dataset, shards: Shards) -> Kind:
     """Baggage lies on white, and body scans are grey."""
     hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE)
-    small = [resized(shards.pixels(sha256), 64).astype(int) for sha256 in hashes]
-    if np.median([np.median(rgb[[0, 0, -1, -1], [0, -1, 0, -1]]) for rgb in small]) >= WHITE:
+    small = [resized(shards.pixels(sha256), 64) for sha256 in hashes]
+    if np.median([background(rgb) for rgb in small]) >= WHITE:
         return "xray"
     return "body" if np.median([np.ptp(rgb, axis=2).mean() for rgb in small]) < 2 else "photos"
 
