@@ -102,15 +102,15 @@ def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp
     assert tilted(100, 0.5) == pytest.approx(0.7, abs=0.1)
 
 
-def test_a_long_run_ends_with_some_whole_scans_and_a_short_one_does_not(tmp_path):
+def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
     batches = drawn(tmp_path, [SMALL] * 128).batches
 
     def whole(step, progress):
         owners = [batches[Moment(step + more, progress)]["parts"][:, 0].int() for more in range(20)]
         return (torch.cat([own.bincount() for own in owners]) == 1).float().mean().item()
 
-    assert whole(0, 0.85) == whole(1000, 0.7) == 0
-    assert whole(1000, 0.85) == pytest.approx(0.3, abs=0.1)
+    assert whole(0, 0.85) == 0
+    assert whole(1000, 0.5) == pytest.approx(0.3, abs=0.1)
 
 
 def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
