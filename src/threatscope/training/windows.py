@@ -89,7 +89,7 @@ class WindowPainter:
     def _subject(self, threats: Sequence[int], alarms: Sequence[Spot], rng: Generator) -> tuple[Labelled, Floats]:
         """An image and a box in it: a threat's, or a mere point."""
         if threats and rng.random() >= self.settings.background:
-            threat = threats[rng.integers(len(threats))]
+            threat = threats[int(rng.integers(len(threats)))]
             return self.images[self.owners[threat]], self.boxes_xyxy[threat]
         if alarms and rng.random() < self.settings.mined:
             number, x, y = alarms[int(rng.integers(len(alarms)))]
