@@ -88,9 +88,7 @@ TUNED = {
     "small_first_boxes": True,
 }
 WINDOWS: dict[Kind, Windows] = {
-    "xray": Windows(
-        room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3, whole=0.3
-    ),
+    "xray": Windows(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
     "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
     "photos": Windows(room=1.5, background=0.0, mined=0.0, zoom=0.4, brightness=0.15),
 }
