@@ -2,12 +2,16 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from mlflow import MlflowClient
 
+from threatscope.config.tracking import Tracking
 from threatscope.files import read_json
+from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc_command
+from threatscope.registry.store import Store
 
 from projects import (
     DATA_STAGES,
@@ -51,6 +55,20 @@ def test_after_kill_9_dvc_repro_continues_in_the_same_run(tmp_path):
     assert "epoch 1," not in said
     run, steps = only_run(f"sqlite:///{tmp_path}/mlflow.db")
     assert (run.info.status, steps) == ("FINISHED", list(range(1, 13)))
+
+
+def test_a_kill_while_the_store_is_made_leaves_none_that_is_broken(tmp_path):
+    script = (
+        "import os, pathlib, threatscope, alembic.op\n"
+        "from threatscope.config.tracking import Tracking\n"
+        "from threatscope.project.layout import Project\n"
+        "from threatscope.registry.store import Store\n"
+        "add = alembic.op.add_column\n"
+        "alembic.op.add_column = lambda *given, **named: (add(*given, **named), os._exit(9))\n"
+        "Store(Project(pathlib.Path.cwd()), Tracking()).client"
+    )
+    assert command(tmp_path, sys.executable, "-c", script, check=False).returncode == 9
+    assert Store(Project(tmp_path), Tracking()).experiment()[1]
 
 
 def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):

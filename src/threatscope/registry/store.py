@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
@@ -47,8 +48,9 @@ class Store:
             return MlflowClient(self.uri, self.uri)
         # Of processes that race to create the tables, most fail.
         with FileLock(f"{self.database}.lock"):
-            client = MlflowClient(self.uri, self.uri)
-            client.search_registered_models(max_results=1)
+            if not self.database.exists():
+                _create(self.database)
+            client = _opened(self.uri)
             if self.database == self.project.database:
                 _follow_move(self.database, client.get_experiment_by_name(self.settings.experiment))
         return client
@@ -83,6 +85,19 @@ class Store:
             refused = error.get_http_status_code() in (401, 403)
             advice = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if refused else "tracking.uri, and that the server is up"
             raise ThreatscopeError(without_credentials(said) + f"\nCheck {advice}.") from None
+
+
+def _opened(uri: str) -> MlflowClient:
+    client = MlflowClient(uri, uri)
+    client.search_registered_models(max_results=1)
+    return client
+
+
+def _create(database: Path) -> None:
+    """MLflow makes its tables in many steps, and can never again open a file that it left half made."""
+    with tempfile.TemporaryDirectory(prefix=f"{database.name}.", dir=database.parent) as folder:
+        _opened(f"sqlite:///{folder}/new.db")
+        Path(folder, "new.db").replace(database)
 
 
 def _follow_move(database: Path, experiment: Experiment | None) -> None:
