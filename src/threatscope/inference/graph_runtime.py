@@ -28,6 +28,9 @@ _SETTINGS = {
     "NUM_STREAMS": 1,  # It then runs in the caller's thread. Handing images to streams leaves cores idle.
 }
 
+# OpenVINO fills a table of types on first use. Two threads that get there at once deadlock, over its guard and the GIL.
+openvino.Type.u8.to_dtype()
+
 
 class GraphRuntime:
     def __init__(self, files: Mapping[str, bytes]) -> None:
