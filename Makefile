@@ -4,7 +4,7 @@ SERVERS := $(CURDIR)/.venv/servers
 RUN := PATH="$(BIN):$$PATH"
 RUN_TEAM := PATH="$(BIN):$$PATH:$(SERVERS)/bin"
 
-.PHONY: install run lint test test-team test-long pins
+.PHONY: install run lint test test-team test-long test-cuda pins
 
 install: .venv/installed
 
@@ -47,7 +47,10 @@ test-team: install .venv/servers/installed
 	$(RUN_TEAM) pytest -m 'team and not long' --exitfirst
 
 test-long: install .venv/servers/installed
-	$(RUN_TEAM) pytest -m 'long or team'
+	$(RUN_TEAM) pytest -m 'long or team' -o faulthandler_timeout=0
+
+test-cuda: install
+	$(RUN) pytest -m cuda
 
 # After changing the dependencies in pyproject.toml, and installing them.
 pins:

@@ -1,6 +1,6 @@
-"""Stock Ultralytics on our split, set up as well as its options allow for a short run on a CPU.
+"""Stock Ultralytics on our split, set up as well as its options allow for a short run.
 
-It refuses half precision and channels-last there.
+On a CPU it refuses half precision and channels-last.
 """
 
 import time
@@ -14,6 +14,8 @@ from threatscope.data.dataset import CORNERS
 from threatscope.environment import cores
 
 WARMUP_STEPS = 50
+ON_CPU = {"device": "cpu", "batch": 8, "nbs": 8}
+ON_GPU = {"device": 0, "batch": 32, "nbs": 32, "amp": "bf16", "channels_last": True}
 
 
 def write_yolo(folder, job):
@@ -41,8 +43,9 @@ class Stock(DetectionTrainer):
     def __init__(self, data, weights, image_size, minutes, seed):
         self.weights, self.seconds = weights, 60 * minutes
         settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": image_size, "time": minutes / 60, "seed": seed}
-        settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0, "batch": 8, "nbs": 8}
-        settings |= {"cache": "ram", "device": "cpu", "val": False, "plots": False, "deterministic": False}
+        settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0}
+        settings |= {"cache": "ram", "val": False, "plots": False, "deterministic": False}
+        settings |= ON_GPU if torch.cuda.is_available() else ON_CPU
         super().__init__(overrides=settings | {"save_dir": str(data.parent / "run")})
         torch.set_num_threads(cores())  # It leaves one core idle.
         self.callbacks = {"on_train_batch_start": [Stock._decay]}

@@ -25,6 +25,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "cuda":  # The other tests are of a machine without a GPU, wherever they run.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the command in this process, which saves its imports."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils._pytree import tree_map_only
 from ultralytics.utils.loss import E2ELoss
 from ultralytics.utils.torch_utils import ModelEMA
 
@@ -15,6 +14,7 @@ from threatscope.nn.batch_norm import recalibrated
 from threatscope.nn.levels import keep_finest_level
 from threatscope.training.batches import Batch
 from threatscope.training.canvas import Spot
+from threatscope.training.forward import Losses, fast_dtype
 from threatscope.training.job import Job
 from threatscope.training.mining import worst_false_alarm
 from threatscope.training.optimisers import optimisers
@@ -44,6 +44,8 @@ class Learner:
         self.losses: nn.Module = Losses(model, dtype)
         if distributed.is_initialized():
             self.losses = nn.parallel.DistributedDataParallel(self.losses, find_unused_parameters=True)
+        elif device.type == "cuda" and not self.plan.accumulate_to and model.network.base != "rtdetr":
+            self.losses.record(self.plan.batch, self.plan.canvas)
         self.optimisers = optimisers(model, self.plan, dtype)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self.devices, self.waiting = job.settings.devices, 0
@@ -122,31 +124,3 @@ class Learner:
         self.scaler.update()
         self.average.update(self.model)
         self.waiting = 0
-
-
-class Losses(nn.Module):
-    """The network runs in `dtype`, and its loss in single precision."""
-
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model, self.dtype = model, dtype
-
-    def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
-        """The loss, its named parts, and each cell's best score at the finest level if the network has cells."""
-        if self.model.network.base == "rtdetr":  # It takes the labels as input, and does not bear half precision.
-            total, parts = self.model.loss(batch)
-            return total, parts, None
-        with torch.autocast(batch["img"].device.type, self.dtype, enabled=self.dtype != torch.float32):
-            predicted = tree_map_only(Tensor, Tensor.float, self.model(batch["img"]))
-        dense = predicted.get("one2many", predicted)
-        cells = dense["feats"][0].shape[2:]
-        scores = dense["scores"].detach()[..., : cells.numel()].amax(1).unflatten(1, cells).sigmoid()
-        total, parts = self.model.loss(batch, predicted)
-        return total, parts, scores
-
-
-def fast_dtype(device: torch.device) -> torch.dtype:
-    """Half precision where the hardware computes in it. Emulated, it is slower than single."""
-    if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from threatscope.training.recipes import Plan
+from threatscope.training.replay import Replayed
 
 ADAM_LR_SHARE = 1 / 3  # Of Muon's, for what it leaves to AdamW.
 # Odd polynomials that take all singular values near to 1 (Amsel et al. 2025, arXiv 2505.16932).
@@ -40,7 +41,8 @@ def optimisers(model: nn.Module, plan: Plan, dtype: torch.dtype) -> list[Optimiz
     ]
     # Fused, because stepping many small tensors one by one is slow on a CPU too.
     if plan.optimizer == "SGD":
-        chosen = [SGD(groups, plan.lr, plan.momentum, nesterov=True, fused=True)]
+        # If float16 overflows in the first step, as it is meant to, fused SGD is left with a momentum of garbage.
+        chosen = [SGD(groups, plan.lr, plan.momentum, nesterov=True, fused=dtype != torch.float16)]
     elif plan.optimizer == "AdamW":
         chosen = [AdamW(groups, plan.lr, (plan.momentum, 0.999), fused=True)]
     else:
@@ -60,6 +62,7 @@ class Muon(Optimizer):
     def __init__(self, weights: list[Tensor], lr: float, momentum: float, decay: float, dtype: torch.dtype) -> None:
         super().__init__(weights, {"lr": lr, "beta": momentum, "weight_decay": decay})
         self.dtype = torch.float32 if dtype == torch.float16 else dtype  # Its range is too narrow.
+        self.orthogonalised = Replayed(orthogonalised)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -72,11 +75,10 @@ class Muon(Optimizer):
             if "momentum" not in (state := self.state[weights[0]]):
                 state["momentum"] = torch.zeros_like(gradients)
             ahead = gradients.lerp_(state["momentum"].lerp_(gradients, 1 - group["beta"]), group["beta"])
-            updates = orthogonalised(ahead.flatten(2).to(self.dtype)).reshape(gradients.shape)
+            updates = self.orthogonalised(ahead.flatten(2).to(self.dtype)).reshape(gradients.shape)
             size = 0.2 * math.sqrt(max(rows, math.prod(columns)))  # That of a step of AdamW's.
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.permute(0, 3, 1, 2), alpha=-group["lr"] * size)
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_add_(weights, updates.float().permute(0, 1, 4, 2, 3).unbind(), alpha=-group["lr"] * size)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+import torch
 
 from threatscope.config.section import Section
 from threatscope.config.training import Kind, Train
@@ -18,6 +19,7 @@ from threatscope.training.windows import Windows
 LARGEST_DEFAULT_SIZE = 640
 LEAST_CANVAS = 384
 FINEST_REACH = 192  # The longest threat, in pixels, that the head's finest level is trusted with alone.
+GPU_BATCH = 16  # A step on fewer canvases takes a GPU just as long.
 KIND_SAMPLE = 16
 WHITE = 240
 
@@ -131,12 +133,12 @@ def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]
     lengths = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
     longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
     canvas = min(size, max(LEAST_CANVAS, to_stride(WINDOWS[kind].room * longest)))
+    crowded = canvas >= LEAST_CANVAS and longest <= FINEST_REACH  # A canvas holds a dozen threats, not one or two.
     return TUNED | {
         "kind": kind,
         "image_size": size,
         "canvas": canvas,
-        # A canvas of small threats holds a dozen of them, and one of large threats only one or two.
-        "batch": 3 if canvas >= LEAST_CANVAS and longest <= FINEST_REACH else 8,
+        "batch": GPU_BATCH * settings.devices if torch.cuda.is_available() else 3 if crowded else 8,
         "augmentation": WINDOWS[kind],
         "finest_level_only": longest <= FINEST_REACH,
     }

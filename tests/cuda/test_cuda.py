@@ -1,0 +1,148 @@
+"""Training, packaging and scanning on a GPU. `make test-cuda` runs these, and they need no DVC or MLflow."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from threatscope import Detector
+from threatscope.config.datasets import Ingest, Split
+from threatscope.config.networks import NETWORKS
+from threatscope.config.service import Evaluate, Gate, Package
+from threatscope.config.training import Train
+from threatscope.data.dataset import Dataset
+from threatscope.data.ingest import ingest
+from threatscope.data.ledger import LEDGER
+from threatscope.data.sample.folders import write_sample
+from threatscope.data.shards import Shards
+from threatscope.data.split import split
+from threatscope.errors import ThreatscopeError
+from threatscope.files import read_json, write_json
+from threatscope.inference.bundle import Bundle
+from threatscope.inference.explain import Explainer
+from threatscope.project.layout import Project
+from threatscope.stages import evaluate, package
+from threatscope.training.batches import Batches
+from threatscope.training.cache import ImageCache
+from threatscope.training.canvas import Moment
+from threatscope.training.engine import Engine
+from threatscope.training.forward import Losses
+from threatscope.training.job import Job
+from threatscope.training.optimisers import orthogonalised
+from threatscope.training.replay import Replayed
+from threatscope.training.run import train
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    assert torch.cuda.is_available(), "these tests need a GPU"
+    project = Project(tmp_path_factory.mktemp("cuda"))
+    write_sample("xray", project.raw("xray"), 400)
+    dataset = ingest(project.raw("xray"), Ingest(), "raw", project.derived("xray", "original"))
+    split(dataset, Split(), LEDGER.to_frame())[0].save(project.derived("xray", "split"))
+    return project
+
+
+@pytest.fixture
+def job(project, tmp_path):
+    def make(**settings):
+        given = {"dataset": "xray", "data": "split", "pixels": "original", "network": "yolov8", "steps": 4}
+        data = Dataset.load(project.derived("xray", "split")), Shards(project.derived("xray", "original"))
+        return Job(Train(**given | settings), *data, tmp_path)
+
+    return make
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_every_network_trains(job, network):
+    trained = train(job(network=network))
+    assert trained.steps == 4
+    assert all(tensor.isfinite().all() and not tensor.is_cuda for tensor in trained.weights.values())
+
+
+@pytest.mark.parametrize("recipe", ["tuned", "paper"])
+def test_a_gpu_without_bfloat16_learns_in_float16(job, monkeypatch, recipe):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    history = train(job(recipe=recipe, steps=150, image_size=160)).history
+    assert history[-1]["cls_loss"] < 0.7 * history[0]["cls_loss"]
+
+
+@pytest.mark.parametrize("network", ["gema-seg", "yolo26"])
+def test_recorded_passes_give_the_gradients_of_plain_ones(job, monkeypatch, tmp_path, network):
+    run = job(network=network)
+    cache = ImageCache(tmp_path / "cache", run.shards, run.shards.hashes(), run.plan.image_size)
+    monkeypatch.setattr("threatscope.training.learner.fast_dtype", lambda _: torch.float32)
+
+    def gradients():
+        learner, batches = Engine(run, cache).learner, Batches(run, cache)
+        for step in range(2):
+            learner.model.zero_grad()
+            batch = {name: values.cuda() for name, values in batches[Moment(step)].items()}
+            learner.losses(batch | {"img": batch["img"] / 255})[0].sum().backward()
+        found = [own.grad for own in learner.model.parameters() if own.grad is not None]
+        return [torch.cat([own.flatten() for own in tensors]) for tensors in (found, learner.model.buffers())]
+
+    recorded = gradients()
+    monkeypatch.setattr(Losses, "record", lambda *_: None)
+    for ours, plain in zip(recorded, gradients(), strict=True):
+        assert (ours - plain).norm() < 0.01 * plain.norm()
+
+
+def test_a_replayed_function_follows_its_input():
+    replayed = Replayed(orthogonalised)
+    for shape in [(2, 16, 64), (1, 64, 16)] * 2:
+        matrices = torch.randn(shape, device="cuda")
+        torch.testing.assert_close(replayed(matrices), orthogonalised(matrices), atol=1e-3, rtol=0)
+
+
+def test_a_run_can_be_repeated_exactly_and_continued(job, tmp_path):
+    def interrupt(epoch):
+        raise KeyboardInterrupt
+
+    run = job(network="fer", size="n", steps=None, epochs=3)
+    with pytest.raises(KeyboardInterrupt):
+        train(run, interrupt)
+    first, second = (train(replace(run, checkpoints=tmp_path / name)) for name in "ab")
+    torch.testing.assert_close(first.weights, second.weights, atol=0, rtol=0)
+    assert train(run).history[-1]["cls_loss"] == pytest.approx(first.history[-1]["cls_loss"], rel=0.1)
+
+
+def test_a_full_gpu_is_a_clear_error(job):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(ThreatscopeError, match=r"Lower train\.batch"):
+            train(job(network="yolov8x", image_size=640))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
+    run, folders = job(network="gema-seg", switches={"gelan": "neck"}, steps=200), project.model("gema")
+    trained, about = train(run), run.dataset.about
+    weights = safetensors.torch.save({name: tensor.contiguous() for name, tensor in trained.weights.items()})
+    facts = {"classes": about.classes, "context": about.context, "synthetic": True}
+    Bundle.create(folders.run, weights, network=run.settings.architecture, preprocessing=run.preprocessing, **facts)
+    write_json(folders.run / "history.json", trained.history)
+    package.run(project, folders, "xray", Package())
+    evaluate.run(project, folders, "xray", Evaluate(resamples=200), Gate())
+    assert read_json(folders.report / "metrics.json")["map50"] > 0.8
+
+    detector, images = Detector.load(folders.bundle), sorted((project.raw("xray") / "images").iterdir())[:100]
+    assert (detector.manifest.variant.engine, detector.runtime.half) == ("cuda", True)
+    together = detector.scan(images)
+    with ThreadPoolExecutor(4) as pool:
+        alone = [result for (result,) in pool.map(detector.scan, images)]
+    scores = [[result.statistics["score"] for result in results] for results in (together, alone)]
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
+
+    armed = max(together, key=lambda result: result.statistics["score"])
+    (explanation,) = Explainer(detector).explain(detector.decoded(armed.source), armed.detections[:1])
+    (y, x), (x1, y1, x2, y2) = np.argwhere(explanation.heat == 1)[0], explanation.detection.box_xyxy
+    assert x1 - 8 <= x <= x2 + 8
+    assert y1 - 8 <= y <= y2 + 8
