@@ -25,7 +25,7 @@ from threatscope.training.cache import ImageCache
 from threatscope.training.canvas import Canvas, Labelled, Moment
 from threatscope.training.job import Job
 from threatscope.training.mining import worst_false_alarm
-from threatscope.training.mosaics import recolour
+from threatscope.training.mosaics import Mosaics, recolour
 
 from builders import encoded, in_memory, picture
 
@@ -163,7 +163,7 @@ def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_p
 def test_the_kind_of_image_is_recognised_and_only_baggage_is_turned(tmp_path, ground, kind):
     made = drawn(tmp_path, [SMALL] * 4, ground)
     sizes = torch.cat([made.batches[Moment(step)]["bboxes"][:, 2:] for step in range(5)])
-    assert made.plan.kind == kind
+    assert (made.plan.kind, isinstance(made.plan.augmentation, Mosaics)) == (kind, kind == "photos")
     assert ((sizes[:, 1] > sizes[:, 0]).float().mean() > 0.3) == (kind == "xray")
     assert drawn(tmp_path / "told", [SMALL] * 4, ground, kind="photos").plan.kind == "photos"
 

@@ -98,6 +98,19 @@ def test_the_schedule_fits_a_budget_of_steps_or_minutes(job):
     assert by_time.history[-1]["seconds"] >= 2.4
 
 
+def test_a_run_by_the_clock_lengthens_epochs_that_are_mostly_validation(job, monkeypatch):
+    monkeypatch.setattr("threatscope.training.engine.MOST_PAUSE", 0)
+
+    def enough(epoch):
+        if epoch["epoch"] == 3:
+            raise KeyboardInterrupt
+
+    for budget, steps in (({"minutes": 10}, 2 + 4 + 8), ({"steps": 100}, 6)):
+        with pytest.raises(KeyboardInterrupt):
+            train(run := job(epochs=None, **budget), enough)
+        assert run.load_checkpoint()["learner"]["steps"] == steps
+
+
 def test_a_run_continues_only_with_the_same_inputs(job):
     def interrupt(epoch):
         if epoch["epoch"] == 2:

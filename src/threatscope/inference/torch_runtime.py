@@ -1,8 +1,8 @@
 """Runs a network in PyTorch: as the reference, while it trains, and in half precision on CUDA."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import safetensors.torch
@@ -42,8 +42,10 @@ def propose(model: nn.Module, canvases: Sequence[Pixels], half: bool = False) ->
     most = CUDA_BATCH if next(model.parameters()).is_cuda else CPU_BATCH
     for places in (own[start : start + most] for own in by_shape.values() for start in range(0, len(own), most)):
         images = as_batch(model, [canvases[place] for place in places])
+        if images.is_cuda:  # Planning for a new size of batch takes far longer than running a few images twice.
+            images = images[torch.arange(1 << (len(places) - 1).bit_length()) % len(places)]
         with torch.autocast(images.device.type, torch.float16, enabled=half):
-            parts = [part for part in candidates(model, images) if part is not None]
+            parts = [part[: len(places)] for part in candidates(model, images) if part is not None]
         arrays = [(part.float() if part.is_floating_point() else part).cpu().numpy() for part in parts]
         proposals |= {place: Proposals(*own) for place, *own in zip(places, *arrays, strict=True)}
     return [proposals[place] for place in range(len(canvases))]
@@ -65,11 +67,10 @@ class TorchRuntime:
     def __init__(self, model: nn.Module, half: bool = False) -> None:
         self.model, self.half = model, half
         self.lanes = max(2, cores())  # They decode while one has the network.
-        self._turn = threading.Lock()
+        self._runner = ThreadPoolExecutor(1)  # Always the same, because each thread has cuDNN plan afresh.
 
     def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Proposals]:
-        with self._turn:
-            return propose(self.model, canvases, self.half)
+        return self._runner.submit(propose, self.model, canvases, self.half).result()
 
     def warm_up(self, canvas: Pixels) -> None:
         self([canvas])

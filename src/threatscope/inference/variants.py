@@ -109,6 +109,8 @@ class Variants:
             files = {} if engine == "cuda" else self.graphs.onnx() if engine == "onnx" else self.graphs.openvino()
         pixels = {margin: sum(math.prod(view.shape) for view in own) for margin, own in self._views.items()}
         margins = [margin for margin in MARGINS if pixels[margin] < (1 - LEAST_SAVING) * pixels[None]]
+        if engine == "cuda":  # Crops of many shapes would break its batches up.
+            margins = []
         for reduced, margin in product([True] * (not self.portable and self._reducible) + [False], [*margins, None]):
             shapes = choose_shapes(
                 [view.shape for view in self._views[margin]], self.bundle.manifest.preprocessing.image_size

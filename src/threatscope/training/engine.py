@@ -30,6 +30,7 @@ from threatscope.training.learner import Learner
 WARMUP_STEPS = 50
 BAD_STEPS = 10  # In a row. With mixed precision, a single overflow is skipped and harmless.
 MOST_WORKERS = 8
+MOST_PAUSE = 0.1  # Of an epoch's time, to validate and save. Beyond it, a run by the clock makes its epochs longer.
 
 
 def first_model(job: Job) -> tuple[nn.Module, float | None]:
@@ -49,7 +50,7 @@ class Engine:
         self.device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
         self.history: list[Epoch] = []
         self.best: dict[str, Any] = {"map50": -1.0}
-        self.progress = 0.0
+        self.progress, self.epoch_steps = 0.0, self.plan.epoch_steps
 
         init_seeds(job.settings.seed, deterministic=self.device.type == "cuda")
         model, self.carried = first_model(job)
@@ -69,11 +70,13 @@ class Engine:
         self.progress = self._measure_progress()
         batches = iter(Batches(self.job, self.cache, self.rank).at(moments, workers))
         while True:
-            losses = self._train_epoch(batches)
+            began, losses, paused = time.monotonic(), self._train_epoch(batches), time.monotonic()
             if self.rank == 0:
                 epoch = {"epoch": len(self.history) + 1, "lr": self.learner.lr, **losses, **self._validate()}
                 self.history.append(epoch | {"seconds": time.monotonic() - self.started})
                 self._save()
+                if self.plan.most_steps == math.inf and time.monotonic() - paused > MOST_PAUSE * (paused - began):
+                    self.epoch_steps *= 2
                 if on_epoch:
                     on_epoch(self.history[-1])
             if self.progress >= 1:
@@ -84,7 +87,7 @@ class Engine:
         plan, sums, good, bad = self.plan, Counter[str](), 0, 0
         warmup = min(plan.warmup_epochs * plan.epoch_steps or WARMUP_STEPS, plan.most_steps / 4)
         torch.manual_seed(hash((self.job.settings.seed, self.learner.steps, self.rank)))  # For dropout.
-        steps = range(int(min(plan.epoch_steps, plan.most_steps - self.learner.steps)))
+        steps = range(int(min(self.epoch_steps, plan.most_steps - self.learner.steps)))
         for _ in steps if self.rank else shown(steps, f"Epoch {len(self.history) + 1}", len(steps)):
             # A time budget may end before so many steps.
             warmth = min(1.0, max((self.learner.steps + 1) / warmup, 4 * self.progress))

@@ -89,10 +89,10 @@ TUNED = {
     "overlap_power": 2.0,
     "small_first_boxes": True,
 }
+# Photos get mosaics. Their objects are large, so windows save little and vary less.
 WINDOWS: dict[Kind, Windows] = {
     "xray": Windows(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
     "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
-    "photos": Windows(room=1.5, background=0.0, mined=0.0, zoom=0.4, brightness=0.15),
 }
 
 
@@ -132,13 +132,10 @@ def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]
     boxes = training.threat_boxes.filter(crowd=False).join(training.images, left_on="image", right_on="name")
     lengths = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
     longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
-    canvas = min(size, max(LEAST_CANVAS, to_stride(WINDOWS[kind].room * longest)))
-    crowded = canvas >= LEAST_CANVAS and longest <= FINEST_REACH  # A canvas holds a dozen threats, not one or two.
-    return TUNED | {
-        "kind": kind,
-        "image_size": size,
-        "canvas": canvas,
-        "batch": GPU_BATCH * settings.devices if torch.cuda.is_available() else 3 if crowded else 8,
-        "augmentation": WINDOWS[kind],
-        "finest_level_only": longest <= FINEST_REACH,
-    }
+    values = TUNED | {"kind": kind, "image_size": size, "finest_level_only": longest <= FINEST_REACH, "batch": 8}
+    if kind in WINDOWS:
+        canvas = min(size, max(LEAST_CANVAS, to_stride(WINDOWS[kind].room * longest)))
+        values |= {"canvas": canvas, "augmentation": WINDOWS[kind]}
+        if canvas >= LEAST_CANVAS and longest <= FINEST_REACH:  # It holds a dozen threats, not one or two.
+            values["batch"] = 3
+    return values | ({"batch": GPU_BATCH * settings.devices} if torch.cuda.is_available() else {})
