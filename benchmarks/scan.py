@@ -1,7 +1,8 @@
 """Our default path against Ultralytics' fastest, with the same weights, from files to final boxes.
 
 The peer is its OpenVINO export, in INT8 and in floating point, in batches of 8 and of 1, on all cores, at the least
-rectangle that holds the images. Both sides use the bundle's review threshold when timed, and 0.001 when scored.
+rectangle that holds the images. On a GPU it is PyTorch in half precision, in batches of 32 and of 1. Both sides use
+the bundle's review threshold when timed, and 0.001 when scored.
 """
 
 import logging
@@ -16,6 +17,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import safetensors.torch
+import torch
 
 from benchmarks.models import MODELS, files_of, packaged, without_remainder
 from benchmarks.timing import interleaved
@@ -31,6 +33,7 @@ from threatscope.nn.networks import build
 TARGET, MOST_LOSS = 2, 0.005
 BATCH, ROUNDS, CALIBRATION, TIMED_ALONE = 8, 5, 128, 40
 ROUTES = {"int8, batch 8": (8, BATCH), "int8, batch 1": (8, 1), "float, batch 1": (None, 1)}
+GPU_ROUTES = {"half, batch 32": (16, 32), "half, batch 1": (16, 1)}
 
 
 def run(everything=False):
@@ -51,7 +54,7 @@ def compare(name):
         calibration = training[:: max(1, len(training) // CALIBRATION)][:CALIBRATION]
         peers = {
             route: Peer(detector, files, calibration, Path(scratch) / str(place), *settings)
-            for place, (route, settings) in enumerate(ROUTES.items())
+            for place, (route, settings) in enumerate((GPU_ROUTES if torch.cuda.is_available() else ROUTES).items())
         }
         works = {route: lambda peer=peer: peer.find(files, threshold) for route, peer in peers.items()}
         works["ours"] = lambda: detector.scan(files)
@@ -90,11 +93,8 @@ def _milliseconds(work, files):
 
 class Peer:
     def __init__(self, detector, files, calibration, folder, quantize, batch):
-        import nncf
         from ultralytics import YOLO
-        from ultralytics.engine.exporter import Exporter
 
-        nncf.set_log_level(logging.ERROR)
         manifest = detector.manifest
         self.batch, self.wiener, self.folder = batch, manifest.preprocessing.wiener, folder
         shapes = [detector.prepare(file).rgb.shape[:2] for file in files]
@@ -107,9 +107,19 @@ class Peer:
         model = build(manifest.network, len(manifest.classes))
         model.load_state_dict(safetensors.torch.load(detector.bundle.files[WEIGHTS]))
         model.pt_path, model.task, model.args = str(folder / "model.pt"), "detect", {"data": ""}
-        settings = {"format": "openvino", "imgsz": self.size, "batch": batch, "device": "cpu"}
-        settings |= {"quantize": quantize, "data": str(folder / "data.yaml")} if quantize else {}
-        self.model = YOLO(Exporter(overrides=settings)(model=model), task="detect")
+        self.precision = {"quantize": quantize} if torch.cuda.is_available() else {}
+        if self.precision:
+            torch.save({"model": model}, model.pt_path)
+        self.model = YOLO(model.pt_path if self.precision else self._exported(model, quantize), task="detect")
+
+    def _exported(self, model, quantize):
+        import nncf
+        from ultralytics.engine.exporter import Exporter
+
+        nncf.set_log_level(logging.ERROR)
+        settings = {"format": "openvino", "imgsz": self.size, "batch": self.batch, "device": "cpu"}
+        settings |= {"quantize": quantize, "data": str(self.folder / "data.yaml")} if quantize else {}
+        return Exporter(overrides=settings)(model=model)
 
     def find(self, files, threshold=SCORE_FLOOR):
         if self.wiener:  # Ultralytics has no such filter, so it borrows ours.
@@ -122,9 +132,9 @@ class Peer:
             sources = files
         settings = {"conf": threshold, "iou": NMS_IOU, "max_det": MOST_BOXES, "imgsz": self.size, "batch": self.batch}
         rows = [
-            (result.path, result.boxes.data.numpy())
+            (result.path, result.boxes.data.float().cpu().numpy())
             for source in sources
-            for result in self.model.predict(source, stream=True, verbose=False, **settings)
+            for result in self.model.predict(source, stream=True, verbose=False, **settings, **self.precision)
         ]
         ordered = [own for _, own in rows] if self.wiener else map(dict(rows).get, map(str, files))
         return [Found(own[:, :4], own[:, 4], own[:, 5].astype(int)) for own in ordered]
