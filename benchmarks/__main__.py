@@ -15,6 +15,7 @@ for command in commands.values():
 commands["scan"].add_argument("--all", dest="everything", action="store_true", help="every model, not only YOLOv8n")
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
+commands["ablation"].add_argument("--long", action="store_true", help="30 epochs of each row, for a GPU")
 commands["long"].add_argument("side", choices=("ours", "stock"))
 commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")

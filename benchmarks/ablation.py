@@ -1,4 +1,7 @@
-"""`tuned` on X-ray scans without each of its parts in turn, for the same time. Scores are on validation data."""
+"""`tuned` on X-ray scans without each of its parts in turn. Validation data decides.
+
+Rows get the same time. With `long` they get the recipe's own epochs, which the parts for long runs need to begin.
+"""
 
 import tempfile
 from pathlib import Path
@@ -8,22 +11,34 @@ from threatscope.training.mosaics import Mosaics
 from threatscope.training.recipes import WINDOWS
 from threatscope.training.run import train
 
+
+def _without(share):
+    return {"augmentation": WINDOWS["xray"].model_copy(update={share: 0.0})}
+
+
 ROWS = {
     "tuned": {},
     "mosaics of whole scans": {"augmentation": Mosaics(), "canvas": 416},
     "AdamW": {"optimizer": "AdamW", "lr": 0.002, "momentum": 0.9, "weight_decay": 5e-4},
     "all three levels": {"finest_level_only": False},
     "the stock loss and first boxes": {"class_gain": 0.5, "overlap_power": 6.0, "small_first_boxes": False},
-    "no mined false alarms": {"augmentation": WINDOWS["xray"].model_copy(update={"mined": 0.0})},
+    "no mined false alarms": _without("mined"),
+}
+LONG_ROWS = {
+    "tuned": {},
+    "no tilt": _without("tilted"),
+    "no overlay": _without("overlaid"),
+    "no mined false alarms": _without("mined"),
 }
 
 
-def run(minutes=1.0):
-    scores = {}
-    for row, changes in ROWS.items():
+def run(minutes=1.0, long=False):
+    scores, budget = {}, {} if long else {"epochs": None, "minutes": minutes}
+    for row, changes in (LONG_ROWS if long else ROWS).items():
         with tempfile.TemporaryDirectory() as scratch:
-            job = Race("xray", 0, Path(scratch)).job
-            vars(job)["plan"] = job.plan.model_copy(update=changes | {"epochs": None, "minutes": minutes})
-            trained = train(job)
-        scores[row] = {"val_map50": round(trained.val_map50, 3), "steps": trained.steps}
+            race = Race("xray", 0, Path(scratch))
+            vars(race.job)["plan"] = race.job.plan.model_copy(update=changes | budget)
+            trained = train(race.job)
+            test = race.scored(row, trained.history[-1]["seconds"], trained.weights)
+        scores[row] = {"val_map50": round(trained.val_map50, 3), "test_map50": test["map50"], "steps": trained.steps}
     return {"met": max(scores, key=lambda row: scores[row]["val_map50"]) == "tuned", "rows": scores}

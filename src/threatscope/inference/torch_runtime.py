@@ -19,6 +19,7 @@ from threatscope.nn.networks import build
 from threatscope.nn.outputs import candidates
 
 CPU_BATCH, CUDA_BATCH = 8, 32
+MOST_LANES = 4  # More would share a short list out in small batches, and a GPU takes as long for one image as for 32.
 
 
 def load_network(bundle: Bundle) -> nn.Module:
@@ -66,7 +67,7 @@ def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], 
 class TorchRuntime:
     def __init__(self, model: nn.Module, half: bool = False) -> None:
         self.model, self.half = model, half
-        self.lanes = max(2, cores())  # They decode while one has the network.
+        self.lanes = min(max(2, cores()), MOST_LANES)  # They decode while the network runs.
         self._runner = ThreadPoolExecutor(1)  # Always the same, because each thread has cuDNN plan afresh.
 
     def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Proposals]:
