@@ -1,5 +1,6 @@
 """From a batch to its loss, as fast as the device allows."""
 
+import gc
 from copy import deepcopy
 from typing import Any
 
@@ -31,6 +32,7 @@ class Losses(nn.Module):
 
     def record(self, pictures: int, side: int) -> None:
         """Make the network's two passes CUDA graphs. Each backward pass then overwrites the last's gradients."""
+        gc.collect()  # An earlier run's graphs lie in reference cycles, and hold on to the GPU's memory.
         before = deepcopy(self.model.state_dict())
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)  # It records on a stream of its own.
         example = torch.rand(pictures, side, side, 3, device="cuda").permute(0, 3, 1, 2)
