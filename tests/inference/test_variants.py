@@ -158,17 +158,17 @@ def test_a_result_depends_on_no_neighbour_in_either_runtime(bundle, variants, ba
 
 def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(bundle, bags):
     scanner = Scanner(bundle)
-    results = scanner.scan(bags[:10])
-    (long,) = scanner.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags[:10]]))
-    sure = [
-        np.add(one.box_xyxy, [160 * place, 0] * 2)
-        for place, result in enumerate(results)
-        for one in result.detections
-        if one.score > 0.6
+    (long,) = scanner.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags[:30]]))
+    names, boxes = np.array([one.name for one in long.detections]), threats(long)
+    found = [
+        (iou(np.add(one.box_xyxy, [160 * place, 0] * 2), boxes) > 0.5).any()
+        for place, bag in enumerate(scanner.scan(bags[:30]))
+        for one in bag.detections
+        if one.score > 0.5
     ]
-    found = [int((iou(box, threats(long)) > 0.5).sum()) for box in sure]
-    assert (long.decision, len(sure) > 3) == ("alarm", True)
-    assert found.count(1) >= 0.8 * len(sure)
+    assert (long.decision, len(found) > 5) == ("alarm", True)
+    assert np.mean(found) >= 0.8
+    assert all((iou(box, boxes[names == name]) > 0.75).sum() == 1 for name, box in zip(names, boxes, strict=True))
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
