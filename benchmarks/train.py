@@ -11,7 +11,6 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from benchmarks.models import job_of, prepared
@@ -21,7 +20,6 @@ from threatscope.data.dataset import Dataset
 from threatscope.environment import cores
 from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.inference.bundle import Bundle
 from threatscope.inference.scanner import Scanner
 from threatscope.inference.scoring import predictions_on
 from threatscope.progress import say
@@ -92,16 +90,7 @@ class Race:
         return self.scored("ours", time.time() - started, trained.weights)
 
     def scored(self, who, seconds, weights):
-        about = self.test.about
-        bundle = Bundle.create(
-            self.scratch / "bundle",
-            safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
-            network=self.job.settings.architecture,
-            classes=about.classes,
-            context=about.context,
-            preprocessing=self.job.preprocessing,
-            synthetic=False,
-        )
+        about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
         predictions = predictions_on(Scanner(bundle), self.test, self.job.shards)
         evidence = Evidence(self.test, predictions, dict.fromkeys(about.threats, 0.25))
         roc = curves.roc(evidence)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 from threatscope import Detector
@@ -21,7 +20,6 @@ from threatscope.data.shards import Shards
 from threatscope.data.split import split
 from threatscope.errors import ThreatscopeError
 from threatscope.files import read_json, write_json
-from threatscope.inference.bundle import Bundle
 from threatscope.inference.explain import Explainer
 from threatscope.project.layout import Project
 from threatscope.stages import evaluate, package
@@ -124,10 +122,8 @@ def test_a_full_gpu_is_a_clear_error(job):
 
 def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     run, folders = job(network="gema-seg", switches={"gelan": "neck"}, steps=200), project.model("gema")
-    trained, about = train(run), run.dataset.about
-    weights = safetensors.torch.save({name: tensor.contiguous() for name, tensor in trained.weights.items()})
-    facts = {"classes": about.classes, "context": about.context, "synthetic": True}
-    Bundle.create(folders.run, weights, network=run.settings.architecture, preprocessing=run.preprocessing, **facts)
+    trained = train(run)
+    run.save_bundle(folders.run, trained.weights)
     write_json(folders.run / "history.json", trained.history)
     package.run(project, folders, "xray", Package())
     evaluate.run(project, folders, "xray", Evaluate(resamples=200), Gate())

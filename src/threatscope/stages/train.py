@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
-import safetensors.torch
 from filelock import FileLock, Timeout
 
 from threatscope.config.tracking import Tracking
@@ -15,7 +14,7 @@ from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.files import read_json, write_json
-from threatscope.inference.bundle import WEIGHTS, Bundle
+from threatscope.inference.bundle import WEIGHTS
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 from threatscope.project.stamps import code_hash, donor_file
@@ -52,16 +51,7 @@ def run_job(
         with following(store, record, job.history):
             trained = train(job, on_epoch)
 
-        about = job.dataset.about
-        Bundle.create(
-            out,
-            safetensors.torch.save({name: tensor.contiguous() for name, tensor in trained.weights.items()}),
-            network=job.settings.architecture,
-            classes=about.classes,
-            context=about.context,
-            preprocessing=job.preprocessing,
-            synthetic=about.synthetic,
-        )
+        job.save_bundle(out, trained.weights)
         results = {"best_epoch": trained.best_epoch, "best_val_map50": trained.val_map50, "steps": trained.steps}
         record = record.model_copy(
             update={"results": results | ({"carried": trained.carried} if trained.carried else {})}

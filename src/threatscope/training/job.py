@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import safetensors.torch
 import torch
 
 from threatscope.config.training import Train
@@ -16,6 +17,7 @@ from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.panel import panel
 from threatscope.files import read_json, sha256_of, write_json, write_whole
+from threatscope.inference.bundle import Bundle
 from threatscope.inference.preprocess import Preprocessing
 from threatscope.training.recipes import Plan, plan
 
@@ -77,6 +79,18 @@ class Job:
         ]
         inputs += [self.data_hash, self.donor and sha256_of(self.donor)]
         return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+
+    def save_bundle(self, folder: Path, weights: dict[str, torch.Tensor]) -> Bundle:
+        about = self.dataset.about
+        return Bundle.create(
+            folder,
+            safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
+            network=self.settings.architecture,
+            classes=about.classes,
+            context=about.context,
+            preprocessing=self.preprocessing,
+            synthetic=about.synthetic,
+        )
 
     def history(self) -> list[Epoch]:
         path = self.folder / "history.json"

@@ -50,7 +50,7 @@ class Learner:
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
         self.devices, self.waiting = job.settings.devices, 0
         self.recent: deque[Tensor] = deque(maxlen=CALIBRATION_BATCHES)
-        self.mining = isinstance(self.plan.augmentation, Windows)
+        self.mining = isinstance(self.plan.augmentation, Windows) and self.plan.augmentation.mined > 0
         self.false_alarms: deque[Spot] = deque(maxlen=KEPT_FALSE_ALARMS)
 
     def step(self, batch: Batch, progress: float, warmth: float) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ PLAY = 0.1, 0.6  # A threat moves as far as it stays whole, within these shares 
 STRETCH, CONTRAST = 0.12, 0.3
 TILT_DEGREES = 25
 LONG_PASSES = 25, 75  # Over all threats. What a long run needs grows from nothing to its full share between these.
+WHOLE = 0.3  # Of its canvases are one window. On collages alone it would come to rely on them, and fail on scans.
 HARD_UNTIL = 0.9  # Of the run.
 THICKNESS = 0.1, 0.7  # Of another bag that is laid over a window.
 _LEVELS = np.arange(256) / 255
@@ -42,7 +43,6 @@ class Windows(Section):
     # A long run shows each threat very often. These shares of its windows are tilted, or get another bag's clutter.
     tilted: float = 0.0
     overlaid: float = 0.0
-    whole: float = 0.3  # Of its canvases are one window. On collages alone it would come to rely on them.
 
 
 class WindowPainter:
@@ -63,7 +63,7 @@ class WindowPainter:
         canvas, squares = Canvas(rgb, LEAST_VISIBLE), [(*rng.integers(self.side, size=2).tolist(), 0)]
         practised = np.interp(number / self.canvases_a_pass, LONG_PASSES, (0, 1))
         hard = practised * (moment.progress < HARD_UNTIL)
-        if practised and rng.random() < practised * self.settings.whole:
+        if practised and rng.random() < practised * WHOLE:
             image, box = self._subject(range(len(self.owners)), moment.false_alarms, rng)
             self._show(canvas, image, box, (0, 0, self.side, self.side), hard, rng)
             return canvas
