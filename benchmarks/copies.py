@@ -11,8 +11,8 @@ from PIL import Image
 
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
-from threatscope.data.decode import decode
 from threatscope.data.ingest import ingest
+from threatscope.io.images import decode
 
 LEAST_FOUND, MOST_JOINED = 0.99, 0.001
 PLANTED = 500

@@ -10,6 +10,7 @@ import polars as pl
 
 from benchmarks.timing import interleaved
 from threatscope.config.service import Evaluate
+from threatscope.core.decision import DecisionRule
 from threatscope.data.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.evidence import Evidence
@@ -37,15 +38,16 @@ def run():
         Dataset(About(classes=CLASSES), images, boxes, findings_table([])),
         OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5)),
     )
+    rule = DecisionRule.shared(CLASSES, 0.5)
     tables, scores = [_table(model) for model in models], {}
 
     def one_model():
-        scores["ours"] = measure(
-            Evidence(truth, tables[0], point.thresholds), {"alarm": point}, Evaluate(resamples=RESAMPLES)
-        )["map50_95"]
+        scores["ours"] = measure(Evidence(truth, tables[0], rule), {"alarm": point}, Evaluate(resamples=RESAMPLES))[
+            "map50_95"
+        ]
 
     def paired():
-        Comparison.of(*(Evidence(truth, table, point.thresholds) for table in tables), RESAMPLES).as_json()
+        Comparison.of(*(Evidence(truth, table, rule) for table in tables), RESAMPLES).as_json()
 
     def peer(resamples):
         coco = hotcoco.COCO(_document(labels))

@@ -16,6 +16,7 @@ import torch
 from benchmarks.models import job_of, prepared
 from benchmarks.stock import Stock, write_yolo
 from threatscope.config.training import Train
+from threatscope.core.decision import DecisionRule
 from threatscope.data.dataset import Dataset
 from threatscope.environment import cores
 from threatscope.evaluation import curves
@@ -92,7 +93,7 @@ class Race:
     def scored(self, who, seconds, weights):
         about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
         predictions = predictions_on(Scanner(bundle), self.test, self.job.shards)
-        evidence = Evidence(self.test, predictions, dict.fromkeys(about.threats, 0.25))
+        evidence = Evidence(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
         roc = curves.roc(evidence)
         false_boxes = {
             str(rate): min((round(one["false_boxes_per_image"], 3) for one in roc if one["pd"] >= rate), default=None)

@@ -6,6 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from threatscope.config.service import Evaluate
+from threatscope.core.decision import DecisionRule
 from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure
@@ -110,12 +111,12 @@ def by_hand():
             ("empty", "person", 0.99, *off),
         ]
     )
-    return Evidence(truth, found, {"gun": 0.5, "knife": 0.5})
+    return Evidence(truth, found, DecisionRule.shared(["gun", "knife"], 0.5))
 
 
 def test_rates_by_hand(by_hand):
     figures = measure(
-        by_hand, {"alarm": OperatingPoint(thresholds=by_hand.thresholds)}, Evaluate(prevalence=0.1, resamples=200)
+        by_hand, {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm)}, Evaluate(prevalence=0.1, resamples=200)
     )
     (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
     counts = {
@@ -134,7 +135,7 @@ def test_the_roc_by_image_and_by_unit_by_hand(by_hand):
     assert [point[key] for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")] == pytest.approx(
         [2 / 3, 2 / 3, 1, 1 / 3, 1 / 2]
     )
-    points = {"alarm": OperatingPoint(thresholds=by_hand.thresholds, basis="pfa", budget=0.05)}
+    points = {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm, basis="pfa", budget=0.05)}
     assert "Pfa a unit" in model_report("m", by_hand, measure(by_hand, points, Evaluate(resamples=200)), [], {}, None)
 
 

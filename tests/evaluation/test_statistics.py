@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from threatscope.config.service import Gate, Package
+from threatscope.core.decision import ALARM, DecisionRule
 from threatscope.evaluation import gate
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.evidence import Evidence, Key
@@ -18,7 +19,7 @@ from threatscope.evaluation.thresholds import choose, threshold_for_pfa
 from builders import in_memory
 from simulation import CLASSES, detect, scene
 
-THRESHOLDS = dict.fromkeys(CLASSES, 0.5)
+RULE = DecisionRule.shared(CLASSES, 0.5)
 
 
 @pytest.mark.parametrize("total", [5, 40, 400])
@@ -37,7 +38,7 @@ def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
     for _ in range(400):
         truth, eases = scene(rng, 100, 5)
         low, high = bootstrap_interval(
-            Evidence(truth, detect(rng, truth, eases, skill=0.5), THRESHOLDS).resampled(300)[Key("map50")]
+            Evidence(truth, detect(rng, truth, eases, skill=0.5), RULE).resampled(300)[Key("map50")]
         )
         covered.append(low <= true <= high)
     print(f"covered {np.mean(covered):.1%}")
@@ -82,12 +83,16 @@ def test_budgets_by_class_too_few_clean_images_and_none():
     alarm, _ = chosen(no_clean, found)
     outcomes = Outcomes(no_clean, found)
     assert (alarm.basis, alarm.notes[0][:22]) == ("false-boxes", "Pfa cannot be measured")
-    assert 0.05 < (outcomes.raised(alarm.thresholds) & outcomes.false).sum() / len(no_clean.images) < 0.1
+    assert (
+        0.05
+        < outcomes.false_boxes(outcomes.raised(DecisionRule(alarm.thresholds, {}), ALARM)) / len(no_clean.images)
+        < 0.1
+    )
 
 
 def contest(rng, images=1000, **challenger):
     truth, eases = scene(rng, images, 1)
-    first, second = (Evidence(truth, detect(rng, truth, eases, **skill), THRESHOLDS) for skill in ({}, challenger))
+    first, second = (Evidence(truth, detect(rng, truth, eases, **skill), RULE) for skill in ({}, challenger))
     return Comparison.of(first, second, 200)
 
 
@@ -132,7 +137,9 @@ def test_pd_cannot_be_bought_with_false_alarms(basis):
     rng = np.random.default_rng(0)
     truth, eases = scene(rng, 500, 1)
     point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.2), basis=basis, budget=0.05)
-    checks = gate.floors(Evidence(truth, detect(rng, truth, eases), point.thresholds), point, Gate())
+    checks = gate.floors(
+        Evidence(truth, detect(rng, truth, eases), DecisionRule(point.thresholds, point.thresholds)), point, Gate()
+    )
     assert [check.name for check in checks if check.result == "fail"] == ["false-alarm budget"]
 
 

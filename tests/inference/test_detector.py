@@ -159,7 +159,7 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
         Shards(trained.derived("xray", "original")),
     )
     # With no predictions, every threat is a miss to show.
-    evidence = Evidence(test, predicted([]), {})
+    evidence = Evidence(test, predicted([]), detector.bundle.rule)
     figures = measure(evidence, detector.bundle.points, Evaluate(resamples=200))
     page, bare = (model_report("gema", evidence, figures, [], {}, pixels) for pixels in (original.pixels, None))
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}

@@ -10,7 +10,6 @@ from PIL import Image
 
 from threatscope import Detector
 from threatscope.data.dataset import Dataset
-from threatscope.data.decode import decode, decode_reduced
 from threatscope.data.geometry import iou
 from threatscope.data.shards import Shards
 from threatscope.evaluation import panel
@@ -21,6 +20,7 @@ from threatscope.inference.graphs import Graphs
 from threatscope.inference.scanner import Scanner
 from threatscope.inference.torch_runtime import TorchRuntime
 from threatscope.inference.variants import Variants
+from threatscope.io.images import decode, decode_reduced
 
 from builders import encoded, in_memory, picture
 from projects import command

@@ -27,9 +27,9 @@ def check(
 ) -> None:
     """Read and validate any dataset, and look for copies and leaks."""
     from threatscope.data.dataset_report import dataset_report
-    from threatscope.data.decode import decode, read_image_file
     from threatscope.data.outside import checked
     from threatscope.data.summary import findings_in_words, in_words, summarise
+    from threatscope.io.images import decode, read_image_file
 
     options = common.ingest_options(
         rename,

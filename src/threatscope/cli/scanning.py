@@ -12,7 +12,7 @@ from threatscope.errors import UsageError
 from threatscope.files import refuse_filled
 
 if TYPE_CHECKING:
-    from threatscope.inference.results import Result
+    from threatscope.core.results import Result
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders or s3:// prefixes.")]
 

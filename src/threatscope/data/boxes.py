@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from threatscope.data.dataset import Finding, Severity
-from threatscope.data.decode import Facts
 from threatscope.data.formats.coco import mask_json
 from threatscope.data.formats.labels import Box, Entry, extent
 from threatscope.data.geometry import polygons, upright
 from threatscope.data.reading import Reading
+from threatscope.io.images import Facts
 
 # A box that loses more of its area to the image's edge is left as it is, for validation to refuse.
 MOST_CLIPPED = 0.5

@@ -14,8 +14,8 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from threatscope.data.decode import THUMBNAIL, Pixels
 from threatscope.data.geometry import Floats
+from threatscope.io.images import THUMBNAIL, Pixels
 
 Indexes = NDArray[np.int64]
 

@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 
 from threatscope.data.dataset import CORNERS, SLICE, SPLITS, Dataset
-from threatscope.data.decode import Pixels
 from threatscope.data.pictures import LABELLED, data_uri, drawn
 from threatscope.data.slices import DIFFICULTY_RULE
 from threatscope.data.summary import findings_by_rule, in_words, summarise
 from threatscope.data.wiener import wiener
+from threatscope.io.images import Pixels
 from threatscope.pages import render
 
 MOST_LISTED, MOST_PICTURED, MOST_ROWS = 50, 4, 60

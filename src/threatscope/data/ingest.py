@@ -12,13 +12,13 @@ from threatscope.config.datasets import Ingest
 from threatscope.data.boxes import place_boxes
 from threatscope.data.copies import find_copies
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
-from threatscope.data.decode import THUMBNAIL, Facts, inspect, read_image_file
 from threatscope.data.formats.tree import fold
 from threatscope.data.reading import Reading, batch_number, read_folder
 from threatscope.data.sample.marker import MARKER
 from threatscope.data.shards import ShardWriter
 from threatscope.data.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
 from threatscope.errors import ImageError, ThreatscopeError, listing
+from threatscope.io.images import THUMBNAIL, Facts, inspect, read_image_file
 from threatscope.progress import in_threads
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
-from threatscope.data.decode import Pixels
+from threatscope.io.images import Pixels
 
 LABELLED, PREDICTED = (0, 200, 90), (255, 40, 40)
 Outline = tuple[Sequence[float], tuple[int, int, int]]  # Corners, and an RGB colour.

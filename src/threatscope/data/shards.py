@@ -11,9 +11,9 @@ from pathlib import Path
 
 import polars as pl
 
-from threatscope.data.decode import Pixels, decode
 from threatscope.errors import ThreatscopeError
 from threatscope.files import read_json, write_json
+from threatscope.io.images import Pixels, decode
 
 MEAN_SHARD_BYTES = 64 << 20
 _INDEX = {"sha256": pl.String, "shard": pl.String, "offset": pl.Int64, "length": pl.Int64}

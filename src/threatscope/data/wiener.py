@@ -7,8 +7,8 @@ image comes back unchanged, and edges are reflected, because zeros darken them a
 import cv2
 import numpy as np
 
-from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats
+from threatscope.io.images import Pixels
 
 _STRIP_PIXELS = 1 << 15
 

@@ -64,7 +64,7 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         return {
             "better": self.better,
-            "images": len(self.first.alarmed),
+            "images": len(self.first.alarm.images),
             "synthetic": self.first.truth.about.synthetic,
             "differences": [
                 {
@@ -77,8 +77,8 @@ class Comparison:
                 }
                 for key, own in self.differences.items()
             ],
-            "only_first_catches": self._threats(self.first.caught & ~self.second.caught),
-            "only_second_catches": self._threats(self.second.caught & ~self.first.caught),
+            "only_first_catches": self._threats(self.first.alarm.threats & ~self.second.alarm.threats),
+            "only_second_catches": self._threats(self.second.alarm.threats & ~self.first.alarm.threats),
             "notes": list(filter(None, [self.first.resampling.note])),
         }
 

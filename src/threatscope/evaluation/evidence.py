@@ -1,17 +1,17 @@
 """One model's predictions on one test set, and the figures that can be resampled from them."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
+from threatscope.core.decision import ALARM, REVIEW, DecisionRule
 from threatscope.data.dataset import SLICE, Dataset
 from threatscope.data.geometry import Floats
 from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.intervals import Resampling
-from threatscope.evaluation.outcomes import Flags, Outcomes
+from threatscope.evaluation.outcomes import Flags, Outcomes, Referrals
 from threatscope.evaluation.precision import match, over_classes
 from threatscope.progress import in_threads
 
@@ -23,17 +23,18 @@ class Key(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, truth: Dataset, predictions: pl.DataFrame, thresholds: Mapping[str, float]) -> None:
-        self.truth, self.predictions, self.thresholds = truth, predictions, thresholds
-        self.outcomes = Outcomes(truth, predictions)
+    def __init__(
+        self, truth: Dataset, predictions: pl.DataFrame, rule: DecisionRule, referrals: Referrals | None = None
+    ) -> None:
+        self.truth, self.predictions, self.rule = truth, predictions, rule
+        self.outcomes = Outcomes(truth, predictions, referrals)
         if self.outcomes.threats.is_empty():
             raise ThreatscopeError(
                 f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
             )
         self.matches = match(truth, predictions)
-        self.raised = self.outcomes.raised(thresholds)
-        self.caught: Flags = self.outcomes.by_threat(self.raised) > 0
-        self.alarmed: Flags = self.outcomes.by_image(self.raised) > 0
+        self.alarm = self.outcomes.raised(rule, ALARM)
+        self.review = self.outcomes.raised(rule, REVIEW)  # Whatever is not `clear`.
         self.resampling = Resampling.of(truth.images)
 
     @cached_property
@@ -49,7 +50,11 @@ class Evidence:
     def threats_in(self, key: Key) -> Flags:
         if key.scope == "class":
             return (self.outcomes.threats["class"] == key.name).to_numpy()
-        return self.slices[key.name][self.outcomes.threat_rows] if key.scope == "slice" else np.ones_like(self.caught)
+        return (
+            self.slices[key.name][self.outcomes.threat_rows]
+            if key.scope == "slice"
+            else np.ones_like(self.alarm.threats)
+        )
 
     def figures(self, weights: Floats) -> dict[Key, Floats]:
         """mAP50 and Pd overall, by class and by slice, for each row of (R, images) weights."""
@@ -64,15 +69,15 @@ class Evidence:
             ]
         threat_weights = weights[:, self.outcomes.threat_rows]
         for key in [key._replace(metric="pd") for key in figures if key.metric == "map50"]:
-            figures[key] = _share(threat_weights, self.caught, self.threats_in(key))
+            figures[key] = _share(threat_weights, self.alarm.threats, self.threats_in(key))
         outcomes = self.outcomes
         firsts = np.unique(outcomes.units, return_index=True)[1]
-        figures[Key("pfa")] = _share(weights[:, firsts], outcomes.by_unit(self.alarmed) > 0, outcomes.clean_units)
+        figures[Key("pfa")] = _share(weights[:, firsts], outcomes.by_unit(self.alarm.images) > 0, outcomes.clean_units)
         return figures
 
     @cached_property
     def observed(self) -> dict[Key, float]:
-        return {key: float(value[0]) for key, value in self.figures(np.ones((1, len(self.alarmed)))).items()}
+        return {key: float(value[0]) for key, value in self.figures(np.ones((1, len(self.alarm.images)))).items()}
 
     def resampled(self, resamples: int) -> dict[Key, Floats]:
         """The same resamples for every model on this test set, so that differences are paired."""

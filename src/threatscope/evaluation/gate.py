@@ -47,14 +47,14 @@ def _within_budget(evidence: Evidence, alarm: OperatingPoint, confidence: float)
     """Without this, a model could buy its Pd with false alarms. It fails only if it is significantly over."""
     name, outcomes, budget = "false-alarm budget", evidence.outcomes, alarm.budget or 0.0
     if alarm.basis == "false-boxes":
-        false, images = int((evidence.raised & outcomes.false).sum()), len(outcomes.clean)
+        false, images = int((evidence.alarm.boxes & outcomes.false).sum()), len(outcomes.clean)
         low = float(special.gammaincinv(false, 1 - confidence)) / images if false else 0.0  # Poisson's exact bound
         return _check(
             name,
             low <= budget,
             f"{false / images:.3f} false boxes an image (one-sided bound {low:.3f}) against a budget of {budget:g}",
         )
-    alarms = outcomes.by_unit(evidence.alarmed)[outcomes.clean_units] > 0
+    alarms = outcomes.by_unit(evidence.alarm.images)[outcomes.clean_units] > 0
     if not len(alarms):
         return Check(name, "unjudged", "Pfa cannot be measured: the test set has no clean images")
     low, _ = exact_interval(int(alarms.sum()), len(alarms), 2 * confidence - 1)

@@ -10,6 +10,7 @@ from typing import Any
 import polars as pl
 
 from threatscope.config.service import Evaluate
+from threatscope.core.decision import ALARM, DecisionRule
 from threatscope.data.dataset import CORNERS
 from threatscope.data.geometry import areas
 from threatscope.data.slices import DIFFICULTY_RULE
@@ -26,7 +27,7 @@ Figures = dict[str, Any]
 
 
 def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: Evaluate) -> Figures:
-    """`points` has `alarm`, at whose thresholds `evidence` was taken, and may have `review`."""
+    """`points` has `alarm`, and may have `review`. Their thresholds are those of `evidence.rule`."""
     truth, outcomes, observed = evidence.truth, evidence.outcomes, evidence.observed
     resampled = evidence.resampled(settings.resamples)
     decisions = [_decision(name, point, evidence, settings.prevalence) for name, point in points.items()]
@@ -37,20 +38,20 @@ def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: 
             "name": key.name,
             "map50": _number(observed[key]),
             "map50_interval": bootstrap_interval(resampled[key]),
-            "pd": rate(evidence.caught[evidence.threats_in(key)]),
+            "pd": rate(evidence.alarm.threats[evidence.threats_in(key)]),
         }
 
     precisions = evidence.matches.average_precisions()[0]
     classes = [
         detail(Key("map50", "class", name))
         | {"map50_95": float(precisions[column].mean())}
-        | _box_counts(evidence, {name: evidence.thresholds.get(name, math.inf)}, [name])
+        | _box_counts(evidence, {name: evidence.rule.alarm.get(name, math.inf)}, [name])
         for column, name in enumerate(evidence.matches.classes)
     ]
     slices = [
         detail(Key("map50", "slice", name))
         | {"map50_95": _number(over_classes(evidence.matches.average_precisions(members[None])).mean())}
-        | {"images": int(members.sum()), "pfa": rate(evidence.alarmed[members & outcomes.clean])}
+        | {"images": int(members.sum()), "pfa": rate(evidence.alarm.images[members & outcomes.clean])}
         for name, members in evidence.slices.items()
     ]
     figures = {
@@ -92,8 +93,8 @@ def _number(value: float) -> float | None:
 
 def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: float) -> Figures:
     outcomes = evidence.outcomes
-    raised = outcomes.raised(point.thresholds)
-    caught, alarmed = outcomes.by_threat(raised) > 0, outcomes.by_image(raised) > 0
+    raised = evidence.alarm if name == "alarm" else evidence.review
+    caught, alarmed = raised.threats, raised.images
     pd_images, pd_units = (rate(own > 0) for own in outcomes.over_images_and_units(caught))
     pfa = rate((outcomes.by_unit(alarmed) > 0)[outcomes.clean_units])
 
@@ -114,7 +115,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
         "pd_units": pd_units,
         "pfa": pfa,
         "pfa_images": rate(alarmed[outcomes.clean]),
-        "false_boxes_per_image": float((raised & outcomes.false).sum() / len(alarmed)),
+        "false_boxes_per_image": outcomes.false_boxes(raised) / len(alarmed),
         "expected_precision": expected,
         **_box_counts(evidence, point.thresholds),
     }
@@ -123,7 +124,8 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
 def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:
     """Precision, recall and F1 of boxes, which must have the right class and an IoU of 0.5."""
     # Counted apart from the matches, which leave out a class that no test image shows.
-    boxes, hits, objects = int(evidence.outcomes.raised(thresholds).sum()), 0, 0
+    boxes = int(evidence.outcomes.raised(DecisionRule(thresholds, thresholds), ALARM).boxes.sum())
+    hits = objects = 0
     for name in classes or evidence.matches.classes:
         own = evidence.matches.classes[name]
         raised = own.scores >= thresholds.get(name, math.inf)
@@ -152,7 +154,11 @@ def _sizes(evidence: Evidence) -> list[Figures]:
     ]
     by_size = evidence.matches.by_size()
     return [
-        {"name": name, **by_size.get(name, {"map50": None, "map50_95": None}), "pd": rate(evidence.caught[members])}
+        {
+            "name": name,
+            **by_size.get(name, {"map50": None, "map50_95": None}),
+            "pd": rate(evidence.alarm.threats[members]),
+        }
         for name, values, (low, high) in rows
         if (members := (values >= low) & (values < high)).any()
     ]

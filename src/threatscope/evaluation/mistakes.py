@@ -37,11 +37,11 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
     corners = outcomes.boxes.select(CORNERS).to_numpy()
     near = defaultdict(list)
     pairs = outcomes.pairs
-    for at in np.flatnonzero(evidence.raised[pairs.boxes] & (pairs.ious >= NEAR_IOU)):
+    for at in np.flatnonzero(evidence.alarm.boxes[pairs.boxes] & (pairs.ious >= NEAR_IOU)):
         near[pairs.boxes[at]].append((pairs.ious[at], pairs.threats[at]))
 
     taken: set[int] = set()
-    raised = np.flatnonzero(evidence.raised)
+    raised = np.flatnonzero(evidence.alarm.boxes)
     for box in raised[np.argsort(-outcomes.scores[raised], kind="stable")]:
         name, score = predicted[box], outcomes.scores[box]
         on = [
@@ -70,7 +70,7 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
     mistakes.confusion.update((name, None) for threat, name in enumerate(labelled) if threat not in taken)
 
     best, boxes = outcomes.by_threat(outcomes.scores), outcomes.threats.select(CORNERS).rows()
-    for missed in sorted(np.flatnonzero(~evidence.caught), key=best.__getitem__):
+    for missed in sorted(np.flatnonzero(~evidence.alarm.threats), key=best.__getitem__):
         mistakes.misses.append(
             Case(int(outcomes.threat_rows[missed]), boxes[missed], f"{labelled[missed]}, best score {best[missed]:.2f}")
         )

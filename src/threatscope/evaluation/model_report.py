@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from threatscope.data.dataset import CORNERS
-from threatscope.data.decode import Pixels
 from threatscope.data.pictures import LABELLED, PREDICTED, data_uri, drawn
 from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence
@@ -15,6 +14,7 @@ from threatscope.evaluation.metrics import Figures
 from threatscope.evaluation.mistakes import Case, find_mistakes
 from threatscope.evaluation.outcomes import LANDS_IOU
 from threatscope.evaluation.precision import RECALLS
+from threatscope.io.images import Pixels
 from threatscope.pages import render
 
 MOST_CASES = 8

@@ -1,10 +1,11 @@
 """What a screener would see: which threats are caught, and which clean images raise an alarm.
 
 A threat is caught when a box of any threat class lands on it. Calling a knife scissors still opens the bag,
-but an alarm elsewhere in the image catches nothing.
+but an alarm elsewhere in the image catches nothing. An image that is referred for a reason is examined whole, so
+its threats count as caught at `review`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from threatscope.core.decision import DecisionRule, Reason, image_levels
 from threatscope.data.dataset import CORNERS, Dataset
 from threatscope.data.geometry import Floats, areas, iou, overlaps
 from threatscope.evaluation.precision import with_rows
@@ -19,6 +21,7 @@ from threatscope.evaluation.precision import with_rows
 LANDS_IOU = 0.3
 Flags = NDArray[np.bool_]
 Indexes = NDArray[np.int64]
+Referrals = Mapping[str, Sequence[Reason]]  # By name, the images that have a reason.
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,20 @@ class Pairs:
     ious: Floats
 
 
+@dataclass(frozen=True)
+class Raised:
+    """What reaches one decision, or a higher one."""
+
+    boxes: Flags  # For each predicted box.
+    threats: Flags  # For each threat: whether it is caught.
+    images: Flags  # For each image.
+
+
 class Outcomes:
-    def __init__(self, truth: Dataset, predictions: pl.DataFrame) -> None:
+    def __init__(self, truth: Dataset, predictions: pl.DataFrame, referrals: Referrals | None = None) -> None:
         self.truth = truth
+        self.referrals = referrals or {}
+        self.referred: Flags = truth.images["name"].is_in(list(self.referrals)).to_numpy()
         labels = with_rows(truth.boxes, truth)
         self.threats = labels.filter(~pl.col("crowd"))
         self.boxes = with_rows(predictions, truth)
@@ -81,10 +95,19 @@ class Outcomes:
         armed = np.bincount(self.threat_rows, minlength=len(self.clean)) > 0
         return images[armed], self.by_unit(images)[self.by_unit(armed) > 0]
 
-    def raised(self, thresholds: Mapping[str, float]) -> Flags:
-        """The boxes that reach their class's threshold."""
-        needed = self.boxes["class"].replace_strict(dict(thresholds), default=np.inf, return_dtype=pl.Float64)
-        return self.scores >= needed.to_numpy()
+    def raised(self, rule: DecisionRule, level: int) -> Raised:
+        """What `rule` raises to `level`, which is ALARM or REVIEW."""
+        classes = self.boxes["class"].unique().to_list()
+        class_ids = self.boxes["class"].cast(pl.Enum(classes)).to_physical().to_numpy()
+        boxes = rule.box_levels(classes, class_ids, self.scores)
+        threats = image_levels(self.by_threat(boxes), self.referred[self.threat_rows])
+        images = image_levels(self.by_image(boxes), self.referred)
+        return Raised(boxes >= level, threats >= level, images >= level)
+
+    def false_boxes(self, raised: Raised) -> int:
+        """The raised boxes that land on no threat. An image that only a reason raises counts as one more."""
+        referred = self.referred & raised.images & (self.by_image(raised.boxes) == 0)
+        return int((raised.boxes & self.false).sum() + referred.sum())
 
 
 def _highest(values: NDArray[np.generic], owners: Indexes, count: int) -> Floats:

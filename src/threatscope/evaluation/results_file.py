@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from threatscope.config.service import Evaluate
+from threatscope.core.decision import DecisionRule
 from threatscope.data.checks import stop_on_errors
 from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.data.formats import coco
@@ -51,8 +52,9 @@ def score(
         raise UsageError(
             f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
         )
-    point = OperatingPoint(thresholds=dict.fromkeys(dataset.about.threats, threshold))
-    return measure(Evidence(dataset, predictions, point.thresholds), {"alarm": point}, Evaluate(resamples=resamples))
+    rule = DecisionRule.shared(dataset.about.threats, threshold)
+    points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
+    return measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
 
 
 def _truth(source: str, first_category: int, group: str | None) -> Truth:

@@ -12,6 +12,7 @@ from pydantic import StringConstraints
 from threatscope.config.networks import Network
 from threatscope.config.section import Section
 from threatscope.config.service import Package
+from threatscope.core.decision import DecisionRule
 from threatscope.errors import ThreatscopeError, listing, refuse_newer
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.files import read_json, sha256_of, write_json, write_whole
@@ -104,6 +105,10 @@ class Bundle:
         if self.manifest.alarm is None or self.manifest.review is None:
             raise ThreatscopeError(f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it.")
         return {"alarm": self.manifest.alarm, "review": self.manifest.review}
+
+    @property
+    def rule(self) -> DecisionRule:
+        return DecisionRule(self.points["alarm"].thresholds, self.points["review"].thresholds)
 
 
 def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -13,9 +13,9 @@ import cv2
 import numpy as np
 import orjson
 
-from threatscope.data.decode import Pixels
 from threatscope.errors import ThreatscopeError
 from threatscope.inference.bundle import DRIFT, Bundle
+from threatscope.io.images import Pixels
 
 WINDOW = 1000  # The recent images of a source.
 LEAST_IMAGES = 50

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from threatscope.data.decode import Pixels
+from threatscope.core.results import Detection
 from threatscope.data.geometry import Floats, iou, overlaps
 from threatscope.data.pictures import PREDICTED, drawn
 from threatscope.errors import UsageError
-from threatscope.inference.results import Detection
 from threatscope.inference.scanner import Prepared, Scanner
 from threatscope.inference.torch_runtime import as_batch, load_network, propose
+from threatscope.io.images import Pixels
 
 PICTURE_SIDE = 640
 

@@ -13,11 +13,11 @@ import numpy as np
 import openvino
 from numpy.typing import NDArray
 
-from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats
 from threatscope.environment import cores
 from threatscope.inference.bundle import BOX_GRAPH, GRAPH, GRAPH_WEIGHTS, ONNX
 from threatscope.inference.selection import Proposals
+from threatscope.io.images import Pixels
 
 MOST_SEATS = 4  # Each holds its own weights and activations for each shape.
 STRIDES = (8, 16, 32)

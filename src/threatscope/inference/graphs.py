@@ -13,8 +13,8 @@ import openvino
 import torch
 from torch import nn
 
-from threatscope.data.decode import Pixels
 from threatscope.inference.bundle import BOX_GRAPH, GRAPH, GRAPH_WEIGHTS, ONNX
+from threatscope.io.images import Pixels
 from threatscope.nn.serving import Served
 
 BOXES_AT_ONCE = 12  # An object lights up about ten cells.

@@ -5,7 +5,7 @@ import math
 import cv2
 
 from threatscope.config.section import Section
-from threatscope.data.decode import Pixels
+from threatscope.io.images import Pixels
 
 STRIDE = 32
 PADDING = 114  # The grey that Ultralytics' augmentation pads with.

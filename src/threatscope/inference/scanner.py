@@ -12,16 +12,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image as Pillow
 
-from threatscope.data.decode import Pixels, decode, decode_reduced, from_array, from_pillow, read_image_file
+from threatscope.core.decision import CLEAR, decide
+from threatscope.core.results import Detection, Result
 from threatscope.data.wiener import wiener
 from threatscope.errors import ImageError, ThreatscopeError
 from threatscope.evaluation.predictions import SCORE_FLOOR, Found
 from threatscope.inference.bundle import Bundle
 from threatscope.inference.drift import image_statistics
 from threatscope.inference.preprocess import resized
-from threatscope.inference.results import Decision, Detection, Result
 from threatscope.inference.selection import Proposals, merged, select
 from threatscope.inference.views import View, views
+from threatscope.io.images import Pixels, decode, decode_reduced, from_array, from_pillow, read_image_file
 from threatscope.progress import in_chunks, in_threads, say
 
 Image = str | os.PathLike[str] | bytes | np.ndarray | Pillow.Image
@@ -156,18 +157,20 @@ class Scanner:
         return found
 
     def _decided(self, source: str, given: Prepared, found: Found, top_score: float) -> Result:
-        review, alarm = (self.bundle.points[name].thresholds for name in ("review", "alarm"))
-        names, boxes = [self.manifest.classes[at] for at in found.class_ids], found.boxes_xyxy.round(2).tolist()
+        levels = self.bundle.rule.box_levels(self.manifest.classes, found.class_ids, found.scores)
+        listed = np.where(self._is_threat[found.class_ids], levels > CLEAR, found.scores >= CONTEXT_THRESHOLD)
         detections = [
-            Detection(names[at], score, boxes[at], found.polygons[at] if found.polygons else None)
-            for at, score in enumerate(found.scores.tolist())
-            if score >= review.get(names[at], CONTEXT_THRESHOLD)
+            Detection(
+                self.manifest.classes[found.class_ids[at]],
+                float(found.scores[at]),
+                found.boxes_xyxy[at].round(2).tolist(),
+                found.polygons[at] if found.polygons else None,
+            )
+            for at in np.flatnonzero(listed)
         ]
-        threats = [one for one in detections if one.name not in self.manifest.context]
-        raised = any(one.score >= alarm[one.name] for one in threats)
-        decision: Decision = "alarm" if raised else "review" if threats else "clear"
-        seen = image_statistics(*given) | {"score": top_score, "alarm": float(raised)}
-        return Result(source, decision, detections, None, given.original_wh, seen)
+        decision = decide(levels, [])
+        seen = image_statistics(*given) | {"score": top_score, "alarm": float(decision == "alarm")}
+        return Result(source, decision, detections, None, given.original_wh, seen, score=top_score)
 
 
 def _runtime_of(bundle: Bundle) -> Runtime:

@@ -25,7 +25,7 @@ def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
         raise ThreatscopeError(
             f"The model raises alarms on {listing(unscored)}, which is now context, so it cannot be scored."
         )
-    return Evidence(part, predictions_on(scanner, part, original), scanner.bundle.points["alarm"].thresholds)
+    return Evidence(part, predictions_on(scanner, part, original), scanner.bundle.rule)
 
 
 def latency_on(scanner: Scanner, part: Dataset, original: Shards) -> float:

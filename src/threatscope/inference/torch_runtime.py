@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from threatscope.data.decode import Pixels
 from threatscope.environment import cores
 from threatscope.evaluation.predictions import SCORE_FLOOR, Found
 from threatscope.inference.bundle import WEIGHTS, Bundle
 from threatscope.inference.selection import Proposals, select
 from threatscope.inference.views import views
+from threatscope.io.images import Pixels
 from threatscope.nn.networks import build
 from threatscope.nn.outputs import candidates
 

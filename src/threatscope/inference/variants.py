@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from threatscope.data.dataset import Dataset
-from threatscope.data.decode import Pixels, decode_reduced
 from threatscope.data.shards import Shards
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.outcomes import Outcomes
@@ -23,6 +22,7 @@ from threatscope.inference.scanner import Runtime, Scanner
 from threatscope.inference.scoring import predictions_on
 from threatscope.inference.torch_runtime import TorchRuntime, load_network, propose
 from threatscope.inference.views import View, choose_shapes
+from threatscope.io.images import Pixels, decode_reduced
 from threatscope.progress import in_threads
 
 MOST_LOSS = 0.005  # Of mAP50, and of Pd.
@@ -149,6 +149,6 @@ class Variants:
     def _scored(self, scanner: Scanner, part: Dataset) -> Scored:
         bundle, predictions = scanner.bundle, predictions_on(scanner, part, self.original)
         alarm, review = choose(Outcomes(part, predictions), bundle.manifest.package)
-        observed = Evidence(part, predictions, alarm.thresholds).observed
         decided = Scanner(bundle.changed(bundle.files, alarm=alarm, review=review), scanner.runtime)
+        observed = Evidence(part, predictions, decided.bundle.rule).observed
         return Scored(decided, observed[Key("map50")], observed[Key("pd")])

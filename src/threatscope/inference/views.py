@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from threatscope.data.decode import Pixels
 from threatscope.inference.preprocess import STRIDE, padded, to_stride
+from threatscope.io.images import Pixels
 
 Shape = tuple[int, int]  # Height and width, multiples of the stride.
 

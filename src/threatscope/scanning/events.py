@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from threatscope.inference.results import Result
+from threatscope.core.results import Result
 
 GAP_SECONDS = 1.0  # A threat that is lost for less than this is still the same event.
 

@@ -9,11 +9,11 @@ from typing import BinaryIO
 import cv2
 import numpy as np
 
-from threatscope.data.decode import Pixels
+from threatscope.core.results import Detection, Result
 from threatscope.data.formats.tree import suffix
 from threatscope.data.pictures import encoded
-from threatscope.inference.results import Detection, Result
 from threatscope.inference.scanner import Scanner
+from threatscope.io.images import Pixels
 
 ALARM, REVIEW, CONTEXT = (220, 30, 30), (235, 150, 0), (110, 120, 135)
 LONGEST_STEM = 230  # In bytes, with room for a number and a suffix.

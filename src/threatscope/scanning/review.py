@@ -9,10 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from threatscope.api import Detector
-from threatscope.data.decode import SUFFIXES
+from threatscope.core.results import Result
 from threatscope.data.formats.tree import fold, stem, suffix
 from threatscope.files import refuse_filled
-from threatscope.inference.results import Result
+from threatscope.io.images import SUFFIXES
 from threatscope.scanning.pictures import new_file
 from threatscope.scanning.tables import CocoFile
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from threatscope.api import Detector
+from threatscope.core.results import Detection, Result
 from threatscope.data import s3
-from threatscope.data.decode import Pixels
 from threatscope.data.formats.tree import suffix
 from threatscope.data.pictures import encoded
 from threatscope.errors import ImageError, UsageError
 from threatscope.inference.drift import WINDOW, Drift
-from threatscope.inference.results import Detection, Result
+from threatscope.io.images import Pixels
 from threatscope.progress import in_chunks, in_threads
 from threatscope.scanning.events import Event, VideoResult, extend, gravity
 from threatscope.scanning.pictures import HeatMaps, annotated, new_file, redacted, save
@@ -99,7 +99,7 @@ class Scan(ExitStack):
             self._explain(name, pixels, result)
 
     def _video(self, item: Item) -> VideoResult:
-        from threatscope.scanning.video import Frame, frames
+        from threatscope.io.video import Frame, frames
 
         def scanned(frame: Frame) -> tuple[Frame, Result]:
             (result,) = self.detector.several([(f"{item.shown}#t={frame.start:.3f}", frame.rgb)])
@@ -140,7 +140,7 @@ class Scan(ExitStack):
 
     @staticmethod
     def _writer(files: ExitStack, folder: Path | None, item: Item) -> Any:
-        from threatscope.scanning.video import VideoWriter
+        from threatscope.io.video import VideoWriter
 
         name = item.name + ".mp4" * (suffix(item.name) != ".mp4")
         return folder and files.enter_context(closing(VideoWriter(files.enter_context(new_file(folder, name)))))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from threatscope.data import s3
-from threatscope.data.decode import SUFFIXES, check_file_size, read_image_file
 from threatscope.data.formats.tree import list_files, suffix
 from threatscope.errors import ImageError, ThreatscopeError, UsageError, listing
+from threatscope.io.images import SUFFIXES, check_file_size, read_image_file
 from threatscope.progress import say
 
 VIDEO_SUFFIXES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
+from threatscope.core.results import Result
 from threatscope.errors import UsageError
-from threatscope.inference.results import Result
 from threatscope.scanning.events import VideoResult
 
 COLUMNS = ("source", "decision", "class", "score", "x1", "y1", "x2", "y2", "start", "end", "error")

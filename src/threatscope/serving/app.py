@@ -12,7 +12,7 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from threatscope.inference.results import Result
+from threatscope.core.results import Result
 from threatscope.pages import render
 from threatscope.serving import schemas
 from threatscope.serving.service import Answer, Service

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from threatscope.inference.results import Decision
+from threatscope.core.decision import Decision
 
 
 class Detection(BaseModel):

@@ -14,8 +14,8 @@ import orjson
 from starlette.exceptions import HTTPException
 
 from threatscope.api import Detector
+from threatscope.core.results import Result
 from threatscope.data.pictures import data_uri, drawn
-from threatscope.inference.results import Result
 from threatscope.progress import say
 from threatscope.scanning.pictures import HeatMaps, annotated
 from threatscope.serving.following import Follower, Loaded

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from threatscope.data.decode import Pixels
 from threatscope.data.shards import Shards
 from threatscope.inference.preprocess import resized
+from threatscope.io.images import Pixels
 from threatscope.progress import in_threads
 
 

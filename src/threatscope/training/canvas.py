@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.data.dataset import CORNERS, Dataset
-from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats, areas, polygons
 from threatscope.inference.preprocess import PADDING
+from threatscope.io.images import Pixels
 from threatscope.training.cache import ImageCache
 
 Region = tuple[int, int, int, int]  # Corners on a canvas.

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.random import Generator
 
 from threatscope.config.section import Section
-from threatscope.data.decode import Pixels
 from threatscope.inference.preprocess import PADDING
+from threatscope.io.images import Pixels
 from threatscope.training.cache import ImageCache
 from threatscope.training.canvas import Canvas, Labelled, Moment
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.random import Generator
 
 from threatscope.config.section import Section
-from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats
 from threatscope.inference.preprocess import PADDING
 from threatscope.inference.views import background
+from threatscope.io.images import Pixels
 from threatscope.training.cache import ImageCache
 from threatscope.training.canvas import Canvas, Labelled, Moment, Region, Spot, moved
 

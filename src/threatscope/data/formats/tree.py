@@ -12,8 +12,8 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from threatscope.data.decode import SUFFIXES
 from threatscope.errors import ThreatscopeError
+from threatscope.io.images import SUFFIXES
 
 MAX_LABEL_BYTES = 2 << 30
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini"}

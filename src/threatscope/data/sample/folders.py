@@ -8,9 +8,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
-from threatscope.data.decode import Pixels
 from threatscope.data.sample import scenes
 from threatscope.data.sample.marker import mark_as_sample
+from threatscope.io.images import Pixels
 
 IMAGES = 800
 PEOPLE = 10

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from threatscope.data.decode import Pixels
 from threatscope.data.geometry import Floats
+from threatscope.io.images import Pixels
 
 SIDE = 160
 Objects = list[tuple[str, Pixels]]

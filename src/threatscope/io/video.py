@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, NamedTuple
 import av
 import numpy as np
 
-from threatscope.data.decode import Pixels
 from threatscope.errors import ImageError
+from threatscope.io.images import Pixels
 
 # Containers only. A playlist under a video's name would have FFmpeg open other files and addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,asf,flv"

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-Decision = Literal["clear", "review", "alarm", "error"]
+from threatscope.core.decision import Decision, Reason
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,20 @@ class Result:
     error: str | None = None
     size_wh: tuple[int, int] = (0, 0)
     statistics: Mapping[str, float] = field(default_factory=dict, repr=False)  # What drift is judged on.
+    reasons: list[Reason] = field(default_factory=list)  # With any, the decision is at least `review`.
+    score: float | None = None  # The best threat's, however low. None if the image could not be read.
+    opaque_boxes_xyxy: list[list[float]] = field(default_factory=list)  # The regions behind the reason `opaque`.
 
     def as_json(self) -> dict[str, Any]:
-        detections, error = [one.as_json() for one in self.detections], {"error": self.error} if self.error else {}
-        return {"source": self.source, "decision": self.decision, "detections": detections, **error}
+        content: dict[str, Any] = {
+            "source": self.source,
+            "decision": self.decision,
+            "reasons": self.reasons,
+            "score": self.score,
+            "detections": [detection.as_json() for detection in self.detections],
+        }
+        if self.opaque_boxes_xyxy:
+            content["opaque_boxes_xyxy"] = self.opaque_boxes_xyxy
+        if self.error:
+            content["error"] = self.error
+        return content

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import signal
 
-from threatscope.data.decode import decode, decode_reduced, from_array, inspect
 from threatscope.data.geometry import iou, one_polygon, outlines, upright
 from threatscope.data.wiener import wiener
 from threatscope.errors import ImageError
+from threatscope.io.images import decode, decode_reduced, from_array, inspect
 
 from builders import encoded, picture
 

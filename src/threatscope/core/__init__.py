@@ -1,0 +1,1 @@
+"""What every other package shares: results, and the rule that turns scores into a decision."""

@@ -1,0 +1,1 @@
+"""Reads images and video. What cannot be read faithfully raises `ImageError`."""
