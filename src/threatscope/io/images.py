@@ -24,7 +24,7 @@ MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
 # Those of the second line cannot be decoded. They count as images so that they are reported, not passed over.
 SUFFIXES = {
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
     ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
 }  # fmt: skip
 THUMBNAIL = 32
@@ -60,6 +60,19 @@ def read_image_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
+
+
+def memory_needed(encoded: bytes) -> int:
+    """An upper estimate, from the header alone, of the peak bytes that `decode` takes besides the file itself.
+
+    It is 0 for a file that will be refused from its header.
+    """
+    try:
+        with _opened(encoded) as image:
+            is_deep = image.mode.startswith(("I", "F")) or ";16" in str(getattr(image, "tile", ""))
+            return image.width * image.height * (48 if is_deep else 20 if image.has_transparency_data else 16)
+    except ImageError:
+        return 0
 
 
 def decode(encoded: bytes, window: Sequence[float] | None = None) -> Pixels:
