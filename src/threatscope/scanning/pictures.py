@@ -9,13 +9,16 @@ from typing import BinaryIO
 import cv2
 import numpy as np
 
+from threatscope.core.decision import Reason
 from threatscope.core.results import Detection, Result
 from threatscope.data.formats.tree import suffix
 from threatscope.data.pictures import encoded
 from threatscope.inference.scanner import Scanner
 from threatscope.io.images import Pixels
 
-ALARM, REVIEW, CONTEXT = (220, 30, 30), (235, 150, 0), (110, 120, 135)
+Colour = tuple[int, int, int]
+
+ALARM, REVIEW, CONTEXT, REFERRED = (220, 30, 30), (235, 150, 0), (110, 120, 135), (150, 50, 200)
 LONGEST_STEM = 230  # In bytes, with room for a number and a suffix.
 REDACTION_MARGIN = 0.15  # Of a box's sides. A box is seldom exact.
 
@@ -39,29 +42,44 @@ def save(folder: Path, name: str, rgb: Pixels) -> None:
         file.write(encoded(rgb, suffix(name)))
 
 
-def annotated(scanner: Scanner, pixels: Pixels, detections: Sequence[Detection]) -> Pixels:
-    picture, thresholds = _rgb_copy(pixels), scanner.bundle.points["alarm"].thresholds
-    line, font = max(1, round(max(picture.shape[:2]) / 400)), cv2.FONT_HERSHEY_SIMPLEX
-    for one in reversed(detections):  # The best on top.
-        colour = CONTEXT if one.name not in thresholds else ALARM if one.score >= thresholds[one.name] else REVIEW
-        x1, y1, x2, y2 = map(round, one.box_xyxy)
-        cv2.rectangle(picture, (x1, y1), (x2, y2), colour, line)
-        for part in one.polygons or []:
-            cv2.polylines(picture, [np.reshape(part, (-1, 2)).round().astype(np.int32)], True, colour, line)
-        label = f"{one.name} {one.score:.2f}"
-        (width, height), below = cv2.getTextSize(label, font, 0.4 * line, line)
-        x, y = max(0, min(x1, picture.shape[1] - width)), max(y1, height + below)
-        cv2.rectangle(picture, (x, y - height - below), (x + width, y), colour, cv2.FILLED)
-        cv2.putText(picture, label, (x, y - below // 2 - 1), font, 0.4 * line, (255, 255, 255), line, cv2.LINE_AA)
+def annotated(
+    scanner: Scanner,
+    pixels: Pixels,
+    detections: Sequence[Detection],
+    reasons: Sequence[Reason] = (),
+    opaque_boxes_xyxy: Sequence[Sequence[float]] = (),
+) -> Pixels:
+    """An RGB copy of `pixels` with the boxes drawn, and the reasons named at its top left. Boxes are in its pixels."""
+    picture = _rgb_copy(pixels)
+    thresholds = scanner.bundle.rule.alarm
+    for box_xyxy in opaque_boxes_xyxy:
+        _draw_box(picture, box_xyxy, "opaque", REFERRED)
+    for detection in reversed(detections):  # The best on top.
+        if detection.name not in thresholds:
+            colour = CONTEXT
+        else:
+            colour = ALARM if detection.score >= thresholds[detection.name] else REVIEW
+        for part in detection.polygons or []:
+            points = np.reshape(part, (-1, 2)).round().astype(np.int32)
+            cv2.polylines(picture, [points], True, colour, _line_width(picture))
+        _draw_box(picture, detection.box_xyxy, f"{detection.name} {detection.score:.2f}", colour)
+    if reasons:
+        _draw_label(picture, ", ".join(reasons), 0, 0, REFERRED)
     return picture
 
 
-def redacted(scanner: Scanner, pixels: Pixels, detections: Iterable[Detection]) -> Pixels:
-    """Threats are filled with black. A blur can be undone."""
+def redacted(scanner: Scanner, pixels: Pixels, results: Iterable[Result]) -> Pixels:
+    """An RGB copy of `pixels` that is black wherever any of `results` has a threat, or cannot rule one out.
+
+    A blur could be undone. Of the reasons, only `opaque` has a place: any other blacks out the whole picture.
+    """
     picture = _rgb_copy(pixels)
-    for one in detections:
-        if one.name not in scanner.manifest.context:
-            low, high = np.reshape(one.box_xyxy, (2, 2))
+    for result in results:
+        if any(reason != "opaque" for reason in result.reasons):
+            return np.zeros_like(picture)
+        threats = [found.box_xyxy for found in result.detections if found.name not in scanner.manifest.context]
+        for box_xyxy in threats + result.opaque_boxes_xyxy:
+            low, high = np.reshape(box_xyxy, (2, 2))
             margin = REDACTION_MARGIN * (high - low) + 1
             (x1, y1), (x2, y2) = (corner.clip(0).astype(int) for corner in (low - margin, high + margin + 1))
             picture[y1:y2, x1:x2] = 0
@@ -86,3 +104,24 @@ class HeatMaps:
 
 def _rgb_copy(pixels: Pixels) -> Pixels:
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels.copy()
+
+
+def _line_width(picture: Pixels) -> int:
+    return max(1, round(max(picture.shape[:2]) / 400))
+
+
+def _draw_box(picture: Pixels, box_xyxy: Sequence[float], label: str, colour: Colour) -> None:
+    x1, y1, x2, y2 = map(round, box_xyxy)
+    cv2.rectangle(picture, (x1, y1), (x2, y2), colour, _line_width(picture))
+    _draw_label(picture, label, x1, y1, colour)
+
+
+def _draw_label(picture: Pixels, label: str, left: int, bottom: int, colour: Colour) -> None:
+    """White on `colour`, moved into the picture if it would stick out."""
+    line = _line_width(picture)
+    font = cv2.FONT_HERSHEY_SIMPLEX
+    (width, height), below = cv2.getTextSize(label, font, 0.4 * line, line)
+    x = max(0, min(left, picture.shape[1] - width))
+    y = max(bottom, height + below)
+    cv2.rectangle(picture, (x, y - height - below), (x + width, y), colour, cv2.FILLED)
+    cv2.putText(picture, label, (x, y - below // 2 - 1), font, 0.4 * line, (255, 255, 255), line, cv2.LINE_AA)

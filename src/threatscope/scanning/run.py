@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from threatscope.api import Detector
-from threatscope.core.results import Detection, Result
+from threatscope.core.results import Result
 from threatscope.data import s3
 from threatscope.data.formats.tree import suffix
 from threatscope.data.pictures import encoded
@@ -93,9 +93,11 @@ class Scan(ExitStack):
         outputs = self.outputs
         if not result.error and (outputs.annotate or outputs.redact or outputs.explain):
             pixels = self.detector.decoded(content)
-            for folder, paint in ((outputs.annotate, annotated), (outputs.redact, redacted)):
-                if folder:
-                    save(folder, name, paint(self.detector, pixels, result.detections))
+            if outputs.annotate:
+                marks = result.detections, result.reasons, result.opaque_boxes_xyxy
+                save(outputs.annotate, name, annotated(self.detector, pixels, *marks))
+            if outputs.redact:
+                save(outputs.redact, name, redacted(self.detector, pixels, [result]))
             self._explain(name, pixels, result)
 
     def _video(self, item: Item) -> VideoResult:
@@ -108,7 +110,7 @@ class Scan(ExitStack):
             return frame, result
 
         events: list[Event] = []
-        held: deque[tuple[float, list[Detection]]] = deque()
+        held: deque[tuple[float, Result]] = deque()
         count, error, still = 0, None, None  # `still` is the latest event's worst frame.
         with ExitStack() as files:
             marked, covered = (self._writer(files, out, item) for out in (self.outputs.annotate, self.outputs.redact))
@@ -122,13 +124,13 @@ class Scan(ExitStack):
                         if still and len(events) > begun:
                             self._still(item, *still)
                         still = (frame.start, frame.rgb, result) if events[-1].worst is result else still
-                    held.append((frame.start, result.detections))
+                    held.append((frame.start, result))
                     while held[0][0] < frame.start - HOLD_SECONDS:
                         held.popleft()
                     if marked:
                         marked.write(frame._replace(rgb=annotated(self.detector, frame.rgb, result.detections)))
                     if covered:
-                        recent = (one for _, detections in held for one in detections)
+                        recent = (earlier for _, earlier in held)
                         covered.write(frame._replace(rgb=redacted(self.detector, frame.rgb, recent)))
             except (ImageError, FileNotFoundError, PermissionError) as problem:
                 error = str(problem)
