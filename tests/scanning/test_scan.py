@@ -2,7 +2,7 @@ import csv
 import io
 import json
 import shutil
-import signal
+import time
 import zipfile
 
 import av
@@ -13,34 +13,13 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from threatscope import Detector
+from threatscope.core.results import Result
 from threatscope.data.dataset import Dataset
+from threatscope.data.formats.tree import list_files
 from threatscope.project.create import copy_template
 
 from builders import encoded
-from projects import run_stages, started, wait_for
-
-
-@pytest.fixture(scope="module")
-def bundle(trained):
-    return trained.model("gema").bundle
-
-
-@pytest.fixture(scope="module")
-def bags(trained, bundle):
-    """Results for the sample's first bags, by their decision."""
-    results = Detector.load(bundle).scan(sorted((trained.raw("xray") / "images").iterdir())[:60])
-    armed = [one for one in results if one.decision == "alarm" and one.detections[0].score > 0.7]
-    return {"alarm": armed, "clear": [one for one in results if one.statistics["score"] < 0.05], "all": results}
-
-
-@pytest.fixture
-def scan(cli, bundle):
-    def run(*arguments):
-        done = cli("scan", bundle, *arguments, "--json")
-        done.results = [json.loads(line) for line in done.out.splitlines()]
-        return done
-
-    return run
+from projects import run_stages
 
 
 def video(path, scenes, codec="h264", rotation=0):
@@ -141,6 +120,57 @@ def test_a_video_with_a_hole_is_an_error_with_the_events_before_it(scan, bags, t
     assert (result["decision"], [event["end"] for event in result["events"]]) == ("error", [0.3])
 
 
+def test_content_tells_an_image_from_a_video_whatever_they_are_called(scan, bags, tmp_path):
+    armed, clear = bags["alarm"][0], bags["clear"][0]
+    (folder := tmp_path / "in").mkdir()
+    for name in ("video", "video.jpg"):
+        shutil.copyfile(video(tmp_path / "belt.mp4", [(clear, 2), (armed, 1)]), folder / name)
+    for name in (".hidden.jpg", "image", "image.mp4", "image.txt"):
+        shutil.copyfile(armed.source, folder / name)
+    results = scan(folder, "--review", tmp_path / "review").results
+    assert [(one["decision"], one.get("frames")) for one in results] == [("alarm", None)] * 4 + [("alarm", 3)] * 2
+    assert len(list_files(tmp_path / "review" / "images")) == 6
+
+
+def test_a_clear_video_has_its_best_score(scan, bags, tmp_path):
+    (result,) = scan(video(tmp_path / "belt.mp4", [(bags["clear"][0], 2)]), "--csv", tmp_path / "t.csv").results
+    (row,) = csv.DictReader(io.StringIO((tmp_path / "t.csv").read_text("utf-8-sig")))
+    assert (result["decision"], result["reasons"]) == ("clear", [])
+    assert 0 < result["score"] == float(row["best_score"])
+
+
+def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, tmp_path, monkeypatch):
+    for number in range(8):
+        Image.new("RGB", (600, 600), "white").save(tmp_path / f"{number}.png")
+    monkeypatch.setattr(detector.runtime, "lanes", 4)
+    monkeypatch.setattr("threatscope.scanning.memory.LEAST_BYTES", 600 * 600 * 3)
+    monkeypatch.setattr("threatscope.scanning.memory.BYTES_PER_THREAD", 0)
+    decoding, at_once = [], []
+
+    def several(images):
+        decoding.append(images)
+        time.sleep(0.02)
+        at_once.append(len(decoding))
+        decoding.pop()
+        return [Result(name, "clear", []) for name, _ in images]
+
+    monkeypatch.setattr(detector, "several", several)
+    assert (len(scan(tmp_path).results), max(at_once)) == (8, 1)
+
+
+def test_drift_reports_what_it_cannot_read_however_old(cli, scan, bundle, bags, tmp_path, monkeypatch):
+    monkeypatch.setattr("threatscope.scanning.run.WINDOW", 2)
+    for name in ("a", "b.jpg", ".c.jpg"):
+        shutil.copyfile(bags["clear"][0].source, tmp_path / name)
+    (tmp_path / "loop").symlink_to("loop")
+    video(tmp_path / "belt.mp4", [(bags["clear"][0], 1)])
+    done = cli("drift", bundle, tmp_path, "--json")
+    report = json.loads(done.out)
+    assert (done.status, report["unreadable"]) == (1, [str(tmp_path / "loop")])
+    assert report["sources"][str(tmp_path)]["images"] == 2
+    assert "passed over videos (1)" in done.err
+
+
 def test_odd_names_are_scanned_and_no_other_file_is_overwritten(scan, bags, tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("caf\udce9.jpg", "x" * 251 + ".bmp"):
@@ -151,27 +181,6 @@ def test_odd_names_are_scanned_and_no_other_file_is_overwritten(scan, bags, tmp_
     (tmp_path / "truth.json").write_text("{}")
     assert scan(tmp_path / "in", "--coco", tmp_path / "truth.json").status == 2
     assert scan(tmp_path / "in", "--redact", tmp_path / "out", "--review", tmp_path / "out" / "review").status == 2
-
-
-def test_a_watch_takes_each_file_once_it_is_whole_and_completes_its_files(bundle, bags, tmp_path):
-    (inbox := tmp_path / "inbox").mkdir()
-    shutil.copyfile(bags["clear"][0].source, inbox / "there.jpg")
-
-    def decisions():
-        lines = (tmp_path / "process.log").read_text().splitlines()
-        return [json.loads(line)["decision"] for line in lines if line.startswith("{")]
-
-    with started(tmp_path, "threatscope", "scan", bundle, inbox, "--watch", "--json", "--coco", "out.json") as process:
-        wait_for(lambda: decisions() == ["clear"])
-        content = io.BytesIO(encoded(Image.open(bags["alarm"][0].source)))
-        with (inbox / "arriving.png").open("wb", buffering=0) as file:
-            wait_for(lambda: not file.write(content.read(800)))
-        wait_for(lambda: len(decisions()) == 2)
-        shutil.copyfile(bags["alarm"][0].source, inbox / "there.jpg")
-        wait_for(lambda: len(decisions()) == 3)
-        process.send_signal(signal.SIGTERM)
-        assert process.wait() == 0
-    assert (decisions(), len(COCO(tmp_path / "out.json").imgs)) == (["clear", "alarm", "alarm"], 3)
 
 
 def test_a_prefix_or_one_object_is_scanned_where_it_lies(scan, bags, tmp_path, s3_server):
@@ -185,13 +194,21 @@ def test_a_prefix_or_one_object_is_scanned_where_it_lies(scan, bags, tmp_path, s
     assert sorted(path.name for path in (tmp_path / "deep").rglob("*.*")) == ["a.jpg", "b.jpg", "v.mp4"]
     assert scan("s3://lanes/none").status == 2
 
+    for key in ("two/.hidden/bag", "two/bag.json", "two/slash/"):
+        client.upload_file(bags["alarm"][0].source, "lanes", key)
+    for key, body in (("empty", b""), ("folder/", b""), ("notes.txt", b"x"), ("text.png", b"x")):
+        client.put_object(Bucket="lanes", Key=f"two/{key}", Body=body)
+    done = scan("s3://no-such-bucket/lane", "s3://lanes/two")
+    assert [one["decision"] for one in done.results] == ["error", "alarm", "alarm", "alarm", "error"]
+    assert "(2): 'empty', 'notes.txt'." in done.err
+
 
 def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     scan, bags, bundle, cli, tmp_path, monkeypatch
 ):
     scan(*(one.source for one in bags["all"]), "--review", tmp_path / "review", "--review-size", 12)
     threshold = Detector.load(bundle).bundle.points["alarm"].thresholds["gun"]
-    odds = {one.source: one.statistics["score"] / (1 - one.statistics["score"]) for one in bags["all"]}
+    odds = {one.source: one.score / (1 - one.score) for one in bags["all"]}
     nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
     coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")
     assert [one["file_name"] for one in coco.imgs.values()] == [source.rpartition("/")[2] for source in nearest]

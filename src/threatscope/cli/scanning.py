@@ -1,7 +1,7 @@
 """Commands that put a model to work."""
 
 import signal
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -37,34 +37,50 @@ def scan(
     """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
     from threatscope.api import Detector
     from threatscope.progress import say
-    from threatscope.scanning.run import Outputs, Scan
-    from threatscope.scanning.sources import arrivals, items
+    from threatscope.scanning.outputs import Outputs, Writers
+    from threatscope.scanning.run import Scan
+    from threatscope.scanning.sources import items
+    from threatscope.scanning.watching import Watch
 
-    outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size)
+    decisions = set()
+
+    def report(result: "Result") -> None:
+        decisions.add(result.decision)
+        if as_json:
+            print_json(result.as_json())
+        else:
+            print_lines(_in_words(result))
+
+    outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size, resume=watch)
     outputs.keep_out_of(sources)
-    rounds, detector, unreadable = arrivals(sources) if watch else [items(sources)], Detector.load(model), False
-    if detector.manifest.synthetic:
-        say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the files are completed.
-    with Scan(detector, outputs) as work, suppress(*[KeyboardInterrupt] * watch):
-        for given in rounds:
-            for result in work.results(given):
-                unreadable |= result.decision == "error"
-                if as_json:
-                    print_json(result.as_json())
-                else:
-                    print_lines(_in_words(result))
-    raise typer.Exit(1 if unreadable else 0)
+    with ExitStack() as stack:
+        # A watch begins before the model is loaded, because files do not wait for that.
+        watching = stack.enter_context(Watch(sources)) if watch else None
+        listed = [] if watch else items(sources)
+        detector = Detector.load(model)
+        if detector.manifest.synthetic:
+            say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
+        # SIGTERM acts as Ctrl-C does, so that the files are completed.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        work = Scan(stack.enter_context(Writers(detector, outputs)))
+        if watching:
+            work.follow(watching, report)
+        else:
+            work.run(listed, report)
+    raise typer.Exit(1 if "error" in decisions else 0)
 
 
 def _in_words(result: "Result") -> list[str]:
-    def seen(own: "Result") -> str:
-        return own.error or ", ".join(f"{one.name} {one.score:.2f}" for one in own.detections)
+    lines = [f"{result.decision:6}  {result.source}  {_findings(result)}".rstrip()]
+    for event in getattr(result, "events", []):
+        lines.append(f"  {event.worst.decision:6}  {event.start:.2f} to {event.end:.2f} s  {_findings(event.summary)}")
+    return lines
 
-    return [f"{result.decision:6}  {result.source}  {seen(result)}".rstrip()] + [
-        f"  {event.worst.decision:6}  {event.start:.2f} to {event.end:.2f} s  {seen(event.worst)}"
-        for event in getattr(result, "events", [])
-    ]
+
+def _findings(result: "Result") -> str:
+    detections = [f"{detection.name} {detection.score:.2f}" for detection in result.detections]
+    return result.error or ", ".join([*result.reasons, *detections])
 
 
 def serve(
@@ -94,6 +110,9 @@ def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
     else:
         rows = as_rows(report)
         print_table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+        for source, judged in report["sources"].items():
+            if counts := ", ".join(f"{count:,} {reason}" for reason, count in judged["reasons"].items()):
+                print_lines([f"{source}: of {judged['images']:,} images, {counts}."])
         print_lines(f"{source} cannot be read." for source in report["unreadable"])
     raise typer.Exit(1 if report["drifted"] or report["unreadable"] else 0)
 

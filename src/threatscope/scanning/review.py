@@ -13,37 +13,54 @@ from threatscope.core.results import Result
 from threatscope.data.formats.tree import fold, stem, suffix
 from threatscope.files import refuse_filled
 from threatscope.io.images import SUFFIXES
+from threatscope.scanning.coco_file import CocoFile
 from threatscope.scanning.pictures import new_file
-from threatscope.scanning.tables import CocoFile
+
+LABELS = Path("annotations", "instances_default.json")
+
+_Candidate = tuple[float, int, str, bytes, Result]  # Its doubt, its place in the scan, its name, its file, its result.
 
 
 class ReviewSet:
+    """Referred images get half of the places, and those nearest to the alarm threshold the other half.
+
+    Either kind takes the places that the other leaves. A blank image has nothing to label, and is left out.
+    """
+
     def __init__(self, folder: Path, detector: Detector, size: int) -> None:
         refuse_filled(folder)
         self._folder, self._detector, self._size = folder, detector, size
         self._threshold = min(detector.bundle.points["alarm"].thresholds.values())
-        self._kept: list[tuple[float, int, str, bytes, Result]] = []  # A heap, with the surest on top.
+        self._judged: list[_Candidate] = []  # Heaps, with the surest on top.
+        self._referred: list[_Candidate] = []
         self._arrivals = count()
 
     def add(self, name: str, content: bytes, result: Result) -> None:
-        if not result.error:
-            doubt = -abs(_log_odds(result.statistics["score"]) - _log_odds(self._threshold))
+        if result.score is not None and "blank" not in result.reasons:
+            doubt = -abs(_log_odds(result.score) - _log_odds(self._threshold))
             entry = doubt, next(self._arrivals), name, content, result
-            (heapq.heappush if len(self._kept) < self._size else heapq.heappushpop)(self._kept, entry)
+            kept = self._referred if result.reasons else self._judged
+            (heapq.heappush if len(kept) < self._size else heapq.heappushpop)(kept, entry)
 
     def close(self) -> None:
         about = f"Model-labelled by {self._detector.version}. Correct the boxes before training on them."
-        labels, taken = self._folder / "annotations" / "instances_default.json", set()
+        labels, taken = self._folder / LABELS, set()
         with closing(CocoFile(labels, self._detector.manifest.classes, about, scores=False)) as coco:
-            for _, arrival, name, content, result in sorted(self._kept, reverse=True):
+            for _, arrival, name, content, result in self._chosen():
                 # Tools know an image by its stem, and a file that was named may have no suffix.
                 name = posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png")
+                if name.startswith((".", "~$")):  # A dataset's hidden files are not read.
+                    name = f"{arrival}-{name}"
                 while fold(stem(name)) in taken:
                     name = f"{arrival}-{name}"
                 taken.add(fold(stem(name)))
                 with new_file(self._folder / "images" / "default", name) as file:
                     file.write(content)
                 coco.add(replace(result, source=name))
+
+    def _chosen(self) -> list[_Candidate]:
+        referred = heapq.nlargest(max(math.ceil(self._size / 2), self._size - len(self._judged)), self._referred)
+        return sorted(referred + heapq.nlargest(self._size - len(referred), self._judged), reverse=True)
 
 
 def _log_odds(score: float) -> float:

@@ -1,144 +1,142 @@
-"""What there is to scan: files, folders and `s3://` prefixes, once or as files arrive."""
+"""Lists files, folders and `s3://` prefixes. Whatever is in one becomes an item, also if it cannot be read."""
 
 import os
 import posixpath
-import tempfile
+import stat
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO
 
 from threatscope.data import s3
-from threatscope.data.formats.tree import list_files, suffix
-from threatscope.errors import ImageError, ThreatscopeError, UsageError, listing
-from threatscope.io.images import SUFFIXES, check_file_size, read_image_file
-from threatscope.progress import say
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.progress import in_threads, say
+from threatscope.scanning.items import Item, Version, as_text, cannot_be_read
 
-VIDEO_SUFFIXES = {
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".mpg",
-    ".mpeg",
-    ".ts",
-    ".mts",
-    ".wmv",
-    ".flv",
-    ".m2ts",
-    ".3gp",
-}
-SETTLE_SECONDS = 1.0  # A watched file is taken once it has not changed for this long.
+SETTLE_SECONDS = 1.0  # A file counts as whole once it has not changed for this long.
+NO_FILE = "it is a pipe, a socket or a device, not a file"
 
 
-@dataclass(frozen=True)
-class Item:
-    source: str
-    name: str = field(compare=False)  # Its path below what the user named.
-    size: int = 0
-    modified: float = 0.0
-
-    @property
-    def shown(self) -> str:
-        return _as_text(self.source)
-
-    @property
-    def is_video(self) -> bool:
-        return suffix(self.name) in VIDEO_SUFFIXES
-
-    def read(self) -> bytes:
-        if not s3.is_address(self.source):
-            return read_image_file(Path(self.source))
-        check_file_size(self.size)
-        with self.opened() as file:
-            return file.read()
-
-    @contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        remote = s3.is_address(self.source)
-        with tempfile.SpooledTemporaryFile(64 << 20) if remote else Path(self.source).open("rb") as file:
-            if remote:
-                try:
-                    s3.download(self.source, file)
-                except ThreatscopeError as error:
-                    raise ImageError(str(error)) from None
-                file.seek(0)
-            yield file  # type: ignore[misc]
+@dataclass
+class Listing:
+    items: list[Item] = field(default_factory=list)  # Sorted by name, and not yet classified.
+    folders: dict[str, os.stat_result] = field(default_factory=dict)  # Those that could be listed, by path.
 
 
 def items(sources: Sequence[str]) -> list[Item]:
-    """A file that is named is always taken. In a folder, images and videos are known by their suffixes."""
+    """The images and videos, and all that cannot be read. The rest is counted on standard error."""
     found = []
+    newest = 0.0
     for source in sources:
-        taken, others = _listed(source)
+        listed = classified(_listed_once(source))
+        pass_over(source, [item.name for item in listed if item.kind == "other"])
+        taken = [item for item in listed if item.kind != "other"]
         if not taken:
             raise UsageError(f"{source} holds no images or videos.")
-        _pass_over(source, others)
+        if not s3.is_address(source):
+            newest = max(newest, *(item.modified for item in taken))
         found += taken
+    # A file that is still being written then differs from its listing when it is read.
+    time.sleep(min(max(newest + SETTLE_SECONDS - time.time(), 0), SETTLE_SECONDS))
     return found
 
 
-def arrivals(sources: Sequence[str]) -> Iterator[list[Item]]:
-    """Without end: what is there, then whatever is added or replaced. Looking works on network shares too."""
-    if files := [source for source in sources if not (s3.is_address(source) or Path(source).is_dir())]:
-        raise UsageError(f"{files[0]} is no folder, so it cannot be watched.")
-    before: set[Item] = set()
-    done: set[Item] = set()
-    listings, failing = {source: _listed(source) for source in sources}, set()
-    for source, (_, others) in listings.items():
-        _pass_over(source, others)
-    while True:
-        started = time.monotonic()
-        for source, (_, others) in listings.items():
-            try:
-                listings[source] = _listed(source)
-            except (OSError, ThreatscopeError) as error:  # A share or a store may come back.
-                if source not in failing:
-                    say(f"{source} cannot be listed, and will be tried again: {error}")
-                failing.add(source)
-            else:
-                failing.discard(source)
-                _pass_over(source, set(listings[source][1]) - set(others))
-        now = [item for found, _ in listings.values() for item in found]
-        pause = max(SETTLE_SECONDS, 2 * (time.monotonic() - started))
-        if settled := [item for item in now if item in before and item not in done]:
-            yield settled
-        done, before = before.intersection(now), set(now)
-        time.sleep(max(0.0, started + pause - time.monotonic()))
+def classified(listed: Sequence[Item]) -> list[Item]:
+    """Each item of one source with its kind. Objects are asked for several at a time."""
+    if listed and s3.is_address(listed[0].source):
+        return list(in_threads(Item.classified, listed, threads=s3.CONNECTIONS))
+    return [item.classified() for item in listed]
 
 
-def _listed(source: str) -> tuple[list[Item], list[str]]:
-    """What can be scanned, and the names of the rest."""
-    if s3.is_address(source):
-        found = [Item(one.address, one.name, one.size, one.modified) for one in s3.objects(source)]
-        if [item.source for item in found] == [source]:
-            return found, []
-    elif Path(source).is_dir():
-        found = [_local(os.path.join(source, name), name) for name in list_files(Path(source), any_name=True)]  # noqa: PTH118
-    else:
-        return [_local(source, posixpath.basename(source))], []
-    known = SUFFIXES | VIDEO_SUFFIXES
-    others = [item.name for item in found if suffix(item.name) not in known]
-    return [item for item in found if suffix(item.name) in known], others
-
-
-def _pass_over(source: str, names: Collection[str]) -> None:
+def pass_over(source: str, names: Collection[str]) -> None:
     if names:
-        say(f"{source}: passed over what is no image or video ({len(names):,}): {listing(sorted(names), 3)}.")
+        shown = listing(map(repr, sorted(names)), 3)
+        say(f"{as_text(source)}: passed over what is no image or video ({len(names):,}): {shown}.")
 
 
-def _as_text(path: str) -> str:
-    """A file's name need not be UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+def list_source(source: str) -> Listing:
+    """All that is below a folder or a prefix, hidden or not."""
+    return _list_prefix(source) if s3.is_address(source) else _list_folder(source)
 
 
-def _local(path: str, name: str) -> Item:
+def _listed_once(source: str) -> list[Item]:
+    if s3.is_address(source) or os.path.isdir(source):  # noqa: PTH112 (`Path.is_dir` raises without permission.)
+        listed = list_source(source).items
+        if [item.source for item in listed] != [source]:
+            return listed
+        named = listed[0].classified()
+    else:
+        named = _named_file(source).classified()
+    # A file that is named gets a line, whatever it is.
+    return [replace(named, kind="image") if named.kind == "other" else named]
+
+
+def _named_file(path: str) -> Item:
+    item = Item(path, as_text(posixpath.basename(path)))
     try:
-        facts = os.stat(path)  # noqa: PTH116
-    except OSError:  # Reading it will say why.
-        return Item(path, _as_text(name))
-    return Item(path, _as_text(name), facts.st_size, facts.st_mtime)
+        status = Path(path).stat()
+    except OSError as error:
+        return replace(item, problem=cannot_be_read(error))
+    if stat.S_ISFIFO(status.st_mode):  # Such as /dev/stdin. It can be read only once.
+        return replace(item, kind=item.kind_by_name)
+    if not stat.S_ISREG(status.st_mode):
+        return replace(item, problem=NO_FILE)
+    return replace(item, version=Version.of(status))
+
+
+def _list_prefix(address: str) -> Listing:
+    try:
+        objects = s3.objects(address, any_key=True)
+    except ThreatscopeError as error:
+        return Listing([Item(address, "", problem=str(error))])
+    return Listing(
+        [Item(found.address, found.name, Version(found.size, found.modified, found.etag)) for found in objects]
+    )
+
+
+def _list_folder(root: str) -> Listing:
+    """Links are followed. A folder is listed once, by its own name if it can be; other links to it are counted."""
+    found = Listing()
+    visited = set()
+    waiting = deque([(root, "")])
+    while waiting:
+        folder, name = waiting.popleft()
+        try:
+            if (real_path := os.path.realpath(folder)) in visited:
+                found.items.append(Item(folder, name, kind="other"))
+                continue
+            visited.add(real_path)
+            status = Path(folder).stat()
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            found.items.append(Item(folder, name, problem=f"the folder cannot be listed ({error.strerror})"))
+            continue
+        found.folders[folder] = status
+        prefix = name and f"{name}/"
+        for entry in entries:
+            entry_name = prefix + as_text(entry.name)
+            if item := _file_item(entry, entry_name):
+                found.items.append(item)
+            elif entry.is_symlink():
+                waiting.append((entry.path, entry_name))
+            else:
+                waiting.appendleft((entry.path, entry_name))
+    found.items.sort(key=lambda item: item.name)
+    return found
+
+
+def _file_item(entry: os.DirEntry[str], name: str) -> Item | None:
+    """None for a folder."""
+    try:
+        status = entry.stat()
+    except OSError as error:
+        if os.path.islink(entry.path):  # noqa: PTH114 (`Path.is_symlink` raises without permission.)
+            return Item(entry.path, name, problem=f"the link cannot be followed ({error.strerror})")
+        return Item(entry.path, name, problem=cannot_be_read(error))
+    if stat.S_ISREG(status.st_mode):
+        return Item(entry.path, name, Version.of(status))
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    special = Item(entry.path, name)
+    return replace(special, kind="other") if special.kind_by_name == "other" else replace(special, problem=NO_FILE)

@@ -1,8 +1,9 @@
-"""Results as CSV and as COCO. Both are written as they come."""
+"""Results as CSV. Each is in the file before it is reported, so a kill loses none."""
 
 import csv
-import shutil
-import tempfile
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,86 +11,128 @@ import orjson
 
 from threatscope.core.results import Result
 from threatscope.errors import UsageError
+from threatscope.progress import say
+from threatscope.scanning.claims import claim, is_stream, refuse_foreign, replacing
 from threatscope.scanning.events import VideoResult
 
-COLUMNS = ("source", "decision", "class", "score", "x1", "y1", "x2", "y2", "start", "end", "error")
+# Every version's table starts with these, and is known by them.
+FIRST_COLUMNS = ("source", "decision", "class", "score", "x1", "y1", "x2", "y2", "start", "end", "error")
+COLUMNS = (*FIRST_COLUMNS, "reasons", "best_score", "opaque_boxes_xyxy", "model", "scanned_at")
+BYTE_ORDER_MARK = "\ufeff".encode()  # It tells Excel that the text is UTF-8.
+LONGEST_ROW_BYTES = 16 << 10
 
 
 class CsvTable:
-    """A row for each detection, and one for an image with none. A video's are those of each event's worst frame."""
+    """A row for each detection, and one for an image with none. A video's are those of each event's worst frame.
 
-    def __init__(self, path: Path) -> None:
-        _make_way(path, ",".join(COLUMNS).encode("utf-8-sig"))
-        self._file = path.open("w", encoding="utf-8-sig", newline="")  # The mark tells Excel that it is UTF-8.
-        self._writer = csv.DictWriter(self._file, COLUMNS)
-        self._writer.writeheader()
+    With `resume`, rows are added to an earlier scan's. Otherwise they replace them.
+    """
+
+    def __init__(self, path: Path, model: str, resume: bool = False) -> None:
+        self.check(path)
+        self._model = model
+        if is_stream(path):
+            self._file = path.open("wb")
+        else:
+            self._file = claim(path)
+            if resume and self._resume(path):
+                return
+            self._file.seek(0)
+            self._file.truncate()
+        self._file.write(BYTE_ORDER_MARK + _lines([COLUMNS]))
+        self._file.flush()
+
+    @staticmethod
+    def check(path: Path) -> None:
+        """Refuses a file that no scan wrote, or that another is writing."""
+        refuse_foreign(path, BYTE_ORDER_MARK + ",".join(FIRST_COLUMNS).encode())
 
     def add(self, result: Result) -> None:
         events = result.events if isinstance(result, VideoResult) else []
-        parts = [(own.worst, {"start": round(own.start, 3), "end": round(own.end, 3)}) for own in events]
-        for part, times in parts + [(result, {})] * (not events or bool(result.error)):
-            shared = {"source": _text(result.source), "decision": part.decision, "error": _text(part.error or "")}
-            rows: list[dict[str, Any]] = [
-                {"class": _text(one.name), "score": one.score, **dict(zip(COLUMNS[4:8], one.box_xyxy, strict=True))}
-                for one in part.detections
-            ]
-            self._writer.writerows(shared | times | row for row in rows or [{}])
+        parts = [(event.summary, {"start": round(event.start, 3), "end": round(event.end, 3)}) for event in events]
+        if result.error or not events:
+            parts.append((result, {}))
+        shared = {
+            "source": _text(result.source),
+            "model": _text(self._model),
+            "scanned_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
+        rows = [shared | times | row for part, times in parts for row in _rows(part)]
+        self._file.write(_lines([row.get(column) for column in COLUMNS] for row in rows))
         self._file.flush()
 
     def close(self) -> None:
         self._file.close()
 
+    def _resume(self, path: Path) -> bool:
+        """Goes to the end of the last whole row. False if the file has nothing past its header."""
+        self._file.seek(len(BYTE_ORDER_MARK))
+        header = tuple(self._file.readline().decode(errors="replace").rstrip("\r\n").split(","))
+        start = self._file.tell()
+        if not self._file.read(1):
+            return False
+        if header not in (COLUMNS, FIRST_COLUMNS):
+            raise UsageError(
+                f"{path} has other columns than a scan writes, so no rows can be added. Give another name."
+            )
+        self._file.seek(start)
+        self._mend_last_row(path, len(header))
+        if header != COLUMNS:
+            self._file.seek(start)
+            with self._file, replacing(path) as widened:
+                widened.write(BYTE_ORDER_MARK + _lines([COLUMNS]))
+                for row in csv.reader(self._text_lines()):
+                    widened.write(_lines([row + [""] * (len(COLUMNS) - len(row))]))
+            self._file = widened
+        self._file.seek(0, io.SEEK_END)
+        return True
 
-def _make_way(path: Path, beginning: bytes) -> None:
-    """An earlier scan's file is replaced. Any other may be somebody's labels."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(beginning)) not in (beginning, b""):
-                raise UsageError(f"{path} exists, and no scan wrote it. Give another name.")
+    def _mend_last_row(self, path: Path, columns: int) -> None:
+        """A row that was cut short, perhaps between quotes, would swallow those that follow it."""
+        start = end = self._file.tell()
+        row: list[str] = []
+        try:
+            for row in csv.reader(self._text_lines()):  # noqa: B007
+                start, end = end, self._file.tell()
+        except csv.Error as error:
+            raise UsageError(f"{path} is damaged ({error}), so no rows can be added. Give another name.") from None
+        self._file.seek(start)
+        last = self._file.read()
+        if last.count(b'"') % 2 == 0 and (last.endswith(b"\n") or len(row) == columns):
+            if not last.endswith(b"\n"):
+                self._file.write(b"\n" if last.endswith(b"\r") else b"\r\n")
+            return
+        if len(last) > LONGEST_ROW_BYTES:
+            raise UsageError(f"{path} has a quote that is never closed, so no rows can be added. Give another name.")
+        say(f"{path}: its last row was cut short, and is dropped: {last.decode(errors='replace')!r}.")
+        self._file.seek(start)
+        self._file.truncate()
+
+    def _text_lines(self) -> Iterator[str]:
+        return (line.decode(errors="surrogateescape") for line in self._file)
+
+
+def _rows(result: Result) -> list[dict[str, Any]]:
+    image = {
+        "decision": result.decision,
+        "error": _text(result.error or ""),
+        "reasons": " ".join(result.reasons),
+        "best_score": result.score,
+        "opaque_boxes_xyxy": orjson.dumps(result.opaque_boxes_xyxy).decode() if result.opaque_boxes_xyxy else None,
+    }
+    rows = []
+    for detection in result.detections:
+        corners = dict(zip(("x1", "y1", "x2", "y2"), detection.box_xyxy, strict=True))
+        rows.append(image | {"class": _text(detection.name), "score": detection.score} | corners)
+    return rows or [image]
+
+
+def _lines(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode(errors="surrogateescape")
 
 
 def _text(cell: str) -> str:
     """A spreadsheet would run these as formulas."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-class CocoFile:
-    """An image that could not be read is left out: listed with no annotation, it would pass for clean."""
-
-    def __init__(self, path: Path, classes: list[str], description: str, scores: bool = True) -> None:
-        _make_way(path, b'{"info":{"description":"Model-labelled')
-        self._classes, self._scores = classes, scores
-        self._file, self._annotations = path.open("wb"), tempfile.TemporaryFile()  # noqa: SIM115
-        self._images = self._boxes = 0
-        categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
-        self._file.write(orjson.dumps({"info": {"description": description}, "categories": categories})[:-1])
-        self._file.write(b',\n"images":[')
-
-    def add(self, result: Result) -> None:
-        if result.error:
-            return
-        self._images += 1
-        width, height = result.size_wh
-        image = {"id": self._images, "file_name": result.source, "width": width, "height": height}
-        self._file.write(b",\n" * (self._images > 1) + orjson.dumps(image))
-        for one in result.detections:
-            self._boxes += 1
-            x1, y1, x2, y2 = one.box_xyxy
-            annotation = {
-                "id": self._boxes,
-                "image_id": self._images,
-                "category_id": self._classes.index(one.name) + 1,
-                "bbox": [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)],
-                "area": round((x2 - x1) * (y2 - y1), 2),
-                "iscrowd": 0,
-                "segmentation": [part for part in one.polygons or [] if len(part) >= 6],
-            } | ({"score": one.score, "file_name": result.source} if self._scores else {})
-            self._annotations.write(b",\n" * (self._boxes > 1) + orjson.dumps(annotation))
-
-    def close(self) -> None:
-        with self._file, self._annotations:
-            self._file.write(b'],\n"annotations":[')
-            self._annotations.seek(0)
-            shutil.copyfileobj(self._annotations, self._file)
-            self._file.write(b"]}\n")

@@ -26,7 +26,7 @@ class Ambiguous(Exception):
     """A label fits several images."""
 
 
-def list_files(root: Path, any_name: bool = False) -> list[str]:
+def list_files(root: Path) -> list[str]:
     """Sorted paths below `root`, without hidden files and what archivers and file managers leave behind."""
 
     def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
@@ -35,7 +35,7 @@ def list_files(root: Path, any_name: bool = False) -> list[str]:
         for entry in list(os.scandir(folder)):
             if entry.name.startswith((".", "~$")) or entry.name.lower() in _JUNK:
                 continue
-            if not (any_name or entry.name.isascii()) and re.search("[\udc80-\udcff]", entry.name):
+            if not entry.name.isascii() and re.search("[\udc80-\udcff]", entry.name):
                 raise ThreatscopeError(f"{entry.path!a}: the file's name is not UTF-8. Rename it.")
             if entry.is_dir():
                 yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})

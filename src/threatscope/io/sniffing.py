@@ -1,0 +1,54 @@
+"""Tells images and videos from other files by their first bytes, whatever they are called."""
+
+import re
+from typing import Literal
+
+Kind = Literal["image", "video", "other"]
+
+HEAD_BYTES = 1024
+
+# Formats that cannot be decoded are here too, so that such a file is reported and not passed over.
+_IMAGES = (
+    rb"\xff\xd8\xff",  # JPEG and MPO
+    rb"\x89PNG",
+    rb"II[*+]\x00|MM\x00[*+]",  # TIFF, BigTIFF, and most cameras' raw files
+    rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\x00{3}",  # BMP, with the size of one of its headers
+    rb"RIFF.{4}WEBP",
+    rb"GIF8[79]a",
+    rb".{4}ftyp(?:avi[fs]|hei[cmsx]|hev[cmsx]|mif[12]|msf1|crx )",  # AVIF, HEIF, and Canon's raw files
+    rb"P[1-6Ff]\s+(?:#[^\n]*\n\s*)*(?:\d+\s+[\d#]|#[^\n]*\Z)|P7\nWIDTH",  # Netpbm
+    rb"\x00{3}\x0c(?:jP  |JXL )\r\n|\xff\x4f\xff\x51|\xff\x0a",  # JPEG 2000 and JPEG XL, boxed and bare
+    rb".{128}DICM",  # DICOM and DICOS
+    rb"8BPS\x00[\x01\x02]",  # Photoshop
+    rb"\x76\x2f\x31\x01",  # OpenEXR
+    rb"#\?(?:RADIANCE|RGBE)",
+    rb"SIMPLE  = ",  # FITS
+    rb"qoif\x00",
+    rb"II(?:RO|RS|U\x00|\xbc\x01)|FUJIFILMCCD",  # Other cameras' raw files, and JPEG XR
+)
+_VIDEOS = (
+    rb".{4}ftyp(?!M4[ABP] )",  # MP4, QuickTime and 3GP, unless they are marked as sound
+    rb"\x00.{3}(?:moov|wide|free|skip|styp|moof)|.{4}mdat",  # Old QuickTime, and fragments of MP4
+    rb"\x1a\x45\xdf\xa3",  # Matroska and WebM
+    rb"RIFF.{4}AVI ",
+    rb"\x00{2,3}\x01[\xba\xb3\xb0\x67\x27\x09\x40\x46]",  # MPEG-PS, and bare MPEG, H.264 and H.265
+    rb"(?=.*\xff)(?:(?:G.{187}){3}|(?:.{4}G.{187}){3})",  # MPEG-TS and M2TS. Text has no padding bytes.
+    rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",  # ASF and WMV
+    rb"FLV\x01",
+    rb"OggS.{24,400}\x80theora",
+    rb"YUV4MPEG2 |DKIF\x00|\.RMF\x00|DHAV",  # Y4M, IVF, RealMedia, and surveillance recorders' DAV
+    rb"\x06\x0e\x2b\x34\x02\x05",  # MXF
+)
+_APPLE_DOUBLE = rb"\x00\x05\x16\x07"  # The metadata that macOS keeps in `._NAME`, beside the file NAME.
+
+_SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
+    "image": re.compile(b"|".join(_IMAGES), re.DOTALL),
+    "video": re.compile(b"|".join(_VIDEOS), re.DOTALL),
+    "other": re.compile(_APPLE_DOUBLE),
+}
+
+
+def sniff(content: bytes) -> Kind | None:
+    """What the first `HEAD_BYTES` of a file show it to be. None leaves it to the file's name."""
+    head = content[:HEAD_BYTES]
+    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(head)), None)
