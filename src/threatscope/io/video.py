@@ -1,15 +1,20 @@
 """Reads and writes video, a frame at a time."""
 
 import logging
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO, NamedTuple
 
 import av
+import cv2
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
+from numpy.typing import NDArray
 
 from threatscope.errors import ImageError
-from threatscope.io.images import Pixels
+from threatscope.io.limits import MAX_PIXELS, check_size
+from threatscope.io.picture import Pixels
 
 # Containers only. A playlist under a video's name would have FFmpeg open other files and addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,asf,flv"
@@ -21,7 +26,7 @@ _TICKS = Fraction(1, 1000)
 class Frame(NamedTuple):
     start: float  # Seconds from the first frame.
     end: float
-    rgb: Pixels  # Upright.
+    rgb: Pixels  # As a player shows it: upright, and with square pixels.
 
 
 def frames(file: BinaryIO) -> Iterator[Frame]:
@@ -39,12 +44,14 @@ def frames(file: BinaryIO) -> Iterator[Frame]:
 
 
 def _frames(container: Any) -> Iterator[Frame]:
-    streams = [own for own in container.streams.video if not own.disposition & av.stream.Disposition.attached_pic]
-    if len(streams) != 1:
-        raise ImageError(f"the file has {len(streams)} video streams; save each as a video of its own")
-    (stream,), origin, start, end, reached, discarded = streams, None, 0.0, 0.0, 0.0, 0
+    stream = _only_stream(container)
+    stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+    origin = None  # The file's time at our second 0.
+    start = end = longest_frame = 0.0
+    reached = 0.0  # The file's time at the end of the packets of all streams.
+    discarded = 0
     damage = None
-    stream.codec_context.options = {"err_detect": "explode"}
+    matrix = np.eye(2)
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
@@ -52,24 +59,68 @@ def _frames(container: Any) -> Iterator[Frame]:
             continue
         discarded += packet.is_discard  # A trimmed file counts frames that it never shows.
         try:
-            decoded, sound = packet.decode(), not packet.is_corrupt
+            decoded, is_sound = packet.decode(), not packet.is_corrupt
         except av.InvalidDataError:
-            decoded, sound = [], False
-        damage = damage or (None if sound else f"the video is damaged after {end:.1f} s")
+            decoded, is_sound = [], False
+        if not damage and (not is_sound or any(frame.is_corrupt for frame in decoded)):
+            damage = f"the video is damaged after {end:.1f} s"
         for frame in decoded:
             if frame.time is not None and (origin is None or frame.time - origin < start - MISSING_SECONDS):
                 origin = frame.time - end  # The first frame, or the first after a recorder's clock went back.
+            previous_start = start
             start = end if frame.time is None else max(start, frame.time - origin)
             end = start + float((frame.duration or 0) * stream.time_base or 1 / (stream.guessed_rate or 25))
-            yield Frame(start, end, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+            longest_frame = max(longest_frame, end - start, min(start - previous_start, MISSING_SECONDS))
+            # `frame.side_data` would tie the frame into a reference cycle, and so keep it in memory.
+            if (stated := SideDataContainer(frame).get("DISPLAYMATRIX")) is not None:
+                matrix = np.frombuffer(bytes(stated), np.int32).reshape(3, 3)[:2, :2].astype(float)
+            yield Frame(start, end, _as_shown(frame, matrix, stream.sample_aspect_ratio))
     if damage:
         raise ImageError(damage)
+    if not end:
+        raise ImageError("the video ends after 0.0 s")
     by_count = float((stream.frames - discarded) / (stream.average_rate or 1e9))
-    if (
-        not end
-        or max(reached, end) < (declared := max((container.duration or 0) / av.time_base, by_count)) - MISSING_SECONDS
+    file_seconds = max((container.duration or 0) / av.time_base, by_count)
+    # Sound may outlast the picture, so the file's length allows only a rough check, and the stream's a close one.
+    for found, declared, tolerance in (
+        (max(reached, end), file_seconds, MISSING_SECONDS),
+        (end + max(origin or 0, 0), _declared_seconds(container, stream), 1.5 * longest_frame),
     ):
-        raise ImageError(f"the video ends after {end:.1f} s" + (f", but should last {declared:.1f} s" if end else ""))
+        if found < declared - tolerance:
+            raise ImageError(f"the video ends after {end:.1f} s, but should last {declared:.1f} s")
+
+
+def _only_stream(container: Any) -> Any:
+    cover = av.stream.Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+    if len(streams) != 1:
+        raise ImageError(f"the file has {len(streams)} video streams; save each as a video of its own")
+    return streams[0]
+
+
+def _declared_seconds(container: Any, stream: Any) -> float:
+    """The length that the file states for the video stream itself, or 0."""
+    if container.format.name == "avi":
+        return float(stream.frames * stream.time_base)
+    if "mp4" in container.format.name:
+        return float((stream.duration or 0) * stream.time_base)
+    # Only a tag without a language is renewed when FFmpeg trims a Matroska file.
+    if clock := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
+    return 0.0
+
+
+def _as_shown(frame: Any, matrix: NDArray[np.float64], pixel_aspect: Fraction | None) -> Pixels:
+    """Widen the pixels, then turn and mirror. The display matrix takes a stored (x, y) to (x, y) @ `matrix`."""
+    width = max(1, round(frame.width * (pixel_aspect or 1)))
+    check_size(width, frame.height)
+    rgb = frame.to_ndarray(format="rgb24")
+    if width != frame.width:
+        interpolation = cv2.INTER_CUBIC if width > frame.width else cv2.INTER_AREA
+        rgb = cv2.resize(rgb, (width, frame.height), interpolation=interpolation)
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        rgb, matrix = rgb.swapaxes(0, 1), matrix[::-1]
+    return np.ascontiguousarray(rgb[:: -1 if matrix[1, 1] < 0 else 1, :: -1 if matrix[0, 0] < 0 else 1])
 
 
 class VideoWriter:

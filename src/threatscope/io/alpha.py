@@ -1,0 +1,121 @@
+"""Removes transparency without losing picture.
+
+A cut-out is laid on white. But a file can also keep picture under its transparent pixels, and white would erase that.
+"""
+
+import math
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from threatscope.errors import ImageError
+from threatscope.io.depth import scaled
+from threatscope.io.picture import Pixels, strips
+
+EDGE = 24  # The step, in levels of 255, that counts as an edge.
+FEWEST_PIXELS = 12  # Fewer hidden pixels of edge show no object.
+_FADED = 224  # A pixel with less alpha loses a noticeable part of its contrast.
+_JUDGED_PIXELS = 1 << 21
+_NEIGHBOURS = np.ones((3, 3), np.uint8)
+
+Mask = NDArray[np.bool_]
+
+
+def without_alpha(colour: Pixels, alpha: NDArray[np.generic], premultiplied: bool = False) -> Pixels:
+    """Join grey (H, W) or RGB (H, W, 3) with an alpha (H, W) of any depth. The most opaque pixel counts as opaque."""
+    least, most = float(alpha.min()), float(alpha.max())
+    if premultiplied:
+        colour = _straight(colour, alpha)
+    if least == most:  # The channel is unused, unless there is nothing under it either.
+        is_empty = most == 0 and (colour == colour[0, 0]).all()
+        return np.full((*alpha.shape, 3), 255, np.uint8) if is_empty else colour
+    opacity = alpha if alpha.dtype == np.uint8 and most == 255 else scaled(alpha, 0, max(most, 1e-9))
+    small_colour, small_opacity = np.atleast_3d(_shrunk(colour)), _shrunk(opacity)
+    if not _hides_picture(small_colour, small_opacity):
+        return _on_white(colour, opacity)
+    if _draws_picture(small_colour, small_opacity):
+        raise ImageError(
+            "the image has one picture under its transparent pixels, and another in their outline; "
+            "save it without transparency"
+        )
+    return colour
+
+
+def _straight(colour: Pixels, alpha: NDArray[np.generic]) -> Pixels:
+    """Undo the multiplication by alpha. Colours that are brighter than their alpha were never multiplied."""
+    opaque = 1 if alpha.dtype.kind == "f" else 256**alpha.itemsize - 1
+    straight = np.empty(colour.shape, np.uint8)
+    for strip in strips(colour):
+        share = alpha[strip].astype(np.float32) / opaque
+        share = share if colour.ndim == 2 else share[..., None]
+        if (colour[strip] > 255 * share + EDGE).any():
+            return colour
+        straight[strip] = np.rint(colour[strip] / np.maximum(share, 1 / 255)).clip(0, 255)
+    return straight
+
+
+def _on_white(colour: Pixels, alpha: Pixels) -> Pixels:
+    rgb = np.empty((*alpha.shape, 3), np.uint8)
+    for strip in strips(alpha):
+        layer = Image.fromarray(np.dstack([colour[strip], alpha[strip]])).convert("RGBA")
+        rgb[strip] = np.asarray(Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer))[..., :3]
+    return rgb
+
+
+def _shrunk(pixels: Pixels) -> Pixels:
+    step = math.ceil(math.sqrt(pixels.shape[0] * pixels.shape[1] / _JUDGED_PIXELS))
+    return np.ascontiguousarray(pixels[::step, ::step])
+
+
+def _eroded(mask: Mask, pixels: int) -> Mask:
+    return cv2.erode(mask.view(np.uint8), _NEIGHBOURS, iterations=pixels).view(bool)
+
+
+def _contrast(colour: Pixels, neighbours: Pixels) -> Pixels:
+    """Each pixel's greatest difference among its neighbours, in any channel."""
+    return np.atleast_3d(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)).max(axis=2)
+
+
+def _hides_picture(colour: Pixels, alpha: Pixels) -> bool:
+    return _hides_detail(colour, alpha) or _hides_shape(colour, alpha)
+
+
+def _hides_detail(colour: Pixels, alpha: Pixels) -> bool:
+    """Whether white would erase edges. Encoders fill unseen pixels with streaks and blocks, which do not count."""
+    # Along the rim of a cut-out, and where a shadow fades out, colours are arbitrary.
+    is_inner = _eroded(alpha == 0, 2) | _eroded((alpha > 0) & (alpha < _FADED), 2)
+    lines = (np.ones((1, 3), np.uint8), np.ones((3, 1), np.uint8))
+    contrast = np.minimum(*(_contrast(colour, line) for line in lines))
+    erased = contrast[is_inner] * (1 - alpha[is_inner] / np.float32(255))
+    return np.count_nonzero(erased > EDGE) >= FEWEST_PIXELS
+
+
+def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
+    """Whether a hole in the picture has a colour of its own, as when a colour key happens to match an object."""
+    is_hidden = alpha < 128
+    _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
+    is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
+    holes = colour[is_hidden & ~is_outside]
+    differs = holes.min(axis=1) < 255 - EDGE
+    background = colour[is_outside & (alpha == 0)]
+    if len(background):
+        if np.ptp(background, axis=0).max() > EDGE:
+            return False  # The filling is arbitrary, so its colour in a hole says nothing.
+        differs &= np.abs(holes.astype(np.int16) - background[0]).max(axis=1) > EDGE
+        differs &= alpha[is_hidden & ~is_outside] == 0
+    return np.count_nonzero(differs) >= FEWEST_PIXELS
+
+
+def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:
+    """Whether the alpha outlines a shape that the colours alone do not show. A frame or a round crop is no shape."""
+    is_visible = alpha >= 128
+    outline = is_visible & ~_eroded(is_visible, 1)
+    if not outline.any():
+        return False
+    hull = np.zeros(alpha.shape, np.uint8)
+    cv2.fillConvexPoly(hull, cv2.convexHull(cv2.findNonZero(is_visible.view(np.uint8))), 1)
+    if not (_eroded(hull.view(bool), 2) & ~is_visible).any():
+        return False
+    return bool(np.mean(_contrast(colour, np.ones((5, 5), np.uint8))[outline] > EDGE) < 0.5)

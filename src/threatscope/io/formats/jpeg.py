@@ -1,0 +1,108 @@
+"""JPEG, through libjpeg-turbo in its strict mode. Pillow fills a lost part with grey, which could hide a threat."""
+
+import re
+import struct
+from collections.abc import Iterator
+from functools import partial
+
+import simplejpeg
+
+from threatscope.io.formats import pillow
+from threatscope.io.limits import damaged
+from threatscope.io.picture import Picture, Samples
+
+_START_OF_SCAN, _END_OF_IMAGE, _APP1, _APP2 = 0xDA, 0xD9, 0xE1, 0xE2
+_START_OF_FRAME = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE = {0xC2, 0xC6, 0xCA, 0xCE}
+_ALL_COEFFICIENTS = (1 << 64) - 1
+# Within a scan's data, 0xFF is followed by zero or by a restart marker.
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
+# A few spare bytes before a marker are a camera's padding. A hundred are picture that was never used.
+_LOST_DATA = re.compile(
+    r"(?i)premature end|bad Huffman|bad arithmetic|instead of RST|\d{3} extraneous bytes before marker 0xd[0-79]"
+)
+_MAP_METADATA = re.compile(rb"hdrgm:|HDRGainMap|iso:ts:21496|apple:photo:\d+:aux|depthData|GDepth")
+
+
+def open_picture(encoded: bytes) -> Picture:
+    width = height = scans = end = 0
+    is_progressive, metadata = False, b""
+    coefficients: dict[int, int] = {}  # For each component, a bit for each coefficient that is complete.
+    for marker, body, segment_end in _segments(encoded):
+        if marker in _START_OF_FRAME and not coefficients:
+            height, width = struct.unpack_from(">HH", body, 1)
+            coefficients = dict.fromkeys(body[6::3], 0)
+            is_progressive = marker in _PROGRESSIVE
+        elif marker == _START_OF_SCAN:
+            scans += 1
+            first, last, approximation = body[-3:] if is_progressive else (0, 63, 0)
+            if approximation & 15 == 0:
+                for component in body[1:-3:2]:
+                    coefficients[component] = coefficients.get(component, 0) | (2 << last) - (1 << first)
+        elif marker in (_APP1, _APP2) and len(metadata) < 1 << 20:
+            metadata += body
+        elif marker == _END_OF_IMAGE:
+            end = segment_end
+    if not (scans and width):
+        raise damaged("its JPEG header cannot be read")
+    is_whole = end > 0 and all(bits == _ALL_COEFFICIENTS for bits in coefficients.values())
+    read = partial(_read, encoded, width, height, is_whole)
+    # A harmless flaw sends any JPEG through Pillow. Several scans are first gathered as 16-bit coefficients.
+    per_pixel = 3 if len(coefficients) == 1 else pillow.BYTES_PER_PIXEL
+    if scans > 1 and len(coefficients) > 1:
+        per_pixel = 4 + 2 * len(coefficients)
+    picture = Picture(width, height, width * height * per_pixel, read, end or len(encoded), read_reduced=read)
+    if metadata:
+        picture.is_map = bool(_MAP_METADATA.search(metadata))
+        if b"Exif" in metadata or b"Orientation" in metadata:
+            picture.orientation = pillow.orientation_of(pillow.opened(encoded, "JPEG"))
+    return picture
+
+
+def _segments(encoded: bytes) -> Iterator[tuple[int, bytes, int]]:
+    """Each segment's marker, body and end, up to the end of the first picture."""
+    position = 2
+    while match := _MARKER.search(encoded, position):
+        start = match.end()
+        marker = encoded[start - 1]
+        if marker == _END_OF_IMAGE:
+            yield marker, b"", start
+            return
+        position = start + int.from_bytes(encoded[start : start + 2])
+        yield marker, encoded[start + 2 : position], position
+
+
+def _read(
+    encoded: bytes, width: int, height: int, is_whole: bool, reduction: int = 1, grey_will_do: bool = False
+) -> Samples:
+    """Give Pillow's very pixels, faster. CMYK and files with a harmless flaw are left to Pillow."""
+    if not is_whole:
+        raise damaged("its end is missing")
+    try:
+        stored = simplejpeg.decode_jpeg_header(encoded)[2]
+        if stored not in ("CMYK", "YCCK"):
+            most = max(1, min(reduction, min(width, height) // 8))
+            factor = min(8, 1 << most.bit_length() - 1)
+            is_grey = stored == "Gray" or (grey_will_do and stored == "YCbCr")
+            least = {"min_width": -(-width // factor), "min_height": -(-height // factor)} if factor > 1 else {}
+            pixels = simplejpeg.decode_jpeg(encoded, "GRAY" if is_grey else "RGB", strict=True, **least)
+            return Samples(pixels[..., 0] if is_grey else pixels)
+    except (ValueError, KeyError) as error:
+        if _LOST_DATA.search(str(error)):
+            raise damaged(error) from None
+    _check_with_ffmpeg(encoded)
+    return pillow.samples_of(pillow.opened(encoded, "JPEG"))
+
+
+def _check_with_ffmpeg(encoded: bytes) -> None:
+    """libjpeg reports only a file's first flaw, so a harmless one hides the rest. FFmpeg reads on."""
+    import av
+
+    decoder = av.CodecContext.create("mjpeg", "r")
+    decoder.options = {"err_detect": "explode"}
+    try:
+        decoder.decode(av.Packet(encoded))
+    except av.InvalidDataError:
+        raise damaged("a part of it is missing") from None
+    except av.FFmpegError:  # A rare kind of JPEG that only libjpeg knows.
+        return

@@ -1,0 +1,51 @@
+"""PBM, PGM, PPM and PFM. Pillow reads the header, but would reduce deep colour to 8 bits, a pixel at a time."""
+
+import re
+
+import numpy as np
+
+from threatscope.io.depth import scaled
+from threatscope.io.formats import pillow
+from threatscope.io.formats.zero_tail import check_rows
+from threatscope.io.limits import damaged
+from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
+
+_NUMBERS = re.compile(rb"(?:[\d\s]++|#[^\r\n]*+)*+")
+
+
+def open_picture(encoded: bytes) -> Picture:
+    header = pillow.opened(encoded, "PPM")
+    width, height = header.size
+    decoder, _, offset, arguments = header.tile[0]
+    magic = encoded[:2]
+    if magic in (b"P1", b"P4", b"Pf"):
+        row_bytes = {b"P1": 0, b"P4": (width + 7) // 8, b"Pf": 4 * width}[magic]
+        peak_bytes = width * height * (pillow.BYTES_PER_PIXEL + 1)
+        end = offset + row_bytes * height
+        return Picture(width, height, peak_bytes, lambda: pillow.samples_of(pillow.opened(encoded, "PPM")), end)
+
+    if decoder == "raw":
+        white = 65535 if header.mode == "I" else 255
+    else:
+        assert isinstance(arguments, tuple)
+        white = arguments[-1]
+    channels = 3 if header.mode == "RGB" else 1
+    count, stored = height * width * channels, np.dtype(">u2" if white > 255 else "u1")
+    text = _NUMBERS.match(encoded, offset) if magic in (b"P2", b"P3") else None
+    end = text.end() if text else offset + count * stored.itemsize
+
+    def read() -> Samples:
+        if text:
+            values = np.fromstring(re.sub(rb"#[^\r\n]*", b"", text[0]), np.uint16, sep=" ")[:count]
+        else:
+            values = np.frombuffer(encoded, stored, min(count, (len(encoded) - offset) // stored.itemsize), offset)
+        if len(values) < count:
+            raise damaged("its end is missing")
+        values = values.reshape(height, width, channels)
+        check_rows(values)
+        if white <= 255:
+            return split_alpha(scaled(values, 0, white))
+        return split_alpha(values, white if white < 65535 else None)
+
+    peak_bytes = array_bytes(width, height, channels, 2) + (4 * len(encoded) if text else 0)
+    return Picture(width, height, peak_bytes, read, end)

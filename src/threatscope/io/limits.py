@@ -1,0 +1,69 @@
+"""The limits on an image, and the words in which one is refused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image, UnidentifiedImageError
+
+from threatscope.errors import ImageError
+
+MAX_PIXELS = 150_000_000
+MAX_FILE_BYTES = 1 << 30
+MAX_DECODING_BYTES = 1280 << 20
+
+NOT_AN_IMAGE = "the file is not an image in a format that can be read"
+SEVERAL_FRAMES = "the file holds several frames or pages; save each as an image of its own"
+
+
+def damaged(detail: object) -> ImageError:
+    return ImageError(f"the image is damaged ({detail})")
+
+
+def unsupported(detail: object) -> ImageError:
+    return ImageError(f"the image is of an unsupported kind ({detail}); save it as a grey or RGB PNG")
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ImageError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels")
+
+
+def check_memory(needed_bytes: int) -> None:
+    if needed_bytes > MAX_DECODING_BYTES:
+        raise ImageError(
+            f"decoding the image would take {needed_bytes >> 20:,} MiB, over the limit of "
+            f"{MAX_DECODING_BYTES >> 20:,} MiB; save it in parts, or with fewer bits"
+        )
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ImageError(f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
+
+
+def read_image_file(path: Path) -> bytes:
+    try:
+        check_file_size(path.stat().st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"the file cannot be read ({error.strerror})") from None
+
+
+@contextmanager
+def translate_errors() -> Iterator[None]:
+    """Turn whatever a decoding library raises into an `ImageError`."""
+    try:
+        yield
+    except ImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
+    except MemoryError:
+        raise ImageError("there is not enough memory to decode the image") from None
+    except UnidentifiedImageError:
+        raise ImageError(NOT_AN_IMAGE) from None
+    except Exception as error:  # Decoders raise many kinds of error on damaged files.
+        if isinstance(error, NotImplementedError) or str(error).startswith("Unsupported"):
+            raise unsupported(str(error).removeprefix("Unsupported ")) from None
+        raise damaged(error) from None
