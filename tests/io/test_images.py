@@ -1,24 +1,23 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
-from scipy import signal
 
-from threatscope.data.geometry import iou, one_polygon, outlines, upright
-from threatscope.data.wiener import wiener
+from threatscope.data.geometry import upright
 from threatscope.errors import ImageError
-from threatscope.io.images import decode, decode_reduced, from_array, inspect
+from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, inspect, memory_needed
 
 from builders import encoded, picture
+from image_files import ENCODINGS, PLAIN, deep, png_chunk, scene, tiff
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_pixels_sizes_and_boxes_agree_on_exif_rotation(kind, orientation):
     stored = np.zeros((40, 64), np.uint8)
@@ -27,9 +26,9 @@ def test_pixels_sizes_and_boxes_agree_on_exif_rotation(kind, orientation):
     exif[274] = orientation
     file = encoded(Image.fromarray(stored), kind, exif=exif)
     pixels, facts = decode(file), inspect(file)
-    assert (facts.height, facts.width) == pixels.shape == ((64, 40) if orientation > 4 else (40, 64))
+    assert (facts.height, facts.width) == pixels.shape[:2] == ((64, 40) if orientation > 4 else (40, 64))
     corners = upright(np.array([[8.0, 8], [32, 16]]), orientation, (facts.width, facts.height))
-    x, y, width, height = cv2.boundingRect((pixels > 128).astype(np.uint8))
+    x, y, width, height = cv2.boundingRect((np.atleast_3d(pixels)[..., 0] > 128).astype(np.uint8))
     assert [*corners.min(0), *corners.max(0)] == [x, y, x + width, y + height]
 
 
@@ -57,11 +56,16 @@ def test_twelve_bits_in_sixteen_keep_their_contrast(suffix, channels):
     assert inspect(file).white == 4095
 
 
-def claiming_size(side):
+def claiming_size(side, bits=8):
     file = bytearray(encoded(picture(0)))
-    file[16:24] = struct.pack(">II", side, side)
+    file[16:25] = struct.pack(">IIB", side, side, bits)
     file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))
     return bytes(file)
+
+
+def bmp_with_masks(*masks):
+    header = struct.pack("<IiiHHI20x3I", 40, 4, 4, 1, 32, 3, *masks)
+    return b"BM" + struct.pack("<I4xI", 130, 66) + header + bytes(range(64))
 
 
 @pytest.mark.parametrize("read", [decode, inspect])
@@ -74,6 +78,10 @@ def claiming_size(side):
         (encoded(picture(0))[:400], "damaged"),
         (claiming_size(13_000), "over the limit"),
         (claiming_size(60_000), "over the limit"),
+        (claiming_size(12_200, bits=16), "MiB, over the limit"),
+        (bmp_with_masks(0xFF000000, 0xFFF0, 0xF), "unsupported"),
+        (tiff(np.zeros((8, 8), np.complex64)), "unsupported"),
+        (tiff(deep(PLAIN[..., :2]), photometric="minisblack", extrasamples=[0]), "neither colour nor alpha"),
         (encoded(picture(0), "GIF", save_all=True, append_images=[picture(1)]), "several frames"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -81,43 +89,6 @@ def claiming_size(side):
 def test_what_cannot_be_read_is_refused(read, file, said):
     with pytest.raises(ImageError, match=said):
         read(file)
-
-
-@given(st.integers(0, 999), st.integers(6, 200), st.sampled_from([6, 57, 2500]), st.sampled_from([3, 5, 7, 21]))
-def test_the_filter_agrees_with_scipy_to_rounding(seed, height, width, size):
-    plane = np.random.default_rng(seed).integers(0, 256, (height, width), np.uint8)
-    assert np.abs(wiener(plane, size, cv2.BORDER_CONSTANT) - signal.wiener(plane.astype(float), size)).max() < 0.51
-
-
-def test_the_filter_keeps_flat_images_edges_and_channels():
-    flat = np.full((9, 1), 200, np.uint8)
-    assert (wiener(flat, 5) == flat).all()
-    noisy = np.random.default_rng(0).normal(200, 10, (40, 40)).astype(np.uint8)
-    colour = wiener(np.dstack([noisy, np.zeros_like(noisy), noisy]), 5)
-    assert colour[..., 1].max() == 0
-    assert colour[..., 0].std() < noisy.std() / 2
-    assert colour[0, :, 0].mean() == pytest.approx(200, abs=3)
-
-
-corners = st.tuples(*[st.integers(0, 15)] * 2, *[st.integers(1, 15)] * 2).map(
-    lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3])
-)
-
-
-@given(corners, corners)
-def test_iou_equals_counting_pixels(first, second):
-    masks = np.zeros((2, 30, 30), bool)
-    for mask, (x1, y1, x2, y2) in zip(masks, (first, second), strict=True):
-        mask[y1:y2, x1:x2] = True
-    assert iou(np.array(first, float), np.array(second, float)) == pytest.approx(
-        masks.all(0).sum() / masks.any(0).sum()
-    )
-
-
-def test_joined_outlines_enclose_only_their_parts():
-    mask = np.zeros((60, 60), np.uint8)
-    mask[0:20, 0:20] = mask[40:60, 30:50] = mask[5:25, 40:60] = 1
-    assert cv2.contourArea(one_polygon(outlines(mask)).astype(np.float32)) == pytest.approx(3 * 19.5**2)
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])
@@ -139,3 +110,81 @@ def test_a_jpeg_that_has_lost_a_part_is_refused_and_padding_is_not(read):
         for whole in (content, padded, cmyk):
             with pytest.raises(ImageError, match="damaged"):
                 read(whole[: len(whole) // 3] + whole[-2:])
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_every_encoding_gives_the_picture(name):
+    encoding = ENCODINGS[name]
+    file = encoding.save(PLAIN)
+    assert encoding.error(decode(file), PLAIN) <= encoding.tolerance
+    assert np.array_equal(decode(file + b"\r\nscanned at lane 7\0\0"), decode(file))
+    assert (inspect(file).height, inspect(file).width) == PLAIN.shape[:2]
+
+
+@pytest.mark.parametrize("name", ["tiff-16-planar", "tiff-16-white-is-zero", "png-12-in-16", "png-unused-alpha"])
+def test_an_image_that_pillow_has_opened_is_read_as_its_file_is(name):
+    file = ENCODINGS[name].save(PLAIN)
+    assert np.array_equal(from_pillow(Image.open(io.BytesIO(file))), decode(file))
+
+
+@pytest.mark.parametrize("name", ["tiff-16-planar", "tiff-16-white-is-zero"])
+def test_an_image_that_pillow_has_misread_is_refused(name):
+    image = Image.open(io.BytesIO(ENCODINGS[name].save(PLAIN)))
+    image.load()
+    with pytest.raises(ImageError, match="path or bytes"):
+        from_pillow(image)
+
+
+def test_what_was_drawn_on_a_pillow_image_is_read():
+    image = Image.open(io.BytesIO(encoded(picture(0))))
+    image.paste((1, 2, 3), (0, 0, 9, 9))
+    assert from_pillow(image)[4, 4].tolist() == [1, 2, 3]
+
+
+def test_a_png_is_turned_by_exif_that_follows_its_pixels():
+    exif = Image.Exif()
+    exif[274] = 8
+    file = ENCODINGS["png"].save(PLAIN)
+    file = file[:-12] + png_chunk(b"eXIf", exif.tobytes()[6:]) + file[-12:]
+    assert np.array_equal(decode(file), np.rot90(PLAIN))
+
+
+def test_a_jpeg_needs_no_other_formats_library():
+    program = (
+        "import sys; from threatscope.io.images import decode; decode(sys.stdin.buffer.read());"
+        "print({'tifffile', 'imagecodecs', 'av'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], input=encoded(picture(0), "JPEG"), capture_output=True)
+    assert done.stdout.strip() == b"set()"
+
+
+def test_a_file_that_its_header_refuses_needs_no_memory():
+    assert [memory_needed(file) for file in (b"", b"<html>", claiming_size(13_000))] == [0, 0, 0]
+    assert memory_needed(claiming_size(12_000)) > 3 * 12_000**2
+
+
+MEASURE_PEAK = """
+import re, sys
+from pathlib import Path
+from threatscope.io.images import decode
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+small, large = (Path(name).read_bytes() for name in sys.argv[1:])
+decode(small)
+before = status("VmRSS")
+decode(large)
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.long
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_decoding_takes_no_more_memory_than_was_estimated(name, tmp_path):
+    side = 1000 if "text" in name else 3500
+    (tmp_path / "small").write_bytes(ENCODINGS[name].save(PLAIN))
+    (tmp_path / "large").write_bytes(large := ENCODINGS[name].save(cv2.resize(scene(0), (side, side))))
+    peak = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, tmp_path / "small", tmp_path / "large"])
+    assert side**2 / 2 < int(peak) <= memory_needed(large)

@@ -16,6 +16,7 @@ from threatscope.io.picture import Pixels, strips
 
 EDGE = 24  # The step, in levels of 255, that counts as an edge.
 FEWEST_PIXELS = 12  # Fewer hidden pixels of edge show no object.
+MOST_FILLING = 0.002  # Around a cut-out, an encoder's filling has edges in up to this share of the pixels.
 _FADED = 224  # A pixel with less alpha loses a noticeable part of its contrast.
 _JUDGED_PIXELS = 1 << 21
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
@@ -79,38 +80,50 @@ def _contrast(colour: Pixels, neighbours: Pixels) -> Pixels:
 
 
 def _hides_picture(colour: Pixels, alpha: Pixels) -> bool:
+    if np.ptp(colour, axis=(0, 1)).max() <= EDGE:
+        return False  # Whatever the image shows is drawn in its alpha.
     return _hides_detail(colour, alpha) or _hides_shape(colour, alpha)
 
 
+def _is_cut_out(alpha: Pixels) -> bool:
+    """Whether a shape, other than a rectangle, stands on a transparent background."""
+    border = np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]])
+    _, _, width, height = cv2.boundingRect(alpha)
+    return bool(np.mean(border == 0) > 0.6 and np.count_nonzero(alpha) < 0.95 * width * height)
+
+
 def _hides_detail(colour: Pixels, alpha: Pixels) -> bool:
-    """Whether white would erase edges. Encoders fill unseen pixels with streaks and blocks, which do not count."""
-    # Along the rim of a cut-out, and where a shadow fades out, colours are arbitrary.
-    is_inner = _eroded(alpha == 0, 2) | _eroded((alpha > 0) & (alpha < _FADED), 2)
-    lines = (np.ones((1, 3), np.uint8), np.ones((3, 1), np.uint8))
-    contrast = np.minimum(*(_contrast(colour, line) for line in lines))
+    """Whether white would erase edges."""
+    is_cut_out = _is_cut_out(alpha)
+    rim = 8 if is_cut_out else 2  # A lossy encoder smears colours to the end of a block of 8 pixels.
+    is_inner = _eroded(alpha == 0, rim) | _eroded((alpha > 0) & (alpha < _FADED), rim)
+    if is_cut_out:  # Encoders fill its background with horizontal and vertical streaks, which do not count.
+        contrast = np.minimum(_contrast(colour, _NEIGHBOURS[:1]), _contrast(colour, np.ones((3, 1), np.uint8)))
+    else:
+        contrast = _contrast(colour, _NEIGHBOURS)
     erased = contrast[is_inner] * (1 - alpha[is_inner] / np.float32(255))
-    return np.count_nonzero(erased > EDGE) >= FEWEST_PIXELS
+    return np.count_nonzero(erased > EDGE) >= max(FEWEST_PIXELS, MOST_FILLING * len(erased) if is_cut_out else 0)
 
 
 def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
     """Whether a hole in the picture has a colour of its own, as when a colour key happens to match an object."""
-    is_hidden = alpha < 128
+    is_hidden = alpha < _FADED
     _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
     is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
-    holes = colour[is_hidden & ~is_outside]
-    differs = holes.min(axis=1) < 255 - EDGE
     background = colour[is_outside & (alpha == 0)]
     if len(background):
         if np.ptp(background, axis=0).max() > EDGE:
             return False  # The filling is arbitrary, so its colour in a hole says nothing.
-        differs &= np.abs(holes.astype(np.int16) - background[0]).max(axis=1) > EDGE
-        differs &= alpha[is_hidden & ~is_outside] == 0
-    return np.count_nonzero(differs) >= FEWEST_PIXELS
+        holes = colour[(alpha == 0) & ~is_outside]
+        holes = holes[np.abs(holes.astype(np.int16) - background[0]).max(axis=1) > EDGE]
+    else:
+        holes = colour[is_hidden & ~is_outside]
+    return np.count_nonzero(holes.min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS
 
 
 def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:
     """Whether the alpha outlines a shape that the colours alone do not show. A frame or a round crop is no shape."""
-    is_visible = alpha >= 128
+    is_visible = alpha > (int(alpha.min()) + int(alpha.max())) // 2
     outline = is_visible & ~_eroded(is_visible, 1)
     if not outline.any():
         return False
@@ -118,4 +131,4 @@ def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:
     cv2.fillConvexPoly(hull, cv2.convexHull(cv2.findNonZero(is_visible.view(np.uint8))), 1)
     if not (_eroded(hull.view(bool), 2) & ~is_visible).any():
         return False
-    return bool(np.mean(_contrast(colour, np.ones((5, 5), np.uint8))[outline] > EDGE) < 0.5)
+    return bool(np.mean(_contrast(colour, np.ones((5, 5), np.uint8))[outline] > EDGE) < 2 / 3)

@@ -11,7 +11,8 @@ from threatscope.errors import ImageError
 from threatscope.io.picture import Pixels, Samples, strips
 
 OVERSHOOT = 0.1  # Noise and sharpening pass the ends of a window by up to this share of its width.
-MOST_CLIPPED = 0.05  # The share of an image's distinct values that may lie further out.
+MOST_CLIPPED_VALUES = 0.05  # The share of an image's distinct values that may lie further out.
+MOST_CLIPPED_PIXELS = 0.02  # The same for its pixels: a hot row or column is less.
 LEAST_INSIDE = 0.1  # The share of them that must lie in a window that was chosen to clip.
 FEWEST_LEVELS = 20  # 12 bits in a window of 16 bits are left with 16 levels.
 DARKEST_PEAK = 0.25  # A picture that stays below this share of white has at least two bits fewer than its window.
@@ -31,11 +32,13 @@ def own_white(samples: Samples) -> float:
         return float(stated_white)
     if values.dtype.kind == "f" and peak <= 2:
         return 1.0
-    return 2.0 ** max(8, math.ceil(max(peak, 0)).bit_length()) - 1
+    if peak <= 255 * (1 + OVERSHOOT):
+        return 255.0
+    return 2.0 ** math.ceil(peak).bit_length() - 1
 
 
 def to_eight_bits(samples: Samples, window: Sequence[float] | None, strict: bool) -> Pixels:
-    """Map `window`, or else the values' own bit depth, to 0..255. If `strict`, a window that loses the picture raises."""
+    """Map `window`, or else the values' own bit depth, to 0..255. If `strict`, refuse to lose the picture."""
     values = samples.colour
     if values.dtype == np.uint8:
         return values
@@ -94,7 +97,8 @@ def _check_window(values: NDArray[Any], black: float, white: float) -> None:
     low, high = np.quantile(shares, [0.05, 0.95], method="nearest").clip(0, 1)
     is_flattened = (high - low) * 255 < min(FEWEST_LEVELS, len(distinct) / 2)
     if black == 0 and (white == 1 or math.log2(white + 1).is_integer()):  # The window is a bit depth.
-        is_clipped = outside.mean() > MOST_CLIPPED and counts[outside].sum() > _STRAY_PIXELS * counts.sum()
+        most_pixels = _STRAY_PIXELS if outside.mean() > MOST_CLIPPED_VALUES else MOST_CLIPPED_PIXELS
+        is_clipped = counts[outside].sum() > most_pixels * counts.sum()
         is_flattened |= high <= DARKEST_PEAK
     else:
         is_clipped = np.mean((shares >= 0) & (shares <= 1)) < LEAST_INSIDE

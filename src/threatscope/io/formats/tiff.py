@@ -114,7 +114,7 @@ def _read_with_libtiff(encoded: bytes, page: Any) -> Samples:
     _check_segments(encoded, page)
     image = pillow.opened(encoded, "TIFF")
     image.load()
-    if page.compression == _UNCOMPRESSED and page.photometric != _CMYK:  # No ink is white, which is a usual margin.
+    if page.compression == _UNCOMPRESSED:
         check_rows(pillow.array_of(image, image.mode))
     return pillow.samples_of(image)
 
@@ -163,14 +163,15 @@ def _read(encoded: bytes, page: Any) -> Samples:
 
 
 def _check_tail(planes: NDArray[Any], page: Any) -> None:
-    # Where zero is white, a margin of zeros is usual, and an alpha plane may be empty.
-    if page.photometric == _WHITE_IS_ZERO and page.bitspersample == 1:
+    if page.bitspersample == 1:  # Half of all values are zero.
         return
-    if len(planes) > 1 and page.extrasamples:
+    if len(planes) > 1 and page.extrasamples:  # An alpha plane may be empty.
         planes = planes[: -len(page.extrasamples)]
-    if page.is_tiled:  # The last tile of each row of tiles is the last to be written.
-        planes = planes[:, :, (page.imagewidth - 1) // page.tilewidth * page.tilewidth :]
-    check_rows(planes.reshape(-1, *planes.shape[2:]))
+    rows = planes.reshape(-1, *planes.shape[2:])
+    # Each column of tiles is written from top to bottom, as a picture without tiles is.
+    column_width = page.tilewidth or page.imagewidth
+    for left in {0, (page.imagewidth - 1) // column_width * column_width}:
+        check_rows(rows[:, left : left + column_width])
 
 
 def _alpha(extras: NDArray[Any], page: Any) -> tuple[NDArray[Any] | None, bool]:

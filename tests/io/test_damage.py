@@ -1,0 +1,134 @@
+import re
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from threatscope import Detector
+from threatscope.errors import ImageError
+from threatscope.io.images import decode, memory_needed
+
+from image_files import ENCODINGS, PLAIN, grey, png, png_chunk, saved, tiff
+
+# Without its margin. Where zero is white, zeros that start in a white margin are no sign of damage.
+BAG = np.ascontiguousarray(PLAIN[8:88, 8:120])
+
+
+def cut(file, kept):
+    return file[: int(len(file) * kept)]
+
+
+def zeroed(file, kept):
+    return cut(file, kept).ljust(len(file), b"\0")
+
+
+def is_refused_or_whole(file, whole):
+    try:
+        return np.array_equal(decode(file), decode(whole))
+    except ImageError:
+        return True
+
+
+@pytest.mark.parametrize("damage", [cut, zeroed])
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_a_lost_tail_is_refused(name, damage):
+    whole = ENCODINGS[name].save(BAG)
+    shares = [0.16, 0.23, 0.37, 0.5, 0.61, 0.75, 0.85]
+    assert [kept for kept in shares if not is_refused_or_whole(damage(whole, kept), whole)] == []
+
+
+@pytest.mark.parametrize("name", ["jpeg", "png", "tiff-lzw", "tiff-packbits", "tiff-16-deflate", "webp", "avif"])
+def test_a_lost_block_in_compressed_data_is_refused(name):
+    file = ENCODINGS[name].save(PLAIN)
+    middle = len(file) // 2
+    with pytest.raises(ImageError, match="damaged"):
+        decode(file[:middle] + bytes(512) + file[middle + 512 :])
+
+
+def test_a_png_with_too_few_rows_is_refused():
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in PLAIN[:30]))
+    with pytest.raises(ImageError, match="damaged"):
+        decode(png(PLAIN)[:33] + png_chunk(b"IDAT", rows) + png_chunk(b"IEND", b""))
+
+
+def test_a_progressive_jpeg_without_its_last_scans_is_refused():
+    file = ENCODINGS["jpeg-progressive"].save(PLAIN)
+    for scan in list(re.finditer(b"\xff\xda", file))[1:]:
+        with pytest.raises(ImageError, match="damaged"):
+            decode(file[: scan.start()] + b"\xff\xd9")
+
+
+def test_a_tiff_with_an_unwritten_strip_is_refused():
+    file = tiff(PLAIN, rowsperstrip=48)
+    lengths = struct.pack("<2H", PLAIN.size // 2, PLAIN.size // 2)
+    assert file.count(lengths) == 1
+    with pytest.raises(ImageError, match="missing"):
+        decode(file.replace(lengths, lengths[:2] + bytes(2)))
+
+
+@pytest.mark.parametrize(
+    "name", ["tiff", "tiff-tiles", "tiff-16-planar", "bmp", "ppm", "webp", "webp-lossless", "avif"]
+)
+def test_black_backgrounds_borders_and_flat_pictures_are_no_damage(name):
+    bars = np.pad(PLAIN, [(40, 40), (0, 0), (0, 0)])
+    framed = np.pad(PLAIN, [(40, 40), (20, 20), (0, 0)])
+    on_black = np.where(grey(PLAIN)[..., None] < 99, PLAIN + 150, 0).astype(np.uint8)
+    mostly_flat = np.pad(PLAIN, [(0, 600), (0, 600), (0, 0)], constant_values=255)
+    for rgb in (bars, framed, on_black, mostly_flat, np.zeros_like(mostly_flat)):
+        encoding = ENCODINGS[name]
+        assert encoding.error(decode(encoding.save(rgb)), rgb) <= encoding.tolerance
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(ENCODINGS)), st.lists(st.tuples(st.integers(0, 300), st.integers(0, 255)), max_size=4))
+def test_a_garbled_header_gives_pixels_or_an_image_error(name, changes):
+    file = bytearray(ENCODINGS[name].save(PLAIN[32:64, 48:80]))
+    for position, value in changes:
+        file[position % len(file)] = value
+    if memory_needed(bytes(file)) > 1 << 26:
+        return
+    try:
+        pixels = decode(bytes(file))
+    except ImageError:
+        return
+    assert pixels.dtype == np.uint8
+    assert pixels.shape[2:] in ((), (3,))
+
+
+@pytest.fixture(scope="module")
+def detector(trained):
+    return Detector.load(trained.model("gema").bundle)
+
+
+@pytest.fixture(scope="module")
+def armed_and_clean(trained, detector):
+    """The bag on which the model alarms most surely, and one that it clears."""
+    results = detector.scan(sorted((trained.raw("xray") / "images").iterdir())[:40])
+    armed = max(results, key=lambda result: result.score)
+    clean = next(result for result in results if result.decision == "clear")
+    assert armed.decision == "alarm"
+    return detector.decoded(armed.source), detector.decoded(clean.source)
+
+
+@settings(max_examples=250)
+@given(
+    name=st.sampled_from([name for name, encoding in ENCODINGS.items() if not encoding.is_grey]),
+    fate=st.sampled_from(["whole", "cut", "zeroed", "second"]),
+    kept=st.floats(0.02, 0.98),
+)
+def test_a_threat_is_never_clear_however_it_is_saved(detector, armed_and_clean, name, fate, kept):
+    armed, clean = armed_and_clean
+    whole = ENCODINGS[name].save(armed)
+    file = {
+        "whole": whole,
+        "cut": cut(whole, kept),
+        "zeroed": zeroed(whole, kept),
+        "second": saved(clean, "JPEG") + whole,
+    }[fate]
+    (result,) = detector.scan(file)
+    assert result.decision in (("alarm", "review") if fate == "whole" else ("alarm", "review", "error"))
+    if fate == "whole":
+        assert ENCODINGS[name].error(detector.decoded(file), armed) <= ENCODINGS[name].tolerance

@@ -1,0 +1,92 @@
+import io
+import re
+import struct
+from contextlib import closing
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+import pytest
+
+from threatscope.errors import ImageError
+from threatscope.io.video import VideoWriter, frames
+
+from image_files import PLAIN
+
+
+def video(rgb, container="mp4", codec="h264", count=3, display=None, pixel_aspect=None, sound_seconds=0):
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as out:
+        stream = out.add_stream(codec, 25, {"crf": "12"}, width=rgb.shape[1], height=len(rgb), bit_rate=2_000_000)
+        sound = out.add_stream("aac", 8000, layout="mono") if sound_seconds else None
+        if display:
+            stream.set_display_rotation(*display)
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
+        for _ in range(count):
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb))))
+        out.mux(stream.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            out.mux([*sound.encode(silence), *sound.encode()])
+    return file.getvalue()
+
+
+def read(content):
+    return list(frames(io.BytesIO(content)))
+
+
+def shows_plain(rgb):
+    return rgb.shape == PLAIN.shape and np.abs(rgb.astype(int) - PLAIN).mean() < 7
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_and_mirrored_as_its_matrix_says(turns, mirrored):
+    stored = np.rot90(PLAIN[:, ::-1] if mirrored else PLAIN, -turns)
+    assert [shows_plain(frame.rgb) for frame in read(video(stored, display=(90 * turns, mirrored)))] == [True] * 3
+
+
+@pytest.mark.parametrize(("container", "turns"), [("mp4", 0), ("mp4", 1), ("matroska", 0), ("mpegts", 0)])
+@pytest.mark.parametrize("pixel_aspect", [Fraction(2), Fraction(2, 3)])
+def test_a_video_and_its_copy_have_square_pixels(container, turns, pixel_aspect):
+    stored = np.rot90(PLAIN, -turns)
+    stored = cv2.resize(stored, (int(stored.shape[1] / pixel_aspect), len(stored)), interpolation=cv2.INTER_AREA)
+    shown = read(video(stored, container, display=(90,) if turns else None, pixel_aspect=pixel_aspect))
+    assert shows_plain(shown[0].rgb)
+    copy = io.BytesIO()
+    with closing(VideoWriter(copy)) as writer:
+        writer.write(shown[0])
+    with av.open(io.BytesIO(copy.getvalue())) as opened:
+        assert opened.streams.video[0].sample_aspect_ratio in (None, 1)
+        assert shows_plain(next(opened.decode(video=0)).to_ndarray(format="rgb24"))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp4", "h264"), ("matroska", "h264"), ("avi", "mpeg4"), ("avi", "h264"), ("flv", "h264")]
+)
+def test_sound_may_outlast_the_picture(container, codec):
+    assert len(read(video(PLAIN, container, codec, count=10, sound_seconds=2))) == 10
+
+
+def test_an_avi_that_lacks_a_few_frames_is_refused():
+    content = video(PLAIN, "avi", "mpeg4", count=20)
+    chunks = [match.start() for match in re.finditer(b"00dc", content[: content.index(b"idx1")])]
+    with pytest.raises(ImageError, match=r"should last 0\.8 s"):
+        read(content[: chunks[-3]])
+
+
+def test_a_picture_that_ends_before_it_should_is_refused_though_the_sound_goes_on():
+    content = video(PLAIN, "matroska", count=10, sound_seconds=2)
+    longer, changes = re.subn(rb"00:00:00\.\d{3}", b"00:00:01.900", content)
+    assert changes == 1
+    with pytest.raises(ImageError, match=r"should last 1\.9 s"):
+        read(longer)
+
+
+def test_pixels_so_wide_that_a_frame_passes_the_limit_are_refused():
+    content = video(np.zeros((1024, 1024, 3), np.uint8), count=1, pixel_aspect=Fraction(2))
+    with pytest.raises(ImageError, match="over the limit"):
+        read(content.replace(b"pasp" + struct.pack(">II", 2, 1), b"pasp" + struct.pack(">II", 200, 1)))
