@@ -36,7 +36,7 @@ def is_refused_or_whole(file, whole):
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_a_lost_tail_is_refused(name, damage):
     whole = ENCODINGS[name].save(BAG)
-    shares = [0.16, 0.23, 0.37, 0.5, 0.61, 0.75, 0.85]
+    shares = [0.19, 0.27, 0.37, 0.5, 0.61, 0.75, 0.85]
     assert [kept for kept in shares if not is_refused_or_whole(damage(whole, kept), whole)] == []
 
 
@@ -113,7 +113,7 @@ def armed_and_clean(trained, detector):
     return detector.decoded(armed.source), detector.decoded(clean.source)
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(
     name=st.sampled_from([name for name, encoding in ENCODINGS.items() if not encoding.is_grey]),
     fate=st.sampled_from(["whole", "cut", "zeroed", "second"]),

@@ -4,6 +4,7 @@ A cut-out is laid on white. But a file can also keep picture under its transpare
 """
 
 import math
+from functools import reduce
 
 import cv2
 import numpy as np
@@ -61,7 +62,8 @@ def _on_white(colour: Pixels, alpha: Pixels) -> Pixels:
     rgb = np.empty((*alpha.shape, 3), np.uint8)
     for strip in strips(alpha):
         layer = Image.fromarray(np.dstack([colour[strip], alpha[strip]])).convert("RGBA")
-        rgb[strip] = np.asarray(Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer))[..., :3]
+        laid = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
+        rgb[strip] = cv2.cvtColor(np.asarray(laid), cv2.COLOR_RGBA2RGB)
     return rgb
 
 
@@ -76,11 +78,17 @@ def _eroded(mask: Mask, pixels: int) -> Mask:
 
 def _contrast(colour: Pixels, neighbours: Pixels) -> Pixels:
     """Each pixel's greatest difference among its neighbours, in any channel."""
-    return np.atleast_3d(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)).max(axis=2)
+    return reduce(np.maximum, cv2.split(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)))
+
+
+def _is_flat(colour: Pixels, where: Mask | None = None) -> bool:
+    mask = None if where is None else where.view(np.uint8)
+    ranges = (cv2.minMaxLoc(channel, mask)[:2] for channel in cv2.split(colour))
+    return all(most - least <= EDGE for least, most in ranges)
 
 
 def _hides_picture(colour: Pixels, alpha: Pixels) -> bool:
-    if np.ptp(colour, axis=(0, 1)).max() <= EDGE:
+    if _is_flat(colour):
         return False  # Whatever the image shows is drawn in its alpha.
     return _hides_detail(colour, alpha) or _hides_shape(colour, alpha)
 
@@ -101,8 +109,9 @@ def _hides_detail(colour: Pixels, alpha: Pixels) -> bool:
         contrast = np.minimum(_contrast(colour, _NEIGHBOURS[:1]), _contrast(colour, np.ones((3, 1), np.uint8)))
     else:
         contrast = _contrast(colour, _NEIGHBOURS)
-    erased = contrast[is_inner] * (1 - alpha[is_inner] / np.float32(255))
-    return np.count_nonzero(erased > EDGE) >= max(FEWEST_PIXELS, MOST_FILLING * len(erased) if is_cut_out else 0)
+    erased = cv2.multiply(contrast, 255 - alpha, scale=1 / 255)
+    filling_edges = MOST_FILLING * np.count_nonzero(is_inner) if is_cut_out else 0
+    return bool(np.count_nonzero(is_inner & (erased > EDGE)) >= max(FEWEST_PIXELS, filling_edges))
 
 
 def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
@@ -110,12 +119,13 @@ def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
     is_hidden = alpha < _FADED
     _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
     is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
-    background = colour[is_outside & (alpha == 0)]
-    if len(background):
-        if np.ptp(background, axis=0).max() > EDGE:
+    is_background = is_outside & (alpha == 0)
+    if is_background.any():
+        if not _is_flat(colour, is_background):
             return False  # The filling is arbitrary, so its colour in a hole says nothing.
         holes = colour[(alpha == 0) & ~is_outside]
-        holes = holes[np.abs(holes.astype(np.int16) - background[0]).max(axis=1) > EDGE]
+        filling = colour[np.unravel_index(is_background.argmax(), alpha.shape)]
+        holes = holes[np.abs(holes.astype(np.int16) - filling).max(axis=1) > EDGE]
     else:
         holes = colour[is_hidden & ~is_outside]
     return np.count_nonzero(holes.min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS

@@ -163,7 +163,8 @@ def _decoded(
     inspecting: bool = False,
 ) -> tuple[Pixels, float | None]:
     """The pixels as stored. If `inspecting`, they may be grey, and the white of deep values comes with them."""
-    _check_further_pictures(encoded, picture)
+    if picture.previews or picture.end < len(encoded):
+        _check_further_pictures(encoded, picture)
     samples = picture.read_reduced(reduction, inspecting) if picture.read_reduced else picture.read()
     white = own_white(samples) if inspecting and samples.colour.dtype != np.uint8 else None
     return _rendered(samples, window, strict), white

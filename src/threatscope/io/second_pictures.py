@@ -25,8 +25,6 @@ def second_picture() -> ImageError:
 def further_pictures(encoded: bytes, first: Picture) -> Iterator[Picture]:
     """The previews that the file lists, and every picture in the bytes after its end. Only headers are read."""
     yield from first.previews
-    if first.end >= len(encoded):
-        return
     position, attempts = first.end, 0
     for start in _possible_starts(encoded, first.end):
         if start < position:

@@ -36,5 +36,6 @@ def check_rows(rows: NDArray[Any]) -> None:
     if len(above_zeros) >= _FEWEST_PIXELS and above_zeros.mean() > 0.5:  # The zeros start in the middle of a row.
         raise ends_in_zeros()
     zero_rows = len(rows) - 1 - last
-    if has_values[0] and is_set[0].mean() > 0.9 and zero_rows > max(_FEWEST_PIXELS, _WIDEST_BORDER * len(rows)):
+    is_cut_across = last == 0 or is_set[0].mean() > 0.9
+    if has_values[0] and is_cut_across and zero_rows > max(_FEWEST_PIXELS, _WIDEST_BORDER * len(rows)):
         raise ends_in_zeros()
