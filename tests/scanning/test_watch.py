@@ -111,6 +111,21 @@ def test_a_file_that_is_renamed_into_place_is_taken_by_its_last_name(inbox, slot
     assert sum(looks.slots.acquire(blocking=False) for _ in range(9)) == slots
 
 
+def test_a_file_that_is_renamed_in_the_middle_of_a_look_is_no_error(inbox, monkeypatch):
+    scandir = os.scandir
+
+    def scandir_then_rename(folder):
+        entries = list(scandir(folder))
+        (inbox / "a.part").rename(inbox / "a.bmp")
+        return entries
+
+    (inbox / "a.part").write_bytes(FIRST)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir_then_rename)
+        looks = Looks(inbox).after(0)
+    assert looks.after(0.1, 1, 1).taken() == [("a.bmp", FIRST)]
+
+
 @pytest.mark.parametrize("in_place", [False, True], ids=["by a rename", "in place"])
 @pytest.mark.parametrize("stage", ["settling", "waiting", "scanned"])
 def test_a_replacement_of_equal_size_and_time_is_taken_and_the_first_accounted_for(inbox, in_place, stage):

@@ -3,20 +3,18 @@
 import re
 from typing import Literal
 
+from threatscope.io.formats.detection import SIGNATURES
+
 Kind = Literal["image", "video", "other"]
 
 HEAD_BYTES = 1024
 
-# Formats that cannot be decoded are here too, so that such a file is reported and not passed over.
+# Formats that cannot be decoded are known too, so that such a file is reported and not passed over.
 _IMAGES = (
-    rb"\xff\xd8\xff",  # JPEG and MPO
-    rb"\x89PNG",
-    rb"II[*+]\x00|MM\x00[*+]",  # TIFF, BigTIFF, and most cameras' raw files
-    rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\x00{3}",  # BMP, with the size of one of its headers
-    rb"RIFF.{4}WEBP",
-    rb"GIF8[79]a",
-    rb".{4}ftyp(?:avi[fs]|hei[cmsx]|hev[cmsx]|mif[12]|msf1|crx )",  # AVIF, HEIF, and Canon's raw files
-    rb"P[1-6Ff]\s+(?:#[^\n]*\n\s*)*(?:\d+\s+[\d#]|#[^\n]*\Z)|P7\nWIDTH",  # Netpbm
+    *SIGNATURES.values(),
+    rb"\xff\xd8\xff|\x89PNG",  # JPEG and PNG with a damaged beginning
+    rb"P[1-6fF]\s*#|PF\s+\d+\s+\d|P7\nWIDTH",  # Netpbm with a long comment, colour PFM, and PAM
+    rb".{4}ftyp(?:hei[cmsx]|hev[cmsx]|mif[12]|msf1|crx )",  # HEIF, and Canon's raw files
     rb"\x00{3}\x0c(?:jP  |JXL )\r\n|\xff\x4f\xff\x51|\xff\x0a",  # JPEG 2000 and JPEG XL, boxed and bare
     rb".{128}DICM",  # DICOM and DICOS
     rb"8BPS\x00[\x01\x02]",  # Photoshop
@@ -41,7 +39,7 @@ _VIDEOS = (
 )
 _APPLE_DOUBLE = rb"\x00\x05\x16\x07"  # The metadata that macOS keeps in `._NAME`, beside the file NAME.
 
-_SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
+_PATTERNS: dict[Kind, re.Pattern[bytes]] = {
     "image": re.compile(b"|".join(_IMAGES), re.DOTALL),
     "video": re.compile(b"|".join(_VIDEOS), re.DOTALL),
     "other": re.compile(_APPLE_DOUBLE),
@@ -51,4 +49,4 @@ _SIGNATURES: dict[Kind, re.Pattern[bytes]] = {
 def sniff(content: bytes) -> Kind | None:
     """What the first `HEAD_BYTES` of a file show it to be. None leaves it to the file's name."""
     head = content[:HEAD_BYTES]
-    return next((kind for kind, signature in _SIGNATURES.items() if signature.match(head)), None)
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(head)), None)

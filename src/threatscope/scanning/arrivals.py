@@ -1,6 +1,7 @@
 """Compares one look at a watched source with the next, so that each version of each file is accounted for."""
 
 import os
+import posixpath
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -104,6 +105,7 @@ class Arrivals:
         if not self._departed:
             return
         listed = {item.version.content for item in files.values() if item.version}
+        identities = {_identity(item) for item in files.values()}
         remaining = []
         for arrival in self._departed:
             item = arrival.item
@@ -114,6 +116,9 @@ class Arrivals:
             was_placeholder = item.held is not None and arrival.item.size == 0 and item.source in files
             if was_renamed or was_placeholder:
                 release(item, self._slots)
+            elif not item.held and _has_temporary_name(item) and _identity(item) in identities:
+                # It grew between the look and the rename. But a new file may also have got the inode of a removed one.
+                say(f"{item.shown!r} went before it could be opened, and seems to have been renamed.")
             else:
                 remaining.append(arrival)
         self._departed = remaining
@@ -126,8 +131,11 @@ class Arrivals:
         arrival.changed_at = now
         if item.held:
             with suppress(OSError):  # Reading it will say why.
-                # A video's writer may move all that it wrote, to put an index in front.
-                if item.held.was_overwritten() and arrival.item.classified().kind == "image":
+                # A video's writer may move all that it wrote, to put an index in front. So only its size tells.
+                kind = item.held.sampled_kind
+                if (kind == "image" and item.held.was_overwritten()) or (
+                    kind == "video" and arrival.item.size < item.size
+                ):
                     self._hand_over(Item(item.source, item.name, problem=OVERWRITTEN))
                 item.held.take_sample()
         if now - arrival.seen_at >= UNSETTLED_SECONDS and not arrival.mentioned:
@@ -171,6 +179,10 @@ def release(item: Item, slots: Semaphore) -> None:
     if item.held:
         item.held.close()
         slots.release()
+
+
+def _has_temporary_name(item: Item) -> bool:
+    return item.kind_by_name == "other" or posixpath.basename(item.name).startswith(".")
 
 
 def _identity(item: Item) -> int | str | None:

@@ -12,7 +12,8 @@ from typing import IO, NamedTuple, Self
 from threatscope.data import s3
 from threatscope.data.formats.tree import suffix
 from threatscope.errors import ImageError, ThreatscopeError
-from threatscope.io.images import MAX_FILE_BYTES, SUFFIXES, check_file_size
+from threatscope.io.images import SUFFIXES
+from threatscope.io.limits import MAX_FILE_BYTES, check_file_size
 from threatscope.io.sniffing import HEAD_BYTES, Kind, sniff
 
 VIDEO_SUFFIXES = {
@@ -46,6 +47,7 @@ class HeldFile:
 
     def __init__(self, path: str) -> None:
         self.descriptor = _open_at_once(path, os.O_RDONLY)
+        self.sampled_kind: Kind | None = None
         self._sample_at = 0
         self._sample = b""
 
@@ -54,6 +56,7 @@ class HeldFile:
 
     def take_sample(self) -> None:
         """From the middle, because writers go back to complete a header."""
+        self.sampled_kind = sniff(os.pread(self.descriptor, HEAD_BYTES, 0))
         self._sample_at = self.version().size // 2
         self._sample = os.pread(self.descriptor, SAMPLE_BYTES, self._sample_at)
 

@@ -38,9 +38,14 @@ class ReviewSet:
     def add(self, name: str, content: bytes, result: Result) -> None:
         if result.score is not None and "blank" not in result.reasons:
             doubt = -abs(_log_odds(result.score) - _log_odds(self._threshold))
+            name = posixpath.basename(name).lstrip(".~$") or "image"  # A dataset's hidden files are not read.
             entry = doubt, next(self._arrivals), name, content, result
             kept = self._referred if result.reasons else self._judged
             (heapq.heappush if len(kept) < self._size else heapq.heappushpop)(kept, entry)
+
+    def _chosen(self) -> list[_Candidate]:
+        referred = heapq.nlargest(max(math.ceil(self._size / 2), self._size - len(self._judged)), self._referred)
+        return sorted(referred + heapq.nlargest(self._size - len(referred), self._judged), reverse=True)
 
     def close(self) -> None:
         about = f"Model-labelled by {self._detector.version}. Correct the boxes before training on them."
@@ -49,18 +54,12 @@ class ReviewSet:
             for _, arrival, name, content, result in self._chosen():
                 # Tools know an image by its stem, and a file that was named may have no suffix.
                 name = posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png")
-                if name.startswith((".", "~$")):  # A dataset's hidden files are not read.
-                    name = f"{arrival}-{name}"
                 while fold(stem(name)) in taken:
                     name = f"{arrival}-{name}"
                 taken.add(fold(stem(name)))
                 with new_file(self._folder / "images" / "default", name) as file:
                     file.write(content)
                 coco.add(replace(result, source=name))
-
-    def _chosen(self) -> list[_Candidate]:
-        referred = heapq.nlargest(max(math.ceil(self._size / 2), self._size - len(self._judged)), self._referred)
-        return sorted(referred + heapq.nlargest(self._size - len(referred), self._judged), reverse=True)
 
 
 def _log_odds(score: float) -> float:

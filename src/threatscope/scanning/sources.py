@@ -133,6 +133,8 @@ def _file_item(entry: os.DirEntry[str], name: str) -> Item | None:
     except OSError as error:
         if os.path.islink(entry.path):  # noqa: PTH114 (`Path.is_symlink` raises without permission.)
             return Item(entry.path, name, problem=f"the link cannot be followed ({error.strerror})")
+        if isinstance(error, FileNotFoundError):  # It went a moment ago. A watch may find it under another name.
+            return Item(entry.path, name, Version(identity=entry.inode()))
         return Item(entry.path, name, problem=cannot_be_read(error))
     if stat.S_ISREG(status.st_mode):
         return Item(entry.path, name, Version.of(status))

@@ -52,7 +52,9 @@ class Watch:
             arrivals.update(listing, time.monotonic())
         for arrivals in self._arrivals:
             self._threads.append(threading.Thread(target=self._keep_looking, args=[arrivals], daemon=True))
-            self._threads[-1].start()
+        self._threads.append(threading.Thread(target=self._notice_silence, daemon=True))
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,10 +66,6 @@ class Watch:
             self._news.clear()
             if self._failure:
                 raise self._failure
-            for source, deadline in self._deadlines.copy().items():
-                if time.monotonic() > deadline:
-                    self._deadlines[source] = math.inf
-                    self._hand_over(Item(source, "", problem="it has stopped answering, and is still waited for"))
             if self._ready:
                 yield list(self._ready.copy())
             else:
@@ -92,6 +90,15 @@ class Watch:
     def _hand_over(self, item: Item) -> None:
         self._ready.append(item)
         self._news.set()
+
+    def _notice_silence(self) -> None:
+        """The scan may hang on the same share as the listing, so this has a thread of its own."""
+        while not self._stopping.wait(1):
+            for source, deadline in self._deadlines.copy().items():
+                if time.monotonic() > deadline:
+                    self._deadlines[source] = math.inf
+                    say(f"{source} has stopped answering.")
+                    self._hand_over(Item(source, "", problem="it has stopped answering, and is still waited for"))
 
     def _keep_looking(self, arrivals: Arrivals) -> None:
         source = arrivals.source
