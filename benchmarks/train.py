@@ -92,7 +92,7 @@ class Race:
 
     def scored(self, who, seconds, weights):
         about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
-        predictions = predictions_on(Scanner(bundle), self.test, self.job.shards)
+        predictions, _ = predictions_on(Scanner(bundle), self.test, self.job.shards)
         evidence = Evidence(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
         roc = curves.roc(evidence)
         false_boxes = {

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.model_report import model_report
 from threatscope.files import read_json, write_json
 from threatscope.inference.explain import Explainer
+from threatscope.inference.scoring import evidence_on
 
 from builders import encoded, predicted
 
@@ -109,6 +111,41 @@ def test_any_readable_image_gets_a_decision_and_no_other_is_clear(detector, tmp_
     (tmp_path / "broken.jpg").write_bytes(b"x")
     done = cli("scan", trained.model("gema").bundle, tmp_path, "--json")
     assert (done.status, json.loads(done.out)["decision"]) == (1, "error")
+
+
+def test_what_the_model_cannot_judge_is_never_clear(detector, held_out):
+    path, (box,) = next((path, labels) for path, labels in held_out.items() if len(labels) == 1)
+    rgb = np.array(Image.open(path).resize((320, 320), Image.Resampling.NEAREST))
+    x1, y1, x2, y2 = plate = (2 * box + [-20, -20, 20, 20]).clip(0, 320).astype(int)
+    covered = rgb.copy()
+    covered[y1:y2, x1:x2] = 0
+    black, swapped, hidden = detector.scan([0 * rgb, rgb[..., ::-1], covered])
+    assert (black.reasons, "unfamiliar" in swapped.reasons, "opaque" in hidden.reasons) == (["blank"], True, True)
+    assert "clear" not in {black.decision, swapped.decision, hidden.decision}
+    assert hidden.as_json()["opaque_boxes_xyxy"] == [pytest.approx(plate, abs=8)]
+
+
+def test_the_score_is_the_best_threats_whatever_the_decision(detector, held_out):
+    results = detector.scan(held_out)
+    assert sum(bool(result.reasons) for result in results) <= 0.05 * len(results)
+    assert {"clear", "alarm"} <= {result.decision for result in results}
+    for result, found in zip(results, detector.find(held_out), strict=True):
+        assert result.as_json()["score"] == pytest.approx(found.scores.max(initial=0), abs=0.001)
+
+
+def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
+    test, original = (
+        Dataset.load(trained.derived("xray", "split")).part("test"),
+        Shards(trained.derived("xray", "original")),
+    )
+    clean = test.images.filter(~test.has_threat())["sha256"]
+    spoiled = dict.fromkeys(clean[:7], encoded(Image.new("RGB", (160, 160))))
+    shards = SimpleNamespace(encoded=lambda sha256: spoiled.get(sha256) or original.encoded(sha256))
+    figures = measure(evidence_on(detector, test, shards), detector.bundle.points, Evaluate(resamples=200))
+    results = detector.scan(map(shards.encoded, clean))
+    referrals = {entry["reason"]: entry["clean"]["count"] for entry in figures["referrals"]}
+    assert (referrals["blank"], referrals["any"]) == (7, sum(bool(result.reasons) for result in results))
+    assert figures["decisions"][1]["pfa"]["count"] == sum(result.decision != "clear" for result in results)
 
 
 def test_context_raises_no_alarm(trained, armed, tmp_path):

@@ -1,12 +1,15 @@
 """Faster variants, the check that they must pass, and exports."""
 
 import json
+from dataclasses import replace
 
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
+import safetensors.numpy
 from PIL import Image
+from scipy import ndimage
 
 from threatscope import Detector
 from threatscope.data.dataset import Dataset
@@ -48,7 +51,7 @@ def threats(result):
 def test_the_default_is_a_graph_that_kept_up_and_it_runs_without_torch(trained, bundle, bags):
     reference, *_, served = read_json(bundle.folder / "variants.json")
     assert (reference["variant"], bundle.manifest.variant.engine) == ("torch", "openvino")
-    assert min(served[key] - reference[key] for key in ("val_map50", "val_pd")) >= -0.005
+    assert min(served[key] - reference[key] for key in ("val_map50", "val_pd", "val_pd_review")) >= -0.005
     said = command(trained.root, "threatscope", "scan", bundle.folder, bags[0], PYTHONPROFILEIMPORTTIME="1").said
     loaded = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "openvino" in loaded
@@ -76,6 +79,12 @@ def test_variants_are_compared_on_a_panel_and_thresholds_come_from_all_images(tr
     assert finished.manifest.alarm != few.reference.scanner.manifest.alarm
 
 
+def test_a_variant_that_clears_more_threats_does_not_keep_up(variants):
+    reference = variants.reference
+    assert replace(reference, pd_review=reference.pd_review - 0.005).keeps_up_with(reference)
+    assert not replace(reference, pd_review=reference.pd_review - 0.02).keeps_up_with(reference)
+
+
 def test_a_panel_is_bounded_and_keeps_a_rare_class():
     names = [str(number) for number in range(5000)]
     boxes = [(name, "gun" if int(name) % 500 else "bomb", 0, 0, 9, 9) for name in names[:4000]]
@@ -92,6 +101,38 @@ def test_a_variant_that_loses_is_refused_and_nothing_is_exported(trained, bundle
     done = cli("export", bundle.folder, tmp_path / "out", "--format", "int8")
     assert (done.status, (tmp_path / "out").exists()) == (1, False)
     assert "int8 loses more than 0.5 points" in done.err
+
+
+def reasons_as_documented(folder, rgb):
+    """The section "Reasons" of DECISIONS.md for a small image, with none of our code."""
+    limits, known = read_json(folder / "checks.json"), safetensors.numpy.load_file(folder / "checks.safetensors")
+    assert round(np.sqrt(rgb[..., 0].size / 10_000)) == 1
+    grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
+    if np.ptp(cv2.blur(grey, (5, 5))) <= 6:
+        return ["blank"]
+    closed, reasons = ndimage.grey_closing(rgb.max(2), 3, mode="nearest"), []
+    for level, side in limits["dense_sides"].items():
+        areas = np.bincount(ndimage.label(closed <= int(level), np.ones((3, 3)))[0].ravel())[1:]
+        if (np.sqrt(areas) > side).any():
+            reasons = ["opaque"]
+    rows = grey[:-1:2].astype(int)
+    down, across = abs(rows - grey[1::2]), abs(np.diff(rows))
+    low, high = np.quantile(grey, [0.005, 0.995], method="inverted_cdf").astype(int)
+    qualities = {
+        "brightness": 1 + high,
+        "contrast": 1 + high - low,
+        "sharpness": (0.05 + across.mean()) / (0.05 + abs(rows[:, 2:] - rows[:, :-2]).mean()),
+        "lines": 1 + max(abs(np.diff(rgb.mean((1, 2)))).max(), abs(np.diff(rows.mean(0))).max()),
+    }
+    counts = [np.histogramdd(rgb.reshape(-1, 3), 6, [(0, 256)] * 3)[0].ravel(), np.histogram(grey, 16, (0, 256))[0]]
+    counts += [np.histogram(steps, [0, 1, 2, 4, 8, 16, 32, 64, 256])[0] for steps in (down, across)]
+    histograms = np.sqrt(np.concatenate([part / part.sum() for part in counts]))
+    distances = np.linalg.norm(known["histograms"] - histograms, axis=1)
+    nearest = np.argsort(distances)[:10]
+    usual = all(low <= np.log(qualities[name]) <= high for name, (low, high) in limits["qualities"].items())
+    if not usual or distances[nearest].mean() / known["spacings"][nearest].mean() > limits["outlier_score"]:
+        reasons.append("unfamiliar")
+    return reasons
 
 
 def decided_as_documented(folder, path):
@@ -122,8 +163,9 @@ def decided_as_documented(folder, path):
             iou(boxes[at], boxes[own]) <= 0.6 for own in kept if classes[own] == classes[at]
         ):
             kept.append(at)
-    decision = "alarm" if any(reaches(at, "alarm") for at in kept) else "review" if kept else "clear"
-    return decision, (boxes[kept] + (left, top) * 2) / scale
+    reasons = reasons_as_documented(folder, rgb)
+    decision = "alarm" if any(reaches(at, "alarm") for at in kept) else "review" if kept or reasons else "clear"
+    return decision, reasons, (boxes[kept] + (left, top) * 2) / scale
 
 
 def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, cli, monkeypatch, tmp_path):
@@ -138,12 +180,15 @@ def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, 
         belt = Image.new("RGB", (240, 200), "white")
         belt.paste(Image.open(bag).crop((30, 30, 130, 130)), (10 * place, 8 * place))
         belt.save(tmp_path / f"{place}.png")
-    for folder, images in ((tmp_path / "out", bags[:12]), (tmp_path / "cropping", sorted(tmp_path.glob("*.png")))):
+    belts, spoiled = sorted(tmp_path.glob("*.png")), [tmp_path / f"{name}.bmp" for name in ("flat", "plate")]
+    Image.new("RGB", (160, 160), "white").save(spoiled[0])
+    Image.fromarray(cv2.circle(np.array(Image.open(bags[0])), (80, 80), 40, 0, -1)).save(spoiled[1])
+    for folder, images in ((tmp_path / "out", bags[:12] + spoiled), (tmp_path / "cropping", belts)):
         results = Detector.load(folder).scan(images)
         assert len({result.decision for result in results}) > 1
         for image, result in zip(images, results, strict=True):
-            decision, boxes = decided_as_documented(folder, image)
-            assert decision == result.decision
+            decision, reasons, boxes = decided_as_documented(folder, image)
+            assert (decision, reasons) == (result.decision, result.reasons)
             np.testing.assert_allclose(boxes, threats(result), atol=0.05)
 
 

@@ -41,6 +41,7 @@ class Package(Section):
     confidence: Confidence = 0.95
     runtime: Literal["auto", "cuda", "int8", "openvino", "torch"] = "auto"
     tile: Annotated[int, Field(ge=64)] | None = None
+    checks: list[Literal["blank", "opaque", "unfamiliar"]] | None = None  # None: all, but `opaque` only for X-rays.
 
 
 class Evaluate(Section):

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from threatscope.config.service import Evaluate
-from threatscope.core.decision import ALARM, DecisionRule
+from threatscope.core.decision import ALARM, REASONS, DecisionRule
 from threatscope.data.dataset import CORNERS
 from threatscope.data.geometry import areas
 from threatscope.data.slices import DIFFICULTY_RULE
@@ -66,6 +66,7 @@ def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: 
             **{name: alarm[name]["interval"] for name in ("pd", "pfa")},
         },
         "decisions": decisions,
+        "referrals": _referrals(evidence) if evidence.outcomes.checked else [],
         "at_confidence": [_as_the_papers_do(evidence)],
         "classes": classes,
         "slices": slices,
@@ -119,6 +120,20 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
         "expected_precision": expected,
         **_box_counts(evidence, point.thresholds),
     }
+
+
+def _referrals(evidence: Evidence) -> list[Figures]:
+    """For each reason, and then for any: the share of all images, and of the clean ones, that have it."""
+    outcomes = evidence.outcomes
+    names = evidence.truth.images["name"]
+    referred: dict[str, Flags] = {
+        reason: names.is_in([name for name, reasons in outcomes.referrals.items() if reason in reasons]).to_numpy()
+        for reason in REASONS
+    }
+    return [
+        {"reason": reason, "images": rate(flags), "clean": rate(flags[outcomes.clean])}
+        for reason, flags in (referred | {"any": outcomes.referred}).items()
+    ]
 
 
 def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:

@@ -45,6 +45,7 @@ class Raised:
 class Outcomes:
     def __init__(self, truth: Dataset, predictions: pl.DataFrame, referrals: Referrals | None = None) -> None:
         self.truth = truth
+        self.checked = referrals is not None  # Whether the model has checks on its images at all.
         self.referrals = referrals or {}
         self.referred: Flags = truth.images["name"].is_in(list(self.referrals)).to_numpy()
         labels = with_rows(truth.boxes, truth)

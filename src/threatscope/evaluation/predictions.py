@@ -8,6 +8,7 @@ import orjson
 import polars as pl
 from numpy.typing import NDArray
 
+from threatscope.core.decision import Reason
 from threatscope.data.dataset import CORNERS
 from threatscope.data.geometry import Floats
 
@@ -32,6 +33,7 @@ class Found(NamedTuple):
     scores: Floats
     class_ids: NDArray[np.int64]
     polygons: list[list[list[float]]] | None = None
+    reasons: Sequence[Reason] = ()  # Why the image is referred, whatever its boxes.
 
 
 _NOTHING = Found(np.empty((0, 4)), np.empty(0), np.empty(0, np.int64))

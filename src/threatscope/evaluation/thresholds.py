@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from threatscope.config.service import Budget, Package
+from threatscope.core.decision import ALARM, CLEAR, REVIEW, image_levels
 from threatscope.data.geometry import Floats
 from threatscope.evaluation.intervals import LEAST_GROUPS
 from threatscope.evaluation.operating_point import OperatingPoint
@@ -18,8 +19,12 @@ from threatscope.evaluation.predictions import SCORE_FLOOR
 
 
 def choose(validation: Outcomes, settings: Package) -> tuple[OperatingPoint, OperatingPoint]:
-    """The alarm and review points. Whatever raises an alarm is also up for review."""
-    alarm, review = (_point(validation, budget, settings.confidence) for budget in (settings.alarm, settings.review))
+    """The alarm and review points. Whatever raises an alarm is also up for review.
+
+    Images that the checks refer use up a part of the review budget, and scores may spend only the rest.
+    """
+    alarm = _point(validation, ALARM, settings.alarm, settings.confidence)
+    review = _point(validation, REVIEW, settings.review, settings.confidence)
     lower = {name: min(threshold, alarm.thresholds[name]) for name, threshold in review.thresholds.items()}
     return alarm, review.model_copy(update={"thresholds": lower})
 
@@ -28,33 +33,46 @@ def clean_units_needed(pfa: float, confidence: float) -> int:
     return math.ceil(math.log1p(-confidence) / math.log1p(-pfa))
 
 
-def threshold_for_pfa(clean: Floats, caught: Floats, pfa: float, confidence: float) -> float:
-    """From the highest score on each clean unit, and on each threat."""
-    risks = special.bdtr(np.arange(len(clean)), len(clean), pfa)
-    return _above(clean, int((risks <= 1 - confidence).sum()) - 1, caught)
+def threshold_for_pfa(clean: Floats, caught: Floats, pfa: float, confidence: float, spent: int = 0) -> float:
+    """From the highest score on each clean unit, and on each threat. `spent` units are raised whatever their score."""
+    return _above(clean, _allowed(len(clean), pfa, confidence) - spent, caught)
 
 
-def _point(validation: Outcomes, budget: Budget, confidence: float) -> OperatingPoint:
+def _allowed(units: int, pfa: float, confidence: float) -> int:
+    """How many of these clean units may be raised. It is -1 if they are too few to show that the budget holds."""
+    return int((special.bdtr(np.arange(units), units, pfa) <= 1 - confidence).sum()) - 1
+
+
+def _point(validation: Outcomes, level: int, budget: Budget, confidence: float) -> OperatingPoint:
     threats, scores = validation.truth.about.threats, validation.scores
+    referred = image_levels(CLEAR, validation.referred) >= level  # The images that are raised whatever their scores.
     if not validation.clean_units.any():
         false = scores[validation.false]
-        risks = special.pdtr(np.arange(len(false) + 1), budget.false_boxes * len(validation.clean))
-        threshold = _above(false, int((risks <= 1 - confidence).sum()) - 1, validation.by_threat(scores))
+        spent = int(referred.sum())
+        risks = special.pdtr(np.arange(len(false) + spent + 1), budget.false_boxes * len(validation.clean))
+        allowed = int((risks <= 1 - confidence).sum()) - 1
+        threshold = _above(false, allowed - spent, validation.by_threat(scores))
         note = (
             "Pfa cannot be measured: the validation split has no clean images. "
             f"The threshold allows {budget.false_boxes:g} false boxes an image instead."
         )
+        notes = [note, *_overspent(spent, allowed, len(referred))]
         return OperatingPoint(
-            thresholds=dict.fromkeys(threats, threshold), basis="false-boxes", budget=budget.false_boxes, notes=[note]
+            thresholds=dict.fromkeys(threats, threshold), basis="false-boxes", budget=budget.false_boxes, notes=notes
         )
 
     shares = budget.shares(threats)
     thresholds: dict[str, float] = {}
     notes = []
+    referred_units = validation.by_unit(referred)[validation.clean_units] > 0
     for names, pfa in shares:
         own = scores * validation.boxes["class"].is_in(names).to_numpy()
         clean = validation.by_unit(validation.by_image(own))[validation.clean_units]
-        thresholds |= dict.fromkeys(names, threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence))
+        clean[referred_units] = 0  # They are counted once, as referrals, which the largest budget pays for.
+        spent = int(referred_units.sum()) if (names, pfa) == max(shares, key=lambda share: share[1]) else 0
+        threshold = threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence, spent)
+        thresholds |= dict.fromkeys(names, threshold)
+        notes += _overspent(spent, _allowed(len(clean), pfa, confidence), len(clean))
         if len(clean) < (needed := clean_units_needed(pfa, confidence)):
             kind = "units" if validation.truth.images["unit"].count() else "images"
             notes.append(
@@ -70,6 +88,15 @@ def _point(validation: Outcomes, budget: Budget, confidence: float) -> Operating
         )
     total = min(1.0, sum(pfa for _, pfa in shares))
     return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total, notes=list(dict.fromkeys(notes)))
+
+
+def _overspent(referred: int, allowed: int, total: int) -> list[str]:
+    if referred <= max(allowed, 0):
+        return []
+    return [
+        f"The checks on images refer {referred:,} of {total:,} validation cases, which alone is more than the review "
+        "budget allows. Raise package.review, or look at those images."
+    ]
 
 
 def _above(false: Floats, allowed: int, caught: Floats) -> float:

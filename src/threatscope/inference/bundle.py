@@ -1,8 +1,9 @@
 """A model as it is served: weights, perhaps a graph of them, and everything else that decides a result in JSON."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,10 +16,10 @@ from threatscope.config.service import Package
 from threatscope.core.decision import DecisionRule
 from threatscope.errors import ThreatscopeError, listing, refuse_newer
 from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.files import read_json, sha256_of, write_json, write_whole
+from threatscope.files import sha256_of, write_json, write_whole
 from threatscope.inference.preprocess import Preprocessing
 
-FORMAT = 1
+FORMAT = 2  # A bundle of format 1 has no checks on its images, and its network proposes one class for each cell.
 MANIFEST = "bundle.json"
 WEIGHTS = "model.safetensors"
 ONNX, GRAPH, GRAPH_WEIGHTS = "model.onnx", "model.xml", "model.bin"
@@ -57,6 +58,19 @@ class Manifest(Section):
     alarm: OperatingPoint | None = None
     review: OperatingPoint | None = None
 
+    @property
+    def class_groups(self) -> list[list[int]]:
+        """The ids of the classes that share their thresholds. The context classes are one group.
+
+        Boxes compete for a cell, or for a place among the best, only within a group. Otherwise a box that decides
+        nothing, such as a person's, could displace one that would raise an alarm.
+        """
+        own_budget = {*self.package.alarm.pfa_by_class, *self.package.review.pfa_by_class}
+        groups = defaultdict(list)
+        for class_id, name in enumerate(self.classes):
+            groups[name in self.context, name if name in own_budget else None].append(class_id)
+        return list(groups.values())
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -66,12 +80,15 @@ class Bundle:
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
     sha256: str = ""  # Of the saved manifest, which holds the other files' hashes.
+    # The saved manifest itself. A copy repeats it to the byte, so it has the same hash whichever version writes it.
+    saved_manifest: bytes = field(default=b"", repr=False)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         path = folder / MANIFEST
         try:
-            stored = read_json(path)
+            saved = path.read_bytes()
+            stored = orjson.loads(saved)
         except (FileNotFoundError, NotADirectoryError, orjson.JSONDecodeError):
             raise ThreatscopeError(f"{path} is missing or damaged, so {folder} is no bundle.") from None
         refuse_newer(path, isinstance(stored, dict) and stored.get("format"), FORMAT)
@@ -81,7 +98,7 @@ class Bundle:
             raise ThreatscopeError(
                 f"{folder / altered[0][0]} is not the file that was packaged. Fetch the bundle again."
             )
-        return cls(folder, manifest, files, sha256_of(path))
+        return cls(folder, manifest, files, sha256_of(path), saved)
 
     @classmethod
     def create(cls, folder: Path, weights: bytes, **described: Any) -> Self:
@@ -91,14 +108,18 @@ class Bundle:
     def changed(self, files: Mapping[str, bytes], **described: Any) -> Self:
         """The same weights, with these other files."""
         manifest = self.manifest.model_copy(update=described)
-        return replace(self, manifest=manifest, files={**files, WEIGHTS: self.files[WEIGHTS]}, sha256="")
+        return type(self)(self.folder, manifest, {**files, WEIGHTS: self.files[WEIGHTS]})
 
     def save(self, folder: Path) -> Self:
         for name, content in self.files.items():
             write_whole(folder / name, content)
         manifest = self.manifest.model_copy(update={"files": _hashes(self.files)})
-        write_json(folder / MANIFEST, manifest.model_dump())
-        return replace(self, folder=folder, manifest=manifest, sha256=sha256_of(folder / MANIFEST))
+        path = folder / MANIFEST
+        if self.saved_manifest:
+            write_whole(path, self.saved_manifest)
+        else:
+            write_json(path, manifest.model_dump())
+        return type(self)(folder, manifest, self.files, sha256_of(path), path.read_bytes())
 
     @property
     def points(self) -> dict[str, OperatingPoint]:

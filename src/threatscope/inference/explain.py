@@ -53,8 +53,8 @@ class Explainer:
         with head.register_forward_pre_hook(lambda _, inputs: levels.extend(inputs[0])):
             (proposals,) = propose(self.model, [view.canvas()])
         fits = iou(proposals.boxes_xyxy + (view.left, view.top) * 2, box)
-        cell = int((proposals.scores * fits**4).argmax())
         starts = np.cumsum([0] + [level[0, 0].numel() for level in levels])
+        cell = int((proposals.scores * fits**4).argmax() % starts[-1])  # Cells come once for each group of classes.
         level, class_id = (
             int(starts.searchsorted(cell, "right")) - 1,
             self.scanner.manifest.classes.index(detection.name),

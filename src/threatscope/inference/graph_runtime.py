@@ -78,13 +78,16 @@ class _Seat:
             return Proposals(*(output.copy() for output in outputs))
         # This graph gives each level's features in place of boxes, which are worked out only where they are wanted.
         scores, classes, *levels = outputs
-        boxes, start = np.zeros((len(scores), 4), np.float32), 0
+        # A cell has a score for each group of classes, and one box for them all.
+        by_group = scores.reshape(-1, sum(features.shape[0] * features.shape[1] for features in levels))
+        wanted = by_group.max(0) >= floor
+        boxes, start = np.zeros((len(wanted), 4), np.float32), 0
         for stride, features in zip(self._box_graphs, levels, strict=True):
             end = start + features.shape[0] * features.shape[1]
-            if len(cells := np.flatnonzero(scores[start:end] >= floor)):
+            if len(cells := np.flatnonzero(wanted[start:end])):
                 boxes[start + cells] = self._boxes(stride, features, cells)
             start = end
-        return Proposals(boxes, scores.copy(), classes.copy())
+        return Proposals(np.tile(boxes, (len(by_group), 1)), scores.copy(), classes.copy())
 
     def _boxes(self, stride: int, features: Floats, cells: NDArray[np.intp]) -> Floats:
         if stride not in self._requests:

@@ -1,10 +1,12 @@
 """Runs a bundle on images and decides. Evaluation, `scan`, `serve` and the MLflow model all come through here."""
 
 import io
+import logging
 import os
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import count, starmap
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -24,10 +26,13 @@ from threatscope.inference.selection import Proposals, merged, select
 from threatscope.inference.views import View, views
 from threatscope.io.images import Pixels, decode, decode_reduced, from_array, from_pillow, read_image_file
 from threatscope.progress import in_chunks, in_threads, say
+from threatscope.runtime.image_checks import Doubts, ImageChecks
 
 Image = str | os.PathLike[str] | bytes | np.ndarray | Pillow.Image
 
 CONTEXT_THRESHOLD = 0.25
+
+logger = logging.getLogger(__name__)
 
 
 class Runtime(Protocol):
@@ -44,6 +49,7 @@ class Runtime(Protocol):
 class Prepared(NamedTuple):
     rgb: Pixels  # At the network's scale.
     original_wh: tuple[int, int]
+    doubts: Doubts
 
 
 class Scanner:
@@ -51,6 +57,9 @@ class Scanner:
         self.bundle, self.manifest = bundle, bundle.manifest
         self.runtime = runtime or _runtime_of(bundle)
         self._is_threat = np.array([name not in self.manifest.context for name in self.manifest.classes])
+        self.checks = ImageChecks.from_files(bundle.files)
+        if self.checks is None and bundle.sha256 and self.manifest.review:
+            _warn_once_of_no_checks(bundle.folder)
 
     def scan(self, images: Image | Iterable[Image]) -> list[Result]:
         """A result for each image, in order. An image is a path, a file's bytes, an RGB or grey array, or Pillow's."""
@@ -130,7 +139,8 @@ class Scanner:
             size_wh = pixels.shape[1], pixels.shape[0]
         filtered = wiener(pixels, steps.wiener) if steps.wiener else pixels
         averaged_below = 0.5 if self.manifest.variant.reduced_jpeg else 1
-        return Prepared(resized(filtered, steps.longer_side(*size_wh), averaged_below), size_wh)
+        rgb = resized(filtered, steps.longer_side(*size_wh), averaged_below)
+        return Prepared(rgb, size_wh, self.checks.doubts_about(rgb) if self.checks else Doubts())
 
     def views(self, given: Prepared) -> list[View]:
         size, variant = self.manifest.preprocessing.image_size, self.manifest.variant
@@ -143,6 +153,7 @@ class Scanner:
     def _found(self, images: Sequence[Prepared], floor: float, alone: bool = False) -> list[tuple[Found, float]]:
         """Each one's boxes down to `floor`, and its highest score of a threat, however low."""
         parts, nms, found = [self.views(given) for given in images], self.manifest.network.needs_nms, []
+        groups = self.manifest.class_groups
         proposed = iter(self.runtime([view.canvas() for own in parts for view in own], floor, alone))
         for given, own in zip(images, parts, strict=True):
             scale_xy, tiles = (
@@ -150,11 +161,23 @@ class Scanner:
                 [(next(proposed), view) for view in own],
             )
             try:
-                boxes = merged([select(proposals, view, scale_xy, floor, nms) for proposals, view in tiles])
+                boxes = merged(
+                    [select(proposals, view, scale_xy, floor, nms, groups) for proposals, view in tiles], groups
+                )
             except FloatingPointError as error:
                 raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
-            found.append((boxes, max(float((one.scores * self._is_threat[one.classes]).max()) for one, _ in tiles)))
+            top_score = self._top_score(boxes, [proposals for proposals, _ in tiles], floor)
+            found.append((boxes._replace(reasons=given.doubts.reasons), top_score))
         return found
+
+    def _top_score(self, found: Found, tiles: Sequence[Proposals], floor: float) -> float:
+        """The best threat's. A proposal over the floor counts only if it became a box, as one in padding does not."""
+        if len(threats := found.scores[self._is_threat[found.class_ids]]):
+            return float(threats[0])
+        return max(
+            float(tile.scores.max(initial=0, where=self._is_threat[tile.classes] & (tile.scores < floor)))
+            for tile in tiles
+        )
 
     def _decided(self, source: str, given: Prepared, found: Found, top_score: float) -> Result:
         levels = self.bundle.rule.box_levels(self.manifest.classes, found.class_ids, found.scores)
@@ -168,9 +191,33 @@ class Scanner:
             )
             for at in np.flatnonzero(listed)
         ]
-        decision = decide(levels, [])
-        seen = image_statistics(*given) | {"score": top_score, "alarm": float(decision == "alarm")}
-        return Result(source, decision, detections, None, given.original_wh, seen, score=top_score)
+        decision = decide(levels, found.reasons)
+        seen = image_statistics(given.rgb, given.original_wh) | {
+            "score": top_score,
+            "alarm": float(decision == "alarm"),
+        }
+        to_original = np.tile(np.divide(given.original_wh, given.rgb.shape[1::-1]), 2)
+        return Result(
+            source,
+            decision,
+            detections,
+            size_wh=given.original_wh,
+            statistics=seen,
+            reasons=list(found.reasons),
+            score=top_score,
+            opaque_boxes_xyxy=[
+                np.multiply(box, to_original).round(2).tolist() for box in given.doubts.opaque_boxes_xyxy
+            ],
+        )
+
+
+@cache
+def _warn_once_of_no_checks(folder: Path) -> None:
+    logger.warning(
+        "%s has no checks for unfamiliar, opaque or blank images, so it may clear an image that it cannot judge. "
+        "To get them, package the model again with `dvc repro`, and promote the new version.",
+        folder,
+    )
 
 
 def _runtime_of(bundle: Bundle) -> Runtime:

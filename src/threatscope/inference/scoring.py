@@ -6,6 +6,7 @@ from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.outcomes import Referrals
 from threatscope.evaluation.predictions import predictions_table
 from threatscope.inference.scanner import Scanner
 from threatscope.progress import shown
@@ -13,10 +14,13 @@ from threatscope.progress import shown
 TIMED_IMAGES = 20
 
 
-def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> pl.DataFrame:
-    found = shown(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(part.images))
-    table = predictions_table(part.images["name"], found, scanner.manifest.classes)
-    return table.filter(~pl.col("class").is_in(scanner.manifest.context))
+def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> tuple[pl.DataFrame, Referrals | None]:
+    """The boxes of threats down to the lowest score that counts, and what the model's checks refer, if it has any."""
+    names = part.images["name"]
+    found = list(shown(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(names)))
+    table = predictions_table(names, found, scanner.manifest.classes)
+    referrals = {name: image.reasons for name, image in zip(names, found, strict=True) if image.reasons}
+    return table.filter(~pl.col("class").is_in(scanner.manifest.context)), referrals if scanner.checks else None
 
 
 def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
@@ -25,7 +29,8 @@ def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
         raise ThreatscopeError(
             f"The model raises alarms on {listing(unscored)}, which is now context, so it cannot be scored."
         )
-    return Evidence(part, predictions_on(scanner, part, original), scanner.bundle.rule)
+    predictions, referrals = predictions_on(scanner, part, original)
+    return Evidence(part, predictions, scanner.bundle.rule, referrals)
 
 
 def latency_on(scanner: Scanner, part: Dataset, original: Shards) -> float:

@@ -15,6 +15,8 @@ NMS_IOU = 0.6
 MOST_CANDIDATES = 3000
 SEEN_TWICE = 0.7  # The share of a box that lies in a better one from another tile.
 
+ClassGroups = Sequence[Sequence[int]]  # As `Manifest.class_groups`.
+
 
 class Proposals(NamedTuple):
     boxes_xyxy: Floats  # (N, 4), in the view's pixels
@@ -24,20 +26,27 @@ class Proposals(NamedTuple):
     prototypes: Floats | None = None  # (M, H/4, W/4)
 
 
-def select(proposals: Proposals, view: View, scale_xy: Floats, floor: float, nms: bool) -> Found:
-    """Best first. `scale_xy` takes the resized image's pixels to the original's."""
+def select(
+    proposals: Proposals, view: View, scale_xy: Floats, floor: float, nms: bool, class_groups: ClassGroups
+) -> Found:
+    """Best first. `scale_xy` takes the resized image's pixels to the original's.
+
+    Each of `class_groups` has a cap on boxes of its own, so that a crowd of people cannot push out a gun.
+    """
     if np.isnan(proposals.scores).any():
         raise FloatingPointError("the network's scores are not numbers")
     kept = np.flatnonzero(proposals.scores >= floor)
     kept = kept[np.argsort(-proposals.scores[kept], kind="stable")]
     boxes = np.minimum(np.maximum(proposals.boxes_xyxy[kept], 0), view.rgb.shape[1::-1] * 2)
     sizes = boxes[:, 2:] - boxes[:, :2]
-    best = np.flatnonzero(sizes.min(1) > 0)[:MOST_CANDIDATES]  # A box in the padding has no area once it is clipped.
+    best = np.flatnonzero(sizes.min(1) > 0)  # A box in the padding has no area once it is clipped.
+    best = best[_within_cap(proposals.classes[kept[best]], class_groups, MOST_CANDIDATES)]
     if nms and len(best) > 1:
         xywh = np.hstack([boxes[best, :2], sizes[best]])
         scores, classes = proposals.scores[kept[best]], proposals.classes[kept[best]].astype(np.int32)
         best = best[np.sort(cv2.dnn.NMSBoxesBatched(xywh, scores, classes, 0, NMS_IOU))]
-    kept, boxes, corner = kept[best[:MOST_BOXES]], boxes[best[:MOST_BOXES]], np.array([view.left, view.top])
+    best = best[_within_cap(proposals.classes[kept[best]], class_groups, MOST_BOXES)]
+    kept, boxes, corner = kept[best], boxes[best], np.array([view.left, view.top])
 
     masks = None
     if proposals.coefficients is not None and proposals.prototypes is not None:
@@ -50,21 +59,35 @@ def select(proposals: Proposals, view: View, scale_xy: Floats, floor: float, nms
     return Found(placed, proposals.scores[kept], proposals.classes[kept], masks)
 
 
-def merged(tiles: Sequence[Found]) -> Found:
+def merged(tiles: Sequence[Found], class_groups: ClassGroups) -> Found:
     """One image's boxes from its tiles'. An object in an overlap is seen twice, and once perhaps only in part."""
     if len(tiles) == 1:
         return tiles[0]
     boxes, scores, classes = (np.concatenate([tile[field] for tile in tiles]) for field in range(3))
     origins = np.repeat(np.arange(len(tiles)), [len(tile.scores) for tile in tiles])
     kept: list[int] = []
-    for at in np.argsort(-scores, kind="stable"):
-        rivals = boxes[[own for own in kept if classes[own] == classes[at] and origins[own] != origins[at]]]
-        if not (overlaps(rivals, boxes[at]) > SEEN_TWICE * areas(boxes[at])).any():
-            kept.append(at)
-        if len(kept) == MOST_BOXES:
-            break
+    by_score = np.argsort(-scores, kind="stable")
+    for group in class_groups:
+        of_group: list[int] = []
+        for at in by_score[np.isin(classes[by_score], group)]:
+            rivals = [other for other in of_group if classes[other] == classes[at] and origins[other] != origins[at]]
+            if not (overlaps(boxes[rivals], boxes[at]) > SEEN_TWICE * areas(boxes[at])).any():
+                of_group.append(at)
+            if len(of_group) == MOST_BOXES:
+                break
+        kept += of_group
+    kept.sort(key=lambda at: -scores[at])
     polygons = [parts for tile in tiles for parts in tile.polygons or []]
     return Found(boxes[kept], scores[kept], classes[kept], [polygons[at] for at in kept] if polygons else None)
+
+
+def _within_cap(class_ids: NDArray[np.int64], class_groups: ClassGroups, most: int) -> NDArray[np.bool_]:
+    """Of boxes that are sorted best first, which are among the first `most` of their group."""
+    within = np.ones(len(class_ids), bool)
+    if len(class_ids) > most:
+        for group in class_groups:
+            within[np.flatnonzero(np.isin(class_ids, group))[most:]] = False
+    return within
 
 
 def _outlines(logits: Floats, box_xyxy: Floats) -> list[Floats]:

@@ -25,6 +25,8 @@ MOST_LANES = 4  # More would share a short list out in small batches, and a GPU 
 def load_network(bundle: Bundle) -> nn.Module:
     model = build(bundle.manifest.network, len(bundle.manifest.classes))
     model.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
+    if bundle.manifest.format > 1:  # Thresholds of format 1 were chosen with one class for each cell.
+        model.class_groups = bundle.manifest.class_groups
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return model.eval().fuse(verbose=False).to(device, memory_format=torch.channels_last).requires_grad_(False)
 
@@ -57,7 +59,14 @@ def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], 
     shapes = [[image_size] * 2] * model.network.needs_squares
     whole = [views(rgb, image_size, shapes=shapes)[0] for rgb, _ in images]
     return [
-        select(proposals, view, np.divide(size_wh, rgb.shape[1::-1]), SCORE_FLOOR, model.network.needs_nms)
+        select(
+            proposals,
+            view,
+            np.divide(size_wh, rgb.shape[1::-1]),
+            SCORE_FLOOR,
+            model.network.needs_nms,
+            model.class_groups,
+        )
         for proposals, view, (rgb, size_wh) in zip(
             propose(model, [view.canvas() for view in whole]), whole, images, strict=True
         )

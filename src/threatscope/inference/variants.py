@@ -8,14 +8,15 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.evaluation.outcomes import Outcomes
+from threatscope.evaluation.outcomes import Outcomes, Referrals
 from threatscope.evaluation.panel import panel
 from threatscope.evaluation.thresholds import choose
-from threatscope.inference.bundle import DRIFT, IN_INT8, Bundle, Engine, Variant
+from threatscope.inference.bundle import DRIFT, FORMAT, IN_INT8, Bundle, Engine, Variant
 from threatscope.inference.drift import reference
 from threatscope.inference.graphs import Graphs
 from threatscope.inference.scanner import Runtime, Scanner
@@ -23,9 +24,10 @@ from threatscope.inference.scoring import predictions_on
 from threatscope.inference.torch_runtime import TorchRuntime, load_network, propose
 from threatscope.inference.views import View, choose_shapes
 from threatscope.io.images import Pixels, decode_reduced
+from threatscope.packaging.fit_checks import fit_checks
 from threatscope.progress import in_threads
 
-MOST_LOSS = 0.005  # Of mAP50, and of Pd.
+MOST_LOSS = 0.005  # Of mAP50, and of Pd at either threshold.
 SAMPLE = 256  # Training images, for the shapes and for calibration.
 SAMPLE_BYTES = 1 << 30
 CALIBRATION = 128
@@ -37,29 +39,37 @@ LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been trie
 @dataclass(frozen=True)
 class Scored:
     scanner: Scanner  # With thresholds of its own.
+    predictions: pl.DataFrame
     map50: float
     pd: float
+    pd_review: float  # A threat that is not caught at `review` goes through.
 
     def keeps_up_with(self, other: "Scored") -> bool:
-        return round(max(other.map50 - self.map50, other.pd - self.pd), 9) <= MOST_LOSS
+        losses = other.map50 - self.map50, other.pd - self.pd, other.pd_review - self.pd_review
+        return round(max(losses), 9) <= MOST_LOSS
 
     def as_json(self) -> dict[str, Any]:
-        return {"variant": str(self.scanner.manifest.variant), "val_map50": self.map50, "val_pd": self.pd}
+        figures = {"val_map50": self.map50, "val_pd": self.pd, "val_pd_review": self.pd_review}
+        return {"variant": str(self.scanner.manifest.variant), **figures}
 
     def __str__(self) -> str:
-        return f"{self.scanner.manifest.variant}: validation mAP50 {self.map50:.3f}, Pd {self.pd:.1%}"
+        return (
+            f"{self.scanner.manifest.variant}: validation mAP50 {self.map50:.3f}, "
+            f"Pd {self.pd:.1%} at alarm and {self.pd_review:.1%} at review"
+        )
 
 
 class Variants:
     def __init__(self, bundle: Bundle, dataset: Dataset, original: Shards, portable: bool = False) -> None:
         """A `portable` variant is one graph, and does not rest on our JPEG decoder."""
         self.portable = portable
-        self.bundle, self.original = bundle.changed({}, variant=Variant()), original
+        self.bundle, self.original = bundle.changed({}, variant=Variant(), format=FORMAT), original
+        self.dataset = dataset
         self.validation = dataset.part("val")
         self.panel = panel(self.validation)
         fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
         self.sample = dataset.part("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
-        self.model = load_network(bundle)
+        self.model = load_network(self.bundle)
         self.tried: list[Scored] = []
 
     @cached_property
@@ -75,8 +85,9 @@ class Variants:
         strides = [int(stride) for stride in self.model.stride]
         loudest = np.zeros(len(strides))
         for canvas, proposals in zip(self._calibration, propose(self.model, self._calibration), strict=True):
+            best = proposals.scores.reshape(len(self.model.class_groups), -1).max(0)
             cells = np.cumsum([0] + [canvas[::stride, ::stride, 0].size for stride in strides[:-1]])
-            loudest = np.maximum(loudest, np.maximum.reduceat(proposals.scores, cells))
+            loudest = np.maximum(loudest, np.maximum.reduceat(best, cells))
         silent = [stride for stride, own in zip(strides, loudest, strict=True) if own < min(SILENT, loudest.max())]
         return Graphs(self.model, size, silent, late_boxes=not self.portable)
 
@@ -93,13 +104,25 @@ class Variants:
         return [one.as_json() for one in (self.reference, *self.tried)]
 
     def finished(self, chosen: Scored) -> tuple[Bundle, float]:
-        """With thresholds from all validation images, and what it sees in them for judging drift; and its mAP50."""
+        """The bundle to serve, and its validation mAP50.
+
+        It gains its checks on images, thresholds from all validation images, and their statistics for judging drift.
+        """
+        scanner = chosen.scanner
+        checks, referrals = fit_checks(
+            self.dataset,
+            lambda sha256: scanner.prepare(self.original.encoded(sha256)).rgb,
+            scanner.manifest.package.checks,
+        )
         if len(self.panel.images) < len(self.validation.images):
-            chosen = self._scored(chosen.scanner, self.validation)
+            predictions, _ = predictions_on(scanner, self.validation, self.original)
+        else:
+            predictions = chosen.predictions
+        chosen = _calibrated(scanner, self.validation, predictions, referrals)
         images, bundle = self.validation.images, chosen.scanner.bundle
         seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
         clean = images.select(~self.validation.has_threat()).to_series().to_list()
-        return bundle.changed({**bundle.files, DRIFT: reference(seen, clean)}), chosen.map50
+        return bundle.changed({**bundle.files, **checks.to_files(), DRIFT: reference(seen, clean)}), chosen.map50
 
     def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
         """With every shortcut that would help, then with fewer."""
@@ -147,8 +170,18 @@ class Variants:
         return not steps.wiener and sum(in_threads(is_reduced, hashes)) >= LEAST_SAVING * len(hashes)
 
     def _scored(self, scanner: Scanner, part: Dataset) -> Scored:
-        bundle, predictions = scanner.bundle, predictions_on(scanner, part, self.original)
-        alarm, review = choose(Outcomes(part, predictions), bundle.manifest.package)
-        decided = Scanner(bundle.changed(bundle.files, alarm=alarm, review=review), scanner.runtime)
-        observed = Evidence(part, predictions, decided.bundle.rule).observed
-        return Scored(decided, observed[Key("map50")], observed[Key("pd")])
+        return _calibrated(scanner, part, *predictions_on(scanner, part, self.original))
+
+
+def _calibrated(scanner: Scanner, part: Dataset, predictions: pl.DataFrame, referrals: Referrals | None) -> Scored:
+    """The scanner with thresholds that are chosen on its `predictions` for `part`, and its figures with them."""
+    alarm, review = choose(Outcomes(part, predictions, referrals), scanner.manifest.package)
+    bundle = scanner.bundle.changed(scanner.bundle.files, alarm=alarm, review=review)
+    evidence = Evidence(part, predictions, bundle.rule, referrals)
+    return Scored(
+        Scanner(bundle, scanner.runtime),
+        predictions,
+        map50=evidence.observed[Key("map50")],
+        pd=float(evidence.alarm.threats.mean()),
+        pd_review=float(evidence.review.threats.mean()),
+    )

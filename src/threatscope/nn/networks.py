@@ -38,6 +38,7 @@ def build_stock(network: Network, classes: int) -> DetectionModel:
         layout["head"][-1][2:] = ["Segment", ["nc", 32, 256]]
     model = (RTDETRDetectionModel if network.base == "rtdetr" else YoloModel)(layout, nc=classes, verbose=False)
     model.network, model.nc = network, classes
+    model.class_groups = [list(range(classes))]  # Each cell proposes the best class of each group.
     if network.base in ("yolov10", "yolo26"):
         model.end2end = True  # These are designed to be served through their head that needs no NMS.
     return model

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ultralytics.nn.modules import C2f, Detect, RepNCSPELAN4
 
 from threatscope.nn.attention import MultiScaleAttention
-from threatscope.nn.outputs import Candidates, candidates
+from threatscope.nn.outputs import Candidates, best_classes, candidates
 
 
 class Served(nn.Module):
@@ -33,7 +33,7 @@ class Served(nn.Module):
         self.outputs = list(Candidates._fields[: 5 if model.network.segment else 3])
         self.box_heads: dict[int, BoxesAt] = {}
         if isinstance(model.model[-1], Detect):
-            model.model[-1] = head = LeanHead(model.model[-1], image_size, silent, late_boxes)
+            model.model[-1] = head = LeanHead(model.model[-1], image_size, silent, late_boxes, model.class_groups)
             if head.late_boxes:
                 self.box_heads = {head.strides[at]: BoxesAt(head.box_branches[at]) for at in head.kept}
                 self.outputs = [*self.outputs[1:], *(f"features_{stride}" for stride in self.box_heads)]
@@ -48,8 +48,11 @@ class Served(nn.Module):
 class LeanHead(nn.Module):
     """Ultralytics' Detect or Segment for one image, with the cells' centres looked up instead of computed."""
 
-    def __init__(self, head: Detect, image_size: int, silent: Sequence[int], late_boxes: bool) -> None:
+    def __init__(
+        self, head: Detect, image_size: int, silent: Sequence[int], late_boxes: bool, class_groups: list[list[int]]
+    ) -> None:
         super().__init__()
+        self.class_groups = class_groups
         self.head, self.f, self.i = head, head.f, head.i
         branches = head.one2one if head.end2end else head.one2many
         self.box_branches, self.class_branches = branches["box_head"], branches["cls_head"]
@@ -64,7 +67,8 @@ class LeanHead(nn.Module):
         def by_cell(branches: nn.ModuleList, at: int) -> Tensor:
             return branches[at](levels[at]).permute(0, 2, 3, 1).reshape(-1, branches[at][-1].out_channels)
 
-        logits, classes = torch.cat([by_cell(self.class_branches, at) for at in self.kept]).max(1)
+        logits = torch.cat([by_cell(self.class_branches, at) for at in self.kept])
+        logits, classes = best_classes(logits, self.class_groups)
         if self.late_boxes:
             return logits.sigmoid(), classes, *(levels[at].permute(0, 2, 3, 1).squeeze(0) for at in self.kept)
         boxes = []
@@ -72,9 +76,10 @@ class LeanHead(nn.Module):
             centres = self.centres[: levels[at].shape[2], : levels[at].shape[3]].reshape(-1, 4)
             offsets = _offsets(by_cell(self.box_branches, at), self.head.reg_max)
             boxes.append((centres + offsets) * self.strides[at])
+        boxes *= len(self.class_groups)
         if not hasattr(self.head, "proto"):
             return torch.cat(boxes), logits.sigmoid(), classes
-        coefficients = torch.cat([by_cell(self.head.cv4, at) for at in self.kept])
+        coefficients = torch.cat([by_cell(self.head.cv4, at) for at in self.kept] * len(self.class_groups))
         return torch.cat(boxes), logits.sigmoid(), classes, coefficients, self.head.proto(levels[0])[0]
 
 

@@ -6,12 +6,13 @@ import torch
 from threatscope.config.service import Package
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
-from threatscope.errors import ThreatscopeError
+from threatscope.errors import ThreatscopeError, listing
 from threatscope.files import read_json, write_json
 from threatscope.inference.bundle import IN_INT8, Bundle, Engine
 from threatscope.inference.variants import Variants
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
+from threatscope.runtime.image_checks import ImageChecks
 
 # What each setting tries, in order. The reference is the last resort of all.
 ENGINES: dict[str, list[Engine]] = {
@@ -41,7 +42,9 @@ def run(project: Project, folders: ModelFolders, dataset: str, settings: Package
     for one in (variants.reference, *variants.tried):
         role = "served" if one is chosen else "reference" if one is variants.reference else "refused"
         say(f"{folders.name}: {one} ({role})")
-    for note in bundle.points["alarm"].notes:
+    if checks := ImageChecks.from_files(bundle.files):
+        say(f"{folders.name}: checks on images: {listing(checks.limits.reasons)}")
+    for note in dict.fromkeys(bundle.points["alarm"].notes + bundle.points["review"].notes):
         say(f"{folders.name}: {note}")
 
 

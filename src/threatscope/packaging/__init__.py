@@ -1,0 +1,1 @@
+"""What `package` fits to validation data and stores in a bundle."""

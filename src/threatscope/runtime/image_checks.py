@@ -1,0 +1,77 @@
+"""The checks that an image is one which the model can judge. Each that fails gives a reason to refer the image."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from threatscope.config.section import Section
+from threatscope.core.decision import Reason
+from threatscope.io.images import Pixels
+from threatscope.runtime.appearance import Appearance, appearance_of
+from threatscope.runtime.dense_regions import DenseRegion, dense_regions
+from threatscope.runtime.familiarity import KnownImages
+
+LIMITS_FILE, KNOWN_IMAGES_FILE = "checks.json", "checks.safetensors"
+
+
+class Limits(Section):
+    reasons: list[Reason]  # The checks that are on.
+    outlier_score: float
+    qualities: dict[str, tuple[float, float]]  # The lowest and the highest that is familiar.
+    dense_sides: dict[int, float]  # By level, in pixels at the network's scale.
+
+
+class Doubts(NamedTuple):
+    reasons: Sequence[Reason] = ()
+    opaque_boxes_xyxy: Sequence[tuple[int, int, int, int]] = ()  # At the network's scale.
+
+
+@dataclass(frozen=True)
+class ImageChecks:
+    limits: Limits
+    known: KnownImages
+
+    def doubts_about(self, rgb: Pixels) -> Doubts:
+        """`rgb` is the whole image, (H, W, 3), at the network's scale."""
+        if not self.limits.reasons:
+            return Doubts()
+        appearance = appearance_of(rgb)
+        regions = dense_regions(rgb, self.limits.dense_sides) if "opaque" in self.limits.reasons else []
+        return self.judge(appearance, self.known.outlier_score(appearance.histograms), regions)
+
+    def judge(self, appearance: Appearance, outlier_score: float, regions: Sequence[DenseRegion]) -> Doubts:
+        """Compare what was measured in an image with the limits."""
+        limits = self.limits
+        if appearance.is_flat and "blank" in limits.reasons:
+            return Doubts(["blank"])  # That says all: a black image is opaque and unfamiliar too.
+        reasons: list[Reason] = []
+        boxes = []
+        if "opaque" in limits.reasons:
+            boxes = _outermost(
+                [region.box_xyxy for region in regions if region.side > limits.dense_sides[region.level]]
+            )
+        if boxes:
+            reasons.append("opaque")
+        in_range = all(low <= appearance.qualities[name] <= high for name, (low, high) in limits.qualities.items())
+        if "unfamiliar" in limits.reasons and not (in_range and outlier_score <= limits.outlier_score):
+            reasons.append("unfamiliar")
+        return Doubts(reasons, boxes)
+
+    def to_files(self) -> dict[str, bytes]:
+        return {LIMITS_FILE: self.limits.model_dump_json(indent=2).encode(), KNOWN_IMAGES_FILE: self.known.to_bytes()}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self | None:
+        """From a bundle's files. None if the bundle has no checks."""
+        if LIMITS_FILE not in files:
+            return None
+        return cls(Limits.model_validate_json(files[LIMITS_FILE]), KnownImages.from_bytes(files[KNOWN_IMAGES_FILE]))
+
+
+def _outermost(boxes: Sequence[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
+    """One region is found at several levels, the palest and largest first. Only that box is kept."""
+    kept: list[tuple[int, int, int, int]] = []
+    for x1, y1, x2, y2 in boxes:
+        if not any(left <= x1 and top <= y1 and x2 <= right and y2 <= bottom for left, top, right, bottom in kept):
+            kept.append((x1, y1, x2, y2))
+    return kept
