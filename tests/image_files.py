@@ -90,6 +90,15 @@ def png(values):
     return bytes(imagecodecs.png_encode(values, level=1))
 
 
+def interlaced_png(rgb):
+    passes = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+    rows = [b"\0" + row.tobytes() for top, left, down, across in passes for row in rgb[top::down, left::across]]
+    header = png_chunk(b"IHDR", struct.pack(">II5B", rgb.shape[1], len(rgb), 8, 2, 0, 0, 1))
+    return (
+        b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", zlib.compress(b"".join(rows), 1)) + png_chunk(b"IEND", b"")
+    )
+
+
 def avif(values, bits):
     return bytes(imagecodecs.avif_encode(values, 90, speed=10, bitspersample=bits, pixelformat="yuv444", numthreads=1))
 
@@ -127,6 +136,7 @@ ENCODINGS = {
     "mpo-with-preview": Encoding(lambda rgb: mpo(rgb, shrunk(rgb, 2)), 5),
     "png": Encoding(png),
     "png-palette": Encoding(lambda rgb: encoded(Image.fromarray(rgb).quantize(method=2)), 8),
+    "png-interlaced": Encoding(interlaced_png),
     "png-16": Encoding(lambda rgb: png(deep(rgb))),
     "png-12-in-16": Encoding(lambda rgb: png(deep(rgb, 12))),
     "png-unused-alpha": Encoding(lambda rgb: png(with_alpha(rgb, 0))),
@@ -156,7 +166,7 @@ ENCODINGS = {
     "tiff-unused-alpha": Encoding(lambda rgb: tiff(with_alpha(rgb, 0), extrasamples=["unassalpha"])),
     "tiff-premultiplied": Encoding(lambda rgb: tiff(with_alpha(deep(rgb) // 2, 32767), extrasamples=["assocalpha"]), 2),
     "tiff-spare-sample": Encoding(lambda rgb: tiff(with_alpha(rgb, 0), extrasamples=["unspecified"])),
-    "tiff-pyramid": Encoding(lambda rgb: tiff(rgb, (shrunk(rgb, 2), {"subfiletype": 1}), subifds=1)),
+    "tiff-pyramid": Encoding(lambda rgb: tiff(rgb, (rgb[::4, ::4], {"subfiletype": 1}), subifds=1)),
     "tiff-thumbnail-first": Encoding(lambda rgb: tiff(shrunk(rgb, 4), (rgb, {}), subfiletype=1)),
     "tiff-white-is-zero": of_grey(lambda pixels: tiff(255 - pixels, photometric="miniswhite")),
     "tiff-16-white-is-zero": of_grey(lambda pixels: tiff(deep(255 - pixels), photometric="miniswhite")),

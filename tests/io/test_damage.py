@@ -1,4 +1,5 @@
 import re
+import shutil
 import struct
 import zlib
 
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 
 from threatscope import Detector
 from threatscope.errors import ImageError
+from threatscope.files import read_json, write_json
 from threatscope.io.images import decode, memory_needed
 
-from image_files import ENCODINGS, PLAIN, grey, png, png_chunk, saved, tiff
+from image_files import ENCODINGS, PLAIN, deep, grey, png, png_chunk, saved, tiff
 
 # Without its margin. Where zero is white, zeros that start in a white margin are no sign of damage.
 BAG = np.ascontiguousarray(PLAIN[8:88, 8:120])
@@ -46,6 +48,16 @@ def test_a_lost_block_in_compressed_data_is_refused(name):
     middle = len(file) // 2
     with pytest.raises(ImageError, match="damaged"):
         decode(file[:middle] + bytes(512) + file[middle + 512 :])
+
+
+@pytest.mark.parametrize("name", ["tiff", "tiff-16-planar", "bmp", "ppm"])
+def test_a_lost_tail_is_noticed_in_a_body_on_black(name):
+    rows, columns = np.indices(PLAIN.shape[:2])
+    body = PLAIN * (np.hypot((rows - 48) / 44, (columns - 64) / 25) < 1)[..., None]
+    assert np.array_equal(decode(whole := ENCODINGS[name].save(body)), body)
+    for kept in (0.21, 0.5, 0.55, 0.77):
+        with pytest.raises(ImageError, match="ends in zeros"):
+            decode(zeroed(whole, kept))
 
 
 def test_a_png_with_too_few_rows_is_refused():
@@ -132,3 +144,14 @@ def test_a_threat_is_never_clear_however_it_is_saved(detector, armed_and_clean, 
     assert result.decision in (("alarm", "review") if fate == "whole" else ("alarm", "review", "error"))
     if fate == "whole":
         assert ENCODINGS[name].error(detector.decoded(file), armed) <= ENCODINGS[name].tolerance
+
+
+def test_a_bundle_refuses_what_its_window_clips_and_scoring_still_counts_it(trained, armed_and_clean, tmp_path):
+    shutil.copytree(trained.model("gema").bundle, tmp_path, dirs_exist_ok=True)
+    manifest = read_json(tmp_path / "bundle.json")
+    manifest["preprocessing"]["window"] = [0, 4095]
+    write_json(tmp_path / "bundle.json", manifest)
+    detector, (armed, _) = Detector.load(tmp_path), armed_and_clean
+    files = [png(deep(armed, bits)) for bits in (12, 16, 9)]
+    assert [result.decision for result in detector.scan(files)] == ["alarm", "error", "error"]
+    assert len(list(detector.find(files))) == 3

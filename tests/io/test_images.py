@@ -187,5 +187,4 @@ def test_decoding_takes_no_more_memory_than_was_estimated(name, tmp_path):
     (tmp_path / "small").write_bytes(ENCODINGS[name].save(PLAIN))
     (tmp_path / "large").write_bytes(large := ENCODINGS[name].save(cv2.resize(scene(0), (side, side))))
     peak = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK, tmp_path / "small", tmp_path / "large"])
-    print(name, int(peak) >> 20, memory_needed(large) >> 20)
     assert side**2 / 2 < int(peak) <= memory_needed(large)

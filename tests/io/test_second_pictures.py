@@ -52,6 +52,8 @@ HIDDEN = {
     "blank, then a bag": lambda: mpo(np.full_like(PLAIN, 255), PLAIN),
     "thumbnail, then the picture": lambda: jpeg(shrunk(PLAIN, 8)) + jpeg(PLAIN),
     "called a gain map": lambda: jpeg(np.full_like(PLAIN, 255)) + jpeg(PLAIN, xmp=GAIN_MAP),
+    "first has no end": lambda: jpeg(CLEAN)[:-2] + jpeg(PLAIN),
+    "gif has no trailer": lambda: saved(CLEAN, "GIF")[:-1] + jpeg(PLAIN),
     "second is cut": lambda: jpeg(CLEAN) + jpeg(PLAIN)[:1200],
     "second is heic": lambda: jpeg(CLEAN) + b"\0\0\0\x18ftypheic" + bytes(99),
     "apng": apng,

@@ -44,7 +44,9 @@ def check(
     )
     with checked(source, options) as (folder, dataset):
         if report:
-            page = dataset_report(source, dataset, lambda image: decode(read_image_file(folder / image["name"])))
+            page = dataset_report(
+                source, dataset, lambda image: decode(read_image_file(folder / image["name"]), strict=False)
+            )
             write_whole(report, page.encode())
     summary = summarise(dataset)
     if as_json:

@@ -80,4 +80,4 @@ class Shards:
             return os.pread(file.fileno(), length, offset)
 
     def pixels(self, sha256: str) -> Pixels:
-        return decode(self.encoded(sha256), self.window)
+        return decode(self.encoded(sha256), self.window, strict=False)

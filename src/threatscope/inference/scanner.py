@@ -94,7 +94,7 @@ class Scanner:
         """All boxes down to a score of 0.001, before any threshold, for scoring."""
 
         def found_in(chunk: list[Image]) -> list[Found]:
-            parts = in_chunks(map(self.prepare, chunk), lambda given: given.rgb.size)
+            parts = in_chunks((self.prepare(image, strict=False) for image in chunk), lambda given: given.rgb.size)
             return [found for part in parts for found, _ in self._found(part, SCORE_FLOOR)]
 
         for found in in_threads(found_in, self._chunks(images), threads=self.runtime.lanes):
@@ -114,19 +114,21 @@ class Scanner:
             times.append(1000 * (time.perf_counter() - started))
         return statistics.median(times[len(images) :])
 
-    def decoded(self, image: Image) -> Pixels:
-        """Upright, at its own size."""
+    def decoded(self, image: Image, strict: bool = True) -> Pixels:
+        """Upright, at its own size. Unless `strict`, a file is read even if the window clips or flattens it."""
         window = self.manifest.preprocessing.window
         if isinstance(image, np.ndarray):
             return from_array(image, window)
-        return from_pillow(image, window) if isinstance(image, Pillow.Image) else decode(_encoded(image), window)
+        if isinstance(image, Pillow.Image):
+            return from_pillow(image, window)
+        return decode(_encoded(image), window, strict)
 
-    def prepare(self, image: Image) -> Prepared:
+    def prepare(self, image: Image, strict: bool = True) -> Prepared:
         steps = self.manifest.preprocessing
         if self.manifest.variant.reduced_jpeg and not isinstance(image, np.ndarray | Pillow.Image):
-            pixels, size_wh = decode_reduced(_encoded(image), steps.window, steps.longer_side)
+            pixels, size_wh = decode_reduced(_encoded(image), steps.window, steps.longer_side, strict)
         else:
-            pixels = self.decoded(image)
+            pixels = self.decoded(image, strict)
             size_wh = pixels.shape[1], pixels.shape[0]
         filtered = wiener(pixels, steps.wiener) if steps.wiener else pixels
         averaged_below = 0.5 if self.manifest.variant.reduced_jpeg else 1

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -128,7 +128,9 @@ class Variants:
             margin: Scanner(self.bundle.changed({}, variant=Variant(crop_margin=margin)), TorchRuntime(self.model))
             for margin in (*MARGINS, None)
         }
-        prepared = list(in_threads(scanners[None].prepare, map(self.original.encoded, self.sample)))
+        prepared = list(
+            in_threads(partial(scanners[None].prepare, strict=False), map(self.original.encoded, self.sample))
+        )
         return {margin: [view for given in prepared for view in own.views(given)] for margin, own in scanners.items()}
 
     @cached_property
@@ -140,7 +142,9 @@ class Variants:
         steps, hashes = self.bundle.manifest.preprocessing, self.validation.images["sha256"].sort().head(SAMPLE)
 
         def is_reduced(sha256: str) -> bool:
-            pixels, size_wh = decode_reduced(self.original.encoded(sha256), steps.window, steps.longer_side)
+            pixels, size_wh = decode_reduced(
+                self.original.encoded(sha256), steps.window, steps.longer_side, strict=False
+            )
             return pixels.shape[1] < size_wh[0]
 
         # The filter is defined on the whole image.

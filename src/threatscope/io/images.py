@@ -3,6 +3,7 @@
 What cannot be read faithfully raises `ImageError`. docs/images.md has the rules.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,15 @@ from threatscope.io.alpha import without_alpha
 from threatscope.io.depth import own_white, to_eight_bits
 from threatscope.io.formats import pillow
 from threatscope.io.formats.detection import open_picture
-from threatscope.io.limits import check_file_size, check_memory, check_size, read_image_file, translate_errors
+from threatscope.io.limits import (
+    MAX_FILE_BYTES,
+    MAX_PIXELS,
+    check_file_size,
+    check_memory,
+    check_size,
+    read_image_file,
+    translate_errors,
+)
 from threatscope.io.picture import Picture, Pixels, Samples, grey, split_alpha, upright
 from threatscope.io.second_pictures import (
     COMPARED_SIDE,
@@ -28,8 +37,8 @@ from threatscope.io.second_pictures import (
 )
 
 __all__ = [
-    "SUFFIXES", "THUMBNAIL", "Facts", "Pixels", "check_file_size", "decode", "decode_reduced", "from_array",
-    "from_pillow", "inspect", "memory_needed", "read_image_file",
+    "MAX_FILE_BYTES", "MAX_PIXELS", "SUFFIXES", "THUMBNAIL", "Facts", "Pixels", "check_file_size", "decode",
+    "decode_reduced", "from_array", "from_pillow", "inspect", "memory_needed", "read_image_file",
 ]  # fmt: skip
 
 # Those of the second line cannot be decoded. They count as images so that they are reported, not passed over.
@@ -118,7 +127,8 @@ def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pi
         file = getattr(image, "fp", None)
         is_as_opened = file is not None and image.tell() == 0 and not getattr(image, "decoderconfig", ())
         if file and is_as_opened and image.format in _FORMATS:
-            check_file_size(file.seek(0, 2) or file.tell())
+            file.seek(0, os.SEEK_END)
+            check_file_size(file.tell())
             file.seek(0)
             return decode(file.read(), window)
         _check_loaded(image)
@@ -149,6 +159,8 @@ def _opened(encoded: bytes) -> tuple[Picture, int]:
         # Each is decoded alone, from a copy of the rest of the file.
         further_bytes = [further.peak_bytes + 2 * len(encoded) for further in further_pictures(encoded, picture)]
         peak_bytes = max([peak_bytes, *further_bytes])
+        if not further_bytes:
+            picture.end = len(encoded)  # The trailer holds no picture, and need not be searched again.
     peak_bytes += min(_MOST_WORKING_BYTES, (1 << 20) + 96 * picture.width * picture.height)
     check_memory(peak_bytes)
     return picture, peak_bytes
@@ -176,7 +188,8 @@ def _check_further_pictures(encoded: bytes, picture: Picture) -> None:
     for further in further_pictures(encoded, picture):
         if first is None:
             first = _miniature_of(picture)
-        if not shows_same_scene(first, picture.orientation, _miniature_of(further), further.is_map):
+        is_map = further.mentions_map or (picture.mentions_map and further.width < picture.width)
+        if not shows_same_scene(first, picture.orientation, _miniature_of(further), is_map):
             raise second_picture()
 
 

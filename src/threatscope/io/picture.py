@@ -35,7 +35,7 @@ class Picture:
     # Takes the most times that a side may shrink, and whether grey will do.
     read_reduced: Callable[[int, bool], Samples] | None = None
     previews: Sequence["Picture"] = ()  # Smaller pictures that the file's own structure lists.
-    is_map: bool = False  # Its metadata calls it a gain map, a depth map or a matte.
+    mentions_map: bool = False  # Its metadata speaks of a gain map, a depth map or a matte.
 
     @property
     def upright_wh(self) -> tuple[int, int]:

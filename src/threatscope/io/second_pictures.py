@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from threatscope.errors import ImageError
 from threatscope.io.formats.detection import SIGNATURES, open_picture
@@ -14,7 +16,8 @@ from threatscope.io.picture import Picture, Pixels, grey, upright
 MOST_PICTURES = 32
 COMPARED_SIDE = 512
 TOLERANCE = 24  # In levels of 255: what compression and sharpening may change in a preview.
-_UNREADABLE = re.compile(rb"ftyp(?:hei[cx]|mif1)|jP  \r\n\x87\n|JXL \r\n\x87\n|\0{16}DICM")
+# HEIC, JPEG 2000, JPEG XL and DICOM.
+_UNREADABLE = (b"ftypheic", b"ftypheix", b"ftypmif1", b"jP  \r\n\x87\n", b"JXL \r\n\x87\n", b"DICM\x02\0")
 _SEARCHES = [re.compile(signature, re.DOTALL) for signature in SIGNATURES.values()]
 
 
@@ -45,7 +48,7 @@ def further_pictures(encoded: bytes, first: Picture) -> Iterator[Picture]:
         yield picture
         yield from picture.previews
         position = start + picture.end
-    if _UNREADABLE.search(encoded, position):
+    if any(encoded.find(signature, position) >= 0 for signature in _UNREADABLE):
         raise second_picture()
 
 
@@ -74,7 +77,7 @@ def shows_same_scene(first: Pixels, orientation: int, second: Pixels, is_map: bo
         for part in (second, _without_bars(second, turned)):
             size_wh = min(turned.shape[1::-1], part.shape[1::-1])
             pair = [cv2.resize(pixels, size_wh, interpolation=cv2.INTER_AREA) for pixels in (turned, part)]
-            if _is_toned_copy(*pair) or (is_map and _shares_edges(*pair)):
+            if _is_toned_copy(*pair) or _is_subsampled(turned, pair[1]) or (is_map and _shares_edges(*pair)):
                 return True
     return False
 
@@ -97,11 +100,26 @@ def _is_toned_copy(first: Pixels, second: Pixels) -> bool:
     knots = [(np.median(first[bins == index]), np.median(second[bins == index])) for index in used]
     curve = np.interp(np.arange(256), *zip(*knots, strict=True))
     neighbours = np.ones((3, 3), np.uint8)
-    for expected in (first.astype(np.float32), curve.astype(np.float32)[first]):
-        darkest, brightest = cv2.erode(expected, neighbours), cv2.dilate(expected, neighbours)
-        if ((second >= darkest - TOLERANCE) & (second <= brightest + TOLERANCE)).all():
-            return True
-    return False
+    return any(
+        _lies_between(second, cv2.erode(expected, neighbours), cv2.dilate(expected, neighbours))
+        for expected in (first, curve.astype(np.float32)[first])
+    )
+
+
+def _is_subsampled(first: Pixels, second: Pixels) -> bool:
+    """Whether `second` could have been made by picking pixels of the larger `first`, as pyramids often are."""
+    step = -(-first.shape[1] // second.shape[1])
+    neighbours = np.ones((step | 1, step | 1), np.uint8)
+    darkest, brightest = (
+        cv2.blur(cv2.resize(extreme(first, neighbours), second.shape[::-1], interpolation=cv2.INTER_AREA), (3, 3))
+        for extreme in (cv2.erode, cv2.dilate)
+    )
+    return _lies_between(cv2.blur(second, (3, 3)), darkest, brightest)
+
+
+def _lies_between(pixels: Pixels, darkest: NDArray[Any], brightest: NDArray[Any]) -> bool:
+    values = pixels.astype(np.float32)
+    return bool(((values + TOLERANCE >= darkest) & (values - TOLERANCE <= brightest)).all())
 
 
 def _shares_edges(first: Pixels, second: Pixels) -> bool:

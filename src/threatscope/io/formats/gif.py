@@ -10,15 +10,16 @@ _EXTENSION, _IMAGE, _TRAILER = b"!", b",", b";"
 def open_picture(encoded: bytes) -> Picture:
     image = pillow.opened(encoded, "GIF")
     end = _end_of_blocks(encoded)
+    has_trailer = encoded[end : end + 1] == _TRAILER
 
     def read() -> Samples:
-        if end > len(encoded) or (encoded[end : end + 1] != _TRAILER and encoded[end - 4 : end] == bytes(4)):
+        if end > len(encoded) or (not has_trailer and encoded[end - 4 : end] == bytes(4)):
             raise damaged("its end is missing")
         single = pillow.opened(encoded[:end] + _TRAILER, "GIF")
         pillow.check_single_frame(single)
         return pillow.samples_of(single)
 
-    return Picture(*image.size, image.width * image.height * pillow.BYTES_PER_PIXEL, read, end + 1)
+    return Picture(*image.size, image.width * image.height * pillow.BYTES_PER_PIXEL, read, end + has_trailer)
 
 
 def _end_of_blocks(encoded: bytes) -> int:

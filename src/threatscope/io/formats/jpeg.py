@@ -21,7 +21,7 @@ _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _LOST_DATA = re.compile(
     r"(?i)premature end|bad Huffman|bad arithmetic|instead of RST|\d{3} extraneous bytes before marker 0xd[0-79]"
 )
-_MAP_METADATA = re.compile(rb"hdrgm:|HDRGainMap|iso:ts:21496|apple:photo:\d+:aux|depthData|GDepth")
+_MAP_METADATA = re.compile(rb"hdrgm:|HDRGainMap|iso:ts:21496|apple:photo:\d+:aux|depthData|GDepth|DepthMap")
 
 
 def open_picture(encoded: bytes) -> Picture:
@@ -29,7 +29,9 @@ def open_picture(encoded: bytes) -> Picture:
     is_progressive, metadata = False, b""
     coefficients: dict[int, int] = {}  # For each component, a bit for each coefficient that is complete.
     for marker, body, segment_end in _segments(encoded):
-        if marker in _START_OF_FRAME and not coefficients:
+        if marker in _START_OF_FRAME:
+            if coefficients:
+                raise damaged("a second picture starts before the first has ended")
             height, width = struct.unpack_from(">HH", body, 1)
             coefficients = dict.fromkeys(body[6::3], 0)
             is_progressive = marker in _PROGRESSIVE
@@ -53,7 +55,7 @@ def open_picture(encoded: bytes) -> Picture:
         per_pixel = 4 + 2 * len(coefficients)
     picture = Picture(width, height, width * height * per_pixel, read, end or len(encoded), read_reduced=read)
     if metadata:
-        picture.is_map = bool(_MAP_METADATA.search(metadata))
+        picture.mentions_map = bool(_MAP_METADATA.search(metadata))
         if b"Exif" in metadata or b"Orientation" in metadata:
             picture.orientation = pillow.orientation_of(pillow.opened(encoded, "JPEG"))
     return picture
