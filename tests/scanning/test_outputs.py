@@ -138,10 +138,15 @@ def test_a_csv_with_the_first_columns_only_is_widened(tmp_path):
     ]
     write_csv(path, CLEAR, resume=False)
     assert [row["source"] for row in rows(path)] == ["clear.png"]
-    path.write_bytes(annotated_by_hand := f"{header},note\r\na.png,clear,,,,,,,,,,fine\r\n".encode())
-    with pytest.raises(UsageError, match="other columns"):
+    for edited in (f"{header},note\r\na.png,clear,,,,,,,,,,fine\r\n", f"{header}\ra.png,clear,,,,,,,,,\r"):
+        path.write_bytes(edited.encode())
+        with pytest.raises(UsageError, match="other columns or line ends"):
+            write_csv(path, CLEAR)
+        assert path.read_bytes() == edited.encode()
+    for length in (0, 2, 20, 80):  # Cut short in the header.
+        path.write_bytes(f"\ufeff{','.join(COLUMNS)}".encode()[:length])
         write_csv(path, CLEAR)
-    assert path.read_bytes() == annotated_by_hand
+        assert [row["decision"] for row in rows(path)] == ["clear"]
 
 
 def test_a_refused_scan_leaves_every_file_as_it_was(detector, tmp_path):

@@ -17,6 +17,7 @@ from threatscope.core.results import Result
 from threatscope.data.dataset import Dataset
 from threatscope.data.formats.tree import list_files
 from threatscope.project.create import copy_template
+from threatscope.scanning.pictures import REFERRED
 
 from builders import encoded
 from projects import run_stages
@@ -130,6 +131,19 @@ def test_content_tells_an_image_from_a_video_whatever_they_are_called(scan, bags
     results = scan(folder, "--review", tmp_path / "review").results
     assert [(one["decision"], one.get("frames")) for one in results] == [("alarm", None)] * 4 + [("alarm", 3)] * 2
     assert len(list_files(tmp_path / "review" / "images")) == 6
+
+
+def test_a_black_image_is_referred_in_a_video_in_copies_and_in_drift(scan, cli, bundle, bags, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    Image.new("RGB", (160, 160)).save(black := folder / "black.png")
+    video(folder / "film.mp4", [(bags["clear"][0], 2), (Result(black, "review", []), 3)])
+    image, film = scan(folder, "--annotate", tmp_path / "marked", "--coco", tmp_path / "found.json").results
+    assert all(result["decision"] != "clear" and "blank" in result["reasons"] for result in (image, film))
+    assert (film["events"][-1]["end"], "blank" in film["events"][-1]["reasons"]) == (0.5, True)
+    assert Image.open(tmp_path / "marked" / "black.png").getpixel((0, 0)) == REFERRED
+    coco = COCO(tmp_path / "found.json")
+    assert all(coco.imgToAnns[image_id] for image_id in coco.imgs)
+    assert "1 blank" in cli("drift", bundle, folder).out
 
 
 def test_a_clear_video_has_its_best_score(scan, bags, tmp_path):

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
 
@@ -31,6 +31,7 @@ class CsvTable:
     def __init__(self, path: Path, model: str, resume: bool = False) -> None:
         self.check(path)
         self._model = model
+        self._file: BinaryIO
         if is_stream(path):
             self._file = path.open("wb")
         else:
@@ -65,15 +66,16 @@ class CsvTable:
         self._file.close()
 
     def _resume(self, path: Path) -> bool:
-        """Goes to the end of the last whole row. False if the file has nothing past its header."""
+        """Goes to the end of the last whole row. False if the file has not even a whole header."""
         self._file.seek(len(BYTE_ORDER_MARK))
-        header = tuple(self._file.readline().decode(errors="replace").rstrip("\r\n").split(","))
+        first_line = self._file.readline()
         start = self._file.tell()
-        if not self._file.read(1):
+        if not first_line.endswith(b"\n") and _lines([COLUMNS]).startswith(first_line):
             return False
+        header = tuple(first_line.decode(errors="replace").rstrip("\r\n").split(","))
         if header not in (COLUMNS, FIRST_COLUMNS):
             raise UsageError(
-                f"{path} has other columns than a scan writes, so no rows can be added. Give another name."
+                f"{path} has other columns or line ends than a scan writes, so no rows can be added. Give another name."
             )
         self._file.seek(start)
         self._mend_last_row(path, len(header))
