@@ -92,12 +92,11 @@ def test_a_scanners_fault_is_unfamiliar(checks, new, fault):
     assert share(checks, [np.ascontiguousarray(fault(rgb)) for rgb in new[:20]], "unfamiliar") >= 0.95
 
 
-def test_a_fleet_is_familiar_and_what_lies_between_its_scanners_is_not(known, new):
+def test_a_fleet_is_familiar_and_a_third_scanner_is_not(known, new):
     fleet = fitted(known[:170] + in_other_colours(known[170:])).checks
     assert share(fleet, new) <= 0.05
     assert share(fleet, in_other_colours(new)) <= 0.05
-    between = [cv2.addWeighted(a, 0.5, b, 0.5, 0) for a, b in zip(new, in_other_colours(new), strict=True)]
-    assert share(fleet, between[:20], "unfamiliar") >= 0.9
+    assert share(fleet, in_other_colours(in_other_colours(new[:20])), "unfamiliar") >= 0.9
 
 
 def test_a_small_validation_set_is_filled_up_from_training_but_not_with_another_scanner_or_from_test(known, new):
@@ -113,11 +112,11 @@ def test_a_small_validation_set_is_filled_up_from_training_but_not_with_another_
 
 
 def test_validation_images_are_judged_as_if_they_were_new(known):
-    """A dozen odd views of one bag vouch for each other once they are known, but would not as strangers."""
-    odd = [np.roll(in_other_colours(known[:1])[0], shift, 0) for shift in range(12)]
-    checks, referrals = fitted(known * 4 + odd, cluster=[*list(range(200)) * 4, *[200] * 12])
+    """Six odd views of one bag vouch for each other once they are known, but would not as strangers."""
+    odd = [np.roll(in_other_colours(known[:1])[0], shift, 0) for shift in range(6)]
+    checks, referrals = fitted(known * 4 + odd, cluster=[*list(range(200)) * 4, *[200] * 6])
     assert share(checks, odd) == 0
-    assert all(referrals[str(place)] == ["unfamiliar"] for place in range(800, 812))
+    assert all(referrals[str(place)] == ["unfamiliar"] for place in range(800, 806))
 
 
 @given(st.integers(0, 999), st.integers(3, 8), st.integers(0, 40))

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -127,9 +128,12 @@ class Bundle:
             raise ThreatscopeError(f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it.")
         return {"alarm": self.manifest.alarm, "review": self.manifest.review}
 
-    @property
+    @cached_property
     def rule(self) -> DecisionRule:
-        return DecisionRule(self.points["alarm"].thresholds, self.points["review"].thresholds)
+        def of_threats(point: OperatingPoint) -> dict[str, float]:
+            return {name: value for name, value in point.thresholds.items() if name not in self.manifest.context}
+
+        return DecisionRule(of_threats(self.points["alarm"]), of_threats(self.points["review"]))
 
 
 def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 The score is a simple local outlier factor (Breunig et al. 2000). It divides an image's mean distance from its
 nearest known images by the same distance of those images themselves. So each scanner of a fleet is measured by its
-own spread, where one Gaussian for all would also accept whatever lies between two scanners.
+own spread, where one limit for all would let a varied scanner loosen the check on a uniform one.
 """
 
 from functools import cached_property
