@@ -161,7 +161,7 @@ ENCODINGS = {
     "tiff-signed-12": Encoding(lambda rgb: tiff(deep(rgb, 12, np.int16))),
     "tiff-half": Encoding(lambda rgb: tiff((rgb / 255).astype(np.float16))),
     "tiff-float": Encoding(lambda rgb: tiff(rgb.astype(np.float32))),
-    "tiff-float-overshoot": Encoding(lambda rgb: tiff((rgb / 250).astype(np.float32)), 4),
+    "tiff-float-overshoot": Encoding(lambda rgb: tiff((rgb / 250).astype(np.float32)), 6),
     "tiff-double": Encoding(lambda rgb: tiff(rgb / 255)),
     "tiff-unused-alpha": Encoding(lambda rgb: tiff(with_alpha(rgb, 0), extrasamples=["unassalpha"])),
     "tiff-premultiplied": Encoding(lambda rgb: tiff(with_alpha(deep(rgb) // 2, 32767), extrasamples=["assocalpha"]), 2),

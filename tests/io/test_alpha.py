@@ -68,6 +68,13 @@ def test_a_picture_that_is_drawn_in_the_alpha_is_read(read):
     assert np.array_equal(read(with_alpha(np.zeros_like(PLAIN), 255 * IS_GUN))[..., 0], 255 * ~IS_GUN)
 
 
+@pytest.mark.parametrize("read", READERS)
+def test_a_threat_in_a_hole_of_a_cut_out_is_shown(read):
+    is_bag = np.hypot(ROWS - 50, COLUMNS - 72) < 38
+    colour = np.where(is_bag[..., None], PLAIN, 255)
+    assert np.array_equal(read(with_alpha(colour, 255 * (is_bag & ~IS_GUN))), colour)
+
+
 def test_a_colour_key_that_matches_the_threat_does_not_erase_it():
     assert np.array_equal(decode(saved(PLAIN, "PNG", transparency=(10, 20, 70))), PLAIN)
     indexed = Image.fromarray(PLAIN).quantize()

@@ -54,7 +54,8 @@ def test_a_lost_block_in_compressed_data_is_refused(name):
 def test_a_lost_tail_is_noticed_in_a_body_on_black(name):
     rows, columns = np.indices(PLAIN.shape[:2])
     body = PLAIN * (np.hypot((rows - 48) / 44, (columns - 64) / 25) < 1)[..., None]
-    assert np.array_equal(decode(whole := ENCODINGS[name].save(body)), body)
+    whole = ENCODINGS[name].save(body)
+    assert np.array_equal(decode(whole), body)
     for kept in (0.21, 0.5, 0.55, 0.77):
         with pytest.raises(ImageError, match="ends in zeros"):
             decode(zeroed(whole, kept))

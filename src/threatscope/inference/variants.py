@@ -111,7 +111,7 @@ class Variants:
         scanner = chosen.scanner
         checks, referrals = fit_checks(
             self.dataset,
-            lambda sha256: scanner.prepare(self.original.encoded(sha256)).rgb,
+            lambda sha256: scanner.prepare(self.original.encoded(sha256), strict=False).rgb,
             scanner.manifest.package.checks,
         )
         if len(self.panel.images) < len(self.validation.images):

@@ -5,6 +5,7 @@ A cut-out is laid on white. But a file can also keep picture under its transpare
 
 import math
 from functools import reduce
+from typing import Any
 
 import cv2
 import numpy as np
@@ -25,7 +26,7 @@ _NEIGHBOURS = np.ones((3, 3), np.uint8)
 Mask = NDArray[np.bool_]
 
 
-def without_alpha(colour: Pixels, alpha: NDArray[np.generic], premultiplied: bool = False) -> Pixels:
+def without_alpha(colour: Pixels, alpha: NDArray[Any], premultiplied: bool = False) -> Pixels:
     """Join grey (H, W) or RGB (H, W, 3) with an alpha (H, W) of any depth. The most opaque pixel counts as opaque."""
     least, most = float(alpha.min()), float(alpha.max())
     if premultiplied:
@@ -45,7 +46,7 @@ def without_alpha(colour: Pixels, alpha: NDArray[np.generic], premultiplied: boo
     return colour
 
 
-def _straight(colour: Pixels, alpha: NDArray[np.generic]) -> Pixels:
+def _straight(colour: Pixels, alpha: NDArray[Any]) -> Pixels:
     """Undo the multiplication by alpha. Colours that are brighter than their alpha were never multiplied."""
     opaque = 1 if alpha.dtype.kind == "f" else 256**alpha.itemsize - 1
     straight = np.empty(colour.shape, np.uint8)
@@ -81,14 +82,8 @@ def _contrast(colour: Pixels, neighbours: Pixels) -> Pixels:
     return reduce(np.maximum, cv2.split(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)))
 
 
-def _is_flat(colour: Pixels, where: Mask | None = None) -> bool:
-    mask = None if where is None else where.view(np.uint8)
-    ranges = (cv2.minMaxLoc(channel, mask)[:2] for channel in cv2.split(colour))
-    return all(most - least <= EDGE for least, most in ranges)
-
-
 def _hides_picture(colour: Pixels, alpha: Pixels) -> bool:
-    if _is_flat(colour):
+    if all(np.ptp(channel) <= EDGE for channel in cv2.split(colour)):
         return False  # Whatever the image shows is drawn in its alpha.
     return _hides_detail(colour, alpha) or _hides_shape(colour, alpha)
 
@@ -119,16 +114,21 @@ def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
     is_hidden = alpha < _FADED
     _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
     is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
+    is_hole = is_hidden & ~is_outside
     is_background = is_outside & (alpha == 0)
     if is_background.any():
-        if not _is_flat(colour, is_background):
-            return False  # The filling is arbitrary, so its colour in a hole says nothing.
-        holes = colour[(alpha == 0) & ~is_outside]
-        filling = colour[np.unravel_index(is_background.argmax(), alpha.shape)]
-        holes = holes[np.abs(holes.astype(np.int16) - filling).max(axis=1) > EDGE]
-    else:
-        holes = colour[is_hidden & ~is_outside]
-    return np.count_nonzero(holes.min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS
+        # Encoders fill a hole as they fill the background, or with the colours beside it.
+        is_hole &= (alpha == 0) & ~_eroded(is_hidden, 2)
+        if not is_hole.any():
+            return False
+        filling = np.median(colour[is_background][::16], axis=0)
+        is_hole[is_hole] = np.abs(colour[is_hole] - filling).max(axis=1) > EDGE
+        beside = np.ones((5, 5), np.uint8)
+        darkest = np.atleast_3d(cv2.erode(np.where(is_hidden[..., None], 255, colour), beside))[is_hole]
+        brightest = np.atleast_3d(cv2.dilate(np.where(is_hidden[..., None], 0, colour), beside))[is_hole]
+        holes = colour[is_hole].astype(np.int16)
+        is_hole[is_hole] = np.maximum(darkest - holes, holes - brightest).max(axis=1) > EDGE
+    return bool(np.count_nonzero(colour[is_hole].min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS)
 
 
 def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:

@@ -96,9 +96,8 @@ def _is_toned_copy(first: Pixels, second: Pixels) -> bool:
     """Whether one tone curve turns `first` into `second` everywhere, give or take a pixel's shift."""
     first, second = (cv2.blur(pixels, (3, 3)) for pixels in (first, second))
     bins = first // 8
-    used = np.unique(bins)
-    knots = [(np.median(first[bins == index]), np.median(second[bins == index])) for index in used]
-    curve = np.interp(np.arange(256), *zip(*knots, strict=True))
+    knots = np.array([[np.median(pixels[bins == index]) for pixels in (first, second)] for index in np.unique(bins)])
+    curve = np.interp(np.arange(256), knots[:, 0], knots[:, 1])
     neighbours = np.ones((3, 3), np.uint8)
     return any(
         _lies_between(second, cv2.erode(expected, neighbours), cv2.dilate(expected, neighbours))

@@ -72,7 +72,7 @@ def _check_single_picture(meta: dict[bytes, memoryview]) -> None:
     pictures = set()
     for _, entry, _ in _boxes(items[6 if items[0] == 0 else 8 :]):
         id_end = 6 if entry[0] == 2 else 8
-        if entry[id_end + 2 : id_end + 6] in (b"av01", b"grid"):
+        if bytes(entry[id_end + 2 : id_end + 6]) in (b"av01", b"grid"):
             pictures.add(int.from_bytes(entry[4:id_end]))
     references = meta.get(b"iref", memoryview(bytes(4)))
     id_bytes = 4 if references[0] else 2

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from threatscope.errors import ImageError
 from threatscope.io.limits import SEVERAL_FRAMES, damaged
@@ -22,7 +22,7 @@ def opened(encoded: bytes, format_name: str) -> ImageFile.ImageFile:
     try:
         return Image.open(io.BytesIO(encoded), formats=[format_name])
     # Ultralytics wraps Image.open, and answers a file that cannot be opened by importing a plugin.
-    except (Image.UnidentifiedImageError, ImportError):
+    except (UnidentifiedImageError, ImportError):
         raise damaged(f"its {format_name} header cannot be read") from None
 
 

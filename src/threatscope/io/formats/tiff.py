@@ -47,7 +47,7 @@ def _pages(encoded: bytes) -> list[Any]:
     """All pages, with those in sub-directories."""
     import tifffile
 
-    file = tifffile.TiffFile(io.BytesIO(encoded), is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
+    file: Any = tifffile.TiffFile(io.BytesIO(encoded), is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
     pages: list[Any] = []
     chains = [file.pages]
     while chains:
