@@ -121,7 +121,10 @@ def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
         is_hole &= (alpha == 0) & ~_eroded(is_hidden, 2)
         if not is_hole.any():
             return False
-        filling = np.median(colour[is_background][::16], axis=0)
+        background = colour[is_background][::16]
+        filling = np.median(background, axis=0)
+        if np.mean(np.abs(background - filling).max(axis=1) > EDGE) > 0.25:
+            return False  # The filling is arbitrary, so its colour in a hole says nothing.
         is_hole[is_hole] = np.abs(colour[is_hole] - filling).max(axis=1) > EDGE
         beside = np.ones((5, 5), np.uint8)
         darkest = np.atleast_3d(cv2.erode(np.where(is_hidden[..., None], 255, colour), beside))[is_hole]
