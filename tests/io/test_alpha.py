@@ -1,6 +1,9 @@
 import cv2
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from threatscope.errors import ImageError
@@ -80,3 +83,10 @@ def test_a_colour_key_that_matches_the_threat_does_not_erase_it():
     indexed = Image.fromarray(PLAIN).quantize()
     indexed.info["transparency"] = indexed.getpixel((70, 50))
     assert from_pillow(indexed)[IS_GUN].max() < 80
+
+
+@given(arrays(np.uint8, st.tuples(st.integers(1, 5), st.integers(1, 5), st.just(4)), elements=st.integers(0, 255)))
+@example(np.arange(16, dtype=np.uint8).reshape(4, 1, 4) * 17)
+@example(np.arange(8, dtype=np.uint8).reshape(1, 2, 4) * 36)
+def test_tiny_images_with_any_alpha_are_read(rgba):
+    assert from_array(rgba).shape == (*rgba.shape[:2], 3)
