@@ -4,8 +4,12 @@ import argparse
 import json
 import sys
 from importlib import import_module
+from pathlib import Path
 
-NAMES = "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration"
+NAMES = (
+    "sample wiener check copies pull scale metrics train long ablation loader scan serve overload"
+    " commands orchestration"
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 names = parser.add_subparsers(dest="name", required=True)
@@ -13,6 +17,8 @@ commands = {name: names.add_parser(name, argument_default=argparse.SUPPRESS) for
 for command in commands.values():
     command.add_argument("--json", action="store_true", default=False, help="print one line of JSON")
 commands["scan"].add_argument("--all", dest="everything", action="store_true", help="every model, not only YOLOv8n")
+commands["overload"].add_argument("--bundle", type=Path, help="its folder; by default the benchmarks' YOLOv8n")
+commands["overload"].add_argument("--seconds", type=float, help="the least that each load lasts; 5 by default")
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
 commands["ablation"].add_argument("--long", action="store_true", help="30 epochs of each row, for a GPU")

@@ -4,6 +4,8 @@ import re
 import selectors
 import socket
 import subprocess
+import sys
+import threading
 from contextlib import contextmanager
 
 from threatscope.project.pipeline import stage_environment
@@ -14,10 +16,26 @@ CONNECTIONS = 60
 @contextmanager
 def serving(folder, model):
     """Gives its port."""
+    with server_process(folder, model) as (_, port):
+        yield port
+
+
+@contextmanager
+def server_process(folder, model):
+    """Gives the process and its port, which is on loopback."""
     command = ["threatscope", "serve", model, "--port", "0"]
     with subprocess.Popen(command, cwd=folder, env=stage_environment(), stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield int(server.stderr.readline().rpartition(":")[2])
+            said = ""
+            for line in server.stderr:
+                said += line
+                if line.startswith("Serving"):
+                    break
+            else:
+                sys.exit(f"The server did not start:\n{said}")
+            # A full pipe would stop the server.
+            threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
+            yield server, int(line.rpartition(":")[2])
         finally:
             server.terminate()
 

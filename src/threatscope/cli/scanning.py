@@ -74,12 +74,14 @@ def serve(
     shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="It sees each image, and only counts.")] = None,
     queue: Annotated[int, typer.Option(min=1, help="Requests beyond this many are answered 429.")] = 64,
     upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload.")] = 64,
+    memory_mib: Annotated[int, typer.Option(min=64, help="For all images that are being decided.")] = 2048,
     poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to see whether the alias has moved.")] = 5,
 ) -> None:
     """Serve a model over HTTP, with a page to try it. An alias is followed as it moves."""
-    from threatscope.serving.server import Limits, serve
+    from threatscope.serving.limits import Limits
+    from threatscope.serving.server import serve
 
-    serve(model, shadow, host, port, Limits(queue, upload_mib, poll_seconds))
+    serve(model, shadow, host, port, Limits(queue, upload_mib, memory_mib), poll_seconds)
 
 
 def drift(model: Model, sources: Sources, as_json: Json = False) -> None:

@@ -62,6 +62,15 @@ def read_image_file(path: Path) -> bytes:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
 
 
+def declared_size(encoded: bytes) -> tuple[int, int]:
+    """The width and height in a file's header, or (0, 0) for a file that will be refused from its header."""
+    try:
+        with _opened(encoded) as image:
+            return image.size
+    except ImageError:
+        return 0, 0
+
+
 def memory_needed(encoded: bytes) -> int:
     """An upper estimate, from the header alone, of the peak bytes that `decode` takes besides the file itself.
 

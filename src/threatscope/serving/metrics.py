@@ -16,6 +16,9 @@ class Metrics(Collector):
         self.follower = follower
         self.registry = registry = CollectorRegistry()
         self.decisions = Counter("threatscope_decisions", "Images decided.", ["model", "decision"], registry=registry)
+        self.reasons = Counter(
+            "threatscope_reasons", "Images that the model could not judge.", ["model", "reason"], registry=registry
+        )
         self.refused = Counter("threatscope_refused", "Requests refused.", ["status"], registry=registry)
         self.shadowed = Counter(
             "threatscope_shadow_decisions",
@@ -24,7 +27,11 @@ class Metrics(Collector):
             registry=registry,
         )
         self.seconds = Histogram("threatscope_seconds", "From upload to decision.", buckets=_SECONDS, registry=registry)
-        self.queued = Gauge("threatscope_queued", "Requests admitted and not yet answered.", registry=registry)
+        self.queued = Gauge("threatscope_queued", "Ordinary images that wait or run.", registry=registry)
+        self.queued_large = Gauge("threatscope_queued_large", "Large images that wait or run.", registry=registry)
+        self.uploading = Gauge("threatscope_uploading", "Uploads that are still arriving.", registry=registry)
+        self.upload_bytes = Gauge("threatscope_upload_bytes", "Memory held for uploads.", registry=registry)
+        self.pixel_bytes = Gauge("threatscope_pixel_bytes", "Memory reserved for decoded images.", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)
 

@@ -3,28 +3,21 @@
 import ipaddress
 import os
 import socket
-from dataclasses import dataclass
 
 import uvicorn
 
 from threatscope.errors import UsageError
 from threatscope.progress import say
 from threatscope.serving.app import create_app
+from threatscope.serving.limits import Limits
 from threatscope.serving.service import Service
 
 TOKEN = "THREATSCOPE_TOKEN"  # In the environment, because any user of a machine can read a command's arguments.
 SHORTEST_TOKEN = 16
 
 
-@dataclass(frozen=True)
-class Limits:
-    queue: int
-    upload_mib: int
-    poll_seconds: float
-
-
-def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits) -> None:
-    token = os.environ.get(TOKEN) or None
+def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits, poll_seconds: float) -> None:
+    token = os.environ.get(TOKEN, "").strip() or None  # No header can carry the line end of a secret's file.
     family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
     if token and len(token) < SHORTEST_TOKEN:
         raise UsageError(f"{TOKEN} needs at least {SHORTEST_TOKEN} characters. `openssl rand -hex 24` makes one.")
@@ -32,8 +25,8 @@ def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits) 
         raise UsageError(f"{host} can be reached from other machines. Set {TOKEN}, which callers must then send.")
     shown = f"[{host}]" if ":" in host else host
     with socket.create_server(address, family=family, backlog=2048) as listener:
-        service = Service(model, shadow, limits.queue)
-        app = create_app(service, token, limits.upload_mib << 20, host)
+        service = Service(model, shadow, limits)
+        app = create_app(service, token, host)
         say(f"Serving {service.served.current.detector.version} at http://{shown}:{listener.getsockname()[1]}")
-        with service.following(limits.poll_seconds):
+        with service.following(poll_seconds):
             uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)).run([listener])

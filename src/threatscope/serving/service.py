@@ -1,4 +1,8 @@
-"""Decides on uploads: a bounded queue in front of the model, with drift and a shadow behind it."""
+"""Decides on uploads, with drift and a shadow behind the model.
+
+Ordinary images, large ones and explanations each have their own queue and threads, so none waits behind another kind.
+A thread reserves the memory that an image's header calls for before it decodes it.
+"""
 
 import asyncio
 import math
@@ -6,131 +10,206 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
 from starlette.exceptions import HTTPException
 
 from threatscope.api import Detector
 from threatscope.core.results import Result
-from threatscope.data.pictures import data_uri, drawn
-from threatscope.progress import say
-from threatscope.scanning.pictures import HeatMaps, annotated
+from threatscope.progress import in_chunks
+from threatscope.serving.capacity import AbandonedError, MemoryBudget, Queue, taking_turns
+from threatscope.serving.costs import Cost, Header, cost_of
+from threatscope.serving.explanations import Illustrator
 from threatscope.serving.following import Follower, Loaded
+from threatscope.serving.limits import MIB, Limits
 from threatscope.serving.metrics import Metrics
+from threatscope.serving.shadow import Shadow
+from threatscope.serving.uploads import Upload, Uploads
 
-SHADOW_BACKLOG = 4
-MOST_HEAT_MAPS = 6
-PICTURE_SIDE = 900
+EXPLANATION_PLACES = 2
 
 Answer = dict[str, Any]
 
 
-class Line:
-    """Counts the requests that wait or run. Only the event loop touches it."""
+class _Outcome(NamedTuple):
+    loaded: Loaded
+    header: Header
+    result: Result | None  # None for an image that belongs in the queue of large ones.
 
-    def __init__(self, most: int, threads: int) -> None:
-        self.most, self.length, self.pool = most, 0, ThreadPoolExecutor(threads)
 
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        if self.length >= self.most:
-            raise HTTPException(429, "the queue is full; send the image again", {"Retry-After": "1"})
-        self.length += 1
-        try:
-            yield
-        finally:
-            self.length -= 1
+class _Job(NamedTuple):
+    upload: Upload
+    header: Header
+    cost: Cost
+    outcome: Future[_Outcome]
 
 
 class Service:
-    def __init__(self, model: str, shadow: str | None = None, queue: int = 64) -> None:
-        self.served, self.shadow = Follower(model), Follower(shadow) if shadow else None
-        self.metrics = Metrics(self.served)
-        self.scans = Line(queue, self.served.current.detector.runtime.lanes)
-        self.explanations = Line(2, 1)  # Apart, so that the page never holds up a lane.
-        self.metrics.queued.set_function(lambda: self.scans.length)
-        self._shadows, self._shadow_room = ThreadPoolExecutor(1), threading.Semaphore(SHADOW_BACKLOG)
-        self._waiting: deque[tuple[tuple[str, bytes], Future[tuple[Loaded, Result]]]] = deque()
-        self._heat_maps: tuple[Detector, HeatMaps] | None = None
+    def __init__(self, model: str, shadow: str | None, limits: Limits) -> None:
+        self.served = Follower(model)
+        self.limits = limits
+        threads = self.served.current.detector.runtime.lanes
+        room = limits.all_uploads_bytes
+        self.uploads = Uploads(limits.upload_bytes, room)
+        # A quarter of the room for uploads is left to ordinary images, whatever else is waiting.
+        self.ordinary = Queue("the queue", limits.queue, threads, room)
+        self.large = Queue("the queue of large images", limits.queue, threads, room // 2)
+        self.explanations = Queue("the queue of explanations", EXPLANATION_PLACES, 1, room // 4)
+        self.ordinary_memory = MemoryBudget(limits.ordinary_memory_bytes)
+        self.large_memory = MemoryBudget(limits.large_memory_bytes)
+        self._waiting: deque[tuple[Upload, Future[_Outcome]]] = deque()
+        self._illustrator = Illustrator()
+
+        self.metrics = metrics = Metrics(self.served)
+        metrics.queued.set_function(lambda: self.ordinary.length)
+        metrics.queued_large.set_function(lambda: self.large.length)
+        metrics.uploading.set_function(lambda: len(self.uploads.arriving))
+        metrics.upload_bytes.set_function(lambda: self.uploads.held_bytes)
+        metrics.pixel_bytes.set_function(lambda: self.ordinary_memory.reserved_bytes + self.large_memory.reserved_bytes)
+        self.shadow = Shadow(Follower(shadow), self.large_memory, metrics) if shadow else None
 
     @contextmanager
     def following(self, seconds: float) -> Iterator[None]:
         stopped = threading.Event()
-        for follower in filter(None, (self.served, self.shadow)):
+        for follower in [self.served, self.shadow.follower] if self.shadow else [self.served]:
             threading.Thread(target=follower.follow, args=(seconds, stopped), daemon=True).start()
         try:
             yield
         finally:
             stopped.set()
 
+    def why_not_ready(self) -> str | None:
+        """None if an ordinary image that came now would be taken, and decided at full speed."""
+        if not self.served.warm:
+            return "the model is still being compiled"
+        if self.ordinary.is_full:
+            return "the queue is full"
+        if not self.uploads.has_room():
+            return "there is no room for uploads"
+        return None
+
     def answer(self, result: Result, detector: Detector | None = None) -> Answer:
         detector = detector or self.served.current.detector
         named = {"model": detector.version, "bundle": detector.bundle.sha256, "synthetic": detector.manifest.synthetic}
         return result.as_json() | named
 
-    async def scan(self, content: bytes, name: str, source: str) -> Answer:
-        started, answer = time.perf_counter(), Future[tuple[Loaded, Result]]()
-        self._waiting.append(((name, content), answer))
-        self.scans.pool.submit(self._decide_on_waiting)
-        (detector, drift), result = await asyncio.wrap_future(answer)
+    async def scan(self, upload: Upload, source: str) -> Answer:
+        """Raises a 429 if its queue is full, and a 413 if it needs more memory than there is."""
+        started = time.perf_counter()
+        # Headers are read by the ordinary threads, because a long one would hold up the event loop.
+        with self.ordinary.place(upload):
+            outcome = Future[_Outcome]()
+            self._waiting.append((upload, outcome))
+            self.ordinary.threads.submit(self._decide_on_waiting)
+            loaded, header, result = await asyncio.wrap_future(outcome)
+        if result is None:
+            needed = cost_of(header, loaded.detector.manifest).peak_bytes
+            self._check_memory(header, needed)
+            with self.large.place(upload):
+                work = self.large.threads.submit(self._decide_on_large, loaded.detector, upload, needed)
+                result = await asyncio.wrap_future(work)
+            assert result is not None  # Only a request that has ended is abandoned.
+
+        detector, drift = loaded
         self.metrics.seconds.observe(time.perf_counter() - started)
         self.metrics.decisions.labels(detector.version, result.decision).inc()
+        for reason in result.reasons:
+            self.metrics.reasons.labels(detector.version, reason).inc()
         if not result.error:
             drift.add(source, result.statistics)
             if self.shadow:
-                self._follow_with(self.shadow.current.detector, content, result)
+                self.shadow.offer(upload.content, header, result)
         return self.answer(result, detector)
+
+    async def explain(self, upload: Upload) -> Answer:
+        """As `scan`, with pictures."""
+        with self.explanations.place(upload):
+            answer = await asyncio.wrap_future(self.explanations.threads.submit(self._explain, upload))
+        assert answer is not None  # Only a request that has ended is abandoned.
+        return answer
 
     def _decide_on_waiting(self) -> None:
         """Under load a thread takes its share of the queue at once, which is faster than one by one."""
-        loaded, taken = self.served.current, []
+        loaded = self.served.current
+        taken = []
         with suppress(IndexError):  # Another thread has taken them.
             # One share is left over, for the thread that finishes next.
-            for _ in range(math.ceil(self.scans.length / (loaded.detector.runtime.lanes + 1))):
+            share = math.ceil(self.ordinary.length / (loaded.detector.runtime.lanes + 1))
+            for _ in range(max(1, share)):
                 taken.append(self._waiting.popleft())
-        taken = [(upload, answer) for upload, answer in taken if answer.set_running_or_notify_cancel()]
+        taken = [(upload, outcome) for upload, outcome in taken if outcome.set_running_or_notify_cancel()]
         try:
-            results = loaded.detector.several([upload for upload, _ in taken], self.scans.length == 1) if taken else []
+            jobs = []
+            for upload, outcome in taken:
+                header = Header.read(upload.content)
+                cost = cost_of(header, loaded.detector.manifest)
+                if cost.is_ordinary and cost.peak_bytes <= self.ordinary_memory.capacity:
+                    jobs.append(_Job(upload, header, cost, outcome))
+                else:
+                    outcome.set_result(_Outcome(loaded, header, None))
+            for batch in in_chunks(jobs, lambda job: job.cost.scanning_bytes):
+                self._decide_on_batch(loaded, batch)
         except Exception as error:
-            for _, answer in taken:
-                answer.set_exception(error)
-        else:
-            for (_, answer), result in zip(taken, results, strict=True):
-                answer.set_result((loaded, result))
+            for _, outcome in taken:
+                if not outcome.done():
+                    outcome.set_exception(error)
 
-    def _follow_with(self, shadow: Detector, content: bytes, served: Result) -> None:
-        def compare() -> None:
-            try:
-                decision = shadow.several([(served.source, content)])[0].decision
-            finally:
-                self._shadow_room.release()
-            self.metrics.shadowed.labels(shadow.version, served.decision, decision).inc()
-            if decision != served.decision:
-                said = {"source": served.source, "served": served.decision, shadow.version: decision}
-                say(f"The shadow differs: {orjson.dumps(said).decode()}")
+    def _decide_on_batch(self, loaded: Loaded, batch: list[_Job]) -> None:
+        needed = max(job.cost.preparing_bytes for job in batch) + sum(job.cost.scanning_bytes for job in batch)
+        if needed > self.ordinary_memory.capacity:
+            for job in batch:
+                self._decide_on_batch(loaded, [job])
+            return
+        with (
+            suppress(AbandonedError),
+            self.ordinary_memory.reserved(needed, lambda: all(job.upload.is_closed for job in batch)),
+        ):
+            wanted = [job for job in batch if not job.upload.is_closed]
+            alone = self.ordinary.length == 1 and not self.large.length and not self.explanations.length
+            # A generator, so that an upload which is closed meanwhile is neither kept nor decoded.
+            results = loaded.detector.several(((job.upload.name, job.upload.content) for job in wanted), alone)
+            for job, result in zip(wanted, results, strict=True):
+                job.outcome.set_result(_Outcome(loaded, job.header, result))
 
-        if self._shadow_room.acquire(blocking=False):
-            self._shadows.submit(compare)
-        else:
-            self.metrics.shadowed.labels(shadow.version, served.decision, "skipped").inc()
+    def _decide_on_large(self, detector: Detector, upload: Upload, needed: int) -> Result | None:
+        """None if the request ended first."""
+        # The inner `suppress` frees the traceback, and the pixels in it, before their memory goes to another.
+        with (
+            suppress(AbandonedError),
+            self.large_memory.reserved(needed, lambda: upload.is_closed),
+            suppress(AbandonedError),
+        ):
+            return taking_turns(detector, upload).several([(upload.name, upload.content)])[0]
+        return None
 
-    async def explain(self, content: bytes, name: str) -> Answer:
-        return await asyncio.get_running_loop().run_in_executor(self.explanations.pool, self._explained, content, name)
-
-    def _explained(self, content: bytes, name: str) -> Answer:
+    def _explain(self, upload: Upload) -> Answer | None:
+        """None if the request ended first."""
         detector = self.served.current.detector
-        answer = self.answer(result := detector.several([(name, content)])[0], detector)
-        if result.error:
-            return answer
-        pixels, heat = detector.decoded(content), []
-        if result.decision != "clear" and detector.manifest.network.needs_nms:
-            if self._heat_maps is None or self._heat_maps[0] is not detector:
-                self._heat_maps = detector, HeatMaps(detector)
-            heat = self._heat_maps[1].of(pixels, result, MOST_HEAT_MAPS)
-        scale = PICTURE_SIDE / max(result.size_wh)
-        picture = annotated(detector, drawn(pixels, PICTURE_SIDE), [one.scaled(scale) for one in result.detections])
-        maps = [one.as_json() | {"picture": data_uri(own)} for one, own in heat]
-        return answer | {"picture": data_uri(picture), "heat_maps": maps}
+        header = Header.read(upload.content)
+        cost = cost_of(header, detector.manifest)
+        self._check_memory(header, cost.explaining_bytes)
+        is_small = cost.is_ordinary and cost.explaining_bytes <= self.ordinary_memory.capacity // 4
+        memory = self.ordinary_memory if is_small else self.large_memory
+        with (
+            suppress(AbandonedError),
+            memory.reserved(cost.explaining_bytes, lambda: upload.is_closed),
+            suppress(AbandonedError),
+        ):
+            content = upload.content
+            result = taking_turns(detector, upload).several([(upload.name, content)])[0]
+            answer = self.answer(result, detector)
+            if result.error or upload.is_closed:
+                return answer
+            return answer | self._illustrator.pictures(detector, detector.decoded(content), result)
+        return None
+
+    def _check_memory(self, header: Header, needed: int) -> None:
+        if needed > self.large_memory.capacity:
+            width, height = header.size_wh
+            raise HTTPException(
+                413,
+                f"the image is {width}x{height} and needs {math.ceil(needed / MIB):,} MiB, but one image may take "
+                f"{self.large_memory.capacity // MIB:,}; send a smaller one, or serve with more --memory-mib",
+            )
