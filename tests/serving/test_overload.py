@@ -1,22 +1,18 @@
 """Heavy input, against a real server in this process. Work is held at gates, so that nothing depends on a clock."""
 
-import io
 import json
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
-import numpy as np
 import pytest
 import uvicorn
 from PIL import Image
 
 from threatscope import Detector
-from threatscope.core.decision import REASONS
-from threatscope.serving import capacity, schemas, uploads
+from threatscope.serving import capacity, uploads
 from threatscope.serving.app import create_app
 from threatscope.serving.costs import Header, cost_of
 from threatscope.serving.limits import MIB, Limits
