@@ -3,20 +3,20 @@
 import json
 import socket
 import threading
-from contextlib import ExitStack, contextmanager
+import tracemalloc
+from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
-import httpx
+import numpy as np
 import pytest
-import uvicorn
 from PIL import Image
 
 from threatscope import Detector
+from threatscope.inference.scanner import Scanner
 from threatscope.serving import capacity, uploads
-from threatscope.serving.app import create_app
 from threatscope.serving.costs import Header, cost_of
-from threatscope.serving.limits import MIB, Limits
-from threatscope.serving.service import Service
+from threatscope.serving.limits import MIB
 
 from builders import encoded, picture
 from projects import wait_for
@@ -24,42 +24,7 @@ from projects import wait_for
 ORDINARY = encoded(picture(0))
 LARGE = encoded(Image.new("L", (2200, 2200), 200))
 LONG = encoded(picture(1, (6000, 60)))  # Few pixels, but many tiles.
-QUEUE = 3
-
-
-@pytest.fixture(scope="module")
-def follower_of(trained):
-    """Services share a model, which saves compiling it for each."""
-    from functools import cache
-
-    from threatscope.serving.following import Follower
-
-    return cache(Follower)
-
-
-@pytest.fixture
-def serve(trained, follower_of, monkeypatch):
-    monkeypatch.setattr("threatscope.serving.service.Follower", follower_of)
-    bundle = str(trained.model("gema").bundle)
-
-    @contextmanager
-    def running(shadow=False, token=None):
-        service = Service(bundle, bundle if shadow else None, Limits(QUEUE, upload_mib=8, memory_mib=2048))
-        service.served.warm = True
-        server = uvicorn.Server(uvicorn.Config(create_app(service, token), log_level="critical", ws="none"))
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            thread.start()
-            try:
-                with httpx.Client(base_url=url, timeout=120, verify=False) as client:
-                    yield service, client
-            finally:
-                server.should_exit = server.force_exit = True
-                thread.join()
-
-    with ExitStack() as stack:
-        yield lambda **options: stack.enter_context(running(**options))
+QUEUE = 3  # As `serve` sets it.
 
 
 @pytest.fixture
@@ -288,3 +253,22 @@ def test_an_upload_that_takes_too_long_is_answered_and_disconnected(serve, monke
     with send(client, b"some", announced=9) as connection, connection.makefile("rb") as answer:
         head, _, body = answer.read().partition(b"\r\n\r\n")
     assert (head.split()[1], json.loads(body)["decision"]) == (b"408", "error")
+
+
+@pytest.mark.parametrize("steps", [{}, {"wiener": 5}, {"tile": 192}], ids=str)
+def test_the_estimate_covers_what_comes_after_decoding(trained, follower_of, steps):
+    """tracemalloc sees the arrays of NumPy and OpenCV. The decoder's own estimate is left out."""
+    served = follower_of(str(trained.model("gema").bundle)).current.detector
+    manifest = served.manifest.model_copy(
+        update={"preprocessing": served.manifest.preprocessing.model_copy(update=steps)}
+    )
+    scanner = Scanner(replace(served.bundle, manifest=manifest), served.runtime)
+    pixels = np.asarray(picture(2, (1200, 900)))
+    scanner.scan(pixels[:192, :192])
+    tracemalloc.start()
+    try:
+        scanner.scan(pixels.copy())
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak <= cost_of(Header((1200, 900), 0, 0), manifest).peak_bytes + MIB <= 4 * peak

@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import shutil
-import socket
 import sys
 import threading
 import time
@@ -134,6 +133,7 @@ def test_a_bad_request_is_an_error_and_never_clear(server, images):
         (413, {"content": good + bytes(1 << 20)}),
         (413, {"content": iter([good, bytes(1 << 20)])}),
         (400, {"files": [("file", good), ("file", good)]}),
+        (400, {"files": [("file", good), ("other", (None, good))]}),
         (400, {"content": good, "headers": {"Content-Type": "multipart/form-data; boundary=x"}}),
         (401, {"content": good, "headers": {"Authorization": "Bearer another"}}),
     ):
@@ -141,19 +141,6 @@ def test_a_bad_request_is_an_error_and_never_clear(server, images):
         assert (answer.status_code, answer.json()["decision"]) == (status, "error")
     bare = {path: httpx.get(server.base_url.join(path)).status_code for path in ("/metrics", "/drift", "/health", "/")}
     assert bare == {"/metrics": 401, "/drift": 401, "/health": 200, "/": 200}
-
-
-def test_a_full_queue_answers_429_and_recovers(server, images):
-    head = f"POST /scan HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 9\r\n\r\n".encode()
-    slow = [socket.create_connection(("127.0.0.1", server.base_url.port)) for _ in range(4)]
-    for connection in slow:
-        connection.sendall(head)
-    wait_for(lambda: samples(server, "threatscope_queued") == [({}, 4)])
-    answer = server.post("/scan", content=images[0].read_bytes())
-    assert (answer.status_code, answer.headers["Retry-After"], answer.json()["decision"]) == (429, "1", "error")
-    for connection in slow:
-        connection.close()
-    wait_for(lambda: server.post("/scan", content=images[0].read_bytes()).status_code == 200)
 
 
 def test_it_follows_the_champion_without_dropping_a_request(project, server, images, expected):

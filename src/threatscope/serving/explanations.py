@@ -22,7 +22,8 @@ class Illustrator:
         """The keys `picture` and `heat_maps`. `pixels` is the decoded image that `result` is of."""
         scale = PICTURE_SIDE / max(result.size_wh)
         detections = [detection.scaled(scale) for detection in result.detections]
-        picture = annotated(detector, drawn(pixels, PICTURE_SIDE), detections)
+        opaque_boxes_xyxy = [[value * scale for value in box] for box in result.opaque_boxes_xyxy]
+        picture = annotated(detector, drawn(pixels, PICTURE_SIDE), detections, result.reasons, opaque_boxes_xyxy)
         return {"picture": data_uri(picture), "heat_maps": self._heat_maps_of(detector, pixels, result)}
 
     def _heat_maps_of(self, detector: Detector, pixels: Pixels, result: Result) -> list[dict[str, Any]]:
