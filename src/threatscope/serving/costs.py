@@ -8,7 +8,8 @@ import numpy as np
 
 from threatscope.inference.bundle import Manifest
 from threatscope.inference.views import views
-from threatscope.io.images import declared_size, memory_needed
+from threatscope.io.formats.detection import open_picture
+from threatscope.io.images import memory_needed
 from threatscope.serving.limits import MIB
 
 # An image is ordinary up to all of these, and takes a fraction of a second.
@@ -37,7 +38,9 @@ class Header:
 
     @classmethod
     def read(cls, encoded: bytes) -> Self:
-        return cls(declared_size(encoded), memory_needed(encoded), len(encoded))
+        decoding_bytes = memory_needed(encoded)
+        size_wh = open_picture(encoded).upright_wh if decoding_bytes else (0, 0)
+        return cls(size_wh, decoding_bytes, len(encoded))
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Limits:
     @property
     def ordinary_memory_bytes(self) -> int:
         """The share of the memory for pixels that large images cannot take."""
-        return self.memory_mib * MIB // 8
+        return self.memory_mib * MIB // 4
 
     @property
     def large_memory_bytes(self) -> int:
