@@ -96,6 +96,15 @@ def test_waiting_large_images_cannot_take_all_the_room_for_uploads(serve, gate):
         assert client.post("/scan", content=LARGE).status_code == 429
 
 
+def test_a_large_file_never_enters_the_ordinary_queue(serve, monkeypatch):
+    monkeypatch.setattr("threatscope.serving.service.ORDINARY_FILE_BYTES", len(ORDINARY) - 1)
+    service, client = serve()
+    service.ordinary.places = 0
+    assert client.post("/scan", content=ORDINARY).status_code == 200
+    service.large_memory.capacity = 1
+    assert client.post("/scan", content=ORDINARY).status_code == 413
+
+
 def test_an_explanation_reserves_its_memory_too(serve, gate):
     service, client = serve()
     needed = cost(service, LARGE).explaining_bytes

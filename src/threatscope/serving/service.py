@@ -20,7 +20,7 @@ from threatscope.api import Detector
 from threatscope.core.results import Result
 from threatscope.progress import in_chunks
 from threatscope.serving.capacity import AbandonedError, MemoryBudget, Queue, taking_turns
-from threatscope.serving.costs import Cost, Header, cost_of
+from threatscope.serving.costs import ORDINARY_FILE_BYTES, Cost, Header, cost_of
 from threatscope.serving.explanations import Illustrator
 from threatscope.serving.following import Follower, Loaded
 from threatscope.serving.limits import MIB, Limits
@@ -36,14 +36,17 @@ Answer = dict[str, Any]
 class _Outcome(NamedTuple):
     loaded: Loaded
     header: Header
-    result: Result | None  # None for an image that belongs in the queue of large ones.
+    result: Result
+
+
+_Promise = Future[_Outcome | None]  # None for an image that turns out to belong in the queue of large ones.
 
 
 class _Job(NamedTuple):
     upload: Upload
     header: Header
     cost: Cost
-    outcome: Future[_Outcome]
+    outcome: _Promise
 
 
 class Service:
@@ -59,7 +62,7 @@ class Service:
         self.explanations = Queue("the queue of explanations", EXPLANATION_PLACES, 1, room // 4)
         self.ordinary_memory = MemoryBudget(limits.ordinary_memory_bytes)
         self.large_memory = MemoryBudget(limits.large_memory_bytes)
-        self._waiting: deque[tuple[Upload, Future[_Outcome]]] = deque()
+        self._waiting: deque[tuple[Upload, _Promise]] = deque()
         self._illustrator = Illustrator()
 
         self.metrics = metrics = Metrics(self.served)
@@ -98,21 +101,20 @@ class Service:
     async def scan(self, upload: Upload, source: str) -> Answer:
         """Raises a 429 if its queue is full, and a 413 if it needs more memory than there is."""
         started = time.perf_counter()
-        # Headers are read by the ordinary threads, because a long one would hold up the event loop.
-        with self.ordinary.place(upload):
-            outcome = Future[_Outcome]()
-            self._waiting.append((upload, outcome))
-            self.ordinary.threads.submit(self._decide_on_waiting)
-            loaded, header, result = await asyncio.wrap_future(outcome)
-        if result is None:
-            needed = cost_of(header, loaded.detector.manifest).peak_bytes
-            self._check_memory(header, needed)
+        outcome = None
+        # Headers are read by the threads, because a long one would hold up the event loop.
+        if len(upload.content) <= ORDINARY_FILE_BYTES:
+            with self.ordinary.place(upload):
+                promised = _Promise()
+                self._waiting.append((upload, promised))
+                self.ordinary.threads.submit(self._decide_on_waiting)
+                outcome = await asyncio.wrap_future(promised)
+        if outcome is None:
             with self.large.place(upload):
-                work = self.large.threads.submit(self._decide_on_large, loaded.detector, upload, needed)
-                result = await asyncio.wrap_future(work)
-            assert result is not None  # Only a request that has ended is abandoned.
+                outcome = await asyncio.wrap_future(self.large.threads.submit(self._decide_on_large, upload))
+            assert outcome is not None  # Only a request that has ended is abandoned.
 
-        detector, drift = loaded
+        (detector, drift), header, result = outcome
         self.metrics.seconds.observe(time.perf_counter() - started)
         self.metrics.decisions.labels(detector.version, result.decision).inc()
         for reason in result.reasons:
@@ -147,8 +149,10 @@ class Service:
                 cost = cost_of(header, loaded.detector.manifest)
                 if cost.is_ordinary and cost.peak_bytes <= self.ordinary_memory.capacity:
                     jobs.append(_Job(upload, header, cost, outcome))
+                elif cost.peak_bytes <= self.large_memory.capacity:
+                    outcome.set_result(None)
                 else:
-                    outcome.set_result(_Outcome(loaded, header, None))
+                    outcome.set_exception(self._too_large(header, cost.peak_bytes))
             for batch in in_chunks(jobs, lambda job: job.cost.scanning_bytes):
                 self._decide_on_batch(loaded, batch)
         except Exception as error:
@@ -173,15 +177,21 @@ class Service:
             for job, result in zip(wanted, results, strict=True):
                 job.outcome.set_result(_Outcome(loaded, job.header, result))
 
-    def _decide_on_large(self, detector: Detector, upload: Upload, needed: int) -> Result | None:
+    def _decide_on_large(self, upload: Upload) -> _Outcome | None:
         """None if the request ended first."""
+        loaded = self.served.current
+        header = Header.read(upload.content)
+        needed = cost_of(header, loaded.detector.manifest).peak_bytes
+        if needed > self.large_memory.capacity:
+            raise self._too_large(header, needed)
         # The inner `suppress` frees the traceback, and the pixels in it, before their memory goes to another.
         with (
             suppress(AbandonedError),
             self.large_memory.reserved(needed, lambda: upload.is_closed),
             suppress(AbandonedError),
         ):
-            return taking_turns(detector, upload).several([(upload.name, upload.content)])[0]
+            (result,) = taking_turns(loaded.detector, upload).several([(upload.name, upload.content)])
+            return _Outcome(loaded, header, result)
         return None
 
     def _explain(self, upload: Upload) -> Answer | None:
@@ -189,7 +199,8 @@ class Service:
         detector = self.served.current.detector
         header = Header.read(upload.content)
         cost = cost_of(header, detector.manifest)
-        self._check_memory(header, cost.explaining_bytes)
+        if cost.explaining_bytes > self.large_memory.capacity:
+            raise self._too_large(header, cost.explaining_bytes)
         is_small = cost.is_ordinary and cost.explaining_bytes <= self.ordinary_memory.capacity // 4
         memory = self.ordinary_memory if is_small else self.large_memory
         with (
@@ -205,11 +216,10 @@ class Service:
             return answer | self._illustrator.pictures(detector, detector.decoded(content), result)
         return None
 
-    def _check_memory(self, header: Header, needed: int) -> None:
-        if needed > self.large_memory.capacity:
-            width, height = header.size_wh
-            raise HTTPException(
-                413,
-                f"the image is {width}x{height} and needs {math.ceil(needed / MIB):,} MiB, but one image may take "
-                f"{self.large_memory.capacity // MIB:,}; send a smaller one, or serve with more --memory-mib",
-            )
+    def _too_large(self, header: Header, needed: int) -> HTTPException:
+        width, height = header.size_wh
+        return HTTPException(
+            413,
+            f"the image is {width}x{height} and needs {math.ceil(needed / MIB):,} MiB, but one image may take "
+            f"{self.large_memory.capacity // MIB:,}; send a smaller one, or serve with more --memory-mib",
+        )
