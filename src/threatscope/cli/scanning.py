@@ -72,7 +72,7 @@ def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback needs THREATSCOPE_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="It sees each image, and only counts.")] = None,
-    queue: Annotated[int, typer.Option(min=1, help="Requests beyond this many are answered 429.")] = 64,
+    queue: Annotated[int, typer.Option(min=1, help="Waiting images beyond this many are answered 429.")] = 64,
     upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload.")] = 64,
     memory_mib: Annotated[int, typer.Option(min=64, help="For all images that are being decided.")] = 2048,
     poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to see whether the alias has moved.")] = 5,

@@ -49,7 +49,7 @@ def create_app(service: Service, token: str | None = None, host: str = "localhos
 
     @guarded.post("/explain", response_model=schemas.Explained, responses=schemas.EXPLAIN, openapi_extra=schemas.UPLOAD)
     async def explain(request: Request) -> Response:
-        """As /scan, with the boxes drawn and a heat map for each threat. It is slower, and counts in no metric."""
+        """As /scan, with the boxes drawn and a heat map for each threat. It is slower, and counts as no decision."""
         async with service.uploads.received(request, "upload") as upload:
             return _json(await _while_connected(request, service.explain(upload)))
 
