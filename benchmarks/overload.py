@@ -73,13 +73,14 @@ def _loads():
     many_pixels = _flat_png(9_000, bits=8)
     most_pixels = _flat_png(12_200, bits=8)
     many_bytes = encoded(np.random.default_rng(0).integers(0, 256, (4_000, 4_000, 3), np.uint8), ".bmp")  # 48 MB
+    many_tiles = encoded(np.tile(bag(np.random.default_rng(0), 0)[0], (3, 150, 1)), ".jpg")
     threat = encoded(cv2.resize(bag(np.random.default_rng(0), 2)[0], (6_000, 6_000)), ".jpg")
     loads = {
         "4 small files of 149 megapixels": [_waits(huge)] * 4,
         "24 large images, whose clients hang up": [_hangs_up(many_pixels), _hangs_up(many_bytes)] * 12,
         "70 stalled uploads": [_stalls(many_bytes, 100)] * 50 + [_stalls(many_bytes, 30 << 20)] * 20,
         "8 large images and 2 explanations": [_waits(most_pixels)] * 2
-        + [_waits(many_pixels), _waits(many_bytes)] * 3
+        + [_waits(many_pixels), _waits(many_bytes), _waits(many_tiles)] * 2
         + [_waits(threat, "/explain")] * 2,
     }
     return {"none": [], **loads, "all at once": [client for clients in loads.values() for client in clients]}

@@ -180,7 +180,7 @@ def test_any_address_but_loopback_needs_a_token_and_loopback_answers_to_its_own_
 @pytest.mark.long
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     options = ["--checks", "not_a_server_error,response_schema_conformance", "--seed", 0, "--max-examples", 200]
-    options += ["--header", f"Authorization: Bearer {TOKEN}"]
+    options += ["--header", f"Authorization: Bearer {TOKEN}", "--request-timeout", 120]
     assert "/scan" in server.get("/openapi.json").json()["paths"]
     command(tmp_path, "schemathesis", "run", server.base_url.join("/openapi.json"), *options)
 

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from threatscope.serving.limits import busy
 from threatscope.serving.uploads import Upload
 
 TILES_A_TURN = 8
+YIELD_SECONDS = 0.001  # After a turn, or this thread would take the next before a waiting one has woken.
 POLL_SECONDS = 0.05
 
 
@@ -112,6 +114,7 @@ class _RuntimeInTurns:
                 raise AbandonedError
             # The graph that is kept for a caller who is alone. The others stay free for ordinary images.
             proposals += self._runtime(canvases[start : start + TILES_A_TURN], floor, alone=True)
+            time.sleep(YIELD_SECONDS)
         return proposals
 
     def warm_up(self, canvas: Pixels) -> None:

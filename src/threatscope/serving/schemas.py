@@ -65,7 +65,14 @@ def _response(description: str, example: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refusal(description: str, error: str) -> dict[str, Any]:
-    example = {"source": "", "decision": "error", "reasons": [], "score": None, "detections": [], "error": error}
+    example: dict[str, Any] = {
+        "source": "",
+        "decision": "error",
+        "reasons": [],
+        "score": None,
+        "detections": [],
+        "error": error,
+    }
     return {"model": Refusal, **_response(description, example)}
 
 
