@@ -4,6 +4,8 @@ A cut-out is laid on white. But a file can also keep picture under its transpare
 """
 
 import math
+from functools import reduce
+from typing import Any
 
 import cv2
 import numpy as np
@@ -24,7 +26,7 @@ _NEIGHBOURS = np.ones((3, 3), np.uint8)
 Mask = NDArray[np.bool_]
 
 
-def without_alpha(colour: Pixels, alpha: NDArray[np.generic], premultiplied: bool = False) -> Pixels:
+def without_alpha(colour: Pixels, alpha: NDArray[Any], premultiplied: bool = False) -> Pixels:
     """Join grey (H, W) or RGB (H, W, 3) with an alpha (H, W) of any depth. The most opaque pixel counts as opaque."""
     least, most = float(alpha.min()), float(alpha.max())
     if premultiplied:
@@ -44,7 +46,7 @@ def without_alpha(colour: Pixels, alpha: NDArray[np.generic], premultiplied: boo
     return colour
 
 
-def _straight(colour: Pixels, alpha: NDArray[np.generic]) -> Pixels:
+def _straight(colour: Pixels, alpha: NDArray[Any]) -> Pixels:
     """Undo the multiplication by alpha. Colours that are brighter than their alpha were never multiplied."""
     opaque = 1 if alpha.dtype.kind == "f" else 256**alpha.itemsize - 1
     straight = np.empty(colour.shape, np.uint8)
@@ -61,7 +63,8 @@ def _on_white(colour: Pixels, alpha: Pixels) -> Pixels:
     rgb = np.empty((*alpha.shape, 3), np.uint8)
     for strip in strips(alpha):
         layer = Image.fromarray(np.dstack([colour[strip], alpha[strip]])).convert("RGBA")
-        rgb[strip] = np.asarray(Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer))[..., :3]
+        laid = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
+        rgb[strip] = cv2.cvtColor(np.asarray(laid), cv2.COLOR_RGBA2RGB)
     return rgb
 
 
@@ -76,11 +79,11 @@ def _eroded(mask: Mask, pixels: int) -> Mask:
 
 def _contrast(colour: Pixels, neighbours: Pixels) -> Pixels:
     """Each pixel's greatest difference among its neighbours, in any channel."""
-    return np.atleast_3d(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)).max(axis=2)
+    return reduce(np.maximum, cv2.split(cv2.morphologyEx(colour, cv2.MORPH_GRADIENT, neighbours)))
 
 
 def _hides_picture(colour: Pixels, alpha: Pixels) -> bool:
-    if np.ptp(colour, axis=(0, 1)).max() <= EDGE:
+    if all(np.ptp(channel) <= EDGE for channel in cv2.split(colour)):
         return False  # Whatever the image shows is drawn in its alpha.
     return _hides_detail(colour, alpha) or _hides_shape(colour, alpha)
 
@@ -101,8 +104,9 @@ def _hides_detail(colour: Pixels, alpha: Pixels) -> bool:
         contrast = np.minimum(_contrast(colour, _NEIGHBOURS[:1]), _contrast(colour, np.ones((3, 1), np.uint8)))
     else:
         contrast = _contrast(colour, _NEIGHBOURS)
-    erased = contrast[is_inner] * (1 - alpha[is_inner] / np.float32(255))
-    return np.count_nonzero(erased > EDGE) >= max(FEWEST_PIXELS, MOST_FILLING * len(erased) if is_cut_out else 0)
+    erased = cv2.multiply(contrast, 255 - alpha, scale=1 / 255)
+    filling_edges = MOST_FILLING * np.count_nonzero(is_inner) if is_cut_out else 0
+    return bool(np.count_nonzero(is_inner & (erased > EDGE)) >= max(FEWEST_PIXELS, filling_edges))
 
 
 def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
@@ -110,15 +114,21 @@ def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
     is_hidden = alpha < _FADED
     _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
     is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
-    background = colour[is_outside & (alpha == 0)]
-    if len(background):
-        if np.ptp(background, axis=0).max() > EDGE:
-            return False  # The filling is arbitrary, so its colour in a hole says nothing.
-        holes = colour[(alpha == 0) & ~is_outside]
-        holes = holes[np.abs(holes.astype(np.int16) - background[0]).max(axis=1) > EDGE]
-    else:
-        holes = colour[is_hidden & ~is_outside]
-    return np.count_nonzero(holes.min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS
+    is_hole = is_hidden & ~is_outside
+    is_background = is_outside & (alpha == 0)
+    if is_background.any():
+        # Encoders fill a hole as they fill the background, or with the colours beside it.
+        is_hole &= (alpha == 0) & ~_eroded(is_hidden, 2)
+        if not is_hole.any():
+            return False
+        filling = np.median(colour[is_background][::16], axis=0)
+        is_hole[is_hole] = np.abs(colour[is_hole] - filling).max(axis=1) > EDGE
+        beside = np.ones((5, 5), np.uint8)
+        darkest = np.atleast_3d(cv2.erode(np.where(is_hidden[..., None], 255, colour), beside))[is_hole]
+        brightest = np.atleast_3d(cv2.dilate(np.where(is_hidden[..., None], 0, colour), beside))[is_hole]
+        holes = colour[is_hole].astype(np.int16)
+        is_hole[is_hole] = np.maximum(darkest - holes, holes - brightest).max(axis=1) > EDGE
+    return bool(np.count_nonzero(colour[is_hole].min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS)
 
 
 def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:
