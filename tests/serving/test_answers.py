@@ -33,6 +33,15 @@ def test_reasons_are_answered_counted_and_drawn(serve, referring):
         assert f"threatscope_reasons_total{{{labels}}} 1.0" in metrics
 
 
+@pytest.mark.parametrize("side", [100, 2200], ids=["ordinary", "large"])
+@pytest.mark.parametrize("path", ["/scan", "/explain"])
+def test_a_black_image_is_never_clear(serve, path, side):
+    _, client = serve()
+    answer = client.post(path, content=encoded(Image.new("L", (side, side)))).json()
+    assert answer["decision"] in ("review", "alarm")
+    assert "blank" in answer["reasons"]
+
+
 def test_every_documented_error_is_an_error_as_real_ones_are(serve):
     _, client = serve()
     document = client.get("/openapi.json").json()
