@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 NAMES = (
-    "sample wiener check copies pull scale metrics train long ablation loader scan serve overload"
+    "sample wiener check copies pull scale metrics train long ablation loader scan referrals serve overload"
     " commands orchestration"
 )
 

@@ -20,6 +20,10 @@ class ImageError(ThreatscopeError):
     """An image cannot be decoded."""
 
 
+class WindowError(ImageError):
+    """An image has more than 8 bits, and the window would clip or flatten its picture."""
+
+
 class TrainingDiverged(ThreatscopeError):
     """The loss or the weights stopped being numbers."""
 

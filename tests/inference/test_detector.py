@@ -19,6 +19,7 @@ from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.model_report import model_report
 from threatscope.files import read_json, write_json
 from threatscope.inference.explain import Explainer
+from threatscope.inference.scanner import Scanner
 from threatscope.inference.scoring import evidence_on
 
 from builders import encoded, predicted
@@ -146,6 +147,15 @@ def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
     referrals = {entry["reason"]: entry["clean"]["count"] for entry in figures["referrals"]}
     assert (referrals["blank"], referrals["any"]) == (7, sum(bool(result.reasons) for result in results))
     assert figures["decisions"][1]["pfa"]["count"] == sum(result.decision != "clear" for result in results)
+
+
+def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_uncaught(detector, armed):
+    steps = detector.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
+    twelve_bits = Scanner(detector.bundle.changed(detector.bundle.files, preprocessing=steps), detector.runtime)
+    images = [np.asarray(armed).astype(np.uint16) * factor for factor in (257, 16)]
+    assert [result.decision for result in twelve_bits.scan(images)] == ["error", "alarm"]
+    clipped, sound = twelve_bits.find(images)
+    assert (len(clipped.scores), bool(clipped.reasons), bool(sound.reasons)) == (0, True, False)
 
 
 def test_context_raises_no_alarm(trained, armed, tmp_path):

@@ -36,14 +36,14 @@ class Found(NamedTuple):
     reasons: Sequence[Reason] = ()  # Why the image is referred, whatever its boxes.
 
 
-_NOTHING = Found(np.empty((0, 4)), np.empty(0), np.empty(0, np.int64))
+NOTHING_FOUND = Found(np.empty((0, 4)), np.empty(0), np.empty(0, np.int64))
 
 
 def predictions_table(names: Sequence[str] | pl.Series, found: Iterable[Found], classes: Sequence[str]) -> pl.DataFrame:
     """Classes go by name, so that models that number them differently can be scored on one dataset."""
     names, found = pl.Series(names, dtype=pl.String), list(found)
     counts = [len(one.scores) for one in found]
-    boxes, scores, class_ids = (np.concatenate([one[field] for one in (_NOTHING, *found)]) for field in range(3))
+    boxes, scores, class_ids = (np.concatenate([one[field] for one in (NOTHING_FOUND, *found)]) for field in range(3))
     masks = [orjson.dumps(parts).decode() for one in found for parts in one.polygons or []]
     columns = {
         "image": names.gather(np.repeat(np.arange(len(names)), counts)),

@@ -17,8 +17,8 @@ from PIL import Image as Pillow
 from threatscope.core.decision import CLEAR, decide
 from threatscope.core.results import Detection, Result
 from threatscope.data.wiener import wiener
-from threatscope.errors import ImageError, ThreatscopeError
-from threatscope.evaluation.predictions import SCORE_FLOOR, Found
+from threatscope.errors import ImageError, ThreatscopeError, WindowError
+from threatscope.evaluation.predictions import NOTHING_FOUND, SCORE_FLOOR, Found
 from threatscope.inference.bundle import Bundle
 from threatscope.inference.drift import image_statistics
 from threatscope.inference.preprocess import resized
@@ -100,11 +100,24 @@ class Scanner:
         return results
 
     def find(self, images: Iterable[Image]) -> Iterator[Found]:
-        """All boxes down to a score of 0.001, before any threshold, for scoring."""
+        """All boxes down to a score of 0.001, before any threshold, for scoring.
+
+        A scan would refuse an image that the window clips or flattens. It is scored likewise: referred, with no box.
+        """
+        refused = NOTHING_FOUND._replace(reasons=["unfamiliar"])
+
+        def prepared(image: Image) -> Prepared | None:
+            try:
+                return self.prepare(image)
+            except WindowError:
+                return None
 
         def found_in(chunk: list[Image]) -> list[Found]:
-            parts = in_chunks((self.prepare(image, strict=False) for image in chunk), lambda given: given.rgb.size)
-            return [found for part in parts for found, _ in self._found(part, SCORE_FLOOR)]
+            results = []
+            for part in in_chunks(map(prepared, chunk), lambda given: given.rgb.size if given else 0):
+                found = iter(self._found([given for given in part if given], SCORE_FLOOR))
+                results += [next(found)[0] if given else refused for given in part]
+            return results
 
         for found in in_threads(found_in, self._chunks(images), threads=self.runtime.lanes):
             yield from found

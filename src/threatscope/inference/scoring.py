@@ -20,7 +20,9 @@ def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> tuple[p
     found = list(shown(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(names)))
     table = predictions_table(names, found, scanner.manifest.classes)
     referrals = {name: image.reasons for name, image in zip(names, found, strict=True) if image.reasons}
-    return table.filter(~pl.col("class").is_in(scanner.manifest.context)), referrals if scanner.checks else None
+    return table.filter(
+        ~pl.col("class").is_in(scanner.manifest.context)
+    ), referrals if referrals or scanner.checks else None
 
 
 def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:

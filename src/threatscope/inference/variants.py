@@ -40,6 +40,7 @@ LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been trie
 class Scored:
     scanner: Scanner  # With thresholds of its own.
     predictions: pl.DataFrame
+    referrals: Referrals | None
     map50: float
     pd: float
     pd_review: float  # A threat that is not caught at `review` goes through.
@@ -115,10 +116,8 @@ class Variants:
             scanner.manifest.package.checks,
         )
         if len(self.panel.images) < len(self.validation.images):
-            predictions, _ = predictions_on(scanner, self.validation, self.original)
-        else:
-            predictions = chosen.predictions
-        chosen = _calibrated(scanner, self.validation, predictions, referrals)
+            chosen = self._scored(scanner, self.validation)
+        chosen = _calibrated(scanner, self.validation, chosen.predictions, {**(chosen.referrals or {}), **referrals})
         images, bundle = self.validation.images, chosen.scanner.bundle
         seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
         clean = images.select(~self.validation.has_threat()).to_series().to_list()
@@ -185,6 +184,7 @@ def _calibrated(scanner: Scanner, part: Dataset, predictions: pl.DataFrame, refe
     return Scored(
         Scanner(bundle, scanner.runtime),
         predictions,
+        referrals,
         map50=evidence.observed[Key("map50")],
         pd=float(evidence.alarm.threats.mean()),
         pd_review=float(evidence.review.threats.mean()),

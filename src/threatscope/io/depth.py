@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError
+from threatscope.errors import ImageError, WindowError
 from threatscope.io.picture import Pixels, Samples, strips
 
 OVERSHOOT = 0.1  # Noise and sharpening pass the ends of a window by up to this share of its width.
@@ -103,7 +103,7 @@ def _check_window(values: NDArray[Any], black: float, white: float) -> None:
     else:
         is_clipped = np.mean((shares >= 0) & (shares <= 1)) < LEAST_INSIDE
     if is_clipped or is_flattened:
-        raise ImageError(
+        raise WindowError(
             f"the image's values run from {distinct[0]:g} to {distinct[-1]:g}, and the window from {black:g} to "
             f"{white:g} would {'clip' if is_clipped else 'flatten'} the picture; save it on the scale of the model's "
             "training images, or train with an ingest.window that fits"
