@@ -18,11 +18,12 @@ from threatscope.runtime.familiarity import KnownImages
 from threatscope.runtime.image_checks import ImageChecks, Limits
 
 MOST_KNOWN = 1000  # Each scanned image is compared with all of them.
+LARGE_SET = 500
 ENOUGH_GROUPS = 300  # Independent validation images. With fewer, training images fill the known ones up.
 
 # The share of sound images that each limit is meant to refer. Together they come to about 1.5%.
 OUTLIER_RATE = 0.004
-QUALITY_RATE = 0.001
+QUALITY_RATE = 0.0003
 DENSE_RATE = 0.002
 
 # However alike the validation images are, no limit is tighter than these.
@@ -101,7 +102,7 @@ def _familiar_range(values: Sequence[float], least_margin: float) -> tuple[float
     def highest(values: np.ndarray) -> float:
         limit = upper_limit(values, QUALITY_RATE)
         # Qualities have natural bounds, which a fitted tail overshoots. A large set shows where they lie.
-        if len(values) >= 0.5 / QUALITY_RATE:
+        if len(values) >= LARGE_SET:
             limit = min(limit, float(values.max()))
         return max(limit, float(np.quantile(values, 0.95)) + least_margin)
 
