@@ -78,6 +78,13 @@ def test_a_threat_in_a_hole_of_a_cut_out_is_shown(read):
     assert np.array_equal(read(with_alpha(colour, 255 * (is_bag & ~IS_GUN))), colour)
 
 
+@pytest.mark.parametrize("read", READERS)
+def test_a_threat_at_the_outline_of_a_cut_out_is_shown(read):
+    is_bag = np.hypot(ROWS - 50, COLUMNS - 50) < 32
+    colour = np.where((is_bag | IS_GUN)[..., None], PLAIN, 255)
+    assert np.array_equal(read(with_alpha(colour, 255 * (is_bag & ~IS_GUN))), colour)
+
+
 def test_a_colour_key_that_matches_the_threat_does_not_erase_it():
     assert np.array_equal(decode(saved(PLAIN, "PNG", transparency=(10, 20, 70))), PLAIN)
     indexed = Image.fromarray(PLAIN).quantize()

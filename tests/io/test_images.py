@@ -3,8 +3,10 @@ import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,6 +14,7 @@ from PIL import Image
 from threatscope.data.geometry import upright
 from threatscope.errors import ImageError
 from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, inspect, memory_needed
+from threatscope.io.limits import read_image_file
 
 from builders import encoded, picture
 from image_files import ENCODINGS, PLAIN, deep, png_chunk, scene, tiff
@@ -80,6 +83,7 @@ def bmp_with_masks(*masks):
         (claiming_size(60_000), "over the limit"),
         (claiming_size(12_200, bits=16), "MiB, over the limit"),
         (bmp_with_masks(0xFF000000, 0xFFF0, 0xF), "unsupported"),
+        (bytes(imagecodecs.jpeg8_encode(deep(PLAIN, 12), bitspersample=12)), "unsupported"),
         (tiff(np.zeros((8, 8), np.complex64)), "unsupported"),
         (tiff(deep(PLAIN[..., :2]), photometric="minisblack", extrasamples=[0]), "neither colour nor alpha"),
         (encoded(picture(0), "GIF", save_all=True, append_images=[picture(1)]), "several frames"),
@@ -135,10 +139,25 @@ def test_an_image_that_pillow_has_misread_is_refused(name):
         from_pillow(image)
 
 
-def test_what_was_drawn_on_a_pillow_image_is_read():
-    image = Image.open(io.BytesIO(encoded(picture(0))))
+@pytest.mark.parametrize("name", ["png", "jpeg", "tiff", "tiff-lzw", "bmp", "webp", "avif", "mpo-with-preview"])
+def test_what_was_drawn_on_a_pillow_image_is_read(name):
+    image = Image.open(io.BytesIO(ENCODINGS[name].save(PLAIN)))
     image.paste((1, 2, 3), (0, 0, 9, 9))
     assert from_pillow(image)[4, 4].tolist() == [1, 2, 3]
+
+
+def test_a_pillow_image_whose_file_was_closed_is_read_only_if_it_was_loaded(tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as unloaded, Image.open(tmp_path / "a.png") as loaded:
+        loaded.load()
+    assert np.array_equal(from_pillow(loaded), picture(0))
+    with pytest.raises(ImageError, match="closed before it was loaded"):
+        from_pillow(unloaded)
+
+
+def test_a_name_that_no_file_can_have_is_refused():
+    with pytest.raises(ImageError, match="cannot be read"):
+        read_image_file(Path("a\0b"))
 
 
 def test_a_png_is_turned_by_exif_that_follows_its_pixels():

@@ -45,7 +45,23 @@ def test_a_file_that_follows_another_is_refused(first, second):
             decode(ENCODINGS[first].save(CLEAN) + gap + ENCODINGS[second].save(PLAIN))
 
 
+@pytest.mark.parametrize("second", FORMATS)
+def test_a_damaged_file_that_follows_another_is_refused(second):
+    file = ENCODINGS[second].save(PLAIN)
+    for length in (len(file) * 9 // 10, 100):
+        with pytest.raises(ImageError):
+            decode(jpeg(CLEAN) + b"--frame\r\n\r\n" + file[:length])
+
+
 HIDDEN = {
+    "colour, called a gain map": lambda: jpeg(CLEAN) + jpeg(PLAIN, xmp=GAIN_MAP),
+    "grey beside grey, called a gain map": lambda: jpeg(grey(CLEAN)) + jpeg(grey(PLAIN), xmp=GAIN_MAP),
+    "other edges, called a gain map": lambda: jpeg(CLEAN) + jpeg(np.roll(grey(PLAIN), 20, 1), xmp=GAIN_MAP),
+    "second is animated": lambda: jpeg(CLEAN) + b"xx" + apng(),
+    "second is a stack": lambda: jpeg(CLEAN) + b"xx" + tiff(CLEAN, (PLAIN, {})),
+    "tiff page, called a mask": lambda: tiff(CLEAN, (PLAIN, {"subfiletype": 2})).replace(
+        struct.pack("<HHII", 254, 4, 1, 2), struct.pack("<HHII", 254, 4, 1, 4)
+    ),
     "mpo": lambda: mpo(CLEAN, PLAIN),
     "mpo, smaller": lambda: mpo(CLEAN, shrunk(PLAIN, 2)),
     "mpo, third": lambda: mpo(CLEAN, shrunk(CLEAN, 2), PLAIN),
@@ -80,11 +96,14 @@ def test_a_second_scene_is_refused_by_every_reader(name):
 
 def test_a_second_scene_is_refused_in_a_pillow_image(tmp_path):
     (tmp_path / "a.mpo").write_bytes(mpo(CLEAN, PLAIN))
-    image = Image.open(tmp_path / "a.mpo")
-    for _ in ("opened", "loaded"):
-        with pytest.raises(ImageError, match="second picture"):
+    for source in (tmp_path / "a.mpo", io.BytesIO(mpo(CLEAN, PLAIN))):
+        with Image.open(source) as image:
+            for _ in ("opened", "loaded"):
+                with pytest.raises(ImageError, match="second picture"):
+                    from_pillow(image)
+                image.load()
+        with pytest.raises(ImageError, match=r"second picture|further pictures"):
             from_pillow(image)
-        image.load()
 
 
 PHOTO = cv2.resize(PLAIN, (640, 480), interpolation=cv2.INTER_CUBIC)

@@ -20,6 +20,12 @@ def test_what_pillow_writes_is_an_image(kind):
     assert sniff(encoded(picture(0, (16, 16)), kind)) == "image"
 
 
+@pytest.mark.parametrize("kind", ["TGA", "PCX", "SGI", "DDS", "ICO"])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_an_image_that_cannot_be_decoded_is_an_image(kind, mode):
+    assert sniff(encoded(picture(0, (16, 16)).convert(mode), kind)) == "image"
+
+
 @pytest.mark.parametrize("byteorder", "<>")
 @pytest.mark.parametrize("bigtiff", [False, True])
 def test_every_layout_of_tiff_is_an_image(byteorder, bigtiff):

@@ -1,7 +1,7 @@
 import io
 import re
 import struct
-from contextlib import closing
+from contextlib import closing, suppress
 from fractions import Fraction
 
 import av
@@ -12,12 +12,12 @@ import pytest
 from threatscope.errors import ImageError
 from threatscope.io.video import VideoWriter, frames
 
-from image_files import PLAIN
+from image_files import PLAIN, saved
 
 
-def video(rgb, container="mp4", codec="h264", count=3, display=None, pixel_aspect=None, sound_seconds=0):
+def video(rgb, container="mp4", codec="h264", count=3, display=None, pixel_aspect=None, sound_seconds=0, **options):
     file = io.BytesIO()
-    with av.open(file, "w", format=container) as out:
+    with av.open(file, "w", format=container, options=options) as out:
         stream = out.add_stream(codec, 25, {"crf": "12"}, width=rgb.shape[1], height=len(rgb), bit_rate=2_000_000)
         sound = out.add_stream("aac", 8000, layout="mono") if sound_seconds else None
         if display:
@@ -90,3 +90,55 @@ def test_pixels_so_wide_that_a_frame_passes_the_limit_are_refused():
     content = video(np.zeros((1024, 1024, 3), np.uint8), count=1, pixel_aspect=Fraction(2))
     with pytest.raises(ImageError, match="over the limit"):
         read(content.replace(b"pasp" + struct.pack(">II", 2, 1), b"pasp" + struct.pack(">II", 200, 1)))
+
+
+CODECS = {"mp4": "h264", "matroska": "h264", "flv": "h264", "mpegts": "h264", "avi": "mpeg4", "asf": "wmv2"}
+
+
+@pytest.mark.parametrize("second", CODECS)
+@pytest.mark.parametrize("first", CODECS)
+def test_a_video_that_follows_another_is_read_or_refused(first, second):
+    content = video(PLAIN, first, CODECS[first]) + video(PLAIN, second, CODECS[second])
+    with suppress(ImageError):
+        assert len(read(content)) == 6
+
+
+@pytest.mark.parametrize("container", CODECS)
+def test_a_picture_that_follows_a_video_is_refused(container):
+    with pytest.raises(ImageError):
+        read(video(PLAIN, container, CODECS[container]) + saved(PLAIN, "JPEG"))
+
+
+@pytest.mark.parametrize("container", ["mp4", "avi", "asf"])
+@pytest.mark.parametrize(
+    "trailer",
+    [b"recorded at lane 7", bytes(5000), b"\0\0\0\x0cSEFT1234", np.random.default_rng(0).bytes(1 << 18)],
+    ids=["text", "padding", "box", "noise"],
+)
+def test_a_makers_trailer_is_passed_over(container, trailer):
+    assert len(read(video(PLAIN, container, CODECS[container]) + trailer)) == 3
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 3, 8, 30])
+def test_an_mp4_that_loses_its_last_fragment_is_refused(kept_bytes):
+    content = video(PLAIN, count=6, movflags="frag_every_frame+empty_moov")
+    assert len(read(content)) == len(read(content[: content.rindex(b"mfra") - 4])) == 6
+    kept = content[: content.rindex(b"moof") - 4 + kept_bytes]
+    with pytest.raises(ImageError, match="damaged"):
+        read(kept.ljust(len(content), b"\0"))
+    if kept_bytes:
+        with pytest.raises(ImageError, match="damaged"):
+            read(kept)
+
+
+@pytest.mark.parametrize("container", CODECS)
+@pytest.mark.parametrize("share", [0.4, 0.6, 0.8])
+def test_a_video_that_ends_in_zeros_is_refused(container, share):
+    content = video(PLAIN, container, CODECS[container], count=20)
+    with pytest.raises(ImageError):
+        read(content[: int(share * len(content))].ljust(len(content), b"\0"))
+
+
+def test_a_stream_without_a_container_is_called_unsupported():
+    with pytest.raises(ImageError, match="unsupported"):
+        read(video(PLAIN, "h264"))

@@ -137,6 +137,24 @@ def test_a_replacement_of_equal_size_and_time_is_taken_and_the_first_accounted_f
     assert taken + looks.after(0.1, 1, 1).taken() == [("a.bmp", first), ("a.bmp", SECOND)]
 
 
+@pytest.mark.parametrize("offset", [2000, 200_000, -100])
+@pytest.mark.parametrize("growth", [b"", b"more"])
+def test_an_image_that_is_overwritten_in_any_part_is_accounted_for(inbox, offset, growth):
+    first = encoded(picture(0, (400, 400)), "BMP")
+    second = first[:offset] + b"\1" * 30 + first[offset + 30 :] + growth
+    (inbox / "a.bmp").write_bytes(first)
+    looks = Looks(inbox).after(0)
+    overwrite(inbox / "a.bmp", second, in_place=True)
+    assert looks.after(0.5, 1).taken() == [("a.bmp", "error"), ("a.bmp", second)]
+
+
+def test_a_writer_may_go_back_to_complete_a_header(inbox):
+    (inbox / "a.bmp").write_bytes(FIRST[:2] + b"\xff" * 4 + FIRST[6:])
+    looks = Looks(inbox).after(0)
+    overwrite(inbox / "a.bmp", FIRST, in_place=True)
+    assert looks.after(0.5, 1).taken() == [("a.bmp", FIRST)]
+
+
 def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, capsys):
     (inbox / "loop").symlink_to("loop")
     looks = Looks(inbox)

@@ -19,6 +19,7 @@ from threatscope.io.picture import Pixels, strips
 EDGE = 24  # The step, in levels of 255, that counts as an edge.
 FEWEST_PIXELS = 12  # Fewer hidden pixels of edge show no object.
 MOST_FILLING = 0.002  # Around a cut-out, an encoder's filling has edges in up to this share of the pixels.
+MOST_NOTCHED = 0.5  # The share of an outline that a hidden object may touch.
 _FADED = 224  # A pixel with less alpha loses a noticeable part of its contrast.
 _JUDGED_PIXELS = 1 << 21
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
@@ -110,7 +111,7 @@ def _hides_detail(colour: Pixels, alpha: Pixels) -> bool:
 
 
 def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
-    """Whether a hole in the picture has a colour of its own, as when a colour key happens to match an object."""
+    """Whether a hole or a notch in the picture has a colour of its own, as when a colour key matches an object."""
     is_hidden = alpha < _FADED
     _, regions = cv2.connectedComponents(np.pad(is_hidden, 1, constant_values=True).view(np.uint8))
     is_outside = (regions == regions[0, 0])[1:-1, 1:-1]
@@ -118,20 +119,33 @@ def _hides_shape(colour: Pixels, alpha: Pixels) -> bool:
     is_background = is_outside & (alpha == 0)
     if is_background.any():
         # Encoders fill a hole as they fill the background, or with the colours beside it.
-        is_hole &= (alpha == 0) & ~_eroded(is_hidden, 2)
-        if not is_hole.any():
-            return False
         background = colour[is_background][::16]
         filling = np.median(background, axis=0)
         if np.mean(np.abs(background - filling).max(axis=1) > EDGE) > 0.25:
             return False  # The filling is arbitrary, so its colour in a hole says nothing.
-        is_hole[is_hole] = np.abs(colour[is_hole] - filling).max(axis=1) > EDGE
+        if _has_notch(colour, is_background, filling):
+            return True
+        is_hole &= (alpha == 0) & ~_eroded(is_hidden, 2) & _differs(colour, filling, EDGE)
+        if not is_hole.any():
+            return False
         beside = np.ones((5, 5), np.uint8)
         darkest = np.atleast_3d(cv2.erode(np.where(is_hidden[..., None], 255, colour), beside))[is_hole]
         brightest = np.atleast_3d(cv2.dilate(np.where(is_hidden[..., None], 0, colour), beside))[is_hole]
         holes = colour[is_hole].astype(np.int16)
         is_hole[is_hole] = np.maximum(darkest - holes, holes - brightest).max(axis=1) > EDGE
     return bool(np.count_nonzero(colour[is_hole].min(axis=1) < 255 - EDGE) >= FEWEST_PIXELS)
+
+
+def _differs(colour: Pixels, filling: NDArray[Any], levels: int) -> Mask:
+    return cv2.inRange(colour, filling - levels, filling + levels) == 0
+
+
+def _has_notch(colour: Pixels, is_background: Mask, filling: NDArray[Any]) -> bool:
+    """Whether the background has a patch of another colour at the outline. An encoder's smear runs all along it."""
+    is_rim = is_background & ~_eroded(is_background, 2)
+    is_patch = _eroded(is_background & _differs(colour, filling, 2 * EDGE), 1)
+    is_smeared = np.count_nonzero(is_rim & _differs(colour, filling, EDGE)) > MOST_NOTCHED * np.count_nonzero(is_rim)
+    return not is_smeared and bool((is_patch & is_rim).any() and np.count_nonzero(is_patch) >= FEWEST_PIXELS)
 
 
 def _draws_picture(colour: Pixels, alpha: Pixels) -> bool:

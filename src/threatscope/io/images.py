@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,24 +124,44 @@ def from_pillow(image: Image.Image, window: Sequence[float] | None = None) -> Pi
     """As `decode`. An image that Pillow has opened and not yet loaded is read from its file, which tells more."""
     with translate_errors():
         check_size(*image.size)
-        file = getattr(image, "fp", None)
-        is_as_opened = file is not None and image.tell() == 0 and not getattr(image, "decoderconfig", ())
-        if file and is_as_opened and image.format in _FORMATS:
-            file.seek(0, os.SEEK_END)
-            check_file_size(file.tell())
-            file.seek(0)
-            return decode(file.read(), window)
+        # A loaded image may have been drawn on, and some keep their file. Pillow has no public word for "loaded".
+        if getattr(image, "_im", True) is None:
+            file = _open_file(image, "fp")
+            if file is None and getattr(image, "tile", None):
+                raise ImageError("the Pillow image's file was closed before it was loaded; scan it while it is open")
+            is_as_opened = image.tell() == 0 and not getattr(image, "decoderconfig", ())
+            if file and is_as_opened and image.format in _FORMATS:
+                return decode(_content(file), window)
         _check_loaded(image)
         samples = pillow.samples_of(image)
         return upright(_rendered(samples, window, strict=True), pillow.orientation_of(image))
+
+
+def _open_file(image: Image.Image, attribute: str) -> IO[bytes] | None:
+    file = getattr(image, attribute, None)
+    try:
+        return None if file is None or getattr(file, "closed", False) else file
+    except ValueError:  # Pillow leaves a stand-in for a file that it has closed, which raises at any use.
+        return None
+
+
+def _content(file: IO[bytes]) -> bytes:
+    file.seek(0, os.SEEK_END)
+    check_file_size(file.tell())
+    file.seek(0)
+    return file.read()
 
 
 def _check_loaded(image: Image.Image) -> None:
     """Refuse a Pillow image whose pixels are not all that its file shows."""
     if image.format != "MPO":
         pillow.check_single_frame(image)
+    elif file := _open_file(image, "_fp"):  # Only the file tells whether its other pictures are previews.
+        inspect(_content(file))
     elif filename := getattr(image, "filename", ""):
-        inspect(read_image_file(Path(filename)))  # Only the file tells whether its other pictures are previews.
+        inspect(read_image_file(Path(filename)))
+    else:
+        raise ImageError("the Pillow image has further pictures, and its file is closed; pass the file's path or bytes")
     tags = getattr(image, "tag_v2", {})
     is_deep = max(tags.get(ExifTags.Base.BitsPerSample, [8])) > 8
     has_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
@@ -195,7 +215,7 @@ def _check_further_pictures(encoded: bytes, picture: Picture) -> None:
 
 def _miniature_of(picture: Picture) -> Pixels:
     reduction = max(picture.width, picture.height) // COMPARED_SIDE
-    samples = picture.read_reduced(reduction, True) if picture.read_reduced else picture.read()
+    samples = picture.read_reduced(reduction, False) if picture.read_reduced else picture.read()
     return miniature(_rendered(samples, None, strict=False))
 
 

@@ -48,6 +48,8 @@ def read_image_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
+    except ValueError as error:  # No file can have this name.
+        raise ImageError(f"the file cannot be read ({error})") from None
 
 
 @contextmanager

@@ -22,6 +22,12 @@ _IMAGES = (
     rb"#\?(?:RADIANCE|RGBE)",
     rb"SIMPLE  = ",  # FITS
     rb"qoif\x00",
+    # TGA has no signature: its kind, its palette, its origin and size, and its depth.
+    rb".(?:\x00[\x02\x03\x0a\x0b]\x00{4}.|\x01[\x01\x09].{4}[\x0f\x10\x18\x20]).{8}[\x01\x08\x0f\x10\x18\x20]",
+    rb"\x0a[\x00\x02-\x05][\x00\x01][\x01\x02\x04\x08]",  # PCX
+    rb"\x01\xda[\x00\x01][\x01\x02]\x00[\x01-\x03]",  # SGI
+    rb"DDS \x7c\x00{3}|\x59\xa6\x6a\x95|/\* XPM \*/",  # DDS, Sun raster and XPM
+    rb"\x00\x00\x01\x00[\x01-\x20]\x00.{3}\x00[\x00\x01]\x00|icns\x00",  # Icons
     rb"II(?:RO|RS|U\x00|\xbc\x01)|FUJIFILMCCD",  # Other cameras' raw files, and JPEG XR
 )
 _VIDEOS = (

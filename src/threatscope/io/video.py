@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from fractions import Fraction
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from threatscope.errors import ImageError
 from threatscope.io.limits import MAX_PIXELS, check_size
 from threatscope.io.picture import Pixels
+from threatscope.io.video_ends import check_end
 
 # Containers only. A playlist under a video's name would have FFmpeg open other files and addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,asf,flv"
@@ -33,26 +34,34 @@ def frames(file: BinaryIO) -> Iterator[Frame]:
     """Gives all that can be read, and then raises if the file is damaged or cut short: FFmpeg passes over both."""
     av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)
-    try:
-        with av.logging.Capture() as log, av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
-            yield from _frames(container)
+    with av.logging.Capture() as log:
+        try:
+            with av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+                packets_end = yield from _frames(container)
+                format_name = container.format.name
             # Matroska's reader skips to the next sound block, and only logs it.
-            if said := [message.strip() for _, name, message in log if name == container.format.name]:
+            if said := [message.strip() for _, name, message in log if name == format_name]:
                 raise ImageError(f"the video is damaged ({said[0]})")
-    except (av.FFmpegError, OSError) as error:
-        raise ImageError(f"the video is damaged, or not in a format that can be read ({error.strerror})") from None
+            if file.seekable():
+                check_end(file, format_name, packets_end)
+        except (av.FFmpegError, OSError) as error:
+            if any("not on whitelist" in message for _, _, message in log):
+                raise ImageError("the video is of an unsupported kind; save it as MP4 or Matroska") from None
+            raise ImageError(f"the video is damaged, or not in a format that can be read ({error.strerror})") from None
 
 
-def _frames(container: Any) -> Iterator[Frame]:
+def _frames(container: Any) -> Generator[Frame, None, int]:
+    """Returns the offset in the file at which the last packet ends."""
     stream = _only_stream(container)
     stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
     origin = None  # The file's time at our second 0.
     start = end = longest_frame = 0.0
     reached = 0.0  # The file's time at the end of the packets of all streams.
-    discarded = 0
+    discarded = packets_end = 0
     damage = None
     matrix = np.eye(2)
     for packet in container.demux():
+        packets_end = max(packets_end, (packet.pos or 0) + packet.size)
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream is not stream:
@@ -88,6 +97,7 @@ def _frames(container: Any) -> Iterator[Frame]:
     ):
         if found < declared - tolerance:
             raise ImageError(f"the video ends after {end:.1f} s, but should last {declared:.1f} s")
+    return packets_end
 
 
 def _only_stream(container: Any) -> Any:

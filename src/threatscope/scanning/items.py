@@ -15,12 +15,13 @@ from threatscope.errors import ImageError, ThreatscopeError
 from threatscope.io.images import SUFFIXES
 from threatscope.io.limits import MAX_FILE_BYTES, check_file_size
 from threatscope.io.sniffing import HEAD_BYTES, Kind, sniff
+from threatscope.scanning.fingerprints import Block, fingerprint, still_holds
 
 VIDEO_SUFFIXES = {
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv", ".m2ts", ".3gp",
 }  # fmt: skip
 LARGE_BYTES = 64 << 20  # A larger file is not read into memory on the word of its suffix.
-SAMPLE_BYTES = 16 << 10
+IMAGE_BLOCKS, OTHER_BLOCKS = 256, 4  # The most blocks in a fingerprint. 256 cover an image of 16 MiB.
 CHANGED = "the file changed before it was scanned to its end"
 
 
@@ -48,26 +49,22 @@ class HeldFile:
     def __init__(self, path: str) -> None:
         self.descriptor = _open_at_once(path, os.O_RDONLY)
         self.sampled_kind: Kind | None = None
-        self._sample_at = 0
-        self._sample = b""
+        self._sample: tuple[Version | None, list[Block]] = None, []
 
     def version(self) -> Version:
         return Version.of(os.fstat(self.descriptor))
 
     def take_sample(self) -> None:
-        """From the middle, because writers go back to complete a header."""
+        """Note what the file holds, for `was_overwritten`."""
+        version = self.version()
         self.sampled_kind = sniff(os.pread(self.descriptor, HEAD_BYTES, 0))
-        self._sample_at = self.version().size // 2
-        self._sample = os.pread(self.descriptor, SAMPLE_BYTES, self._sample_at)
+        most_blocks = IMAGE_BLOCKS if self.sampled_kind == "image" else OTHER_BLOCKS
+        self._sample = version, fingerprint(self.descriptor, version.size, most_blocks)
 
     def was_overwritten(self) -> bool:
-        """Whether the sample has changed. Its zeros may be room that the writer had yet to fill."""
-        now = os.pread(self.descriptor, len(self._sample), self._sample_at)
-        if now == self._sample:
-            return False
-        return len(now) < len(self._sample) or any(
-            old not in (0, new) for old, new in zip(self._sample, now, strict=True)
-        )
+        """Whether any of the sample has changed. A file that has only grown was not overwritten."""
+        version, blocks = self._sample
+        return self.version() != version and not still_holds(self.descriptor, blocks)
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -8,7 +8,7 @@ from functools import partial
 import simplejpeg
 
 from threatscope.io.formats import pillow
-from threatscope.io.limits import damaged
+from threatscope.io.limits import damaged, unsupported
 from threatscope.io.picture import Picture, Samples
 
 _START_OF_SCAN, _END_OF_IMAGE, _APP1, _APP2 = 0xDA, 0xD9, 0xE1, 0xE2
@@ -32,7 +32,9 @@ def open_picture(encoded: bytes) -> Picture:
         if marker in _START_OF_FRAME:
             if coefficients:
                 raise damaged("a second picture starts before the first has ended")
-            height, width = struct.unpack_from(">HH", body, 1)
+            bits, height, width = struct.unpack_from(">BHH", body)
+            if bits != 8:
+                raise unsupported(f"JPEG of {bits} bits")
             coefficients = dict.fromkeys(body[6::3], 0)
             is_progressive = marker in _PROGRESSIVE
         elif marker == _START_OF_SCAN:
@@ -47,7 +49,7 @@ def open_picture(encoded: bytes) -> Picture:
             end = segment_end
     if not (scans and width):
         raise damaged("its JPEG header cannot be read")
-    is_whole = end > 0 and all(bits == _ALL_COEFFICIENTS for bits in coefficients.values())
+    is_whole = end > 0 and all(known == _ALL_COEFFICIENTS for known in coefficients.values())
     read = partial(_read, encoded, width, height, is_whole)
     # A harmless flaw sends any JPEG through Pillow. Several scans are first gathered as 16-bit coefficients.
     per_pixel = 3 if len(coefficients) == 1 else pillow.BYTES_PER_PIXEL

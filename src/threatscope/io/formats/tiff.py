@@ -33,7 +33,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # What matters 
 def open_picture(encoded: bytes) -> Picture:
     """The largest page is the picture. Any other must be smaller, and is later compared with it as a preview."""
     pages = _pages(encoded)
-    visible = sorted((page for page in pages if not page.is_mask), key=_area, reverse=True) or pages
+    visible = sorted((page for page in pages if not _is_mask(page)), key=_area, reverse=True) or pages
     largest, *smaller = visible
     if largest.imagedepth > 1 or _STACK.search(largest.description) or _area(largest) in map(_area, smaller):
         raise ImageError(SEVERAL_FRAMES)
@@ -66,6 +66,11 @@ def _pages(encoded: bytes) -> list[Any]:
     if any(encoded[link : link + file.tiff.offsetsize]):
         raise damaged("a page is missing")
     return pages
+
+
+def _is_mask(page: Any) -> bool:
+    """A page of more than one bit could hold a picture, whatever its flag says."""
+    return page.is_mask and page.bitspersample == 1
 
 
 def _area(page: Any) -> int:
