@@ -89,6 +89,8 @@ PLATES = {
     "black rectangle": _plate(_rectangle),
     "black ellipse": _plate(_ellipse),
     "triangle that lets 5% through": _plate(_triangle, lambda rgb, rng: 0.05 * rgb),
+    "navy rectangle": _plate(_rectangle, lambda rgb, rng: (10, 20, 90)),
+    "steel blue rectangle": _plate(_rectangle, lambda rgb, rng: (20, 60, 140)),
     "dark blue, noisy star": _plate(_star, lambda rgb, rng: rng.normal((8, 12, 35), 5, rgb.shape)),
 }
 # The checks' features and limits were chosen with these in view.

@@ -158,6 +158,21 @@ def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_u
     assert (len(clipped.scores), bool(clipped.reasons), bool(sound.reasons)) == (0, True, False)
 
 
+def test_frames_that_share_one_buffer_are_each_scanned(detector, armed):
+    frames = [np.asarray(armed), np.zeros_like(armed)] * 3
+
+    def camera(buffer):
+        for frame in frames:
+            if isinstance(buffer, Image.Image):
+                buffer.paste(Image.fromarray(frame))
+            else:
+                buffer[:] = frame
+            yield buffer
+
+    for buffer in (np.empty_like(armed), Image.new("RGB", armed.size)):
+        assert [result.reasons for result in detector.stream(camera(buffer))] == [[], ["blank"]] * 3
+
+
 def test_context_raises_no_alarm(trained, armed, tmp_path):
     shutil.copytree(trained.model("gema").bundle, tmp_path, dirs_exist_ok=True)
     manifest = read_json(tmp_path / "bundle.json")

@@ -110,10 +110,11 @@ def reasons_as_documented(folder, rgb):
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
     if np.ptp(cv2.blur(grey, (5, 5))) <= 6:
         return ["blank"]
-    closed, reasons = ndimage.grey_closing(rgb.max(2), 3, mode="nearest"), []
-    for level, side in limits["dense_sides"].items():
-        areas = np.bincount(ndimage.label(closed <= int(level), np.ones((3, 3)))[0].ravel())[1:]
-        if (np.sqrt(areas) > side).any():
+    highest, lowest, reasons = ndimage.maximum_filter(rgb.max(2), 3), ndimage.minimum_filter(rgb.max(2), 3), []
+    for kind, level in {"black": 24, "dark": 48, "dark and featureless": 112, "dim and featureless": 160}.items():
+        dense = ndimage.maximum_filter((highest <= level) & ((highest - lowest <= 4) | (level < 100)), 3)
+        areas = np.bincount(ndimage.label(dense, np.ones((3, 3)))[0].ravel())[1:]
+        if (np.sqrt(areas) > limits["dense_sides"][kind]).any():
             reasons = ["opaque"]
     rows = grey[:-1:2].astype(int)
     down, across = abs(rows - grey[1::2]), abs(np.diff(rows))

@@ -119,12 +119,12 @@ def test_validation_images_are_judged_as_if_they_were_new(known):
     assert all(referrals[str(place)] == ["unfamiliar"] for place in range(800, 806))
 
 
-@given(st.integers(0, 999), st.integers(3, 8), st.integers(0, 40))
-def test_a_plate_of_any_shape_is_opaque_and_has_its_box(checks, new, seed, corners, level):
+@given(st.integers(0, 999), st.integers(3, 8), st.tuples(*[st.integers(0, 150)] * 3))
+def test_a_plate_of_any_shape_and_dark_colour_is_opaque_and_has_its_box(checks, new, seed, corners, colour):
     rng = np.random.default_rng(seed)
     angles = rng.uniform(0, np.pi) + np.linspace(0, 2 * np.pi, corners, endpoint=False)
     outline = rng.uniform(50, 110, 2) + rng.uniform(35, 48, (corners, 1)) * np.c_[np.cos(angles), np.sin(angles)]
-    doubts = checks.doubts_about(cv2.fillPoly(new[2 * (seed % 50)].copy(), [outline.astype(int)], (level,) * 3))
+    doubts = checks.doubts_about(cv2.fillPoly(new[2 * (seed % 50)].copy(), [outline.astype(int)], colour))
     assert "opaque" in doubts.reasons
     (box,) = doubts.opaque_boxes_xyxy
     assert box == pytest.approx([*outline.min(0), *outline.max(0)], abs=7)
@@ -163,7 +163,7 @@ def test_dense_regions_agree_with_scipy(seed):
         (np.sqrt((labels == number).sum()), (columns.start, rows.start, columns.stop, rows.stop))
         for number, (rows, columns) in enumerate(ndimage.find_objects(labels), 1)
     ]
-    found = [(region.side, region.box_xyxy) for region in dense_regions(rgb, {48: 4})]
+    found = [(region.side, region.box_xyxy) for region in dense_regions(rgb, {"dark": 4})]
     assert sorted(found) == sorted(region for region in wanted if region[0] > 4)
 
 

@@ -163,6 +163,8 @@ class Scanner:
         return views(given.rgb, size, variant.crop_margin, shapes)
 
     def _chunks(self, images: Iterable[Image]) -> Iterator[list[Image]]:
+        if not isinstance(images, Sequence):
+            images = map(_detached, images)
         return in_chunks(images, _bytes_held, self.runtime.lanes)
 
     def _found(self, images: Sequence[Prepared], floor: float, alone: bool = False) -> list[tuple[Found, float]]:
@@ -252,6 +254,13 @@ def _runtime_of(bundle: Bundle) -> Runtime:
 
 def _source(place: int, image: Image) -> str:
     return os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {place}"
+
+
+def _detached(image: Image) -> Image:
+    """A copy of what can change. A camera's generator may write its next frame into the buffer that it just gave."""
+    if isinstance(image, np.ndarray) or (isinstance(image, Pillow.Image) and image.format is None):
+        return image.copy()
+    return bytes(image) if isinstance(image, bytearray | memoryview) else image
 
 
 def _bytes_held(image: Image) -> int:

@@ -13,7 +13,7 @@ from threatscope.data.dataset import SLICE, Dataset
 from threatscope.io.images import Pixels
 from threatscope.progress import in_threads
 from threatscope.runtime.appearance import Appearance, appearance_of
-from threatscope.runtime.dense_regions import DENSE_LEVELS, DenseRegion, dense_regions
+from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, dense_regions
 from threatscope.runtime.familiarity import KnownImages
 from threatscope.runtime.image_checks import ImageChecks, Limits
 
@@ -24,7 +24,7 @@ ENOUGH_GROUPS = 300  # Independent validation images. With fewer, training image
 # The share of sound images that each limit is meant to refer. Together they come to about 1.5%.
 OUTLIER_RATE = 0.004
 QUALITY_RATE = 0.0003
-DENSE_RATE = 0.002
+DENSE_RATE = 0.0015
 
 # However alike the validation images are, no limit is tighter than these.
 LEAST_OUTLIER_LIMIT = 1.5
@@ -32,7 +32,7 @@ LEAST_MARGINS = {"brightness": 0.2, "contrast": 0.2, "sharpness": 0.05, "lines":
 LEAST_DENSE_SIDE = 8.0
 
 XRAY_BRIGHTNESS = 200  # Of 255. Rays that meet only air give the scanner's white.
-XRAY_DENSE_SHARE = 0.05  # Nine bags in ten have no dense region that covers as much of the image.
+XRAY_DARK_SHARE = 0.1
 
 
 class FittedChecks(NamedTuple):
@@ -43,8 +43,7 @@ class FittedChecks(NamedTuple):
 
 class _Measured(NamedTuple):
     appearance: Appearance
-    largest_regions: list[DenseRegion]  # One for each level.
-    pixels: int
+    largest_regions: list[DenseRegion]  # One for each kind of density.
 
 
 def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Sequence[Reason] | None) -> FittedChecks:
@@ -70,8 +69,8 @@ def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Seque
             for name, margin in LEAST_MARGINS.items()
         },
         dense_sides={
-            level: max(upper_limit(sides, DENSE_RATE), LEAST_DENSE_SIDE)
-            for level, sides in zip(DENSE_LEVELS, _dense_sides(everything).T, strict=True)
+            kind: max(upper_limit(sides, DENSE_RATE), LEAST_DENSE_SIDE)
+            for kind, sides in zip(DENSITIES, _dense_sides(everything).T, strict=True)
         },
     )
     checks = ImageChecks(limits, known)
@@ -79,7 +78,7 @@ def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Seque
     scores_if_new = dict(zip(known_images["sha256"], outlier_scores.tolist(), strict=True))
     referrals = {}
     for name, sha256 in validation.select("name", "sha256").rows():
-        appearance, regions, _ = measured[sha256]
+        appearance, regions = measured[sha256]
         score = scores_if_new[sha256] if sha256 in scores_if_new else known.outlier_score(appearance.histograms)
         if found := checks.judge(appearance, score, regions).reasons:
             referrals[name] = found
@@ -125,21 +124,21 @@ def _images_to_know(dataset: Dataset) -> pl.DataFrame:
 
 
 def _measure(rgb: Pixels) -> _Measured:
-    regions = dense_regions(rgb, dict.fromkeys(DENSE_LEVELS, 0))
+    regions = dense_regions(rgb, dict.fromkeys(DENSITIES, 0))
     largest = [
-        max((region for region in regions if region.level == level), default=DenseRegion(level, 0, (0, 0, 0, 0)))
-        for level in DENSE_LEVELS
+        max((region for region in regions if region.kind == kind), default=DenseRegion(kind, 0, (0, 0, 0, 0)))
+        for kind in DENSITIES
     ]
-    return _Measured(appearance_of(rgb), largest, rgb.shape[0] * rgb.shape[1])
+    return _Measured(appearance_of(rgb), largest)
 
 
 def _dense_sides(images: Sequence[_Measured]) -> np.ndarray:
-    """(images, levels)."""
+    """(images, kinds of density)."""
     return np.array([[region.side for region in image.largest_regions] for image in images])
 
 
 def _are_xrays(images: Sequence[_Measured]) -> bool:
-    """X-rays of bags are bright, and seldom dark in a large part. Body scans and photos often are."""
+    """The usual X-ray of a bag reaches white, and little of it is dark. Body scans and photos are darker."""
     brightness = math.exp(np.median([image.appearance.qualities["brightness"] for image in images]))
-    dense_shares = _dense_sides(images)[:, 0] ** 2 / [image.pixels for image in images]
-    return bool(brightness >= XRAY_BRIGHTNESS and np.quantile(dense_shares, 0.9) < XRAY_DENSE_SHARE)
+    dark_share = np.median([image.appearance.dark_share for image in images])
+    return bool(brightness >= XRAY_BRIGHTNESS and dark_share < XRAY_DARK_SHARE)

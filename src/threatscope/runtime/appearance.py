@@ -16,6 +16,7 @@ SAMPLED_PIXELS = 10_000
 COLOUR_BINS = 6  # For each channel.
 GREY_BINS = 16
 DIFFERENCE_BINS = (0, 1, 2, 4, 8, 16, 32, 64)  # The lowest difference between neighbouring pixels in each bin.
+DARK_LEVEL = 64
 FLAT_LEVELS = 6  # Of 255. An image whose smoothed grey values span no more than this is blank.
 
 
@@ -24,6 +25,7 @@ class Appearance:
     histograms: NDArray[np.float32]  # (248,): the square roots of the shares of colours, grey values and differences.
     qualities: dict[str, float]  # Logarithms, so that a margin is a factor.
     is_flat: bool
+    dark_share: float  # Of the pixels, those with a grey value under DARK_LEVEL.
 
 
 def appearance_of(rgb: Pixels) -> Appearance:
@@ -55,7 +57,7 @@ def appearance_of(rgb: Pixels) -> Appearance:
     }
     lowest, highest, _, _ = cv2.minMaxLoc(cv2.blur(grey_sample, (5, 5)))  # Smoothed, so that noise shows nothing.
     logarithms = {name: math.log(value) for name, value in qualities.items()}
-    return Appearance(np.sqrt(histograms), logarithms, highest - lowest <= FLAT_LEVELS)
+    return Appearance(np.sqrt(histograms), logarithms, highest - lowest <= FLAT_LEVELS, float(greys[:DARK_LEVEL].sum()))
 
 
 def _shares(values: Pixels) -> NDArray[np.float32]:

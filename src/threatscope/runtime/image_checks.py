@@ -18,7 +18,7 @@ class Limits(Section):
     reasons: list[Reason]  # The checks that are on.
     outlier_score: float
     qualities: dict[str, tuple[float, float]]  # The lowest and the highest that is familiar.
-    dense_sides: dict[int, float]  # By level, in pixels at the network's scale.
+    dense_sides: dict[str, float]  # By kind of density, in pixels at the network's scale.
 
 
 class Doubts(NamedTuple):
@@ -47,9 +47,7 @@ class ImageChecks:
         reasons: list[Reason] = []
         boxes = []
         if "opaque" in limits.reasons:
-            boxes = _outermost(
-                [region.box_xyxy for region in regions if region.side > limits.dense_sides[region.level]]
-            )
+            boxes = _outermost([region.box_xyxy for region in regions if region.side > limits.dense_sides[region.kind]])
         if boxes:
             reasons.append("opaque")
         in_range = all(low <= appearance.qualities[name] <= high for name, (low, high) in limits.qualities.items())
@@ -69,9 +67,9 @@ class ImageChecks:
 
 
 def _outermost(boxes: Sequence[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
-    """One region is found at several levels, the palest and largest first. Only that box is kept."""
+    """One region is often dense in several ways. Only its largest box is kept."""
     kept: list[tuple[int, int, int, int]] = []
-    for x1, y1, x2, y2 in boxes:
+    for x1, y1, x2, y2 in sorted(boxes, key=lambda box: (box[2] - box[0]) * (box[3] - box[1]), reverse=True):
         if not any(left <= x1 and top <= y1 and x2 <= right and y2 <= bottom for left, top, right, bottom in kept):
             kept.append((x1, y1, x2, y2))
     return kept
