@@ -62,6 +62,12 @@ class Finding(NamedTuple):
 
 
 FINDINGS = pl.Schema({**dict.fromkeys(Finding._fields, pl.String), "line": pl.Int32})
+TABLES = {"images": IMAGES, "boxes": BOXES, "findings": FINDINGS}
+
+
+def with_all_columns(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """The table with the schema's columns first. One that it lacks, such as one added since it was stored, is null."""
+    return pl.concat([schema.to_frame(), table], how="diagonal")
 
 
 def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
@@ -95,12 +101,15 @@ class Dataset:
             raise ThreatscopeError(f"{folder} holds no dataset. Run `dvc repro`, or `dvc pull`.")
         about = read_json(folder / "dataset.json")
         refuse_newer(folder, about["format"], FORMAT)
-        tables = (pl.read_parquet(folder / f"{name}.parquet", glob=False) for name in ("images", "boxes", "findings"))
-        return cls(About.parse(about, folder), *tables)
+        tables = {
+            name: with_all_columns(pl.read_parquet(folder / f"{name}.parquet", glob=False), schema)
+            for name, schema in TABLES.items()
+        }
+        return cls(About.parse(about, folder), **tables)
 
     def save(self, folder: Path) -> None:
         write_json(folder / "dataset.json", self.about.model_dump())
-        for name in ("images", "boxes", "findings"):
+        for name in TABLES:
             # One chunk, so that equal tables give equal bytes however they were computed.
             getattr(self, name).rechunk().write_parquet(folder / f"{name}.parquet")
 
