@@ -39,6 +39,12 @@ Unlabelled = Annotated[
     str | None,
     typer.Option(metavar="set-aside|clean", help="What an image without labels is. By default it is set aside."),
 ]
+Labels = Annotated[
+    str | None,
+    typer.Option(
+        metavar="model|confirmed", help="That a model made the labels, or that a person has checked them all."
+    ),
+]
 
 
 def ingest_options(rename: list[str] | None, **given: Any) -> dict[str, Any]:
@@ -61,12 +67,16 @@ def pairs(given: list[str] | None, option: str) -> dict[str, str]:
 
 
 def open_project() -> tuple["Project", "Params"]:
-    """Also tells DVC, through its stamps, if the code or the store is another than last time."""
+    """Also undoes an interrupted `add`, and tells DVC if the code or the store is another than last time."""
     from threatscope.config.params import load_params
+    from threatscope.project.gitignore import ignore_outputs
     from threatscope.project.layout import Project
     from threatscope.project.stamps import forget_other_store, link_package, tracking_uri
+    from threatscope.project.transaction import undo_interrupted_add
 
     project = Project.here()
+    undo_interrupted_add(project)
+    ignore_outputs(project)
     params = load_params(project.params)
     link_package(project)
     forget_other_store(project, tracking_uri(project, params.tracking))

@@ -118,21 +118,24 @@ def diff(
     from threatscope.errors import listing
     from threatscope.project.revisions import dataset_at
 
-    def load(given: str) -> Dataset:
-        if "/" in given or Path(given).exists():
-            return read(given)
+    def in_project(given: str) -> Dataset:
         project, params = open_project()
         name, _, revision = given.partition("@")
         params.dataset(name)
         return dataset_at(project, name, revision or None)
 
+    def load(given: str) -> Dataset:
+        # A revision may hold a slash, as `origin/main` does, but a dataset's name cannot.
+        is_path = Path(given).exists() or "/" in given.partition("@")[0]
+        return read(given) if is_path else in_project(given)
+
     if new is None and "@" not in old:
         raise UsageError("Give two versions, such as `diff xray@HEAD xray` or `diff OLD_FOLDER NEW_FOLDER`.")
-    changes = diff(load(old), load(new or old.partition("@")[0]))
+    changes = diff(load(old), load(new) if new else in_project(old.partition("@")[0]))
     if as_json:
         print_json(changes)
         return
-    classes = changes.pop("classes")
+    classes, context = changes.pop("classes"), changes.pop("context", None)
     lines = [
         f"{kind.replace('_', ' ')} ({len(own):,}): "
         + listing((one if isinstance(one, str) else f"{one['image']} (was {one['was']})" for one in own), 5)
@@ -140,4 +143,6 @@ def diff(
         if own
     ]
     lines += [f"class {name}: {counts['was']:,} boxes, now {counts['now']:,}" for name, counts in classes.items()]
+    if context:
+        lines.append(f"context: {listing(context['was'])}, now {listing(context['now'])}")
     print_lines(lines or ["No differences."])

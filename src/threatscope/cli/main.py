@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, models, projects, promotion, scanning, studies, team
+from threatscope.cli import datasets, evaluate, models, projects, promotion, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -17,6 +17,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
     "Models": [models.model, models.explain, studies.study, studies.search],
     "Judging and promoting": [
+        evaluate.evaluate,
         promotion.score,
         promotion.compare,
         promotion.promote,

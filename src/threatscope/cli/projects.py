@@ -51,9 +51,11 @@ def add(
     table: common.Table = None,
     pattern: common.Pattern = None,
     unlabelled: common.Unlabelled = None,
+    labels: common.Labels = None,
     label_format: common.Format = None,
 ) -> None:
     """Copy a dataset in, track it with DVC and write its entry in params.yaml."""
+    from threatscope.data.model_labels import is_from_model
     from threatscope.project.adding import add
 
     options = common.ingest_options(
@@ -65,12 +67,14 @@ def add(
         table=table,
         pattern=pattern,
         unlabelled=unlabelled,
+        labels=labels,
         format=label_format,
     )
     project, params = open_project()
     added = add(project, name, source, options)
     if added.reading is None:
-        print(f"{name} has these very files already. To change how they are read, edit params.yaml.")
+        advice = f"Their labels are marked `{labels}`." if labels else "To change how they are read, edit params.yaml."
+        print(f"{name} has these very files already. {advice}")
         return
     entries = added.reading.entries.values()
     lines = [f"Added {len(entries):,} images to {name}, read as {added.reading.formats[0]}."]
@@ -81,6 +85,8 @@ def add(
     lines.append(f"Context classes, which raise no alarm: {', '.join(added.settings.context) or 'none'}.")
     if bare := sum(not entry.labelled for entry in entries):
         lines.append(f"{bare:,} have no labels, and will be set aside.")
+    if chosen := sum(labels == "model" or is_from_model(*image) for image in added.reading.entries.items()):
+        lines.append(f"A model chose or labelled {chosen:,}, so by default they are used for training only.")
     if errors := [finding for finding in added.reading.findings if finding.severity == "error"]:
         lines.append(f"The labels have {len(errors):,} errors, which will stop `validate`. The first: {errors[0]}")
     if added.retuned:

@@ -17,6 +17,8 @@ class Batch(Section):
     format: Format | None = None
     table: str | None = None
     unlabelled: Literal["set-aside", "clean"] = "set-aside"
+    # Whether a model made the labels, or a person has confirmed them. By default, the files tell.
+    labels: Literal["model", "confirmed"] | None = None
 
 
 class Ingest(Batch):
@@ -31,6 +33,10 @@ class Ingest(Batch):
     slices: list[str] = []
     pattern: str | None = None
     window: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+
+    def batch(self, folder: str) -> Batch:
+        """The settings of the delivery in `folder`, which is empty for the first."""
+        return self.batches.get(folder, Batch()) if folder else self
 
     @field_validator("pattern")
     @classmethod
@@ -76,6 +82,7 @@ class Split(Section):
     val: Share = 0.15
     test: Share = 0.15
     supplied: bool = True
+    model_chosen: Literal["train", "any"] = "train"  # Where the images that a model chose may go.
     seed: Seed = 0
     expectations: list[Expectation] = []
 

@@ -1,13 +1,17 @@
 """How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
 
+from functools import partial
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from threatscope.config.names import class_or_slice, with_keys
 from threatscope.config.section import Section, Share
 
 Score = Annotated[float, Field(ge=0, le=1)]
 Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+# A score for each class, or each slice such as `difficulty=hard`.
+ByName = Annotated[dict[str, Score], AfterValidator(partial(with_keys, normalise=class_or_slice))]
 
 
 class Budget(Section):
@@ -58,7 +62,7 @@ class Margins(Section):
     overall: Score = 0.05
     classes: Score = 0.05
     slices: Score = 0.05
-    named: dict[str, Score] = {}
+    named: ByName = {}
 
 
 class Gate(Section):

@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
+from threatscope.config.names import slice_values
 from threatscope.config.networks import Network, Switches, network_values
 from threatscope.config.section import Name, Section, Seed
 
@@ -21,7 +22,7 @@ class Train(Section):
     size: str | None = None
     switches: Switches = Switches()
     weights: str | None = None
-    only: dict[str, str] = {}
+    only: Annotated[dict[str, str], AfterValidator(slice_values)] = {}
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
     paper: Literal["gema", "lim", "fer", "eod"] | None = None

@@ -16,6 +16,8 @@ FORMAT = 1
 SPLITS = ("train", "val", "test")
 CORNERS = ["x1", "y1", "x2", "y2"]
 SLICE = "slice:"  # The prefix of the columns of `images` that are slices.
+# The values of `model_role`. The labels of an image that a model only chose were changed or confirmed by a person.
+CHOSEN, MODEL_LABELLED = "chosen", "labelled"
 
 IMAGES = pl.Schema(
     {
@@ -27,6 +29,7 @@ IMAGES = pl.Schema(
         "group": pl.String,  # Images of one person or recording.
         "unit": pl.String,  # Images that get one decision, such as the views of a bag.
         "copies": pl.String,  # Shared by an image and its copies.
+        "model_role": pl.String,  # Null unless a model chose or labelled the image.
         "set_aside": pl.String,  # The rule that took the image out of use.
         "split": pl.String,
         "cluster": pl.Int32,  # Shared by images that a copy, group or unit ties together.

@@ -13,10 +13,12 @@ from threatscope.data.boxes import place_boxes
 from threatscope.data.copies import find_copies
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
 from threatscope.data.formats.tree import fold
-from threatscope.data.reading import Reading, batch_number, read_folder
+from threatscope.data.model_labels import mark_model_labels
+from threatscope.data.reading import Reading, read_folder
 from threatscope.data.sample.marker import MARKER
 from threatscope.data.shards import ShardWriter
 from threatscope.data.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
+from threatscope.data.superseding import newest_labels
 from threatscope.errors import ImageError, ThreatscopeError, listing
 from threatscope.io.images import THUMBNAIL, Facts, inspect, read_image_file
 from threatscope.progress import in_threads
@@ -30,7 +32,8 @@ def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = No
     _set_aside_unlabelled(reading)
     images, boxes = _read_images(reading, settings, about, pixels)
     images = images.with_columns(attribute_columns(reading, settings))
-    dataset = _newest_labels(Dataset(about, images, boxes, findings_table(reading.findings)), reading)
+    dataset = Dataset(about, images, boxes, findings_table(reading.findings))
+    dataset = newest_labels(mark_model_labels(dataset, reading, settings), reading)
     if DIFFICULTY in dataset.slices:
         return dataset
     images = dataset.images.with_columns(derived_difficulty(dataset))
@@ -118,17 +121,3 @@ def _window(whites: dict[str, float], reading: Reading) -> list[float] | None:
         if own > white
     ]
     return [0.0, white]
-
-
-def _newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
-    """An image that comes again in a later delivery comes with corrected labels."""
-    if len(reading.formats) == 1:
-        return dataset
-    images = dataset.in_use().images.drop_nulls("sha256")
-    # An image that is only assumed to be clean corrects nothing.
-    ages = [0 if reading.entries[name].assumed else batch_number(name) for name in images["name"]]
-    age = pl.col("age")
-    older = images.with_columns(age=pl.Series(ages, dtype=pl.Int64)).filter(age < age.max().over("sha256"))["name"]
-    message = "another delivery has the same image with newer labels, and those are used."
-    dataset = dataset.noting(Finding("superseded", "info", reading.show(name), message, name) for name in older)
-    return dataset.setting_aside(dict.fromkeys(older, "superseded"))

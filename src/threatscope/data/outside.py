@@ -24,11 +24,21 @@ def read(source: str) -> Dataset:
 def checked(source: str, options: dict[str, Any], set_aside: Sequence[str] = ()) -> Iterator[tuple[Path, Dataset]]:
     """The folder that holds the files meanwhile, and the dataset with its findings. `options` are `ingest`'s."""
     with opened(source) as folder:
-        if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
-            options = options | {"table": os.path.abspath(table)}  # noqa: PTH100
-        dataset = ingest(folder, Ingest.parse(options, "Options"), source.rstrip("/"))
-        dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))), run_directly)
-        yield folder, dataset.noting(supplied_leaks(dataset))
+        yield folder, check_folder(folder, settings_for(folder, options), source.rstrip("/"), set_aside)
+
+
+def settings_for(folder: Path, options: dict[str, Any]) -> Ingest:
+    """A side table is looked for in `folder`, and then from the current folder."""
+    if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
+        options = options | {"table": os.path.abspath(table)}  # noqa: PTH100
+    return Ingest.parse(options, "Options")
+
+
+def check_folder(folder: Path, settings: Ingest, shown_as: str, set_aside: Sequence[str] = ()) -> Dataset:
+    """The dataset with its findings. The images that break a rule in `set_aside` are taken out of use."""
+    dataset = ingest(folder, settings, shown_as)
+    dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))), run_directly)
+    return dataset.noting(supplied_leaks(dataset))
 
 
 def refuse_errors(dataset: Dataset) -> None:

@@ -40,8 +40,7 @@ class ShardWriter:
 
     def finish(self, window: Sequence[float] | None, wiener: int | None = None) -> None:
         self._end_shard()
-        pl.DataFrame(self._rows, _INDEX, orient="row").write_parquet(self._folder / "index.parquet")
-        write_json(self._folder / "pixels.json", {"window": window, "wiener": wiener})
+        _write_index(self._folder, self._rows, window, wiener)
 
     def _start_shard(self) -> None:
         self._open: list[tuple[str, int, int]] = []
@@ -81,3 +80,18 @@ class Shards:
 
     def pixels(self, sha256: str) -> Pixels:
         return decode(self.encoded(sha256), self.window)
+
+
+def shards_in_place(images: pl.DataFrame, folder: Path, scratch: Path) -> Shards:
+    """The files of `images` in `folder`, each as a shard of its own. Only an index is written, to `scratch`."""
+    paths = {sha256: (folder / name).absolute() for name, sha256 in images.select("name", "sha256").rows()}
+    rows = [(sha256, str(path), 0, path.stat().st_size) for sha256, path in paths.items()]
+    _write_index(scratch, rows, window=None, wiener=None)
+    return Shards(scratch)
+
+
+def _write_index(
+    folder: Path, rows: list[tuple[str, str, int, int]], window: Sequence[float] | None, wiener: int | None
+) -> None:
+    pl.DataFrame(rows, _INDEX, orient="row").write_parquet(folder / "index.parquet")
+    write_json(folder / "pixels.json", {"window": window, "wiener": wiener})

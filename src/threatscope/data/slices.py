@@ -1,5 +1,7 @@
 """Turns images' attributes into the columns that splits and reports go by: group, unit and slices."""
 
+from collections.abc import Mapping
+
 import polars as pl
 
 from threatscope.config.datasets import Ingest
@@ -50,6 +52,29 @@ def attribute_columns(reading: Reading, settings: Ingest) -> list[pl.Series]:
             values.append(fold(value) if value and value != CONFLICT else None)
         columns.append(pl.Series(column, values, pl.String))
     return columns
+
+
+def slice_names(dataset: Dataset) -> list[str]:
+    """Each slice that has an image, by a name such as `difficulty=hard`."""
+    return [
+        f"{name}={value}"
+        for name in dataset.slices
+        for value in dataset.images[SLICE + name].drop_nulls().unique().sort()
+    ]
+
+
+def in_slices(dataset: Dataset, wanted: Mapping[str, str], setting: str) -> Dataset:
+    """The images that have all the `wanted` values. `setting` names where those were given, for an error."""
+    for name, value in wanted.items():
+        if name not in dataset.slices:
+            raise ThreatscopeError(f"{setting} names {name!r}, but the slices are {listing(dataset.slices)}.")
+        values = dataset.images[SLICE + name].drop_nulls().unique().sort()
+        if value not in values:
+            raise ThreatscopeError(
+                f"{setting} asks for {name} {value!r}, but the images to choose from have {listing(values, 30)}."
+            )
+        dataset = dataset.where(pl.col(SLICE + name) == value)
+    return dataset
 
 
 def derived_difficulty(dataset: Dataset) -> pl.Expr:

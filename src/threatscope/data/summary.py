@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from threatscope.data.dataset import SPLITS, Dataset, Finding
+from threatscope.data.dataset import MODEL_LABELLED, SPLITS, Dataset, Finding
 
 MOST_ERRORS_SHOWN = 20
 
@@ -22,6 +22,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "classes": dict.fromkeys(dataset.about.classes, 0) | tally(dataset.boxes["class"]),
         "clean": len(dataset.in_use().images.drop_nulls("sha256").filter(~dataset.has_threat())),
         "set_aside": tally(images["set_aside"]),
+        "model_labelled": len(dataset.in_use().images.filter(model_role=MODEL_LABELLED)),
         "synthetic": dataset.about.synthetic,
     }
     if images["split"].count():
@@ -38,6 +39,8 @@ def in_words(dataset: Dataset) -> str:
         parts.append(f"{summary['left_out_by_sampling']:,} left out by sampling")
     parts += [f"{count:,} set aside ({rule})" for rule, count in summary["set_aside"].items()]
     kind = "synthetic images" if summary["synthetic"] else "images"
+    if summary["model_labelled"]:
+        kind += f" ({summary['model_labelled']:,} model-labelled)"
     return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes" + (f": {', '.join(parts)}" if parts else "")
 
 

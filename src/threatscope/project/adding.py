@@ -1,8 +1,7 @@
 """Copies a user's data into a project, tracks it, and writes its entry in params.yaml."""
 
-import filecmp
 import shutil
-import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,18 @@ from threatscope.config.section import Name, Section
 from threatscope.data.formats.labels import CONFLICT
 from threatscope.data.formats.tree import fold, list_files
 from threatscope.data.ingest import describe
-from threatscope.data.reading import Reading, batch_number, batch_of, read_folder
+from threatscope.data.reading import Reading, batch_number, read_folder
 from threatscope.data.sample.marker import MARKER, is_untouched_sample
 from threatscope.data.slices import wanted_attributes
 from threatscope.data.sources import opened
 from threatscope.errors import ThreatscopeError, UsageError
-from threatscope.files import uninterrupted, write_whole
+from threatscope.files import write_whole
 from threatscope.progress import shown
+from threatscope.project.gitignore import untrack_outputs
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc
+from threatscope.project.pipeline import track
+from threatscope.project.replacing import Deliveries, deliveries_in, identical_delivery, loses_nothing, replaceable
+from threatscope.project.transaction import changing, transaction
 
 GROUP_COLUMNS = ("group", "person", "person_id", "subject", "subject_id", "recording")
 _OTHER_SECTIONS = ("validate", "split", "balance", "bootstrap", "denoise")
@@ -40,53 +42,81 @@ class Added:
     reading: Reading | None  # None if the dataset had these very files already.
     settings: Ingest
     new_classes: list[str]
-    retuned: list[str]
+    retuned: list[str]  # The models that left the sample's recipe.
 
 
 def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Added:
-    """`options` are `ingest` settings. The project is changed only once the labels have been read."""
+    """`options` are `ingest` settings. The data, its DVC file and params.yaml change together, or not at all."""
     _Named.parse({"name": name}, "add")
-    params, raw = load_params(project.params), project.raw(name)
-    replacing = (raw / MARKER).is_file()
-    _refuse_loss(project, name, source, replacing)
-    deliveries = _deliveries(raw) if raw.is_dir() and not replacing else {}
-    before = params.datasets[name].ingest if name in params.datasets and not replacing else Ingest()
-    if deliveries:
-        before = before.model_copy(
-            update={"classes": before.classes or read_folder(raw, before, project.show(raw)).classes}
-        )
-        _refuse_rereading(project, name, before, options)
+    with transaction(project) as work:
+        params, raw = load_params(project.params), project.raw(name)
+        is_sample = (raw / MARKER).is_file()
+        _refuse_loss(project, name, source, is_sample)
+        deliveries = deliveries_in(raw) if raw.is_dir() and not is_sample else {}
+        has_entry = name in params.datasets
+        before = params.datasets[name].ingest if has_entry and not is_sample else Ingest()
+        if deliveries and has_entry:
+            classes = before.classes or read_folder(raw, before, project.show(raw)).classes
+            before = before.model_copy(update={"classes": classes})
+            _refuse_rereading(project, name, before, options)
+        with opened(source, work.folder) as folder:
+            options = _copy(folder, work.draft, options)
+        untrack_outputs(project)
 
-    project.local.mkdir(parents=True, exist_ok=True)
-    with opened(source, project.local) as folder, tempfile.TemporaryDirectory(dir=project.local) as scratch:
-        draft = Path(scratch) / "draft"
-        options = _copy(folder, draft, options)
-        if any(_same_files(draft, files, raw / part) for part, files in deliveries.items()):
-            added = Added(None, before, [], [])
-        else:
-            batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}" if deliveries else ""
-            reading, settings = _read(draft, source, before, options, batch)
-            outgrown = _outgrown(raw, deliveries, before, reading)
-            if grown := outgrown is not None:
-                batch = outgrown or ""
-                reading, settings = _read(draft, source, before, options, batch)
-            document, retuned = _edited(project, name, settings.model_dump(exclude_defaults=True), replacing)
-            with uninterrupted():
-                if replacing or grown:
-                    (raw / batch).rename(Path(scratch) / "replaced")
-                if replacing:
-                    project.ledger(name).unlink(missing_ok=True)
-                (raw / batch).parent.mkdir(parents=True, exist_ok=True)
-                draft.rename(raw / batch)
-                write_whole(project.params, document)
-            added = Added(reading, settings, (settings.classes or [])[len(before.classes or []) :], retuned)
-    dvc(project, "add", "--quiet", project.show(raw))
-    return added
+        same = identical_delivery(raw, deliveries, work.draft)
+        if same is not None and has_entry:
+            return _add_again(project, name, same, before, options)
+        if deliveries and not has_entry and (same is None or len(deliveries) > 1):
+            raise ThreatscopeError(
+                f"{project.show(raw)} holds other files, and params.yaml has no entry that says how to read them. "
+                "Move them out of the project and `add` them first, or choose another name."
+            )
+        batch, reading, settings = _place(raw, deliveries if has_entry else {}, work.draft, source, before, options)
+        retuned = _edited(project, name, settings, is_sample)[1]
+        work.commit(name, batch, lambda: _edited(project, name, settings, is_sample)[0], drop_ledger=is_sample)
+    return Added(reading, settings, (settings.classes or [])[len(before.classes or []) :], retuned)
 
 
-def _refuse_loss(project: Project, name: str, source: str, replacing: bool) -> None:
+def _add_again(project: Project, name: str, batch: str, before: Ingest, options: dict[str, Any]) -> Added:
+    """The dataset has the files already, as its `batch`. Only what is said of their labels can change."""
+    with changing(project) as repo:
+        track(repo, project.raw(name))
+        if options.get("labels") in (None, before.batch(batch).labels):
+            return Added(None, before, [], [])
+        changed = before.batch(batch).model_copy(update={"labels": options["labels"]})
+        update = {"batches": before.batches | {batch: changed}} if batch else {"labels": changed.labels}
+        settings = before.model_copy(update=update)
+        write_whole(project.params, _edited(project, name, settings, is_sample=False)[0])
+    return Added(None, settings, [], [])
+
+
+def _place(
+    raw: Path, deliveries: Deliveries, draft: Path, source: str, before: Ingest, options: dict[str, Any]
+) -> tuple[str, Reading, Ingest]:
+    """The delivery's folder in the dataset, its labels, and the dataset's settings with it.
+
+    It takes the place of an earlier delivery if that loses nothing, and gets the next number otherwise.
+    """
+    candidates = replaceable(deliveries, draft)
+    dataset = read_folder(raw, before, source) if candidates else None
+    for batch in candidates:
+        earlier = before.batch(batch)
+        # Whether unlabelled images are clean, and who made the labels, must be said anew of new images.
+        inherited = earlier.model_dump(include={"format", "table"}, exclude_defaults=True)
+        with suppress(ThreatscopeError):  # If it cannot be read as that delivery was, it is another one.
+            reading, settings = _read(draft, source, before, inherited | options, batch)
+            if dataset and settings.batch(batch).labels == earlier.labels and loses_nothing(dataset, batch, reading):
+                return batch, reading, settings
+    if not deliveries:  # The user may have written the entry before adding any data.
+        given = before.model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
+        return "", *_read(draft, source, before, given, "")
+    batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}"
+    return batch, *_read(draft, source, before, options, batch)
+
+
+def _refuse_loss(project: Project, name: str, source: str, is_sample: bool) -> None:
     raw, given = project.raw(name), Path(source).resolve()
-    if replacing and not is_untouched_sample(raw):
+    if is_sample and not is_untouched_sample(raw):
         raise ThreatscopeError(
             f"{project.show(raw)} is the sample, but its files were changed. "
             "Move your own out and delete it, or choose another name."
@@ -129,7 +159,7 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
     shared["rename"] = before.rename | options.get("rename", {})
     for key in ("context", "slices"):
         shared[key] = list(dict.fromkeys(getattr(before, key) + options.get(key, [])))
-    first = before.model_dump(include=set(Batch.model_fields)) | ({} if batch else own)
+    first = before.model_dump(include=set(Batch.model_fields)) if batch else own
     alone = Ingest.parse(shared | (own if batch else first) | {"classes": None}, "add")
     reading = read_folder(draft, alone, source, whole=not batch)
 
@@ -140,6 +170,8 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
         shared["group"] = shared["group"] or _evident_group(reading)
     elif own:
         shared["batches"][batch] = own
+    else:
+        shared["batches"].pop(batch, None)
     settings = Ingest.parse(shared | first, "add")
     # A later delivery may lack a slice's column, but not its group's.
     wanted_attributes(reading, settings.model_copy(update={"slices": []} if batch else {}))
@@ -175,37 +207,7 @@ def _copy(folder: Path, draft: Path, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"table": inside}
 
 
-def _deliveries(raw: Path) -> dict[str, list[str]]:
-    parts: dict[str, list[str]] = {}
-    for name in list_files(raw):
-        batch = batch_of(name)
-        parts.setdefault(batch, []).append(name.removeprefix(f"{batch}/"))
-    return parts
-
-
-def _same_files(draft: Path, files: list[str], part: Path) -> bool:
-    return list_files(draft) == files and all(filecmp.cmp(draft / name, part / name, shallow=False) for name in files)
-
-
-def _outgrown(raw: Path, deliveries: dict[str, list[str]], settings: Ingest, new: Reading) -> str | None:
-    """The delivery that the new files are again, with more. Else each `add` of an inbox would keep it all again."""
-    names = set(new.files)
-    # The first delivery's folder holds the later ones, so it can be replaced only while it is alone.
-    fitting = [batch for batch, files in deliveries.items() if (batch or len(deliveries) == 1) and names >= set(files)]
-    entries = read_folder(raw, settings, new.shown_as).entries if fitting else {}
-    for batch in reversed(fitting):
-        old = {name.removeprefix(f"{batch}/"): entry for name, entry in entries.items() if batch_of(name) == batch}
-        if all(
-            name in new.entries
-            and new.entries[name].labelled >= entry.labelled
-            and filecmp.cmp(raw / batch / name, new.root / name, shallow=False)
-            for name, entry in old.items()
-        ):
-            return batch
-    return None
-
-
-def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool) -> tuple[bytes, list[str]]:
+def _edited(project: Project, name: str, ingest: Ingest, is_sample: bool) -> tuple[bytes, list[str]]:
     """params.yaml with the entry, and the user's comments. Also the models that leave the sample's recipe."""
     document = editable(project.params)
     entry = document["datasets"].setdefault(
@@ -214,11 +216,12 @@ def _edited(project: Project, name: str, ingest: dict[str, Any], replacing: bool
     section = entry["ingest"]
     section.fa.set_block_style()
     # Reset, not removed: a key's comments would go with it.
-    for key, value in ({key: Ingest.model_fields[key].default for key in section} | ingest).items():
+    defaults = {key: Ingest.model_fields[key].default for key in section}
+    for key, value in (defaults | ingest.model_dump(exclude_defaults=True)).items():
         section[key] = _on_one_line(value)
 
     retuned = []
-    if replacing:
+    if is_sample:
         entry.pop("terms", None)
         for model, settings in document["models"].items():
             train = settings["train"]

@@ -11,7 +11,7 @@ from threatscope.data.sample.marker import MARKER
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.files import uninterrupted, write_whole
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc
+from threatscope.project.pipeline import ignore_in_git, repository, track
 from threatscope.project.stamps import PACKAGE
 
 # In the repository these are links to its own files, and the wheel holds what they point to.
@@ -77,7 +77,10 @@ def add_missing_samples(project: Project, images: int = IMAGES) -> list[str]:
         shutil.rmtree(draft, ignore_errors=True)
         write_sample(name, draft, images)
         project.raw(name).parent.mkdir(parents=True, exist_ok=True)
+        with repository(project) as repo:
+            ignore_in_git(repo, project.raw(name))
         draft.rename(project.raw(name))
     if samples := [project.raw(name) for name in untracked if (project.raw(name) / MARKER).is_file()]:
-        dvc(project, "add", "--quiet", *map(project.show, samples))
+        with repository(project) as repo:
+            track(repo, *samples)
     return missing

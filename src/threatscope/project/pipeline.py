@@ -29,6 +29,27 @@ def repository(project: Project, **options: Any) -> Iterator[Any]:
         raise ThreatscopeError(f"DVC: {error}") from None
 
 
+@contextmanager
+def locked_repository(project: Project) -> Iterator[Any]:
+    """No other `dvc` command can change the project during the block."""
+    from dvc.repo import lock_repo
+
+    with repository(project) as repo, lock_repo(repo):
+        yield repo
+
+
+def ignore_in_git(repo: Any, path: Path) -> None:
+    """Write the line that `dvc add` would. Unlike that one, it stays if a later step fails."""
+    if not repo.config["core"].get("no_scm"):
+        repo.scm.ignore(str(path))
+
+
+def track(repo: Any, *paths: Path) -> None:
+    """`dvc add`, in this process: a child would outlive a kill, and write its file after the change was undone."""
+    repo.scm_context.quiet = True
+    repo.add([str(path) for path in paths])
+
+
 def graph(project: Project, targets: Sequence[str] = ()) -> dict[str, Step]:
     """The targets, by default all of dvc.yaml, and all that they need. Each is named as `dvc repro` takes it."""
 

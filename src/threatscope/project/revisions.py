@@ -1,28 +1,101 @@
-"""A dataset as it was at a git revision."""
+"""A project's dataset as it is now, or as it was at a git revision.
+
+The stored split tables are used only if they were made from that version's raw data and settings. Otherwise the
+raw data is read afresh, and nothing is written to the project.
+"""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from threatscope.config.datasets import DatasetSettings
+from threatscope.config.params import load_params, read_yaml
+from threatscope.data import expectations
+from threatscope.data.checks import validate
 from threatscope.data.dataset import Dataset
+from threatscope.data.ingest import ingest
+from threatscope.data.ledger import read_ledger
+from threatscope.data.split import split
 from threatscope.errors import ThreatscopeError
+from threatscope.progress import say
 from threatscope.project.layout import Project
+from threatscope.project.pipeline import stale_stages
+
+_STAGES = ("ingest", "validate", "split")
 
 
 def dataset_at(project: Project, name: str, revision: str | None) -> Dataset:
-    """Its split tables, from DVC's cache or remote. Without a revision, those in the working folder."""
+    """With its splits. A revision's files come from git, and from DVC's cache or remote."""
+    if revision is None:
+        return _dataset_now(project, name)
+    with tempfile.TemporaryDirectory(dir=project.local) as scratch, _files_at(project, name, revision) as files:
+        copy = Project(Path(scratch))
+
+        def fetch(path: Path) -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.get(f"/{copy.show(path)}", str(path), recursive=True)
+
+        for path in (copy.params, copy.root / "dvc.lock", copy.raw(f"{name}.dvc"), copy.ledger(name)):
+            if files.exists(f"/{copy.show(path)}"):
+                fetch(path)
+        entry = read_yaml(copy.params)["datasets"].get(name) if copy.params.is_file() else None
+        if entry is None:
+            raise ThreatscopeError(f"The project had no dataset {name} at {revision}. Give a later commit.")
+        if _lock_is_current(copy, name, entry):
+            fetch(copy.derived(name, "split"))
+            return Dataset.load(copy.derived(name, "split"))
+        say(f"{name} had not been split again at {revision}, so its raw data is read.")
+        fetch(copy.raw(name))
+        return _read_afresh(copy, name, DatasetSettings.parse(entry, f"params.yaml at {revision}"))
+
+
+def _dataset_now(project: Project, name: str) -> Dataset:
+    # `prepare` is left out: it is stale after any change to params.yaml.
+    if not set(stale_stages(project, f"split@{name}")) - {"prepare"}:
+        return Dataset.load(project.derived(name, "split"))
+    say(f"{name} has not been split since it changed, so its raw data is read.")
+    return _read_afresh(project, name, load_params(project.params).dataset(name))
+
+
+@contextmanager
+def _files_at(project: Project, name: str, revision: str) -> Iterator[Any]:
     from dvc.api import DVCFileSystem
     from dvc.exceptions import DvcException
 
-    folder = project.derived(name, "split")
-    if revision is None:
-        return Dataset.load(folder)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            DVCFileSystem(str(project.root), rev=revision).get(
-                f"/{project.show(folder)}", f"{scratch}/split", recursive=True
-            )
-        except (DvcException, OSError) as error:
-            raise ThreatscopeError(
-                f"{name} cannot be read at {revision} ({error}). That commit needs a dvc.lock with {name} in it."
-            ) from None
-        return Dataset.load(Path(scratch) / "split")
+    try:
+        yield DVCFileSystem(str(project.root), rev=revision)
+    except (DvcException, OSError) as error:
+        raise ThreatscopeError(
+            f"{name} cannot be read at {revision} ({error}). Give a commit whose data is in DVC's cache or remote."
+        ) from None
+
+
+def _lock_is_current(project: Project, name: str, entry: dict[str, Any]) -> bool:
+    """Whether dvc.lock shows that each stage up to `split` ran on the output before it, with `entry`'s settings."""
+    lock, dvc_file = project.root / "dvc.lock", project.raw(f"{name}.dvc")
+    if not lock.is_file():
+        return False
+    stages = read_yaml(lock).get("stages", {})
+    hashes = {project.show(project.raw(name)): read_yaml(dvc_file)["outs"][0]["md5"]} if dvc_file.is_file() else {}
+    for stage in _STAGES:
+        recorded = stages.get(f"{stage}@{name}")
+        if recorded is None or recorded["params"]["params.yaml"][f"datasets.{name}.{stage}"] != entry.get(stage):
+            return False
+        if any(hashes.get(given["path"], given["md5"]) != given["md5"] for given in recorded["deps"]):
+            return False
+        hashes |= {output["path"]: output["md5"] for output in recorded["outs"]}
+    return True
+
+
+def _read_afresh(project: Project, name: str, settings: DatasetSettings) -> Dataset:
+    """What the three stages would give. Errors in the data do not stop it."""
+    raw = project.raw(name)
+    dataset = ingest(raw, settings.ingest, project.show(raw))
+    # Only the user's own expectations need Great Expectations, which takes seconds to load.
+    judge = expectations.run if settings.validation.expectations else expectations.run_directly
+    dataset, _ = validate(dataset, settings.validation, judge)
+    unreadable = dataset.images.filter(dataset.images["sha256"].is_null())["name"]
+    dataset = dataset.setting_aside(dict.fromkeys(unreadable, "corrupt-image"))
+    return split(dataset, settings.split, read_ledger(project.ledger(name)))[0]

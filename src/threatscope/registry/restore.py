@@ -1,7 +1,6 @@
 """Makes a project that holds exactly what one registered version was made from."""
 
 import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from threatscope.files import refuse_filled
 from threatscope.inference.bundle import Bundle
 from threatscope.progress import say
 from threatscope.project.create import copy_template
+from threatscope.project.drafts import move_into_place, scratch_beside
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import keep_from_git, recorded_outputs, repository
 from threatscope.registry.donors import donor_of, save_as_donor
@@ -24,8 +24,7 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
     """The data comes from the cache of the store's project, or else from that project's remotes."""
     refuse_filled(folder)
     folder = folder.resolve()  # DVC takes `..` out of the paths that it reports.
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with scratch_beside(folder) as scratch:
         provenance = fetch(store, version, "provenance", Path(scratch))
         draft, dataset = copy_template(Path(scratch) / "project"), version.tags["dataset"]
         draft.raw(dataset).parent.mkdir(parents=True)
@@ -48,9 +47,7 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
         _fetch_outputs(store.project, draft, version)
         if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:
             raise ThreatscopeError(f"The dvc.lock of {version} describes another bundle: its stages ran outside DVC.")
-        folder.mkdir(exist_ok=True)
-        for path in list(draft.root.iterdir()):
-            path.rename(folder / path.name)
+        move_into_place(draft.root, folder)
     return Project(folder)
 
 

@@ -2,10 +2,12 @@
 
 from importlib import import_module
 
-from threatscope.config.params import Params, load_params
+from threatscope.config.params import ModelSettings, Params, load_params
 from threatscope.errors import UsageError, listing
+from threatscope.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.project.layout import Project
 from threatscope.project.stamps import STAGES, link_donors, write_stamps
+from threatscope.project.transaction import stage_running
 
 # The section of a dataset's entry that each of its stages gets.
 DATASET_SECTIONS = {
@@ -22,6 +24,13 @@ DATASET_SECTIONS = {
 def run_stage(project: Project, stage: str, target: str = "") -> None:
     if stage not in ("prepare", *STAGES):
         raise UsageError(f"There is no stage {stage!r}. The stages are {listing(('prepare', *STAGES), 20)}.")
+    with stage_running(project):
+        ignore_outputs(project)
+        untrack_outputs(project)
+        _run(project, stage, target)
+
+
+def _run(project: Project, stage: str, target: str) -> None:
     params = load_params(project.params)
     # Every stage does this, so that DVC never records a result under the hash of other code.
     write_stamps(project)
@@ -38,6 +47,8 @@ def run_stage(project: Project, stage: str, target: str = "") -> None:
         module.run(project, target, params.tracking)
     else:
         model, folders = params.model(target), project.model(target)
+        if stage in ("train", "evaluate"):  # Not inside `train`, whose result does not depend on the gate.
+            _check_gate(project, target, model, model.train.data if stage == "train" else "split")
         if stage == "train":
             module.run(project, folders, model.train, params.tracking)
         elif stage == "package":
@@ -45,6 +56,14 @@ def run_stage(project: Project, stage: str, target: str = "") -> None:
             project.drop_checkpoint(folders)
         else:
             module.run(project, folders, model.train.dataset, model.evaluate, model.gate)
+
+
+def _check_gate(project: Project, name: str, model: ModelSettings, table: str) -> None:
+    """`table` is one that the stage depends on, so a worker has it too."""
+    from threatscope.data.dataset import Dataset
+    from threatscope.stages.names import check_gate_names
+
+    check_gate_names(name, model.gate, Dataset.load(project.derived(model.train.dataset, table)))
 
 
 def _prepare(project: Project, params: Params) -> None:

@@ -14,6 +14,7 @@ from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import recorded_outputs
 from threatscope.project.stamps import tracking_server
+from threatscope.project.transaction import undo_interrupted_add
 from threatscope.team.bucket import Bucket
 from threatscope.team.git import Origin, check_out, record
 from threatscope.team.pipeline import Pipeline
@@ -26,6 +27,7 @@ def working_copy(recording: bool = True) -> Iterator[Pipeline]:
     """A deployment's changes are pushed to the results branch, unless the block raises. A user's are theirs."""
     project = Project.here()
     if not deployment.id:
+        undo_interrupted_add(project)
         with FileLock(project.local / "flow.lock"):
             bucket = Bucket.of(project) if get_current_settings().api.url else None
             with _opened(project, bucket, {}) as pipeline:
@@ -35,6 +37,7 @@ def working_copy(recording: bool = True) -> Iterator[Pipeline]:
     origin = Origin.of(project.root)  # Prefect's clone, which lasts for this run only.
     project = Project(workspace() / "projects" / hashlib.sha256(repr(origin).encode()).hexdigest()[:12])
     with FileLock(f"{project.root}.lock"):
+        undo_interrupted_add(project)
         check_out(origin, project.root)
         use_shared_cache(project)
         tracking_server(project, load_params(project.params).tracking)

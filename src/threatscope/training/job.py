@@ -12,9 +12,10 @@ import safetensors.torch
 import torch
 
 from threatscope.config.training import Train
-from threatscope.data.dataset import SLICE, Dataset
+from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
-from threatscope.errors import ThreatscopeError, listing
+from threatscope.data.slices import in_slices
+from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.panel import panel
 from threatscope.files import read_json, sha256_of, write_json, write_whole
 from threatscope.inference.bundle import Bundle
@@ -37,12 +38,7 @@ class Job:
 
     @cached_property
     def training(self) -> Dataset:
-        part = self.dataset.part("train")
-        for name, value in self.settings.only.items():
-            if name not in part.slices:
-                raise ThreatscopeError(f"train.only names {name!r}, but the slices are {listing(part.slices)}.")
-            part = part.where(pl.col(SLICE + name) == value)
-        return part
+        return in_slices(self.dataset.part("train"), self.settings.only, f"{self.label}: train.only")
 
     @cached_property
     def validation(self) -> Dataset:

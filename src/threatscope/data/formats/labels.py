@@ -11,6 +11,7 @@ from threatscope.data.dataset import SPLITS, Finding, Severity
 from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, stem, words
 
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
+LABELLED_BY = "labelled_by"  # An image's attribute, which is "model" if a model made its labels.
 
 
 class Box(NamedTuple):

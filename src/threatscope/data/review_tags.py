@@ -1,0 +1,52 @@
+"""The tag in the name of a review set's image, such as `bag_review-5d41402abc4b.png`.
+
+Labelling tools keep an image's name, and little else that we could write. The tag says that a model chose the image.
+It is also a hash of the model's boxes, so whoever reads the labels later can tell whether anyone changed them.
+"""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+Labels = Iterable[tuple[str, Sequence[float]]]  # Each box's class, and its corners (x1, y1, x2, y2) in pixels.
+
+_TAG = re.compile(r"_review-([0-9a-f]{12})(?![0-9a-z])", re.IGNORECASE)
+_CORNER_DIGITS, _CLASS_DIGITS = 8, 4
+
+
+def tagged(name: str, labels: Labels) -> str:
+    """The file name with the tag for these labels, in place of any earlier tag."""
+    stem, suffix = posixpath.splitext(untagged(name))
+    return f"{stem}_review-{labels_hash(labels)}{suffix}"
+
+
+def untagged(name: str) -> str:
+    return _TAG.sub("", name)
+
+
+def has_tag(name: str) -> bool:
+    return _tag_of(name) is not None
+
+
+def matches_tag(name: str, labels: Labels, compare_classes: bool = True) -> bool:
+    """Whether these are the labels that the image was tagged with, to the nearest pixel."""
+    tag = _tag_of(name)
+    digits = _CORNER_DIGITS + (_CLASS_DIGITS if compare_classes else 0)
+    return tag is not None and tag[:digits] == labels_hash(labels)[:digits]
+
+
+def _tag_of(name: str) -> str | None:
+    found = _TAG.search(posixpath.basename(name))
+    return found[1].lower() if found else None
+
+
+def labels_hash(labels: Labels) -> str:
+    """The corners and the classes are hashed apart, so that a class can be renamed without anything seeming changed."""
+    boxes = {(tuple(round(corner) for corner in xyxy), name.casefold()) for name, xyxy in labels}
+    corners = sorted({xyxy for xyxy, _ in boxes})
+    return _hashed(corners)[:_CORNER_DIGITS] + _hashed(sorted(boxes))[:_CLASS_DIGITS]
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
