@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import sys
 from types import SimpleNamespace
 
+import dvc  # noqa: F401  Its log keeps the streams that it finds, which must not be those of one test.
 import pytest
 from hypothesis import Phase, settings
 

@@ -124,7 +124,8 @@ def test_ctrl_c_between_the_moves_of_add_loses_nothing(project, tmp_path, cli, m
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", rename)
         assert cli("add", "body", scans(tmp_path / "inbox", range(6))).status == 130
-    assert len(list(project.raw("body").glob("*.jpg"))) == 18
+    assert cli("sample").status == 0
+    assert len(list(project.raw("body").glob("*.jpg"))) == 12
     assert cli("add", "body", tmp_path / "inbox").status == 0
     assert "nfiles: 19" in project.raw("body.dvc").read_text()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from threatscope.errors import listing
 from threatscope.progress import say
 from threatscope.project.layout import Project
-from threatscope.project.pipeline import repository
+from threatscope.project.pipeline import ignore_in_git, repository
 
 HEADING = "# The pipeline's outputs, which DVC holds. Some are copies of the scans."
 OUTPUTS = ("/data/derived/", "/runs/", "/models/", "/reports/", "/studies/*/runs/")
@@ -38,11 +38,13 @@ def untrack_outputs(project: Project) -> None:
         return
     with repository(project) as repo:
         outputs = {project.show(Path(out.fs_path)) for out in repo.index.outs if out.use_cache}
-    tracked = {name: output for name in listed.split("\0")[:-1] if (output := _output_of(name, outputs))}
+        tracked = {name: output for name in listed.split("\0")[:-1] if (output := _output_of(name, outputs))}
+        folders = sorted(set(tracked.values()))
+        for folder in folders:
+            ignore_in_git(repo, project.root / folder)
     if not tracked:
         return
     removal = _git(project, "update-index", "--force-remove", "-z", "--stdin", stdin="\0".join([*tracked, ""]))
-    folders = sorted(set(tracked.values()))
     if removal.returncode:
         say(f"git holds files that belong to DVC. Run `git rm -r --cached {' '.join(folders)}`, and commit.")
         return

@@ -65,7 +65,9 @@ def _files_at(project: Project, name: str, revision: str) -> Iterator[Any]:
     from dvc.exceptions import DvcException
 
     try:
-        yield DVCFileSystem(str(project.root), rev=revision)
+        files = DVCFileSystem(str(project.root), rev=revision)
+        files.ls("/")  # Raises for an unknown revision, which `exists` would not.
+        yield files
     except (DvcException, OSError) as error:
         raise ThreatscopeError(
             f"{name} cannot be read at {revision} ({error}). Give a commit whose data is in DVC's cache or remote."

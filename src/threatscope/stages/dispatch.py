@@ -37,6 +37,9 @@ def _run(project: Project, stage: str, target: str) -> None:
     if stage == "prepare":
         _prepare(project, params)
         return
+    if stage in ("train", "evaluate"):  # Not inside `train`, whose result does not depend on the gate.
+        model = params.model(target)
+        _check_gate(project, target, model, model.train.data if stage == "train" else "split")
     # Imported by name, because each stage's libraries take seconds to load.
     module = import_module(f"threatscope.stages.{stage}")
     if stage in DATASET_SECTIONS:
@@ -47,8 +50,6 @@ def _run(project: Project, stage: str, target: str) -> None:
         module.run(project, target, params.tracking)
     else:
         model, folders = params.model(target), project.model(target)
-        if stage in ("train", "evaluate"):  # Not inside `train`, whose result does not depend on the gate.
-            _check_gate(project, target, model, model.train.data if stage == "train" else "split")
         if stage == "train":
             module.run(project, folders, model.train, params.tracking)
         elif stage == "package":
