@@ -15,6 +15,7 @@ from threatscope.data.copies import components, same_value
 from threatscope.data.dataset import SLICE, SPLITS, Dataset, Finding
 from threatscope.data.ledger import LEDGER
 from threatscope.data.slices import DIFFICULTY
+from threatscope.data.training_only import is_training_only, keep_to_training
 
 TIES = ("copies", "group", "unit")
 TRAIN = 0
@@ -42,7 +43,7 @@ def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Data
     if named["aside"].count() and len(extended) > len(ledger):
         # What is set aside can depend on which images are new. The next run must find nothing to change.
         return split(dataset, settings, extended)
-    return result.noting(_findings(named, dataset.about.shown_as)), extended
+    return keep_to_training(result.noting(_findings(named, dataset.about.shown_as)), settings), extended
 
 
 def supplied_leaks(dataset: Dataset) -> list[Finding]:
@@ -60,8 +61,12 @@ def _ranked(column: str) -> pl.Expr:
 def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl.DataFrame:
     ledger = ledger.with_columns(rank=_ranked("split"))
     rows = images.select("name", *TIES, hash=pl.col("sha256").str.head(16), supplied=_ranked("supplied_split"))
+    training_only = images.select(is_training_only(settings)).to_series()
     if not settings.supplied:
         rows = rows.with_columns(supplied=pl.lit(None, pl.Int8))
+    rows = rows.with_columns(
+        supplied=pl.when(training_only).then(TRAIN).otherwise("supplied").cast(pl.Int8), training_only=training_only
+    )
     for keys, column in ((["name", "hash"], "rank"), (["hash"], "by_hash"), (["name"], "by_name")):
         rows = rows.join(ledger.group_by(keys).agg(rank.max().alias(column)), keys, how="left", maintain_order="left")
     # A name alone may mean a file saved again or a number used again, so it yields to the image's ties.
@@ -69,7 +74,7 @@ def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl
     # Deleted images still hold their groups to their splits: models have trained on them.
     gone = ledger.join(rows, "hash", how="anti").select("name", "group", "unit", "rank", gone=True)
     return pl.concat([rows, gone], how="diagonal").with_columns(
-        known=rank.is_not_null() | pl.col("by_name").is_not_null(),
+        known=rank.is_not_null() | pl.col("by_name").is_not_null() | pl.col("training_only"),
         aside=pl.lit(None, pl.String),
         other=pl.lit(None, pl.String),
     )

@@ -9,8 +9,10 @@ from itertools import count
 from pathlib import Path
 
 from threatscope.api import Detector
-from threatscope.core.results import Result
+from threatscope.core.results import Detection, Result
+from threatscope.data.formats.labels import extent
 from threatscope.data.formats.tree import fold, stem, suffix
+from threatscope.data.review_tags import tagged, untagged
 from threatscope.files import refuse_filled
 from threatscope.io.images import SUFFIXES
 from threatscope.scanning.pictures import new_file
@@ -37,13 +39,29 @@ class ReviewSet:
         with closing(CocoFile(labels, self._detector.manifest.classes, about, scores=False)) as coco:
             for _, arrival, name, content, result in sorted(self._kept, reverse=True):
                 # Tools know an image by its stem, and a file that was named may have no suffix.
-                name = posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png")
+                name = untagged(posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png"))
                 while fold(stem(name)) in taken:
                     name = f"{arrival}-{name}"
                 taken.add(fold(stem(name)))
+                detections = [_on_whole_pixels(detection) for detection in result.detections]
+                detections = [detection for detection in detections if _has_area(detection)]
+                name = tagged(name, [(detection.name, detection.box_xyxy) for detection in detections])
                 with new_file(self._folder / "images" / "default", name) as file:
                     file.write(content)
-                coco.add(replace(result, source=name))
+                coco.add(replace(result, source=name, detections=detections))
+
+
+def _on_whole_pixels(detection: Detection) -> Detection:
+    """So that no tool's rounding looks like a correction. CVAT exports a polygon with the box around it."""
+    polygons = [[float(round(value)) for value in part] for part in detection.polygons or [] if len(part) >= 6]
+    if polygons:
+        return replace(detection, box_xyxy=extent([value for part in polygons for value in part]), polygons=polygons)
+    return replace(detection, box_xyxy=[float(round(corner)) for corner in detection.box_xyxy], polygons=None)
+
+
+def _has_area(detection: Detection) -> bool:
+    x1, y1, x2, y2 = detection.box_xyxy
+    return x1 < x2 and y1 < y2
 
 
 def _log_odds(score: float) -> float:
