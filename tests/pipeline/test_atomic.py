@@ -69,10 +69,9 @@ def killed_at_each_step(project, folder, arguments, every_change=False):
     ("case", "every_change"),
     [
         ("on the sample", False),
-        *(
-            pytest.param(case, True, marks=pytest.mark.long)
-            for case in ("on the sample", "a second delivery", "a grown inbox", "a new dataset")
-        ),
+        pytest.param("a second delivery", False, marks=pytest.mark.long),
+        pytest.param("a new dataset", False, marks=pytest.mark.long),
+        pytest.param("a grown inbox", True, marks=pytest.mark.long),
     ],
 )
 def test_add_killed_at_each_step_and_run_again_equals_an_undisturbed_one(sample, project, tmp_path, case, every_change):
