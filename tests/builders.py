@@ -77,7 +77,7 @@ def in_memory(images, boxes=(), classes=("gun",), context=()):
         )
     table = pl.DataFrame(rows, IMAGES | {SLICE + "difficulty": pl.String})
     labels = [
-        (image, name, classes.index(name), *box[:4], box[4:] == [True], None, "labels", None)
+        (image, name, classes.index(name), *box[:4], box[4:] == [True], None, "labels", None, None, False)
         for image, name, *box in boxes
     ]
     about = About(classes=list(classes), context=list(context), shown_as="raw")

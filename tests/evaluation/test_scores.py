@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -39,7 +40,7 @@ def random_case(rng):
             labels.append(
                 shaped(image, category, box) | {"id": 3 * len(labels) + 1, "iscrowd": int(rng.random() < 0.15)}
             )
-            labels[-1]["area"] = labels[-1]["bbox"][2] * labels[-1]["bbox"][3]
+            labels[-1]["area"] = labels[-1]["bbox"][2] * labels[-1]["bbox"][3] / 2  # Its mask is a triangle.
             for _ in range(rng.integers(0, 4) + 110 * (len(labels) == 1)):
                 near = shaped(image, rng.choice([category, category, 40]), np.maximum(box + rng.normal(0, 5, 4), 2))
                 results.append(near | {"score": round(rng.random(), 1)})
@@ -67,7 +68,66 @@ def test_map_equals_pycocotools(tmp_path, cli, seed):
         judge.summarize()
         assert [ours[f"{prefix}map50_95"], ours[f"{prefix}map50"]] == pytest.approx(judge.stats[:2], abs=1e-6)
     sizes = {entry["name"]: entry["map50_95"] for entry in ours["sizes"]}
+    areas = [label["area"] for label in truth["annotations"] if not label["iscrowd"]]
+    large = sum(entry["pd"]["of"] for entry in ours["sizes"] if entry["name"] == "large")
+    assert large == sum(area >= 96**2 for area in areas)
     assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(judge.stats[3:6], abs=1e-6)
+
+
+def test_results_with_masks_only_score_as_in_pycocotools(tmp_path, cli):
+    truth, results = random_case(np.random.default_rng(0))
+    for result in results:
+        del result["bbox"]
+        (runs,) = coco_mask.frPyObjects(result["segmentation"], 320, 320)
+        result["segmentation"] = runs | {"counts": runs["counts"].decode()}
+    write(tmp_path, {"truth.json": truth, "results.json": results})
+    done = cli("score", tmp_path / "truth.json", tmp_path / "results.json", "--json", "--resamples", 200)
+    ours, labels = json.loads(done.out), COCO(tmp_path / "truth.json")
+    for kind, key in (("segm", "mask_map50_95"), ("bbox", "map50_95")):
+        judge = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
+        judge.evaluate()
+        judge.accumulate()
+        judge.summarize()
+        assert ours[key] == pytest.approx(judge.stats[0], abs=1e-6)
+    assert any("on crowds" in note for note in ours["notes"])
+
+
+def test_names_in_results_outrank_their_ids(tmp_path, cli):
+    box = {"bbox": [10, 20, 50, 30]}
+    truth = {
+        "images": [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "b.jpg"}],
+        "categories": [{"id": id_, "name": name} for id_, name in enumerate(["weapons", "gun", "knife"])],
+        "annotations": [box | {"image_id": id_, "category_id": id_} for id_ in (1, 2)],
+    }
+    shifted = [box | {"image_id": id_ + 1, "category_id": id_, "score": 0.9} for id_ in (0, 1)]
+
+    def score(results):
+        write(tmp_path, {"truth.json": truth, "results.json": results})
+        return cli("score", tmp_path / "truth.json", tmp_path / "results.json", "--json", "--resamples", 200)
+
+    named = [result | {"category_name": name} for result, name in zip(shifted, ["Gun", "knife"], strict=True)]
+    whole_file = {
+        "images": [{"id": 2, "file_name": "a.jpg"}, {"id": 1, "file_name": "b.jpg"}],
+        "categories": [{"id": 0, "name": "knife"}, {"id": 1, "name": "gun"}],
+        "annotations": shifted,
+    }
+    assert [json.loads(score(results).out)["map50"] for results in (named, whole_file)] == [1, 1]
+    assert "its class is 'pistol', but the truth's are" in score([shifted[1] | {"category_name": "pistol"}]).err
+    assert "Only the predictions have weapons" in json.loads(score(shifted).out)["notes"][-1]
+
+
+def test_difficult_threats_count_and_the_figures_say_so(tmp_path, cli):
+    plain, hard = ("gun", 10, 20, 30, 60), ("gun", 60, 20, 80, 60)
+    marked = voc(plain, hard).replace("</object></annotation>", "<difficult>1</difficult></object></annotation>")
+    write(tmp_path / "voc", {"a.jpg": 1, "a.xml": voc(plain), "b.jpg": 2, "b.xml": marked})
+    hit = {"category_id": 1, "bbox": [10, 20, 20, 40], "score": 0.9}
+    write(tmp_path, {"results.json": [hit | {"image_id": name} for name in "ab"]})
+    cli("convert", tmp_path / "voc", tmp_path / "coco", "--to", "coco")
+    for truth in ("voc", "coco"):
+        figures = json.loads(cli("score", tmp_path / truth, tmp_path / "results.json", "--json").out)
+        caught = {part["name"]: part["pd"]["value"] for part in figures["slices"]}
+        assert (figures["pd"], caught["difficult=no"], caught["difficult=yes"]) == (2 / 3, 1, 1 / 2)
+        assert "1 of 3 threats are marked difficult. They count in every figure" in figures["notes"][-1]
 
 
 def test_a_weight_counts_as_that_many_copies_of_the_image():

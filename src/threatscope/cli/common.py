@@ -21,7 +21,7 @@ Dataset = Annotated[str | None, typer.Option(help="The dataset to score on. By d
 
 Format = Annotated[
     str | None,
-    typer.Option("--format", help="yolo, coco, voc, csv, opixray, sixray or hod, if the folder has several."),
+    typer.Option("--format", help="The labels' format, such as yolo, coco, voc or cvat, if the folder has several."),
 ]
 Group = Annotated[str | None, typer.Option(help="The column whose images stay in one split, such as person.")]
 Unit = Annotated[str | None, typer.Option(help="The column whose images get one decision, such as bag.")]

@@ -8,7 +8,10 @@ from pydantic import Field, field_validator, model_validator
 from threatscope.config.section import Section, Seed, Share
 from threatscope.errors import listing
 
-Format = Literal["yolo", "coco", "voc", "csv", "opixray", "sixray", "hod"]
+Format = Literal[
+    "yolo", "coco", "voc", "csv", "cvat", "labelme", "label-studio", "datumaro", "createml", "dota", "kitti",
+    "opixray", "sixray", "hod",
+]  # fmt: skip
 
 
 class Batch(Section):

@@ -21,11 +21,11 @@ def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], readi
     findings, shown = reading.findings, reading.show(name)
     size_wh = facts.width, facts.height
     turn = 1
-    if entry.boxes and entry.declared_wh and not entry.boxes[0].relative and entry.declared_wh != size_wh:
+    if entry.declared_wh and entry.declared_wh != size_wh and not all(box.relative for box in entry.boxes):
         if entry.declared_wh != size_wh[::-1]:
             message = (
                 f"its labels were made for {entry.declared_wh[0]:g}x{entry.declared_wh[1]:g} pixels, but it has "
-                f"{facts.width}x{facts.height}. Use the image that was labelled, or correct the size in the labels."
+                f"{facts.width}x{facts.height}. Use the image that was labelled, or scale the labels to this one."
             )
             findings.append(Finding("wrong-size", "error", shown, message, name))
             return []
@@ -51,9 +51,9 @@ def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], readi
         kept_area = max(clipped[2] - clipped[0], 0) * max(clipped[3] - clipped[1], 0)
         if x1 == x2 or y1 == y2:
             lost |= box.name not in context
-            findings.append(_about(box, name, "empty-box", "warning", "has no area, and is left out."))
+            findings.append(_about(box, name, "empty-box", "warning", "has no area, and is left out. Draw it again."))
             continue
-        if not box.relative and 0 <= min(box.xyxy) <= max(box.xyxy) <= 1.5 < min(size_wh):
+        if not box.relative and min(size_wh) > 1.5 and _is_in_shares(box, reading):
             findings.append(
                 _about(
                     box, name, "bad-label", "error", "is in shares of the image, where pixels are expected. Correct it."
@@ -70,11 +70,27 @@ def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], readi
                     )
         if placed.setdefault((box.name, *box.xyxy, box.crowd), box) is not box:
             note = _about(box, name, "repeated-box", "info", "is given twice, and counts once.")
+        elif box.crowd:
+            what = "is a crowd, so it is neither trained on nor scored. If it is one object, set its iscrowd to 0."
+            findings.append(_about(box, name, "crowd", "warning", what))
         if note:
             findings.append(note)
     if lost and all(box.name in context for box in placed.values()):
         entry.set_aside = "empty-box"  # Somebody saw a threat in it, so it must not train as clean.
     return list(placed.values())
+
+
+def box_row(image: str, box: Box, class_id: int | None) -> tuple[Any, ...]:
+    """A row of BOXES, for a box whose mask is JSON already."""
+    return image, box.name, class_id, *box.xyxy, box.crowd, box.mask, box.file, box.line, box.area, box.difficult
+
+
+def _is_in_shares(box: Box, reading: Reading) -> bool:
+    """Among boxes in pixels, one of a whole pixel in the top left corner is just that."""
+    if not 0 <= min(box.xyxy) <= max(box.xyxy) <= 1.5:
+        return False
+    x1, y1, x2, y2 = box.xyxy
+    return min(x2 - x1, y2 - y1) < 1 or not reading.has_pixel_boxes
 
 
 def _about(box: Box, image: str, rule: str, severity: Severity, what: str) -> Finding:
@@ -87,7 +103,7 @@ def _in_pixels(box: Box, size_wh: tuple[int, int], orientation: int) -> Box:
     xyxy, mask = box.xyxy, box.mask
     if box.relative:
         xyxy, mask = _scaled(xyxy, size_wh), mask and [_scaled(part, size_wh) for part in mask]
-    if orientation != 1:
+    if orientation != 1 and not box.relative:
         xyxy = extent(upright(np.reshape(xyxy, (2, 2)), orientation, size_wh).ravel().tolist())
         parts = polygons(stored, size_wh[::-1]) if (stored := mask_json(mask)) else []
         mask = [upright(part, orientation, size_wh).ravel().tolist() for part in parts]

@@ -21,7 +21,8 @@ LABEL_TOLERANCE = 0.02  # Of an image's side: two people never draw quite the sa
 # Findings that readers and ingest make about one file.
 FILE_RULES = {
     "ambiguous-image", "bad-label", "clipped-box", "corrupt-image", "empty-box", "missing-image", "no-group",
-    "over-window", "repeated-box", "turned-labels", "unread-file", "wrong-size",
+    "over-window", "repeated-box", "turned-labels", "unread-file", "wrong-size", "crowd", "no-box",
+    "several-annotations", "unlabelled-split",
 }  # fmt: skip
 
 
@@ -50,7 +51,7 @@ GEOMETRY = [
         "unknown-class",
         "boxes",
         "class_id",
-        "class {class!r} is not in ingest.classes in params.yaml. Add it there, or correct the label.",
+        "class {class!r} is not in ingest.classes in params.yaml. Add it at the end there, or correct the label.",
     ),
 ]
 RAW = [

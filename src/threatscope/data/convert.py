@@ -50,6 +50,10 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
                     "segmentation": orjson.loads(box["mask"]),
                     "area": mask_area(box["mask"], (size["width"], size["height"])),
                 }
+            if box["area"]:
+                annotation["area"] = box["area"]
+            if box["difficult"]:
+                annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
             annotations.append(annotation)
     categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.about.classes, 1)]
     write_json(out / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})

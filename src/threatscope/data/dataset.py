@@ -43,6 +43,8 @@ BOXES = pl.Schema(
         "mask": pl.String,  # COCO's `segmentation`, as JSON.
         "file": pl.String,
         "line": pl.Int32,
+        "area": pl.Float64,  # In pixels, where the labels state it, as COCO's do. It may be a mask's.
+        "difficult": pl.Boolean,  # Marked so by whoever labelled it, as in Pascal VOC.
     }
 )
 

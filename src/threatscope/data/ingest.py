@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from threatscope.config.datasets import Ingest
-from threatscope.data.boxes import place_boxes
+from threatscope.data.boxes import box_row, place_boxes
 from threatscope.data.copies import find_copies
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
 from threatscope.data.formats.tree import fold
@@ -27,7 +27,6 @@ def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = No
     reading = read_folder(root, settings, shown_as)
     about = describe(reading, settings)
     wanted_attributes(reading, settings)  # A wrong name is refused before the slow part.
-    _set_aside_unlabelled(reading)
     images, boxes = _read_images(reading, settings, about, pixels)
     images = images.with_columns(attribute_columns(reading, settings))
     dataset = _newest_labels(Dataset(about, images, boxes, findings_table(reading.findings)), reading)
@@ -49,16 +48,6 @@ def describe(reading: Reading, settings: Ingest) -> About:
         shown_as=reading.shown_as,
         synthetic=MARKER in reading.files,
     )
-
-
-def _set_aside_unlabelled(reading: Reading) -> None:
-    for name, entry in reading.entries.items():
-        if not entry.labelled:
-            entry.set_aside = "unlabelled"
-            message = (
-                "it has no labels, and is set aside. If it was checked and is clean, set ingest.unlabelled: clean."
-            )
-            reading.findings.append(Finding("unlabelled", "warning", reading.show(name), message, name))
 
 
 def _read_images(
@@ -94,7 +83,7 @@ def _read_images(
         if facts.white:
             whites[name] = facts.white
         for box in place_boxes(name, entry, facts, about.context, reading):
-            boxes.append((name, box.name, ids.get(box.name), *box.xyxy, box.crowd, box.mask, box.file, box.line))
+            boxes.append(box_row(name, box, ids.get(box.name)))
         images.append((name, sha256, facts.width, facts.height, entry.split, entry.set_aside))
     window = settings.window or _window(whites, reading)
     if writer:

@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from threatscope.config.datasets import Batch, Ingest
+from threatscope.data.clean_images import apply_doubts, assume_clean, set_aside_unlabelled
 from threatscope.data.dataset import Finding
-from threatscope.data.formats.labels import Entry, attribute_name
+from threatscope.data.formats.labels import Entry, Labels, attribute_name
 from threatscope.data.formats.recognise import read_labels
 from threatscope.data.formats.tree import Tree, fold, list_files
 from threatscope.errors import ThreatscopeError, listing
@@ -40,6 +42,11 @@ class Reading:
     def show(self, name: str) -> str:
         return f"{self.shown_as.rstrip('/')}/{name}"
 
+    @cached_property
+    def has_pixel_boxes(self) -> bool:
+        """Whether any box is plainly in pixels, and not in shares of its image."""
+        return any(not box.relative and max(box.xyxy) > 1.5 for entry in self.entries.values() for box in entry.boxes)
+
 
 def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True) -> Reading:
     """Boxes come back under their final class names, and `classes` in the order that the data gives.
@@ -53,9 +60,10 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     for name in reading.files:
         batch = batch_of(name)
         batches.setdefault(batch, []).append(name[len(batch) + 1 :] if batch else name)
+    deliveries = {}
     for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
         tree = Tree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
-        _add_batch(
+        deliveries[batch] = _add_batch(
             reading, tree, f"{batch}/" if batch else "", settings.batches.get(batch, Batch()) if batch else settings
         )
     if settings.pattern:
@@ -67,26 +75,48 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
             ):
                 entry.describe((attribute_name(key), value) for key, value in found.groupdict().items())
     _name_classes(reading, settings, whole)
+    for batch, labels in deliveries.items():
+        _judge_images_without_threats(reading, labels, batch, settings)
+    reading.findings = list(dict.fromkeys(reading.findings))
     return reading
 
 
-def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch) -> None:
+def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch) -> Labels:
     name, labels = read_labels(tree, settings)
     reading.formats.append(name)
     reading.classes += labels.classes
     reading.slices += labels.slices
+    if settings.unlabelled == "clean":
+        reading.findings += assume_clean(labels.entries, tree.shown_as)
     for image, entry in labels.entries.items():
-        if settings.unlabelled == "clean" and not entry.labelled and not entry.set_aside:
-            entry.labelled = entry.assumed = True
         entry.boxes = [box._replace(file=tree.show(box.file)) for box in entry.boxes]
         reading.entries[prefix + image] = entry
     assuming = any(entry.assumed for entry in labels.entries.values())
     for found in labels.findings:
-        if assuming and found.rule in ("missing-image", "unread-file"):
+        if assuming and found.rule == "missing-image":
             found = found._replace(
                 severity="error", message=f"{found.message} They may belong to an image that is taken as clean."
             )
         reading.findings.append(found._replace(image=found.image and prefix + found.image))
+    return labels
+
+
+def _judge_images_without_threats(reading: Reading, labels: Labels, batch: str, settings: Ingest) -> None:
+    """This needs the classes' final names, which tell threats from context."""
+    prefix = f"{batch}/" if batch else ""
+    for found in apply_doubts(labels.entries, labels.doubts, set(map(fold, settings.context))):
+        reading.findings.append(found._replace(image=found.image and prefix + found.image))
+    has_stray_labels = any(found.rule == "missing-image" for found in labels.findings)
+    has_labels = any(entry.labelled for entry in labels.entries.values())
+    # With splits, a list of classes or a file of annotations, a folder with no labels at all has lost them.
+    is_bare_folder = labels.tree.files == labels.tree.images and not any(
+        entry.split for entry in labels.entries.values()
+    )
+    may_be_clean = (has_labels or is_bare_folder) and not has_stray_labels
+    setting = f"ingest.batches.{batch}.unlabelled" if batch else "ingest.unlabelled"
+    messages = set_aside_unlabelled(labels.entries, setting if may_be_clean else None)
+    for name, message in messages.items():
+        reading.findings.append(Finding("unlabelled", "warning", reading.show(prefix + name), message, prefix + name))
 
 
 def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
@@ -108,7 +138,6 @@ def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
         if final[name] != renamed and name in used:
             message = f"{used[name]} boxes of {name!r} are read as {final[name]!r}."
             reading.findings.append(Finding("class-spelling", "info", reading.shown_as, message))
-    reading.findings = list(dict.fromkeys(reading.findings))
     reading.classes = list(dict.fromkeys(final.values()))
     for entry in reading.entries.values():
         entry.boxes = [box._replace(name=final[box.name]) for box in entry.boxes]

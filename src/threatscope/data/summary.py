@@ -16,11 +16,15 @@ def tally(column: pl.Series) -> dict[str, int]:
 
 def summarise(dataset: Dataset) -> dict[str, Any]:
     images = dataset.images
+    # An image whose label has an error may hold a threat, though it has no box.
+    faulty = dataset.findings.filter(severity="error")["image"].drop_nulls()
+    sound = dataset.in_use().images.drop_nulls("sha256").filter(~pl.col("name").is_in(faulty.implode()))
     summary = {
         "images": len(images),
         "boxes": len(dataset.boxes),
+        "crowds": dataset.boxes["crowd"].sum(),
         "classes": dict.fromkeys(dataset.about.classes, 0) | tally(dataset.boxes["class"]),
-        "clean": len(dataset.in_use().images.drop_nulls("sha256").filter(~dataset.has_threat())),
+        "clean": len(sound.filter(~dataset.has_threat())),
         "set_aside": tally(images["set_aside"]),
         "synthetic": dataset.about.synthetic,
     }
@@ -38,7 +42,10 @@ def in_words(dataset: Dataset) -> str:
         parts.append(f"{summary['left_out_by_sampling']:,} left out by sampling")
     parts += [f"{count:,} set aside ({rule})" for rule, count in summary["set_aside"].items()]
     kind = "synthetic images" if summary["synthetic"] else "images"
-    return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes" + (f": {', '.join(parts)}" if parts else "")
+    crowds = f" ({summary['crowds']:,} on crowds)" if summary["crowds"] else ""
+    return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes{crowds}" + (
+        f": {', '.join(parts)}" if parts else ""
+    )
 
 
 def findings_by_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:

@@ -16,9 +16,10 @@ from threatscope.data.geometry import areas
 from threatscope.data.slices import DIFFICULTY_RULE
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import bootstrap_interval, exact_interval
+from threatscope.evaluation.label_notes import label_notes
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Flags
-from threatscope.evaluation.precision import SIZES, match, over_classes
+from threatscope.evaluation.precision import OBJECT_AREA, SIZES, match, over_classes
 
 PAPER_CONFIDENCE = 0.25
 # HiXray's sizes, as shares of the image.
@@ -72,7 +73,8 @@ def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: 
         "sizes": _sizes(evidence),
         "notes": _notes(evidence, points),
     }
-    if evidence.predictions["mask"].count() and not outcomes.threats["mask"].has_nulls():
+    has_masks = evidence.predictions["mask"].count() and not outcomes.threats["mask"].has_nulls()
+    if has_masks and not truth.images["width"].has_nulls():
         figures["mask_map50"], figures["mask_map50_95"] = match(truth, evidence.predictions, "segm").mean_ap()
     return figures
 
@@ -149,7 +151,8 @@ def _sizes(evidence: Evidence) -> list[Figures]:
         evidence.truth.images.select(pl.col("width").cast(pl.Float64) * pl.col("height")).to_series().to_numpy()
     )
     shares = pixels / image_pixels[outcomes.threat_rows]
-    rows = [(name, pixels, limits) for name, limits in SIZES.items()] + [
+    object_areas = outcomes.threats.select(OBJECT_AREA).to_series().to_numpy()
+    rows = [(name, object_areas, limits) for name, limits in SIZES.items()] + [
         (name, shares, limits) for name, limits in SHARES.items()
     ]
     by_size = evidence.matches.by_size()
@@ -174,5 +177,6 @@ def _notes(evidence: Evidence, points: Mapping[str, OperatingPoint]) -> list[str
         evidence.resampling.note,
         about.difficulty_is_derived and f"Normal and hard are derived, not labelled. {DIFFICULTY_RULE}",
         absent and f"No test image shows {', '.join(absent)}; mAP is the mean of the other classes.",
+        *label_notes(evidence),
     ]
     return list(dict.fromkeys(note for note in notes if isinstance(note, str)))

@@ -23,7 +23,9 @@ from threatscope.evaluation.predictions import MOST_BOXES
 
 IOUS = 10  # 0.50, 0.55, ... 0.95
 RECALLS = np.linspace(0, 1, 101)
-SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's, by the box's area
+SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's, in pixels of OBJECT_AREA
+# COCO goes by the annotation's `area`, which is its mask's. The box's stands in where the labels state none.
+OBJECT_AREA = pl.col("area").fill_null((pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1")))
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ def _judge(
     on: str,
     areas: Mapping[str, tuple[float, float]],
 ) -> hotcoco.COCOeval:
-    sizes = truth.images.select("width", "height").rows()
+    sizes = truth.images.select("width", "height").fill_null(0).rows()  # Only masks need them.
 
     def masks(table: pl.DataFrame) -> list[Any]:
         return [as_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()]
@@ -178,11 +180,11 @@ def _judge(
             "image_id": row,
             "category_id": class_id,
             "bbox": box,
-            "area": box[2] * box[3],
+            "area": area,
             "iscrowd": int(crowd),
         }
-        for number, (row, class_id, crowd, box) in enumerate(
-            zip(boxes["row"], boxes["id"], boxes["crowd"], _xywh(boxes).tolist(), strict=True), 1
+        for number, ((row, class_id, crowd, area), box) in enumerate(
+            zip(boxes.select("row", "id", "crowd", OBJECT_AREA).rows(), _xywh(boxes).tolist(), strict=True), 1
         )
     ]
     if on == "segm":

@@ -9,11 +9,14 @@ import polars as pl
 
 from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
+from threatscope.data.boxes import box_row
 from threatscope.data.checks import stop_on_errors
 from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
-from threatscope.data.formats import coco
-from threatscope.data.formats.labels import numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, list_files, stem
+from threatscope.data.formats import coco, label_studio
+from threatscope.data.formats.documents import MALFORMED, load_json, problem
+from threatscope.data.formats.labels import DIFFICULT, numbers
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, stem
+from threatscope.data.formats.unread import UNREAD
 from threatscope.data.outside import checked
 from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
@@ -21,6 +24,8 @@ from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import Figures, measure
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.predictions import PREDICTIONS
+
+_NAME_KEYS = ("category_name", "class_name", "category")
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,15 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
     with checked(source, {"group": group}) as (folder, dataset):
         stop_on_errors(dataset, lambda _: "convert the dataset with --set-aside, and score that")
         if dataset.about.read_as == ["coco"]:
-            files = coco.files(Tree(folder, list_files(folder), source))
-            if len(files) > 1:
+            tree = Tree(folder, list_files(folder), source)
+            files = coco.main_files(tree)
+            if len(files) != 1:
                 raise UsageError(
-                    f"{source} has several COCO files, each with its own ids. Give one of {listing(files)}."
+                    f"{source} should have one COCO file of objects, since each has its own ids. "
+                    f"Give one of: {listing(files)}."
                 )
-            return truth_of_coco_file(folder / files[0], group or "group")
+            truth = truth_of_coco_file(folder / files[0], group or "group")
+            return replace(truth, dataset=_without_doubted(truth.dataset, dataset, files[0]))
     names = dataset.in_use().images["name"].to_list()
     ids: dict[str, str | None] = {str(number): name for number, name in enumerate(names, 1)}
     for name in names:
@@ -79,14 +87,27 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
     return Truth(dataset, ids, categories)
 
 
+def _without_doubted(listed: Dataset, checked_folder: Dataset, file: str) -> Dataset:
+    """Sets aside the images that the COCO `file` lists as clean, but that the rest of its folder leaves in doubt."""
+    reason = pl.col("set_aside").fill_null(pl.when(checked_folder.has_threat()).then(pl.lit(UNREAD)))
+    reasons = dict(checked_folder.images.select("name", reason).rows())
+    tree = Tree(Path(), reasons, "")
+    without_boxes = listed.images.filter(~listed.has_threat())["name"]
+    on_disk = {name: tree.image_named(label_studio.name_on_disk(tree, name), file) for name in without_boxes}
+    return listed.setting_aside({name: reasons[image] for name, image in on_disk.items() if image and reasons[image]})
+
+
 def _json(path: Path) -> Any:
     if not path.is_file():
         raise UsageError(f"{path} does not exist.")
-    return coco.parse(Tree(path.parent, [], str(path.parent)).text(path.name), str(path))
+    return load_json(Tree(path.parent, [], str(path).removesuffix(path.name)), path.name)
 
 
 def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
-    """The file as it stands: nothing is mended, so that the figures equal those of COCO's own tools."""
+    """The file as it stands: nothing is mended, so that the figures equal those of COCO's own tools.
+
+    Only what CVAT means is read differently: its rotated boxes are rotated, and its masks are not crowds.
+    """
     document = _json(path)
     try:
         images, categories = (coco.by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
@@ -94,21 +115,23 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
         rows = [_image_row(names[key], entry, group) for key, entry in images.items()]
         boxes = []
+        from_cvat = coco.is_from_cvat(document)
         for annotation in document["annotations"]:
-            box = coco.box_of(annotation, classes[coco.identity(annotation["category_id"])], str(path))
+            box = coco.box_of(annotation, classes[coco.identity(annotation["category_id"])], str(path), from_cvat)
             image = names[coco.identity(annotation["image_id"])]
-            boxes.append((image, box.name, None, *box.xyxy, box.crowd, coco.mask_json(box.mask), None, None))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ThreatscopeError(f"{path} is not a COCO file of images, categories and annotations: {problem}.") from None
+            boxes.append(box_row(image, box._replace(mask=coco.mask_json(box.mask)), None))
+    except MALFORMED as error:
+        message = f"{path} is not a COCO file of images, categories and annotations: {problem(error)}."
+        raise ThreatscopeError(message) from None
     about = About(classes=list(classes.values()), shown_as=str(path))
-    table = pl.DataFrame(rows, IMAGES | {SLICE + DIFFICULTY: pl.String})
+    table = pl.DataFrame(rows, IMAGES | {SLICE + DIFFICULTY: pl.String, SLICE + DIFFICULT: pl.String})
     dataset = Dataset(about, table, pl.DataFrame(boxes, BOXES, orient="row"), findings_table([]))
     return Truth(dataset, dict(names), classes)
 
 
 def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
     keys = {"group": group, "unit": "unit", "supplied_split": "split", SLICE + DIFFICULTY: DIFFICULTY}
+    keys[SLICE + DIFFICULT] = DIFFICULT
     sides = {side: int(float(entry.get(side) or 0)) or None for side in ("width", "height")}
     return {
         "name": name,
@@ -122,31 +145,69 @@ def _distinct(names: dict[str, str]) -> dict[str, str]:
 
 
 def read_results(path: Path, truth: Truth) -> pl.DataFrame:
+    """A table of PREDICTIONS. Each result needs a `bbox` or a `segmentation`."""
     document = _json(path)
     entries = document.get("annotations") if isinstance(document, dict) else document
     if not isinstance(entries, list):
         raise ThreatscopeError(f"{path} should be a list of objects with image_id, category_id, bbox and score.")
-    image_of, rows = _image_finder(truth), []
+    class_of = _class_finder(truth, _declared(document, "categories", "name", path))
+    image_of = _image_finder(truth, _declared(document, "images", "file_name", path))
+    rows = []
     for place, entry in enumerate(entries, 1):
         try:
-            if (category := coco.identity(entry["category_id"])) not in truth.category_ids:
-                raise ValueError(f"category_id is {category}, but the truth's are {listing(truth.category_ids)}")
-            box = coco.box_of(entry, truth.category_ids[category], str(path))
+            box = coco.box_of(entry, class_of(entry), str(path))
             (score,) = numbers([entry["score"]])
             if not 0 <= score <= 1:
                 raise ValueError(f"score is {score:g}, but should be from 0 to 1")
             rows.append((image_of(entry), box.name, score, *box.xyxy, coco.mask_json(box.mask)))
-        except (KeyError, TypeError, ValueError, Ambiguous) as error:
-            problem = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise ThreatscopeError(f"{path}, prediction {place}: {problem}.") from None
+        except Ambiguous as error:
+            raise ThreatscopeError(f"{path}, prediction {place}: {error}") from None
+        except MALFORMED as error:
+            raise ThreatscopeError(f"{path}, prediction {place}: {problem(error)}.") from None
     return pl.DataFrame(rows, PREDICTIONS, orient="row")
 
 
-def _image_finder(truth: Truth) -> Callable[[dict[str, Any]], str]:
+def _declared(document: Any, kind: str, name_key: str, path: Path) -> dict[str, str]:
+    """The names that results in the form of a whole COCO file give to their own ids of images or categories."""
+    try:
+        listed = document.get(kind, []) if isinstance(document, dict) else []
+        return {coco.identity(entry["id"]): str(entry[name_key]) for entry in listed if entry.get(name_key)}
+    except MALFORMED:
+        raise ThreatscopeError(f"{path}: `{kind}` should be a list of objects with id and {name_key}.") from None
+
+
+def _class_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str, Any]], str]:
+    """A class's name decides where there is one, because models and datasets number their classes differently."""
+    by_name = {fold(name): name for name in truth.category_ids.values()}
+
+    def find(entry: dict[str, Any]) -> str:
+        category = coco.identity(entry.get("category_id"))
+        name = next((entry[key] for key in _NAME_KEYS if isinstance(entry.get(key), str)), declared.get(category))
+        by_id = truth.category_ids.get(category)
+        if name is None and by_id is None:
+            if isinstance(entry["category_id"], str) and fold(category) in by_name:
+                return by_name[fold(category)]
+            raise ValueError(f"category_id is {category}, but the truth's are {listing(truth.category_ids)}")
+        # Classes that share a name have their id after it.
+        if by_id is not None and (name is None or by_id == f"{name} ({category})"):
+            return by_id
+        if fold(str(name)) not in by_name:
+            raise ValueError(
+                f"its class is {name!r}, but the truth's are {listing(by_name.values())}. Give them the same names"
+            )
+        return by_name[fold(str(name))]
+
+    return find
+
+
+def _image_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str, Any]], str]:
     """A `file_name` decides where there is one; then `image_id`, as the truth's id or as a file's name."""
     tree = Tree(Path(), truth.dataset.images["name"], "")
 
     def find(entry: dict[str, Any]) -> str:
+        # A truth whose images have only ids has no names to go by.
+        if "file_name" not in entry and tree.images and (name := declared.get(coco.identity(entry["image_id"]))):
+            entry = entry | {"file_name": name}
         given = entry.get("file_name") or entry["image_id"]
         if "file_name" not in entry and (key := coco.identity(given)) in truth.image_ids:
             if (image := truth.image_ids[key]) is None:

@@ -1,1 +1,1 @@
-"""One module a label format. Each has `recognises(tree)` and `read(tree)`, and opens no image."""
+"""One module a label format. Each has `recognises(tree)` and `read(tree)`, and opens none of the dataset's images."""

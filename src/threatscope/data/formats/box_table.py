@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from threatscope.data.formats.labels import Box, Labels, declared_size, numbers
+from threatscope.data.formats.shapes import from_centre, from_xywh
 from threatscope.data.formats.sheets import HEADINGS, SUFFIXES, Sheet, open_sheet
 from threatscope.data.formats.tree import Tree, split_of_file
 from threatscope.errors import ThreatscopeError
@@ -26,17 +27,9 @@ def recognises(tree: Tree) -> bool:
 
 def read(tree: Tree) -> Labels:
     labels = Labels(tree)
-    sheets = _sheets(tree)
-    for sheet in sheets:
+    for sheet in _sheets(tree):
+        labels.used.add(sheet.file)
         _read_sheet(labels, sheet)
-    for file in tree.ending(*SUFFIXES):
-        if file not in [sheet.file for sheet in sheets] and not open_sheet(tree, file, ["image"]):
-            labels.report(
-                "unread-file",
-                "warning",
-                file,
-                "it has no header with a column of image names, so its rows are not read.",
-            )
     return labels
 
 
@@ -96,6 +89,12 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
             boxes.append((entry, Box(row["class"], _corners(numbers(cells), layout), file, line)))
         except ValueError as error:
             labels.bad(file, f"{error}. Correct the row.", image, line)
+    if any(re.search("[1-9]", row.get("rotation", "")) for _, row in rows):
+        message = (
+            "its `rotation` column is not applied, because a table does not say about which point a box turns. "
+            "If the boxes are rotated, give the upright boxes around them, or export as COCO."
+        )
+        labels.report("lossy-export", "warning", file, message)
     relative = all(max(box.xyxy) <= 1.5 for _, box in boxes)
     for entry, box in boxes:
         entry.boxes.append(box._replace(relative=relative))
@@ -104,9 +103,7 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
 def _corners(values: list[float], layout: list[str]) -> list[float]:
     if layout[2] == "x2":
         return values
-    x, y, width, height = values
-    x, y = (x - width / 2, y - height / 2) if layout[0] == "cx" else (x, y)
-    return [x, y, x + width, y + height]
+    return from_centre(*values) if layout[0] == "cx" else from_xywh(values)
 
 
 def _without_thousands(sheet: Sheet, cells: Iterable[str]) -> dict[int, int | None]:

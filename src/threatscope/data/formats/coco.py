@@ -5,47 +5,88 @@ from typing import Any
 
 import orjson
 
-from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, extent, numbers
+from threatscope.data.formats import label_studio, shapes
+from threatscope.data.formats.documents import load_json, refusing_malformed
+from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, is_true, numbers
+from threatscope.data.formats.signatures import json_files
 from threatscope.data.formats.tree import Tree, split_of_file, stem
 from threatscope.errors import ThreatscopeError
 
+Json = dict[str, Any]
 _IMAGE_KEYS = {"id", "file_name", "width", "height"}
-
-
-def files(tree: Tree) -> list[str]:
-    keys = re.compile(r'"(images|annotations|categories)"\s*:\s*\[', re.IGNORECASE)
-    return [
-        name for name in tree.ending(".json") if not tree.has_image_for(name) and keys.search(tree.text(name, 1 << 18))
-    ]
+# The tasks whose files have boxes, the fullest first. The first that a folder has is its main one.
+_TASKS_WITH_BOXES = ("instances", "panoptic", "keypoints", "stuff")
+_TASK_IN_NAME = re.compile(r"(?:person_)?(panoptic|keypoints|stuff|captions|image_info)(?:_|$)")
 
 
 def recognises(tree: Tree) -> bool:
-    return bool(files(tree))
-
-
-def parse(text: str, shown: str) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise ThreatscopeError(f"{shown} is not valid JSON: {error}.") from None
+    return bool(_files(tree))
 
 
 def read(tree: Tree) -> Labels:
     labels = Labels(tree)
-    for file in files(tree):
-        document = parse(tree.text(file), tree.show(file))
-        try:
-            if "images" not in document:
-                raise KeyError("images")
-            if "categories" in document or not stem(file).startswith("captions"):
-                _read_file(labels, document, file)
-        except KeyError as error:
-            raise ThreatscopeError(f"{tree.show(file)} is not COCO: an entry has no {error}. Add it.") from None
-        except (TypeError, AttributeError, ValueError):
-            raise ThreatscopeError(
-                f"{tree.show(file)} is not COCO: images, annotations and categories should be lists of objects."
-            ) from None
+    # A file of instances is read as soon as it is parsed, so that only one large document is in memory.
+    others = {}
+    has_instances = False
+    for file in _files(tree):
+        labels.used.add(file)
+        task, document = _load(tree, file)
+        if task == "instances":
+            has_instances = True
+            _read_file(labels, document, file)
+        else:
+            others[file] = task
+    main = "instances" if has_instances else _main_task(others)
+    for file in sorted(others, key=lambda file: others[file] != main):
+        # Stuff is sky and road, and a caption is prose. Neither says whether there is an object.
+        if others[file] == main or others[file] not in ("stuff", "captions"):
+            _read_file(labels, _load(tree, file)[1], file, is_main=others[file] == main)
+    for file, task in others.items():
+        if main is None and task != "image_info":
+            labels.doubt("unread-file", file, "it is for another of COCO's tasks, and has no boxes.", [], True)
     return labels
+
+
+def main_files(tree: Tree) -> list[str]:
+    """The files that hold the objects, without those of COCO's other tasks."""
+    tasks = {file: _load(tree, file)[0] for file in _files(tree)}
+    return [file for file, task in tasks.items() if task == _main_task(tasks)]
+
+
+def _files(tree: Tree) -> list[str]:
+    return [name for name in json_files(tree, "coco") if not tree.has_image_for(name)]
+
+
+def _main_task(tasks: dict[str, str]) -> str | None:
+    return next((task for task in _TASKS_WITH_BOXES if task in tasks.values()), None)
+
+
+def _load(tree: Tree, file: str) -> tuple[str, Json]:
+    """The file's task, and its content. A panoptic file's segments become its annotations."""
+    document = load_json(tree, file)
+    with refusing_malformed(tree, file, "COCO"):
+        annotations = document["annotations"] = document.get("annotations") or []
+        keys = {key for annotation in annotations for key in annotation}
+        if "segments_info" in keys:
+            document["annotations"] = _segments(document)
+            return "panoptic", document
+        if "caption" in keys and "category_id" not in keys:
+            return "captions", document
+        if named := _TASK_IN_NAME.match(stem(file).lower()):
+            return named[1], document
+        is_tags = stem(file).lower().startswith("labels_") and keys and not keys & {"bbox", "segmentation"}
+        return "tags" if is_tags else "instances", document
+
+
+def _segments(panoptic: Json) -> list[Json]:
+    # Datumaro marks every category as stuff, so the mark counts only in a file that has things too.
+    things = {identity(category["id"]) for category in panoptic["categories"] if category.get("isthing")}
+    return [
+        segment | {"image_id": annotation["image_id"]}
+        for annotation in panoptic["annotations"]
+        for segment in annotation["segments_info"]
+        if not things or identity(segment["category_id"]) in things
+    ]
 
 
 def identity(value: Any) -> str:
@@ -53,80 +94,140 @@ def identity(value: Any) -> str:
     return str(value).strip().removesuffix(".0")
 
 
-def by_id(entries: list[dict[str, Any]], kind: str, shown: str) -> dict[str, dict[str, Any]]:
+def by_id(entries: list[Json], kind: str, shown: str) -> dict[str, Json]:
     """In the order of the ids, which is also how COCO's own tools break ties between scores."""
-    found: dict[str, dict[str, Any]] = {}
+    found: dict[str, Json] = {}
     for entry in entries:
         if found.setdefault(identity(entry["id"]), entry) != entry:
-            raise ThreatscopeError(f"{shown}: two {kind} have the id {entry['id']}. Give each its own.")
+            raise ThreatscopeError(f"{shown}: two {kind} have the id {entry['id']}. Export the file again.")
     return {key: found[key] for key in sorted(found, key=lambda key: (len(key), key))}
 
 
-def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
-    annotations = document.get("annotations") or []
-    categories = by_id(
-        document["categories"] if annotations else document.get("categories", []), "categories", labels.tree.show(file)
-    )
-    names = {key: str(entry["name"]) for key, entry in categories.items()}
-    if blank := [key for key, entry in categories.items() if entry["name"] in (None, "")]:
-        raise ThreatscopeError(f"{labels.tree.show(file)}: category {blank[0]} has no name. Give it one.")
-    labels.classes += [name for name in names.values() if name not in labels.classes]
+def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) -> None:
+    """A file that is not of the main task labels only the images that have no box yet, and calls none clean."""
+    with refusing_malformed(labels.tree, file, "COCO"):
+        annotations = document["annotations"]
+        names = _class_names(document, labels.tree.show(file))
+        images = _locate_images(labels, document, file)
+        if is_main:
+            labels.declare(names.values())
+            _mark_labelled(labels, document, images)
+        else:
+            images = {key: None if image and labels.entries[image].boxes else image for key, image in images.items()}
+        from_cvat = is_from_cvat(document)
+        for place, annotation in enumerate(annotations):
+            which = f"annotation {annotation.get('id', place)}"
+            if (key := identity(annotation["image_id"])) not in images:
+                message = f"{which} is on image {key}, which is not in `images`. Add the image there."
+                labels.report("missing-image", "warning", file, message)
+            elif (image := images[key]) is None:
+                continue
+            elif (name := names.get(category := identity(annotation["category_id"]))) is None:
+                message = (
+                    f"{which} has category {category}, which is not in `categories`. Add it, or correct the annotation."
+                )
+                labels.report("unknown-class", "error", file, message, image)
+            elif not is_main and not annotation.get("bbox"):
+                labels.tag(file, name, image)
+            else:
+                labels.entries[image].labelled = True
+                with labels.reporting_faults(file, image, which):
+                    labels.entries[image].boxes.append(box := box_of(annotation, name, file, from_cvat))
+                    if is_true(annotation.get("iscrowd")) and not box.crowd:
+                        message = f"{which} is a mask, and CVAT marks every mask `iscrowd`. It counts as one {name}."
+                        labels.report("mask-not-crowd", "info", file, message, image)
+
+
+def _class_names(document: Json, shown: str) -> dict[str, str]:
+    listed = document["categories"] if document["annotations"] else document.get("categories", [])
+    categories = by_id(listed, "categories", shown)
+    if blank := [key for key, category in categories.items() if category["name"] in (None, "")]:
+        raise ThreatscopeError(f"{shown}: category {blank[0]} has no name. Give it one.")
+    return {key: str(category["name"]) for key, category in categories.items()}
+
+
+def _is_from_label_studio(document: Json) -> bool:
+    return isinstance(info := document.get("info"), dict) and info.get("contributor") == "Label Studio"
+
+
+def _locate_images(labels: Labels, document: Json, file: str) -> dict[str, str | None]:
+    """Each id's image, which gets its size, its split and its other columns."""
     level = re.search(r"test_(easy|hard|hidden)$", stem(file).lower())  # PIDray's three test sets
     split = split_of_file(file)
-
     images: dict[str, str | None] = {}
     for key, given in by_id(document["images"], "images", labels.tree.show(file)).items():
-        images[key] = image = labels.locate(file, str(given["file_name"]))
+        name = str(given["file_name"])
+        if _is_from_label_studio(document):
+            name = label_studio.name_on_disk(labels.tree, name.replace("\\", "/"))
+        images[key] = image = labels.locate(file, name)
         if image is None:
             continue
-        entry = labels.entries[image]
-        # A file with no annotation at all is a split whose labels were withheld, not one that was found clean.
-        entry.labelled |= bool(annotations)
-        entry.declared_wh = declared_size(given.get("width"), given.get("height"))
+        labels.entries[image].declared_wh = declared_size(given.get("width"), given.get("height"))
         extra = {
             attribute_name(k): str(v) for k, v in given.items() if k not in _IMAGE_KEYS and isinstance(v, str | int)
         }
         labels.put_in_split(image, None if "split" in extra else split, file)
         labels.describe(image, extra | ({"difficulty": level[1]} if level else {}), file)
-
-    for place, annotation in enumerate(annotations):
-        which = f"annotation {annotation.get('id', place)}"
-        if (key := identity(annotation["image_id"])) not in images:
-            labels.report("missing-image", "warning", file, f"{which} is on image {key}, which is not in `images`.")
-        elif image := images[key]:
-            if (category := identity(annotation["category_id"])) not in names:
-                message = (
-                    f"{which} has category {category}, which is not in `categories`. Add it, or correct the annotation."
-                )
-                labels.report("unknown-class", "error", file, message, image)
-                continue
-            try:
-                labels.entries[image].boxes.append(box_of(annotation, names[category], file))
-            except (ValueError, TypeError) as error:
-                labels.bad(file, f"{which}: {error}. Correct it.", image)
+    return images
 
 
-def box_of(annotation: dict[str, Any], name: str, file: str) -> Box:
+def _mark_labelled(labels: Labels, document: Json, images: dict[str, str | None]) -> None:
+    """An image that is listed and has no annotation is clean, unless the file gives a reason to doubt that."""
+    # A file with no annotation on any of its images is a split whose labels were withheld, not one found clean.
+    has_labels = any(identity(annotation["image_id"]) in images for annotation in document["annotations"])
+    for image in filter(None, images.values()):
+        if _is_from_label_studio(document):
+            labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
+        else:
+            labels.entries[image].labelled |= has_labels
+
+
+def is_from_cvat(document: Json) -> bool:
+    """Whether CVAT wrote the file, or Datumaro, on which it is built. Both write one blank licence."""
+    return bool(document.get("licenses") == [{"name": "", "id": 0, "url": ""}])
+
+
+def box_of(annotation: Json, name: str, file: str, from_cvat: bool = False) -> Box:
+    """The object of an annotation or a result, in pixels. It needs a `bbox` or a `segmentation`.
+
+    CVAT sets `iscrowd` on every run-length mask, so there it does not mean a crowd. Its annotations are known by
+    `from_cvat`, or by having `attributes`.
+    """
+    mask = _mask(annotation)
+    attributes = annotation.get("attributes") if isinstance(annotation.get("attributes"), dict) else {}
+    xyxy = shapes.from_xywh(annotation["bbox"]) if annotation.get("bbox") else None
+    if mask and (xyxy is None or not any(xyxy)):
+        xyxy = shapes.around_mask(mask)
+    if xyxy is None:
+        raise ValueError("it has neither a bbox nor a segmentation")
+    crowd = is_true(annotation.get("iscrowd"))
+    if crowd and isinstance(mask, dict) and (from_cvat or "attributes" in annotation):
+        crowd = is_true(attributes.get("is_crowd", attributes.get("iscrowd")))
+    box = Box(name, xyxy, file, mask=mask, crowd=crowd, area=_area(annotation))
+    return shapes.with_attributes(box, attributes) if attributes else box
+
+
+def _mask(annotation: Json) -> Any:
     mask = annotation.get("segmentation") or None
     if isinstance(mask, list):
         parts = [numbers(part) for part in (mask if isinstance(mask[0], list) else [mask])]
         if any(len(part) % 2 for part in parts):
             raise ValueError("a polygon has an odd count of numbers")
-        mask = [part for part in parts if len(part) >= 6] or None
-    elif mask is not None and not (
+        return [part for part in parts if len(part) >= 6] or None
+    if mask is not None and not (
         isinstance(mask, dict) and isinstance(mask.get("counts"), str | list) and len(mask.get("size") or ()) == 2
     ):
         raise ValueError("segmentation is neither polygons nor run lengths")
-    if bbox := annotation.get("bbox"):
-        if len(bbox) != 4:
-            raise ValueError(f"bbox has {len(bbox)} numbers, but should be x, y, width and height")
-        x, y, width, height = numbers(bbox)
-        xyxy = [x, y, x + width, y + height]
-    elif isinstance(mask, list):
-        xyxy = extent([value for part in mask for value in part])
-    else:
-        raise ValueError("it has no bbox")
-    return Box(name, xyxy, file, mask=mask, crowd=str(annotation.get("iscrowd")).lower() in ("1", "1.0", "true"))
+    return mask
+
+
+def _area(annotation: Json) -> float | None:
+    """Tools write 0, or nothing, when they do not know."""
+    try:
+        (area,) = numbers([annotation.get("area")])
+    except ValueError:
+        return None
+    return area if area > 0 else None
 
 
 def mask_json(mask: Any) -> str | None:

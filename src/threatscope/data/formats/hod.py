@@ -23,7 +23,7 @@ def read(tree: Tree) -> Labels:
     by_class = {name for name in tree.files if re.search(r"(^|/)class/", name, re.IGNORECASE)}
     elsewhere = {fold(stem(name)) for name in tree.images if name not in by_class}
     again = {name for name in by_class if fold(stem(name)) in elsewhere}
-    once = Tree(tree.root, [name for name in tree.files if name not in again], tree.shown_as)
+    once = tree.without(again)
 
     # VOC names its classes. YOLO's ids are the authors' or, in re-uploads, sorted: the table's Category tells which.
     readings = (
@@ -33,6 +33,7 @@ def read(tree: Tree) -> Labels:
         attach(labels, _table(tree) or "metadata.csv")
     labels = max(readings, key=_agreement)
     labels.classes = labels.classes or CLASSES
+    labels.used.update(filter(once.has_image_for, once.ending(".txt")))  # The same boxes, if VOC's were read.
     for entry in labels.entries.values():
         entry.describe([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
     labels.entries |= {name: Entry(None, True, set_aside="shipped-twice") for name in tree.images if name in again}

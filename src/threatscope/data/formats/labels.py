@@ -2,15 +2,23 @@
 
 import math
 import posixpath
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from threatscope.data.dataset import SPLITS, Finding, Severity
+from threatscope.data.formats.documents import MALFORMED, problem
 from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, stem, words
 
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
+DIFFICULT = "difficult"  # The slice of the images that have an object marked as difficult.
+SAYS_CLEAN = re.compile(
+    r"\b(clean|clear|negative|background|empty|normal|benign|safe|none|nothing|no[\W_]?(threat|weapon|object)s?)\b",
+    re.IGNORECASE,
+)
 
 
 class Box(NamedTuple):
@@ -21,6 +29,18 @@ class Box(NamedTuple):
     relative: bool = False  # Shares of the image's sides, not pixels.
     mask: Any = None  # As COCO's `segmentation`, in the box's units.
     crowd: bool = False
+    area: float | None = None  # In pixels, where the file states it.
+    difficult: bool = False
+
+
+class Doubt(NamedTuple):
+    """A sign that images may hold a threat. Those of them that have no threat's box are not taken as clean."""
+
+    rule: str
+    file: str
+    message: str
+    images: Collection[str]
+    any_unlabelled: bool = False  # The file does not say which images it labels, so it may be any that have no labels.
 
 
 @dataclass(slots=True)
@@ -28,6 +48,7 @@ class Entry:
     split: str | None
     labelled: bool = False  # Someone looked. With no boxes, the image is then clean.
     assumed: bool = False  # It has no labels, and the user said that such images are clean.
+    unlabelled_because: str | None = None  # Why what a file says of it does not show that it is clean.
     boxes: list[Box] = field(default_factory=list)
     attributes: dict[str, str] = field(default_factory=dict)
     declared_wh: tuple[float, float] | None = None
@@ -46,7 +67,18 @@ class Labels:
         self.classes: list[str] = []  # As declared, in order.
         self.slices: list[str] = []  # Attributes that the format itself makes slices of.
         self.findings: list[Finding] = []
+        self.doubts: list[Doubt] = []
+        self.used: set[str] = set()  # The files that were read. Any other may hold labels that are missing here.
         self._listed: dict[str, str] = {}
+
+    def declare(self, classes: Iterable[str]) -> None:
+        self.classes = list(dict.fromkeys([*self.classes, *filter(None, classes)]))
+
+    def add(self, image: str, box: Box) -> None:
+        """Raises ValueError for a box without a class."""
+        if box.name is None or not str(box.name).strip():
+            raise ValueError("a shape has no class")
+        self.entries[image].boxes.append(box._replace(name=str(box.name)))
 
     def report(
         self, rule: str, severity: Severity, file: str, message: str, image: str | None = None, line: int | None = None
@@ -56,6 +88,36 @@ class Labels:
     def bad(self, file: str, message: str, image: str | None, line: int | None = None) -> None:
         self.report("bad-label", "error", file, message, image, line)
 
+    @contextmanager
+    def reporting_faults(self, file: str, image: str, subject: str, line: int | None = None) -> Iterator[None]:
+        """Turns a malformed value into an error on its image, and goes on."""
+        try:
+            yield
+        except MALFORMED as error:
+            self.bad(file, f"{subject}: {problem(error)}. Correct it.", image, line)
+
+    def doubt(self, rule: str, file: str, message: str, images: Collection[str], any_unlabelled: bool = False) -> None:
+        self.doubts.append(Doubt(rule, self.tree.show(file), message, images, any_unlabelled))
+
+    def no_box(self, file: str, what: str, image: str, always: bool = False) -> None:
+        """Something is marked on the image without a box. That is reported `always`, or only if no threat has one."""
+        message = f"on {image}, {what}, which gives no box. Draw one; or, if it is no threat, remove the mark."
+        self.doubt("no-box", file, message, [image])
+        if always:
+            self.report("no-box", "warning", file, message, image)
+
+    def tag(self, file: str, name: str, image: str) -> None:
+        """A label of the whole image."""
+        if not SAYS_CLEAN.fullmatch(name.strip()):
+            self.no_box(file, f"there is the tag {name!r}", image)
+
+    def warn_of_lossy_export(self, format_name: str) -> None:
+        message = (
+            f"CVAT's {format_name} export holds upright rectangles only: other shapes are left out, and rotated "
+            "rectangles are left out or lose their rotation. If any were drawn, export as COCO or as CVAT for images."
+        )
+        self.report("lossy-export", "warning", "", message)
+
     def locate(self, file: str, reference: str | None = None, line: int | None = None) -> str | None:
         """The image that `file` labels, or that it names as `reference`. Says so when there is none."""
         subject = repr(reference) if reference else "this file's name"
@@ -63,25 +125,33 @@ class Labels:
             image = self.tree.image_named(reference, file) if reference else self.tree.image_for(file)
         except Ambiguous as error:
             self.report("ambiguous-image", "error", file, f"{subject} is ambiguous: {error}", line=line)
+            self.doubt("ambiguous-image", file, str(error), error.images)
             return None
         if image is None:
             self.report("missing-image", "warning", file, f"no image has {subject}; its labels are unused.", line=line)
         return image
 
-    def one_file_each(self, files: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """(file, image) for formats with a label file an image. The image then counts as labelled."""
+    def one_file_each(
+        self, files: Iterable[str], image_name: Callable[[str], str | None] = lambda file: None
+    ) -> Iterator[tuple[str, str]]:
+        """(file, image) for formats with a label file an image. The image then counts as labelled.
+
+        A file labels the image of its own name, unless `image_name` gives another for it.
+        """
         taken: dict[str, str] = {}
         for file in files:
-            if (image := self.locate(file)) is None:
+            self.used.add(file)
+            if (image := self.locate(file, image_name(file))) is None:
                 continue
             if taken.setdefault(image, file) != file:
-                self.bad(file, f"{image} is also labelled by {taken[image]}. Remove one of the two.", image)
+                self.bad(file, f"{image} is also labelled by {taken[image]}. Put all its labels in one file.", image)
                 continue
             self.entries[image].labelled = True
             yield file, image
 
     def listed_in(self, file: str) -> Iterator[str]:
         """The images that a list names, one a line."""
+        self.used.add(file)
         for line, text in enumerate(self.tree.text(file).splitlines(), 1):
             if text.strip() and not text.startswith("#") and (image := self.locate(file, text.strip(), line)):
                 yield image
@@ -118,6 +188,11 @@ class Labels:
 
 def is_split_list(tree: Tree, name: str) -> bool:
     return split_named(stem(name)) is not None and not tree.has_image_for(name)
+
+
+def is_true(value: Any) -> bool:
+    """Tools write a flag as 1, 1.0, "1" or true."""
+    return str(value).strip().lower() in ("1", "1.0", "true")
 
 
 def attribute_name(heading: str) -> str:

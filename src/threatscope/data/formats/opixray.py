@@ -8,7 +8,7 @@ from threatscope.data.formats.tree import Tree, stem
 
 
 def recognises(tree: Tree) -> bool:
-    return text_files.has_named_classes(text_files.first_row(tree) or [])
+    return text_files.row_format(tree) == "opixray"
 
 
 def read(tree: Tree) -> Labels:
@@ -23,6 +23,8 @@ def read(tree: Tree) -> Labels:
             except ValueError as error:
                 labels.bad(file, f"{error}. Correct the line.", image, line)
     for file in tree.ending(".txt"):
+        if re.fullmatch(r"(train|test)_(knife|name)", stem(file), re.IGNORECASE):
+            labels.used.add(file)  # A list of the split's images, which their folder tells too.
         if level := re.fullmatch(r"test_knife-(\d)", stem(file), re.IGNORECASE):
             labels.slices = ["occlusion"]
             for image in labels.listed_in(file):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ def attach(labels: Labels, file: str) -> None:
     """Give images the columns of a side table."""
     if (sheet := open_sheet(labels.tree, file, ["image"])) is None:
         raise ThreatscopeError(f"{labels.tree.show(file)} has no column of image names. Call that column filename.")
+    labels.used.add(os.path.relpath(labels.tree.root / file, labels.tree.root))
     for line, row in sheet.rows():
         if row["image"] and (image := labels.locate(file, row["image"], line)):
             # A side table has no boxes, so its `category` or `type` is just that.

@@ -19,10 +19,12 @@ def read(tree: Tree) -> Labels:
     for name, entry in labels.entries.items():
         entry.labelled |= stem(name).upper().startswith("N")
         if not entry.labelled:
-            entry.set_aside = "unlabelled"  # It holds a threat, whatever is assumed of other unlabelled images.
+            entry.set_aside = "unlabelled"  # Whatever is assumed of other unlabelled images.
+            entry.unlabelled_because = "In SIXray, its name says that it holds a threat."
     # The subsets 10, 100 and 1000 overlap. The smallest that names an image decides.
     placed: set[str] = set()
     for file in sorted(tree.called("train.csv", "test.csv"), key=lambda name: (len(name.rpartition("/")[0]), name)):
+        labels.used.add(file)
         sheet = open_sheet(tree, file, ["image"])
         for _, row in sheet.rows() if sheet else ():
             # Most users hold only some of the million clean bags that these lists name.

@@ -3,11 +3,24 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 
 from threatscope.data.formats.labels import is_split_list
 from threatscope.data.formats.tree import Tree, stem
 
+# Each format's row, in the letters of `row_shape`.
+ROWS = {
+    "dota": re.compile("n{8}w[nw]*"),
+    "kitti": re.compile("w+n{14,15}"),
+    "opixray": re.compile("[nw]w[nw]{0,4}n{4}"),
+    "yolo": re.compile("n{2,}"),
+}
+_ROWS_TRIED = 20
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNORECASE)
 
+
+@lru_cache(maxsize=1)
 def label_files(tree: Tree) -> list[str]:
     """Text files named like an image, or lying among such files."""
     texts = [name for name in tree.ending(".txt") if not is_split_list(tree, name)]
@@ -15,7 +28,7 @@ def label_files(tree: Tree) -> list[str]:
     folders |= {
         folder
         for folder in set(map(posixpath.dirname, texts))
-        if re.search(r"(?i)(^|/)labels(/|$)|_annotation$", folder)
+        if re.search(r"(?i)(^|/)labels(/|$)|_annotation$|labeltxt$", folder)
     }
     other = re.compile(r"classes|labels|readme.*|licen[cs]e.*|notes?|trainval", re.IGNORECASE)
     return [
@@ -33,12 +46,17 @@ def rows(tree: Tree, file: str) -> Iterator[tuple[int, list[str]]]:
             yield line, fields if len(fields) > 1 else fields[0].split(",")
 
 
-def first_row(tree: Tree) -> list[str] | None:
-    """None without label files, and empty when all of them are."""
+def row_shape(fields: list[str]) -> str:
+    """A letter for each field: `n` for a number and `w` for a word."""
+    return "".join("n" if _NUMBER.fullmatch(field) else "w" for field in fields)
+
+
+@lru_cache(maxsize=1)
+def row_format(tree: Tree) -> str | None:
+    """The format of the first row that is in one of ROWS. Label files that are all empty are YOLO's."""
     files = [name for name in label_files(tree) if tree.has_image_for(name)]
-    return next((fields for file in files for _, fields in rows(tree, file)), []) if files else None
-
-
-def has_named_classes(fields: list[str]) -> bool:
-    """Whether a row is OPIXray's and not YOLO's, which is all numbers."""
-    return len(fields) >= 6 and fields[1][:1].isalpha() and fields[-1][:1].isdigit()
+    first_rows = list(islice((fields for file in files for _, fields in rows(tree, file)), _ROWS_TRIED))
+    for shape in map(row_shape, first_rows):
+        if name := next((name for name, pattern in ROWS.items() if pattern.fullmatch(shape)), None):
+            return name
+    return "yolo" if files and not first_rows else None

@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -24,6 +24,10 @@ _KIND = r"(?:jpeg)?(?:images?|imgs?|labels?|annotations?|anns?|jpe?gs?|pngs?|txt
 
 class Ambiguous(Exception):
     """A label fits several images."""
+
+    def __init__(self, images: list[str]) -> None:
+        super().__init__(f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one.")
+        self.images = images
 
 
 def list_files(root: Path, any_name: bool = False) -> list[str]:
@@ -93,6 +97,14 @@ class Tree:
         self.files = list(files)
         self.images = [name for name in self.files if suffix(name) in SUFFIXES]
 
+    def without(self, files: Container[str]) -> "Tree":
+        return Tree(self.root, (name for name in self.files if name not in files), self.shown_as)
+
+    @cached_property
+    def folders(self) -> set[str]:
+        """The folders that hold files, each with a slash in front."""
+        return {"/" + posixpath.dirname(name) for name in self.files}
+
     def ending(self, *suffixes: str) -> list[str]:
         return [name for name in self.files if name.lower().endswith(suffixes)]
 
@@ -102,6 +114,14 @@ class Tree:
     def show(self, name: str) -> str:
         """A file as messages name it."""
         return posixpath.join(self.shown_as, name)
+
+    def inside(self, shown: str) -> str:
+        """The file that messages name as `shown`."""
+        return shown.removeprefix(self.show(""))
+
+    def head(self, name: str, count: int) -> bytes:
+        with (self.root / name).open("rb") as file:
+            return file.read(count)
 
     def text(self, name: str, first_bytes: int | None = None) -> str:
         with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123
@@ -132,6 +152,10 @@ class Tree:
 
     def has_image_for(self, label_file: str) -> bool:
         return _key(stem(label_file)) in self._by_stem
+
+    def images_called(self, name: str) -> list[str]:
+        """The images, in any folder, that have this stem or the stem of this image file's name."""
+        return self._by_stem.get(_key(name), [])
 
     def image_for(self, label_file: str) -> str | None:
         """The image that a file of its own labels, by having the same stem in the same place."""
@@ -198,5 +222,5 @@ def _key(name: str) -> str:
 
 def _one(images: list[str]) -> str | None:
     if len(images) > 1:
-        raise Ambiguous(f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one.")
+        raise Ambiguous(images)
     return images[0] if images else None

@@ -1,57 +1,86 @@
-"""Pascal VOC: an XML file an image, with boxes in pixels."""
+"""Pascal VOC: an XML file an image, with boxes in pixels. LabelMe's XML and roLabelImg's are dialects of it."""
 
+import math
 import re
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
-from defusedxml import DefusedXmlException, ElementTree
-
-from threatscope.data.formats.labels import Box, Labels, declared_size, numbers
+from threatscope.data.formats import shapes
+from threatscope.data.formats.documents import load_xml
+from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.data.formats.signatures import format_of
 from threatscope.data.formats.tree import Tree
 
 MAX_XML_BYTES = 16 << 20
+_SHAPES = ("bndbox", "robndbox", "polygon", "segm")
 
 
 def recognises(tree: Tree) -> bool:
-    root = re.compile(r"<(\w+:)?annotation[\s>/]", re.IGNORECASE)
-    return any(tree.has_image_for(name) and root.search(tree.text(name, 4096)) for name in tree.ending(".xml"))
+    return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.ending(".xml"))
 
 
 def read(tree: Tree) -> Labels:
     labels = Labels(tree)
+    files = [name for name in tree.ending(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"]
     # By the XML file's own name: its <filename> is often stale.
-    for file, image in labels.one_file_each(tree.ending(".xml")):
+    for file, image in labels.one_file_each(files):
         try:
-            if (tree.root / file).stat().st_size > MAX_XML_BYTES:
-                raise ValueError(f"the file is over the limit of {MAX_XML_BYTES >> 20} MiB")
-            _read_file(labels, ElementTree.fromstring(tree.text(file).strip()), file, image)
-        except DefusedXmlException:
-            labels.bad(file, "it declares XML entities, which are refused. Remove its DOCTYPE.", image)
-        except (ParseError, ValueError) as error:
+            _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file, image)
+        except ValueError as error:
             labels.bad(file, f"{error}. Correct the file.", image)
     labels.take_split_lists()
     return labels
 
 
 def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
         raise ValueError(f"its root is <{root.tag}>, not <annotation>")
     entry = labels.entries[image]
-    entry.declared_wh = declared_size(root.findtext("size/width"), root.findtext("size/height"))
-    objects = list(root.iter("object"))
+    entry.declared_wh = declared_size(
+        root.findtext("size/width") or root.findtext("imagesize/ncols"),
+        root.findtext("size/height") or root.findtext("imagesize/nrows"),
+    )
     unnamed = []
-    for thing in objects:
+    for element in root.iter("object"):
+        if is_true(element.findtext("deleted")):
+            continue
         # Direct children only: <part> and <owner> have names too.
-        if name := thing.findtext("name", "").strip():
-            corners = [thing.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
-            if None in corners:
-                raise ValueError(f"the {name} has no <bndbox> with xmin, ymin, xmax and ymax")
-            entry.boxes.append(Box(name, numbers(corners), file))
+        if name := element.findtext("name", "").strip():
+            entry.boxes.append(shapes.with_attributes(_box(element, name, file), _attributes(element)))
         else:
-            unnamed.append(thing)
-    if any(thing.find("bndbox") is not None for thing in unnamed) or (unnamed and not entry.boxes):
+            unnamed.append(element)
+    has_unnamed_shape = any(child.tag in _SHAPES for element in unnamed for child in element)
+    if has_unnamed_shape or (unnamed and not entry.boxes):
         entry.set_aside = "nameless-object"
-        labels.report("nameless-object", "warning", file, "an <object> has no <name>; the image is set aside.", image)
+        message = "an <object> has no <name>, so the image is set aside. Give the object its class."
+        labels.report("nameless-object", "warning", file, message, image)
     elif unnamed:
         labels.report("empty-object", "info", file, "an <object> with no name and no box was passed over.", image)
+    if not entry.boxes and is_true(root.findtext("segmented")):
+        labels.no_box(file, "<segmented> says that there is a mask", image)
+
+
+def _box(element: Element, name: str, file: str) -> Box:
+    if (turned := element.find("robndbox")) is not None:
+        x, y, width, height, radians = numbers(map(turned.findtext, ("cx", "cy", "w", "h", "angle")))
+        return Box(name, shapes.around_rotated(shapes.from_centre(x, y, width, height), math.degrees(radians)), file)
+    for path in ("bndbox", "segm/box"):
+        corners = [element.findtext(f"{path}/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
+        if None not in corners:
+            return Box(name, numbers(corners), file)
+    if pairs := [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]:
+        points = shapes.flat_points(pairs)
+        if element.findtext("type", "").strip() == "bounding_box":
+            return Box(name, extent(points), file)
+        return shapes.polygon_box(name, points, file)
+    raise ValueError(f"the {name} has no <bndbox> with xmin, ymin, xmax and ymax")
+
+
+def _attributes(element: Element) -> dict[str, str | None]:
+    """CVAT writes attributes as elements in VOC, and as `name=value, ...` in LabelMe's XML."""
+    attributes: dict[str, str | None] = {"difficult": element.findtext("difficult")}
+    if (listed := element.find("attributes")) is not None:
+        attributes |= re.findall(r"(\w+)=([^,\s]+)", listed.text or "")
+        attributes |= {child.findtext("name", "").strip(): child.findtext("value") for child in listed}
+    if element.find("segm") is not None:
+        attributes.pop("rotation", None)  # The box is around a mask, which lies as it was drawn.
+    return attributes

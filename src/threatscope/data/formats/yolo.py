@@ -2,124 +2,134 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from typing import Any, NamedTuple
 
 from threatscope.data.dataset import SPLITS
-from threatscope.data.formats.labels import Box, Labels, extent, numbers
-from threatscope.data.formats.text_files import first_row, has_named_classes, label_files, rows
-from threatscope.data.formats.tree import Tree, fold, split_named
-from threatscope.errors import ThreatscopeError
+from threatscope.data.formats import label_studio, yolo_rows
+from threatscope.data.formats.labels import Box, Labels, numbers
+from threatscope.data.formats.text_files import label_files, row_format, rows
+from threatscope.data.formats.tree import Tree, fold, split_named, stem
+from threatscope.data.formats.yolo_classes import ClassList, class_lists, list_for
 
-_NAME_LISTS = ("classes.txt", "labels.txt", "classes.names", "obj.names", "_darknet.labels")
+_ADVICE = {
+    "keypoints": "If that is right, say so with kpt_shape in data.yaml.",
+    "a track id": "If it is an angle, give each rotated box by its 4 corners.",
+    "a score": "Boxes with scores are a model's, so have them checked. If it is an angle, give each box's 4 corners.",
+}
+
+
+class _Object(NamedTuple):
+    line: int
+    name: str
+    row: yolo_rows.Row
+
+
+class _File(NamedTuple):
+    name: str
+    image: str
+    objects: list[_Object]
 
 
 def recognises(tree: Tree) -> bool:
-    row = first_row(tree)
-    return row is not None and not has_named_classes(row)
+    return row_format(tree) == "yolo" or (row_format(tree) is None and _is_from_label_studio(tree))
 
 
 def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
     """`unless_named` are the classes to assume where no file names them."""
     labels = Labels(tree)
-    source, config = _config(tree)
-    labels.classes = _names(tree, source, config) or list(unless_named)
-    named_by = posixpath.basename(source or next(iter(tree.called(*_NAME_LISTS)), "the format"))
-    if config and (listed := _names(tree, "", {})) and list(map(fold, listed)) != list(map(fold, labels.classes)):
-        labels.report(
-            "classes-disagree",
-            "warning",
-            source,
-            "a list of classes beside the labels differs from this file's, which is used.",
-        )
-    for file, image in labels.one_file_each(label_files(tree)):
-        for line, fields in rows(tree, file):
-            try:
-                # A pose's keypoints follow its box.
-                class_id, *values = numbers(fields[:5] if "kpt_shape" in config else fields)
-                xyxy, mask = _shape(values)
-                if class_id < 0 or not class_id.is_integer():
-                    raise ValueError(f"the class is {fields[0]}, but should be a whole number from 0")
-            except ValueError as error:
-                labels.bad(file, f"{error}. Correct the line.", image, line)
-                continue
-            if labels.classes and class_id >= (count := len(labels.classes)):
-                message = (
-                    f"class {class_id:.0f}, but {named_by} names only {count} classes (0-{count - 1}). "
-                    "Add the class there, or correct the line."
-                )
-                labels.report("unknown-class", "error", file, message, image, line)
-                continue
-            name = labels.classes[int(class_id)] if labels.classes else f"{class_id:.0f}"
-            labels.entries[image].boxes.append(Box(name, xyxy, file, line, relative=True, mask=mask))
+    lists = class_lists(tree) or [ClassList("the format", list(unless_named))]
+    labels.used.update(listed.file for listed in lists)
+    folders = sorted(set(map(posixpath.dirname, label_files(tree)))) or [""]
+    by_folder = {folder: list_for(folder, lists, tree) for folder in folders}
+    _declare_classes(labels, lists, list(by_folder.values()))
+    from_label_studio = _is_from_label_studio(tree)
+
+    def image_name(file: str) -> str | None:
+        is_renamed = from_label_studio and not tree.has_image_for(file)
+        return label_studio.name_on_disk(tree, stem(file)) if is_renamed else None
+
+    files = []
+    for file, image in labels.one_file_each(label_files(tree), image_name):
+        classes = by_folder[posixpath.dirname(file)]
+        files.append(_File(file, image, _objects(labels, file, image, classes)))
+        if from_label_studio and not tree.text(file).strip():
+            labels.entries[image].labelled = False
+            labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
+    _add_boxes(labels, files)
     if not labels.classes:
-        used = {box.name for entry in labels.entries.values() for box in entry.boxes}
-        labels.classes = sorted(used, key=int)
-        if used:
-            message = "no data.yaml or classes.txt names the classes, so they go by their numbers."
+        labels.classes = sorted({box.name for entry in labels.entries.values() for box in entry.boxes}, key=int)
+        if labels.classes:
+            message = "no data.yaml or classes.txt names the classes, so they go by their numbers. Add one, or rename."
             labels.report("unnamed-classes", "warning", "", message)
-    if not _take_splits(labels, source, config):
+    if tree.called("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
+        labels.warn_of_lossy_export("YOLO 1.1")
+    configs = {listed.file: listed.config for listed in by_folder.values() if listed.config}
+    followed = [_take_splits(labels, source, config) for source, config in configs.items()]
+    if not any(followed):
         labels.take_split_lists()
     return labels
 
 
-def _shape(values: list[float]) -> tuple[list[float], list[list[float]] | None]:
-    if max(values, default=0) > 2:
-        raise ValueError(
-            f"{max(values):g} looks like pixels, but YOLO's coordinates are shares of the image, from 0 to 1"
-        )
-    if len(values) == 4:
-        x, y, width, height = values
-        return [x - width / 2, y - height / 2, x + width / 2, y + height / 2], None
-    if len(values) >= 6 and len(values) % 2 == 0:
-        return extent(values), [values]
-    raise ValueError(f"{len(values)} numbers follow the class, but a box has 4 and a polygon has 3 or more pairs")
+def _is_from_label_studio(tree: Tree) -> bool:
+    """Its export has `notes.json`, with the classes, beside `classes.txt`."""
+    has_notes = any('"categories"' in tree.text(file, 4096) for file in tree.called("notes.json"))
+    return has_notes and bool(label_files(tree))
 
 
-def _config(tree: Tree) -> tuple[str, dict[str, Any]]:
-    """The YAML file that names the classes. All values stay text, so that a class called `no` or `007` survives."""
-    configs = {}
-    for file in tree.ending(".yaml", ".yml"):
-        text = tree.text(file)
-        if not re.search(r"\bnames\b", text, re.IGNORECASE):
-            continue
+def _declare_classes(labels: Labels, lists: list[ClassList], chosen: list[ClassList]) -> None:
+    for listed in chosen:
+        labels.declare(listed.names)
+    for listed in lists:
+        if not any(map(listed.agrees_with, chosen)):
+            message = (
+                f"its classes differ from those of {chosen[0].file}, which are used. "
+                "Check which of the two the labels were made with."
+            )
+            labels.report("classes-disagree", "warning", listed.file, message)
+
+
+def _objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[_Object]:
+    objects = []
+    for line, fields in rows(labels.tree, file):
         try:
-            content = YAML(typ="base").load(text.expandtabs(2).replace("\N{NO-BREAK SPACE}", " "))
-        except YAMLError as error:
-            raise ThreatscopeError(f"{tree.show(file)} is not valid YAML: {' '.join(str(error).split())}") from None
-        if isinstance(content, dict) and "names" in (
-            config := {fold(str(key)): value for key, value in content.items()}
-        ):
-            configs[file] = config
-    _all_agree(tree, {file: _names(tree, file, config) for file, config in configs.items()})
-    return next(iter(configs.items()), ("", {}))
+            class_id, *values = numbers(fields[:5] if "kpt_shape" in classes.config else fields)
+            if class_id < 0 or not class_id.is_integer():
+                raise ValueError(f"the class is {fields[0]}, but should be a whole number from 0")
+        except ValueError as error:
+            labels.bad(file, f"{error}. Correct the line.", image, line)
+            continue
+        if classes.names and class_id >= (count := len(classes.names)):
+            message = (
+                f"class {class_id:.0f}, but {classes.file} names only {count} classes (0-{count - 1}). "
+                "Add the class at the end of that list, or correct the line."
+            )
+            labels.report("unknown-class", "error", file, message, image, line)
+            continue
+        name = classes.names[int(class_id)] if classes.names else f"{class_id:.0f}"
+        objects.append(_Object(line, name, yolo_rows.Row(values, fields[-1])))
+    return objects
 
 
-def _names(tree: Tree, source: str, config: dict[str, Any]) -> list[str]:
-    if not config:
-        lists = {
-            file: [name.strip() for name in tree.text(file).strip().splitlines()] for file in tree.called(*_NAME_LISTS)
-        }
-        _all_agree(tree, lists)
-        source, names = next(iter(lists.items()), ("", []))
-    elif isinstance(names := config["names"], dict) and all(str(key).isdecimal() and len(key) < 6 for key in names):
-        by_id = {int(key): name for key, name in names.items()}
-        names = [by_id.get(class_id, str(class_id)) for class_id in range(max(by_id, default=-1) + 1)]
-    if not isinstance(names, list) or not all(isinstance(name, str) and name.strip() for name in names):
-        raise ThreatscopeError(
-            f"{tree.show(source)}: the classes should be a list of names with no gaps, or a map from ids to names."
-        )
-    return names
-
-
-def _all_agree(tree: Tree, names: dict[str, list[str]]) -> None:
-    files = list(names)
-    for other in files[1:]:
-        if list(map(fold, names[other])) != list(map(fold, names[files[0]])):
-            raise ThreatscopeError(f"{tree.show(files[0])} and {tree.show(other)} name different classes. Remove one.")
+def _add_boxes(labels: Labels, files: list[_File]) -> None:
+    layout = yolo_rows.layout_of([found.row for file in files for found in file.objects])
+    passed_over = defaultdict(list)
+    for file in files:
+        scored = yolo_rows.all_end_in_scores([found.row for found in file.objects])
+        for line, name, row in file.objects:
+            try:
+                shape = yolo_rows.shape_of(row, layout, scored)
+            except ValueError as error:
+                labels.bad(file.name, f"{error}. Correct the line.", file.image, line)
+                continue
+            box = Box(name, shape.xyxy, file.name, line, relative=True, mask=shape.mask)
+            labels.entries[file.image].boxes.append(box)
+            if shape.passed_over:
+                passed_over[shape.passed_over].append(box)
+    for extra, boxes in passed_over.items():
+        message = f"the end of this row is taken as {extra}, and passed over. Rows like it: {len(boxes):,}. "
+        labels.report("extra-columns", "warning", boxes[0].file, message + _ADVICE[extra], line=boxes[0].line)
 
 
 def _take_splits(labels: Labels, source: str, config: dict[str, Any]) -> bool:

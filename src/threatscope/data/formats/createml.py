@@ -1,0 +1,40 @@
+"""Create ML: a JSON list of images, whose boxes are a centre and a size in pixels."""
+
+from typing import Any
+
+from threatscope.data.formats.documents import load_json, refusing_malformed
+from threatscope.data.formats.labels import Box, Labels, numbers
+from threatscope.data.formats.shapes import from_centre
+from threatscope.data.formats.signatures import json_files
+from threatscope.data.formats.tree import Tree, split_of_file
+
+
+def recognises(tree: Tree) -> bool:
+    return bool(json_files(tree, "createml"))
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file in json_files(tree, "createml"):
+        labels.used.add(file)
+        with refusing_malformed(tree, file, "Create ML's JSON"):
+            _read_file(labels, load_json(tree, file), file)
+    return labels
+
+
+def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> None:
+    records = [{key.lower(): value for key, value in record.items()} for record in document]
+    annotations = [record.get("annotations", record.get("annotation")) for record in records]
+    # labelImg writes a file an image. A dataset's file with no box at all is a split whose labels were withheld.
+    is_sidecar = len(records) == 1 and labels.tree.has_image_for(file)
+    has_labels = is_sidecar or any(annotations)
+    for record, objects in zip(records, annotations, strict=True):
+        image = labels.locate(file, None if is_sidecar else record.get("imagefilename") or record["image"])
+        if image is None or objects is None:
+            continue
+        labels.entries[image].labelled |= has_labels
+        labels.put_in_split(image, None if is_sidecar else split_of_file(file), file)
+        for annotation in objects:
+            with labels.reporting_faults(file, image, f"a box on {image}"):
+                values = numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
+                labels.add(image, Box(annotation["label"], from_centre(*values), file))

@@ -1,0 +1,146 @@
+"""CVAT's own XML, for images and for video: boxes, ellipses, polygons, lines, cuboids and masks."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from threatscope.data.formats import shapes
+from threatscope.data.formats.documents import load_xml, refusing_malformed
+from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.data.formats.signatures import format_of
+from threatscope.data.formats.tree import Ambiguous, Tree, split_named, split_of_file, stem
+
+MAX_XML_BYTES = 256 << 20
+
+
+def files(tree: Tree) -> list[str]:
+    return [name for name in tree.ending(".xml") if not tree.has_image_for(name) and format_of(tree, name) == "cvat"]
+
+
+def recognises(tree: Tree) -> bool:
+    return bool(files(tree))
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file in files(tree):
+        labels.used.add(file)
+        with refusing_malformed(tree, file, "CVAT's XML"):
+            _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file)
+    return labels
+
+
+def _read_file(labels: Labels, root: Element, file: str) -> None:
+    declared = [label for label in root.iterfind("meta/*/labels/label") if label.find("parent") is None]
+    labels.declare(label.findtext("name", "") for label in declared if label.findtext("type") != "tag")
+    # CVAT lists every image, so a file with no shape at all is a task that nobody has begun.
+    has_labels = root.find("image/*") is not None or root.find("track") is not None
+    subset = root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or ""
+    frames: dict[int, str | None] = {}
+    for element in root.iterfind("image"):
+        image = labels.locate(file, posixpath.join(element.get("subset", ""), element.attrib["name"]))
+        if element.get("id", "").isdecimal():
+            frames[int(element.attrib["id"])] = image
+        if image is None:
+            continue
+        entry = labels.entries[image]
+        entry.labelled |= has_labels
+        entry.declared_wh = declared_size(element.get("width"), element.get("height"))
+        labels.put_in_split(image, split_named(element.get("subset", subset)) or split_of_file(file), file)
+        for shape in element:
+            if not is_true(shape.get("outside")):
+                _read_shape(labels, shape, shape.get("label", ""), file, image)
+    if root.find("track") is not None:
+        _read_tracks(labels, root, frames or _video_frames(labels, root, file), file)
+
+
+def _video_frames(labels: Labels, root: Element, file: str) -> dict[int, str | None]:
+    """The images of an export for video, which names none: CVAT saves them as frame_000000 and so on."""
+    size = root.find("meta//original_size")
+    last = max((int(stop.text or 0) for stop in root.iterfind("meta//stop_frame")), default=None)
+    if root.find("meta/project") is not None:
+        last = None  # Each task counts its own frames, while the tracks count through the project.
+    frames: dict[int, str | None] = {}
+    for name in sorted({stem(image) for image in labels.entries}):
+        if (found := re.fullmatch(r"frame_(\d+)", name, re.IGNORECASE)) and (last is None or int(found[1]) <= last):
+            with suppress(Ambiguous):  # It is reported if a track reaches the frame.
+                if image := labels.tree.image_named(name, file):
+                    frames[int(found[1])] = image
+                    labels.entries[image].labelled = True
+                    if size is not None and last is not None:
+                        labels.entries[image].declared_wh = declared_size(*map(size.findtext, ("width", "height")))
+    return frames
+
+
+def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], file: str) -> None:
+    numbered = np.array(sorted(frames))
+    for track in root.iterfind("track"):
+        name = track.get("label", "")
+        shown_since = None
+        for shape in sorted(track, key=lambda shape: int(shape.attrib["frame"])):
+            frame = int(shape.attrib["frame"])
+            if shown_since is not None:
+                skipped = numbered[numbered.searchsorted(shown_since + 1) : numbered.searchsorted(frame)]
+                for image in filter(None, map(frames.get, skipped.tolist())):
+                    labels.no_box(file, f"a {name} track passes through it between two key frames", image)
+            shown_since = None if is_true(shape.get("outside")) else frame
+            if shown_since is None:
+                continue
+            if frame not in frames:
+                frames[frame] = labels.locate(file, f"frame_{frame:06}")
+            if image := frames[frame]:
+                labels.entries[image].labelled = True
+                _read_shape(labels, shape, name, file, image)
+
+
+def _read_shape(labels: Labels, shape: Element, name: str, file: str, image: str) -> None:
+    if shape.tag == "tag":
+        labels.tag(file, name, image)
+        return
+    with labels.reporting_faults(file, image, f"a <{shape.tag}> on {image}"):
+        entry = labels.entries[image]
+        if box := _box(shape, name, entry.declared_wh, file):
+            difficult = is_true(shape.findtext("attribute[@name='difficult']"))
+            labels.add(image, box._replace(difficult=difficult))
+        else:
+            labels.no_box(file, f"a {name} is drawn as <{shape.tag}>", image, always=True)
+
+
+def _box(shape: Element, name: str, size_wh: tuple[float, float] | None, file: str) -> Box | None:
+    """None for a shape that does not show how large its object is, such as points or a skeleton."""
+
+    def values(*keys: str) -> list[float]:
+        return numbers(shape.attrib[key] for key in keys)
+
+    # Datumaro writes the rotation as one of the shape's attributes.
+    (rotation,) = numbers([shape.get("rotation") or shape.findtext("attribute[@name='rotation']") or 0])
+    match shape.tag:
+        case "box":
+            return Box(name, shapes.around_rotated(values("xtl", "ytl", "xbr", "ybr"), rotation), file)
+        case "ellipse":
+            return Box(name, shapes.around_ellipse(*values("cx", "cy", "rx", "ry"), rotation), file)
+        case "polygon" | "polyline":
+            points = shapes.flat_points(pair.split(",") for pair in shape.attrib["points"].strip("; ").split(";"))
+            return shapes.polygon_box(name, points, file) if shape.tag == "polygon" else Box(name, extent(points), file)
+        case "cuboid":
+            return Box(name, extent(values(*_cuboid_keys())), file)
+        case "mask":
+            left, top, width, height = map(int, values("left", "top", "width", "height"))
+            shapes.check_mask_size(width, height)
+            # The runs go along the rows of the mask's own box, and begin with the background.
+            runs = [int(run) for run in shape.attrib["rle"].split(",")]
+            if sum(runs) > width * height:
+                raise ValueError(f"its runs cover {sum(runs)} pixels, but its box has {width * height}")
+            patch = np.zeros((height, width), bool)
+            patch.flat[: sum(runs)] = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+            box = shapes.mask_box(name, patch, (left, top), size_wh or (left + width, top + height), file)
+            return box if size_wh else box._replace(mask=None)
+    return None
+
+
+def _cuboid_keys() -> Iterator[str]:
+    return (f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy")

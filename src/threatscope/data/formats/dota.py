@@ -1,0 +1,29 @@
+"""DOTA: a text file an image, with rows of four corners in pixels, a class and perhaps a flag for difficult objects."""
+
+from threatscope.data.formats import text_files
+from threatscope.data.formats.labels import Box, Labels, extent, numbers
+from threatscope.data.formats.tree import Tree
+
+_HEADERS = ("imagesource:", "gsd:", "acquisition")
+
+
+def recognises(tree: Tree) -> bool:
+    return text_files.row_format(tree) == "dota"
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file, image in labels.one_file_each(text_files.label_files(tree)):
+        for line, fields in text_files.rows(tree, file):
+            if fields[0].lower().startswith(_HEADERS):
+                continue
+            with labels.reporting_faults(file, image, "the row", line):
+                if len(fields) < 9:
+                    raise ValueError(
+                        f"it has {len(fields)} fields, but should be `x1 y1 ... x4 y4 <class> <difficult>`"
+                    )
+                name = fields[8:]
+                difficult = len(name) > 1 and name[-1].isdecimal() and int(name.pop()) > 0
+                labels.add(image, Box(" ".join(name), extent(numbers(fields[:8])), file, line, difficult=difficult))
+    labels.take_split_lists()
+    return labels

@@ -1,0 +1,26 @@
+"""Notes on the labels that count differently here than a reader of the figures may expect."""
+
+from threatscope.errors import listing
+from threatscope.evaluation.evidence import Evidence
+
+
+def label_notes(evidence: Evidence) -> list[str]:
+    """Says how crowds and difficult threats went into the figures, and whether the classes' ids seem shifted."""
+    notes = []
+    if crowds := evidence.truth.threat_boxes["crowd"].sum():
+        notes.append(f"{crowds:,} boxes are on crowds. They count in no figure, and a detection on one is not false.")
+    difficult = evidence.outcomes.threats["difficult"].fill_null(False).to_numpy()
+    if difficult.any():
+        caught = evidence.alarm.threats
+        notes.append(
+            f"{difficult.sum():,} of {len(difficult):,} threats are marked difficult. They count in every figure, "
+            f"though Pascal VOC's protocol leaves them out. The alarm catches {caught[difficult].sum():,} of them, "
+            f"and {caught[~difficult].sum():,} of the other {(~difficult).sum():,}."
+        )
+    labelled, predicted = (set(table["class"]) for table in (evidence.truth.boxes, evidence.predictions))
+    if (only_predicted := predicted - labelled) and (only_labelled := labelled - predicted):
+        notes.append(
+            f"Only the predictions have {listing(sorted(only_predicted))}, and only the labels have "
+            f"{listing(sorted(only_labelled))}. Check that both number their classes alike."
+        )
+    return notes

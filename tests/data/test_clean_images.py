@@ -1,0 +1,202 @@
+"""No image is clean while a file that might label it went unread, and no advice makes it so."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from threatscope.config.datasets import Validate
+from threatscope.data.checks import validate
+from threatscope.data.expectations import run_directly
+from threatscope.data.summary import summarise
+from threatscope.errors import ThreatscopeError
+
+from builders import boxes_of, column, encoded, read, rules, voc
+
+BOX = (10, 20, 30, 60)
+# A threat, and an image with no labels.
+BASE = {"images/a.jpg": 1, "images/a.xml": voc(("axe", *BOX)), "images/b.jpg": 2}
+CALLED_CLEAN = {"images/b.xml": voc()}
+
+
+def mask(value=1, kind="PNG"):
+    pixels = np.zeros((80, 100), np.uint8)
+    pixels[16:64, 8:32] = value
+    return encoded(Image.fromarray(pixels), kind)
+
+
+LABELME = {"shapes": [{"label": "axe", "points": [[5, 5], [50, 60]], "shape_type": "rectangle"}]}
+# These say that b.jpg shows something.
+SURE = {
+    "images/b.json": LABELME,
+    "ann/b.jpg.json": {"objects": [{"classTitle": "axe", "points": {"exterior": [[5, 5], [50, 60]]}}]},
+    "images/b.txt": "axe 10 20 30 60",
+    "images/b.yaml": "things:\n- {x: 1, y: 2, w: 3, h: 4}",
+    "images/b.mat": b"MATLAB\0\0\0",
+    "gt/gt_b.txt": "10,20,30,60,axe",
+    "via.json": {"b.jpg9": {"filename": "b.jpg", "regions": [{"shape_attributes": {"x": 1, "y": 2}}]}},
+    "cvat.xml": '<annotations><image name="b.jpg"><points label="axe" points="1,1"/></image></annotations>',
+    "output.manifest": '{"source-ref": "s3://scans/b.jpg", "job": {"annotations": [{"left": 1, "top": 2}]}}',
+    "_annotations.txt": "images/b.jpg 10,20,30,60,0",
+    "rows.dat": "b 10 20 30 60",
+    "rows.csv": "b.jpg,10,20,30,60,axe",
+    "verdicts.csv": "filename,finding,case\nb.jpg,axe,normal",
+    "runs.csv": "filename,EncodedPixels\nb.jpg,100 5 200 5",
+    "masks/b.png": mask(),
+    "masks/b.jpg": mask(255, "JPEG"),
+    "labels/b.png": mask(),
+    "elsewhere/b.png": mask(),
+    "SegmentationObject/b.png": 5,
+    "gtFine/b_gtFine_labelIds.png": mask(),
+    "images/b_mask.png": mask(),
+}
+# These may, for all that can be told.
+POSSIBLE = {
+    "gt/gt.txt": "2,1,10,20,20,40,1,1,1",
+    "boxes.xlsx": b"PK\0\0\0",
+    "train.tfrecord": b"\0\0\0",
+    "cut-short.json": '{"records": [{"na',
+    "images/b.json": "",
+    "images/b.note": "cleaver",
+    "axe.txt": "b.jpg",
+    "onehot.csv": "filename,axe\nb.jpg,1",
+    "masks/0002.png": mask(),
+}
+HARMLESS = {
+    "README.roboflow.txt": "Boxes of 1, 2, 3, 4 knives, as in b.jpg.",
+    "people.csv": "filename,person,width,height,kv,ma\na.jpg,P1,100,80,140,2\nb.jpg,P2,100,80,140,2",
+    "verdicts.csv": "filename,label\na.jpg,axe\nb.jpg,no threat",
+    "images/b.json": {"scanner": "A", "taken": "2030-01-02T03:04:05", "kv": 140},
+    "files.txt": "a.jpg\nb.jpg",
+    "others.txt": "a.jpg 10,20,30,60,0",
+    "ImageSets/Main/axe_train.txt": "a  1\nb -1",
+    "runs/args.yaml": "box: 7.5\nclasses: null",
+    "runs/results.csv": "epoch,train/box_loss,a,b,c\n1,2,3,4,5",
+    "runs/best.pt": b"PK\0\0\0",
+}
+
+
+@pytest.mark.parametrize(("name", "content"), [*SURE.items(), *POSSIBLE.items()], ids=[*SURE, *POSSIBLE])
+def test_an_image_is_not_assumed_clean_beside_a_file_that_may_label_it(tmp_path, name, content):
+    dataset = read(tmp_path, BASE | {name: content}, unlabelled="clean")
+    assert [(error.rule, error.file) for error in dataset.found("error")] == [("unread-file", f"raw/{name}")]
+    assert (len(dataset.images), len(dataset.boxes), summarise(dataset)["clean"]) == (2, 1, 0)
+
+
+@pytest.mark.parametrize("name", SURE)
+def test_an_image_that_one_file_calls_clean_and_an_unread_one_labels_is_set_aside(tmp_path, name):
+    dataset = read(tmp_path, BASE | CALLED_CLEAN | {name: SURE[name]})
+    assert column(dataset, "set_aside") == {"images/a.jpg": None, "images/b.jpg": "unread-file"}
+    assert [(finding.severity, finding.file) for finding in dataset.found()] == [("warning", f"raw/{name}")]
+
+
+def test_other_files_leave_clean_images_clean(tmp_path):
+    dataset = read(tmp_path, BASE | HARMLESS, unlabelled="clean")
+    assert (summarise(dataset)["clean"], rules(dataset, "error")) == (1, [])
+    dataset = read(tmp_path, POSSIBLE | CALLED_CLEAN | {"masks/b.png": mask(0)})
+    assert summarise(dataset)["clean"] == 1
+
+
+def test_going_on_past_an_unread_file_does_not_make_its_image_clean(tmp_path):
+    dataset = read(tmp_path, BASE | {"images/b.json": LABELME}, unlabelled="clean")
+    eased, _ = validate(dataset, Validate.parse({"set_aside": {"rules": ["unread-file"]}}, "test"), run_directly)
+    assert (eased.found("error"), eased.in_use().images["name"].to_list()) == ([], ["images/a.jpg"])
+
+
+def test_a_context_box_does_not_explain_an_unread_label_and_a_chosen_format_hides_none(tmp_path):
+    files = BASE | {"images/b.xml": voc(("person", *BOX)), "images/b.txt": "0 0.5 0.5 0.1 0.1"}
+    with pytest.raises(ThreatscopeError, match=r"images/b\.txt, images/a\.xml"):
+        read(tmp_path, files)
+    assert column(read(tmp_path, format="voc", context=["person"]), "set_aside")["images/b.jpg"] == "unread-file"
+
+
+def test_masks_beside_voc_boxes_are_not_images(tmp_path):
+    files = {"ImageSets/Main/train.txt": "a\n", "ImageSets/Main/test.txt": "b\n"}
+    for seed, name in enumerate("ab"):
+        files[f"JPEGImages/{name}.jpg"] = seed
+        files[f"Annotations/{name}.xml"] = voc(("axe", *BOX))
+        files[f"SegmentationClass/{name}.png"] = mask()
+    dataset = read(tmp_path, files)
+    assert (dataset.in_use().images["supplied_split"].to_list(), len(dataset.boxes)) == (["train", "test"], 2)
+    assert [(finding.rule, finding.severity) for finding in dataset.found()] == [("unread-file", "warning")]
+
+
+@pytest.mark.parametrize("photo", ["mask/1.png", "masks/1.jpg", "labelled/1.png"])
+def test_photos_in_a_folder_with_a_masks_name_are_images(tmp_path, photo):
+    table = f"file,class,x1,y1,x2,y2\n{photo},mask,10,20,30,60\ngun/1.jpg,gun,10,20,30,60"
+    dataset = read(tmp_path, {photo: 1, "gun/1.jpg": 2, "boxes.csv": table})
+    assert ([box[0] for box in boxes_of(dataset)], rules(dataset)) == (["gun/1.jpg", photo], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("via.json", "VGG Image Annotator"),
+        ("ann/b.jpg.json", "Supervisely"),
+        ("output.manifest", "SageMaker"),
+        ("_annotations.txt", "YOLO Keras"),
+        ("gt/gt.txt", "MOT"),
+        ("train.tfrecord", "TFRecord"),
+        ("masks/b.png", "a mask"),
+    ],
+)
+def test_a_format_that_we_know_and_do_not_read_is_named(tmp_path, name, said):
+    with pytest.raises(ThreatscopeError, match=f"raw/{name} looks like {said}"):
+        read(tmp_path, {"images/b.jpg": 1, name: (SURE | POSSIBLE)[name]}, unlabelled="clean")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"images/b.xml": "<annotation><object>"},
+        {"images/b.xml": voc(("axe", *BOX), size=(200, 160))},
+        {"images/b.xml": voc(extra="<segmented>1</segmented>")},
+        {"images/b.png": 3, "images/b.xml": voc(("axe", *BOX))},
+    ],
+    ids=["cut short", "another size", "a mask that is gone", "two images of one name"],
+)
+def test_an_image_whose_label_is_bad_is_not_clean(tmp_path, files):
+    assert summarise(read(tmp_path, BASE | files, unlabelled="clean"))["clean"] == 0
+
+
+def test_coco_annotations_that_fit_none_of_the_images_leave_none_clean(tmp_path):
+    document = {
+        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "categories": [{"id": 1, "name": "axe"}],
+        "annotations": [{"image_id": "a", "category_id": 1, "bbox": [10, 20, 20, 40]}],
+    }
+    assert read(tmp_path, {"a.jpg": 1, "set.json": document}).images["set_aside"].to_list() == ["unlabelled"]
+
+
+def advice(dataset):
+    return {
+        found.image: "unlabelled: clean" in found.message for found in dataset.found() if found.rule == "unlabelled"
+    }
+
+
+def test_a_split_without_labels_is_neither_advised_to_be_clean_nor_taken_so(tmp_path):
+    files = {"train/a.jpg": 1, "train/a.xml": voc(("axe", *BOX)), "train/b.jpg": 2}
+    assert advice(read(tmp_path, files)) == {"train/b.jpg": True}
+    assert advice(read(tmp_path, {"test/c.jpg": 3})) == {"train/b.jpg": False, "test/c.jpg": False}
+    dataset = read(tmp_path, unlabelled="clean")
+    assert rules(dataset, "error") == ["unlabelled-split"]
+    assert column(dataset, "set_aside") == {"test/c.jpg": "unlabelled", "train/a.jpg": None, "train/b.jpg": None}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        BASE | {"images/b.json": LABELME},
+        BASE | {"images/b (1).xml": voc(("axe", *BOX))},
+        {"images/b.jpg": 2, "data.yaml": "names: [axe]"},
+        {"train/b.jpg": 2},
+        {"JPEGImage/P00001.jpg": 1, "JPEGImage/N0000001.jpg": 2},
+    ],
+    ids=["unread", "misnamed", "no label files", "only splits", "sixray"],
+)
+def test_clean_is_not_advised_where_labels_seem_lost(tmp_path, files):
+    assert list(advice(read(tmp_path, files)).values()) == [False]
+
+
+def test_the_advice_for_a_later_delivery_names_its_own_setting(tmp_path):
+    (finding,) = read(tmp_path, BASE | CALLED_CLEAN | {"added-002/c.jpg": 3}).found()
+    assert "ingest.batches.added-002.unlabelled: clean" in finding.message
