@@ -1,4 +1,7 @@
-"""Copies planted in each real set: how many are found, and which other images are joined."""
+"""Copies planted in each real set: how many of each kind are found, and which other images are joined.
+
+The search's limits were chosen on other planted copies than these.
+"""
 
 import io
 import shutil
@@ -11,11 +14,14 @@ from PIL import Image
 
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
+from threatscope.data.duplicates.fingerprint import recognise
 from threatscope.data.ingest import ingest
 from threatscope.io.images import decode
 
-LEAST_FOUND, MOST_JOINED = 0.99, 0.001
-PLANTED = 500
+# The share of each kind that must be found. Every copy is also resized and saved as a JPEG.
+LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_each_edge": 0.9}
+MOST_JOINED = 0.001
+PLANTED = 200  # Of each kind.
 SCALES, QUALITIES = (0.25, 0.4, 0.5, 0.75, 1.0, 1.0, 1.3), (30, 50, 75, 90)
 # Pairs of the sets' own files that differ in their bytes, but show one picture when viewed side by side.
 # This list is model-labelled.
@@ -27,39 +33,92 @@ TRUE_COPIES = {
 
 def run():
     sets = {name: _planted_in(real_data() / name) for name in ("xray", "body", "photos")}
-    met = all(own["found"] >= LEAST_FOUND and own["wrongly_joined"] < MOST_JOINED for own in sets.values())
+    met = all(
+        result["wrongly_joined"] < MOST_JOINED
+        and all(result["found"][kind] >= LEAST_FOUND[kind] for kind in LEAST_FOUND)
+        for result in sets.values()
+    )
     return {"met": met, "sets": sets}
 
 
 def _planted_in(source):
     rng, files = np.random.default_rng(2027), sorted(source.rglob("*.jpg"))
+    kinds = np.repeat(list(LEAST_FOUND), PLANTED).tolist()
+    origins = {file.name: (file.name, None) for file in files}
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:
             shutil.copyfile(file, Path(scratch) / file.name)
-        origins = {file.name: file.name for file in files}
-        for number, place in enumerate(rng.choice(len(files), PLANTED, replace=False)):
-            origins[f"planted-{number}.jpg"] = files[place].name
-            (Path(scratch) / f"planted-{number}.jpg").write_bytes(_copy_of(files[place], rng))
+        for kind, place in zip(kinds, rng.choice(len(files), len(kinds), replace=False), strict=True):
+            name = f"{rng.bytes(8).hex()}.jpg"
+            origins[name] = (files[place].name, kind)
+            (Path(scratch) / name).write_bytes(_copy_of(files[place], kind, rng))
         images = ingest(Path(scratch), Ingest(), "set").images
-    own = images.select(origin="name", picture="sha256", own_set="copies")
-    images = images.with_columns(origin=pl.col("name").replace(origins)).join(own, "origin")
-    planted = images.filter(pl.col("name") != pl.col("origin"))
+    planting = pl.DataFrame(
+        [(name, *origin) for name, origin in origins.items()],
+        dict.fromkeys(["name", "origin", "kind"], pl.String),
+        orient="row",
+    )
+    originals = images.select(origin="name", picture="sha256", origin_set="copies", origin_print="fingerprint")
+    images = images.join(planting, "name").join(originals, "origin")
+    return _found(images) | _joined(images) | _recognised(images)
+
+
+def _found(images):
+    found = images.drop_nulls("kind").group_by("kind").agg((pl.col("copies") == pl.col("origin_set")).mean())
+    return {"found": dict(found.sort("kind").rows())}
+
+
+def _joined(images):
+    """The distinct images that were taken for copies, or for frames of a video."""
+    originals = images.filter(pl.col("kind").is_null())
     sets = images.unique(["copies", "picture"]).group_by("copies").agg("origin").filter(pl.col("origin").list.len() > 1)
     joined = sorted(
         tuple(sorted(name.partition("_jpg")[0].removesuffix(".jpg") for name in names)) for names in sets["origin"]
     )
     wrong = [names for names in joined if names not in TRUE_COPIES]
+    frames = originals.drop_nulls("sequence")["name"].sort().to_list()
     return {
-        "found": (planted["copies"] == planted["own_set"]).mean(),
-        "wrongly_joined": sum(map(len, wrong)) / len(files),
+        "wrongly_joined": (sum(map(len, wrong)) + len(frames)) / len(originals),
         "true_copies_joined": len(joined) - len(wrong),
         "others_joined": wrong,
+        "taken_for_frames": frames,
     }
 
 
-def _copy_of(file, rng):
-    image, scale, saved = Image.fromarray(decode(file.read_bytes())), rng.choice(SCALES), io.BytesIO()
-    resampling = rng.choice(list(Image.Resampling))
+def _recognised(images):
+    """What fingerprints alone tell, as they must once the originals have been deleted."""
+    originals = images.filter(pl.col("kind").is_null())
+    uncropped = images.filter(pl.col("kind").is_in(["saved_again", "turned"]))
+    recognised = recognise(uncropped["fingerprint"], originals["fingerprint"])
+    sets = dict(originals.select("fingerprint", "copies").rows())
+    is_right = recognised.replace_strict(sets, default=None) == uncropped["origin_set"]
+    # Half of the sets of copies against the other half, among which nothing should be recognised.
+    is_first_half = pl.col("copies") < "8"
+    strangers = originals.filter(is_first_half)["fingerprint"], originals.filter(~is_first_half)["fingerprint"]
+    return {
+        "found_by_fingerprint": is_right.fill_null(False).mean(),
+        "wrongly_found_by_fingerprint": recognise(*strangers).count(),
+    }
+
+
+def _copy_of(file, kind, rng):
+    image = Image.fromarray(decode(file.read_bytes()))
+    if kind.startswith("cropped"):
+        left, top, right, bottom = _margins(kind, rng) * np.tile(image.size, 2)
+        image = image.crop((round(left), round(top), round(image.width - right), round(image.height - bottom)))
+    if kind == "turned" or (kind.startswith("cropped") and rng.random() < 0.5):
+        image = image.transpose(int(rng.choice(list(Image.Transpose))))
+    scale, resampling, saved = rng.choice(SCALES), rng.choice(list(Image.Resampling)), io.BytesIO()
     image = image.resize([max(1, round(side * scale)) for side in image.size], int(resampling))
     image.save(saved, "JPEG", quality=int(rng.choice(QUALITIES)))
     return saved.getvalue()
+
+
+def _margins(kind, rng):
+    """The shares to cut off at the left, top, right and bottom."""
+    if kind == "cropped_at_each_edge":
+        return rng.uniform(0, 0.1, 4)
+    # Up to a tenth of the width and of the height, often all of it, at one edge or shared unevenly between two.
+    totals = np.minimum(rng.uniform(0, 0.15, 2), 0.1)
+    at_start = rng.uniform(-0.5, 1.5, 2).clip(0, 1)
+    return np.concatenate([totals * at_start, totals * (1 - at_start)])

@@ -1,11 +1,18 @@
 """The data stages on 5,000 and 50,000 generated images: time should grow linearly, and memory stay under 2 GB."""
 
 import tempfile
+import time
 from pathlib import Path
 
+import cv2
+import numpy as np
+import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import generated, timed
+from threatscope.data.duplicates.fingerprint import fingerprints, recognise
+from threatscope.data.duplicates.ties import find_ties
+from threatscope.io.images import THUMBNAIL
 from threatscope.project.create import copy_template
 
 MOST_GROWTH, MOST_GB = 12, 2
@@ -16,13 +23,38 @@ def run():
     sizes = {count: _stages(count) for count in (5_000, 50_000)}
     small, large = sizes.values()
     growth = {stage: round(large[stage]["seconds"] / small[stage]["seconds"], 1) for stage in STAGES}
+    search = {count: search_seconds(count) for count in sizes}
+    growth |= {step: round(search[50_000][step] / seconds, 1) for step, seconds in search[5_000].items()}
     peak = max(stage["gb"] for stage in large.values())
     return {
         "met": max(growth.values()) <= MOST_GROWTH and peak < MOST_GB,
         "growth": growth,
         "peak_gb": peak,
         "sizes": sizes,
+        "search": search,
     }
+
+
+def search_seconds(count):
+    """The CPU time to find copies among thumbnails, a tenth of them mirrored crops, and to recall all by fingerprint."""
+    rng, size = np.random.default_rng(0), (THUMBNAIL, THUMBNAIL)
+    pictures = [cv2.resize(rng.integers(0, 256, (12, 12), np.uint8), size) for _ in range(count - count // 10)]
+    copies = [
+        cv2.resize(picture[3:, -3::-1], size, interpolation=cv2.INTER_CUBIC) for picture in pictures[: count // 10]
+    ]
+    thumbnails = np.array(pictures + copies)
+    images = pl.DataFrame(
+        {"name": [f"{number:06}.jpg" for number in range(count)], "sha256": [rng.bytes(32).hex() for _ in range(count)]}
+    )
+    started = time.process_time()
+    images, _ = find_ties(images, thumbnails, False, "set")
+    searched = time.process_time() - started
+    assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(copies), "the search has missed its copies"
+
+    resaved = fingerprints((thumbnails + rng.normal(0, 1, thumbnails.shape)).clip(0, 255).astype(np.uint8))
+    started = time.process_time()
+    assert not recognise(resaved, images["fingerprint"]).has_nulls()
+    return {"copy search": round(searched, 2), "fingerprint search": round(time.process_time() - started, 3)}
 
 
 def _stages(count):

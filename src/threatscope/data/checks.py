@@ -8,8 +8,8 @@ import polars as pl
 
 from threatscope.config.datasets import Expectation, SetAside, Validate
 from threatscope.data import expectations
-from threatscope.data.copies import ROBOFLOW
 from threatscope.data.dataset import CORNERS, SPLITS, Dataset, Finding, Severity, findings_table
+from threatscope.data.duplicates.roboflow import ROBOFLOW
 from threatscope.data.expectations import Rule
 from threatscope.data.summary import MOST_ERRORS_SHOWN
 from threatscope.errors import ThreatscopeError, listing
@@ -244,7 +244,7 @@ def _split_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
         .group_by(tie)
         .agg(splits=pl.col("split").n_unique(), file=pl.col("name").min())
         .select("splits", "file", tie=pl.lit(word))
-        for tie, word in (("copies", "picture"), ("group", "group"), ("unit", "unit"))
+        for tie, word in (("copies", "picture"), ("sequence", "video"), ("group", "group"), ("unit", "unit"))
     ]
     return {
         "splits": _with_counts(splits, images, "images").with_columns(remedy=pl.lit(remedy)),
@@ -256,7 +256,7 @@ def _split_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
 def _copies(dataset: Dataset) -> pl.DataFrame:
     """Each copy against the first of its set: the furthest that a corner moves, or 1 if their classes differ."""
     # An augmented copy's boxes have moved with its pixels.
-    picture = pl.when(pl.col("name").str.contains(ROBOFLOW)).then("sha256").otherwise("copies")
+    picture = pl.when(pl.col("name").str.contains(ROBOFLOW)).then("sha256").otherwise(pl.coalesce("framing", "copies"))
     images = dataset.images.with_columns(other=pl.col("name").first().over(picture)).filter(pl.len().over("other") > 1)
     shares = [pl.col(corner) / pl.col(side) for corner, side in zip(CORNERS, ["width", "height"] * 2, strict=True)]
     boxes = (

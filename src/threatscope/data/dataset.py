@@ -26,10 +26,13 @@ IMAGES = pl.Schema(
         "supplied_split": pl.String,
         "group": pl.String,  # Images of one person or recording.
         "unit": pl.String,  # Images that get one decision, such as the views of a bag.
+        "fingerprint": pl.String,  # Knows the picture again when its file is saved anew. Null for a blank one.
         "copies": pl.String,  # Shared by an image and its copies.
+        "framing": pl.String,  # Shared by the copies that are not mirrored, turned or cropped against each other.
+        "sequence": pl.String,  # Shared by consecutive frames of a video. Null for any other image.
         "set_aside": pl.String,  # The rule that took the image out of use.
         "split": pl.String,
-        "cluster": pl.Int32,  # Shared by images that a copy, group or unit ties together.
+        "cluster": pl.Int32,  # Shared by images that a copy, sequence, group or unit ties together.
         "uses": pl.Int32,  # How often an epoch shows the image.
     }
 )

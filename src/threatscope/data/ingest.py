@@ -10,8 +10,8 @@ import polars as pl
 
 from threatscope.config.datasets import Ingest
 from threatscope.data.boxes import place_boxes
-from threatscope.data.copies import find_copies
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
+from threatscope.data.duplicates.ties import find_ties
 from threatscope.data.formats.tree import fold
 from threatscope.data.reading import Reading, batch_number, read_folder
 from threatscope.data.sample.marker import MARKER
@@ -102,7 +102,8 @@ def _read_images(
 
     known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
     table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
-    table = table.with_columns(copies=find_copies(table, thumbnails))
+    table, findings = find_ties(table, thumbnails, bool(settings.group), reading.shown_as)
+    reading.findings += findings
     return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
 
 

@@ -4,23 +4,36 @@ from pathlib import Path
 
 import polars as pl
 
-from threatscope.data.dataset import SPLITS
+from threatscope.data.dataset import SPLITS, with_all_columns
+from threatscope.data.duplicates.fingerprint import PATTERN
 from threatscope.errors import ThreatscopeError
 from threatscope.files import write_whole
 
-LEDGER = pl.Schema(dict.fromkeys(["name", "hash", "group", "unit", "split"], pl.String))
+LEDGER = pl.Schema(dict.fromkeys(["name", "hash", "group", "unit", "split", "fingerprint"], pl.String))
 _FORMULA = r"^([=+\-@'])"  # A spreadsheet would run a cell that starts so. The apostrophe escapes itself.
 _TEXT = ["name", "group", "unit"]
 
 
+def file_hash() -> pl.Expr:
+    """The ledger's `hash` of an image, from its `sha256`."""
+    return pl.col("sha256").str.head(16)
+
+
+def name_without_suffix() -> pl.Expr:
+    """What stays of an image's `name` when it is saved again in another format."""
+    return pl.col("name").str.replace(r"\.[^./]*$", "")
+
+
 def read_ledger(path: Path) -> pl.DataFrame:
+    """Release 0.1.0 wrote no fingerprints. They are null until `split` meets those images again."""
     if not path.is_file():
         return LEDGER.to_frame()
     try:
-        ledger = pl.read_csv(path.read_bytes(), infer_schema=False).select(LEDGER.names())
+        ledger = pl.read_csv(path.read_bytes(), infer_schema=False)
+        ledger = with_all_columns(ledger, pl.Schema({"fingerprint": pl.String})).select(LEDGER.names())
     except pl.exceptions.PolarsError:
         ledger = None
-    if ledger is None or not ledger["split"].is_in(SPLITS).fill_null(False).all() or ledger["hash"].has_nulls():
+    if ledger is None or not _is_sound(ledger):
         raise ThreatscopeError(f"{path} is damaged. Restore it from git, and keep both sides' rows if a merge did it.")
     return ledger.with_columns(pl.col(_TEXT).str.strip_prefix("'"))
 
@@ -28,3 +41,9 @@ def read_ledger(path: Path) -> pl.DataFrame:
 def write_ledger(path: Path, ledger: pl.DataFrame) -> None:
     rows = ledger.sort("name", "hash").with_columns(pl.col(_TEXT).str.replace(_FORMULA, "'$1"))
     write_whole(path, rows.write_csv().encode())
+
+
+def _is_sound(ledger: pl.DataFrame) -> bool:
+    has_split = pl.col("split").is_in(SPLITS).fill_null(False)
+    has_valid_fingerprint = pl.col("fingerprint").str.contains(PATTERN).fill_null(True)
+    return ledger.select((has_split & has_valid_fingerprint & pl.col("hash").is_not_null()).all()).item()

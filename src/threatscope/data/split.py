@@ -1,8 +1,9 @@
 """Splits that leak nothing and stay put.
 
-Two images are tied if they are copies, or share a group or a unit. An image that the ledger knows keeps its
-split, a new one follows its ties, then the split that came with it, and the rest are drawn. Where tied images
-are in different splits, those nearer to training are set aside, so that test data stays whole.
+Two images are tied if they are copies or frames of one video, or share a group or a unit. An image that the ledger
+knows, by its bytes or by its fingerprint, keeps its split. A new one follows its ties, then the split that came with
+it, and the rest are drawn. Where tied images are in different splits, those nearer to training are set aside, so that
+test data stays whole.
 """
 
 from dataclasses import replace
@@ -11,13 +12,24 @@ import numpy as np
 import polars as pl
 
 from threatscope.config.datasets import Split
-from threatscope.data.copies import components, same_value
 from threatscope.data.dataset import SLICE, SPLITS, Dataset, Finding
-from threatscope.data.ledger import LEDGER
+from threatscope.data.duplicates.fingerprint import recognise
+from threatscope.data.duplicates.neighbours import components, same_value
+from threatscope.data.ledger import LEDGER, file_hash, name_without_suffix
 from threatscope.data.slices import DIFFICULTY
 
-TIES = ("copies", "group", "unit")
+# Each column that ties images together, with the words for it in a finding.
+TIES = {
+    "copies": "is a copy of",
+    "sequence": "is a frame of the same video as",
+    "group": "shares its group with",
+    "unit": "shares its unit with",
+}
 TRAIN = 0
+_REMEDY = (
+    "A model that was trained on it has seen held-out data, and must be trained again. "
+    "To keep this image instead, name the other in validate.set_aside.files."
+)
 
 # The working table has a row for each image in use. `rank` is its place in SPLITS, once it has one.
 rank, aside = pl.col("rank"), pl.col("aside")
@@ -25,6 +37,7 @@ rank, aside = pl.col("rank"), pl.col("aside")
 
 def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Dataset, pl.DataFrame]:
     """The dataset with its splits, and the ledger with its new images."""
+    ledger = _with_fingerprints(ledger, dataset.images)
     rows = _recalled(dataset.in_use().images, ledger, settings)
     rows = _follow_ties(_mend(rows))
     rows = _mend(rows.with_columns(rank.fill_null(pl.when(aside.is_null()).then("wanted"))))
@@ -57,17 +70,42 @@ def _ranked(column: str) -> pl.Expr:
     )
 
 
+def _with_fingerprints(ledger: pl.DataFrame, images: pl.DataFrame) -> pl.DataFrame:
+    """Give the rows that have no fingerprint that of their image, if it is still there, in use or not."""
+    current = images.select(hash=file_hash(), current="fingerprint").unique("hash")
+    ledger = ledger.join(current, "hash", how="left", maintain_order="left")
+    return ledger.with_columns(pl.col("fingerprint").fill_null(pl.col("current"))).drop("current")
+
+
 def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl.DataFrame:
-    ledger = ledger.with_columns(rank=_ranked("split"))
-    rows = images.select("name", *TIES, hash=pl.col("sha256").str.head(16), supplied=_ranked("supplied_split"))
+    """The working table: the images with what the ledger knows of them, and the ledger's images that are gone."""
+    ledger = ledger.with_columns(rank=_ranked("split"), stem=name_without_suffix())
+    rows = images.select(
+        "name", "fingerprint", *TIES, stem=name_without_suffix(), hash=file_hash(), supplied=_ranked("supplied_split")
+    )
     if not settings.supplied:
         rows = rows.with_columns(supplied=pl.lit(None, pl.Int8))
-    for keys, column in ((["name", "hash"], "rank"), (["hash"], "by_hash"), (["name"], "by_name")):
-        rows = rows.join(ledger.group_by(keys).agg(rank.max().alias(column)), keys, how="left", maintain_order="left")
+    gone = ledger.join(rows, "hash", how="anti").with_columns(picture="fingerprint")
+    unknown = rows.select(pl.when(~pl.col("hash").is_in(ledger["hash"].implode())).then("fingerprint")).to_series()
+    rows = rows.with_columns(picture=recognise(unknown, gone["picture"]))
+    for column, keys, entries in (
+        ("rank", ["name", "hash"], ledger),
+        ("by_hash", ["hash"], ledger),
+        ("resaved", ["stem", "picture"], gone),
+        ("by_picture", ["picture"], gone),
+        ("by_name", ["name"], ledger),
+        ("by_stem", ["stem"], gone),
+    ):
+        rows = rows.join(entries.group_by(keys).agg(rank.max().alias(column)), keys, how="left", maintain_order="left")
+    rows = rows.with_columns(by_name=pl.coalesce("by_name", "by_stem"))
     # A name alone may mean a file saved again or a number used again, so it yields to the image's ties.
-    rows = rows.with_columns(rank.fill_null(pl.col("by_hash")), wanted=pl.coalesce("by_name", "supplied"), gone=False)
+    rows = rows.with_columns(
+        rank=pl.coalesce("rank", "by_hash", "resaved", "by_picture"),
+        wanted=pl.coalesce("by_name", "supplied"),
+        gone=False,
+    )
     # Deleted images still hold their groups to their splits: models have trained on them.
-    gone = ledger.join(rows, "hash", how="anti").select("name", "group", "unit", "rank", gone=True)
+    gone = gone.select("name", "group", "unit", "rank", gone=True)
     return pl.concat([rows, gone], how="diagonal").with_columns(
         known=rank.is_not_null() | pl.col("by_name").is_not_null(),
         aside=pl.lit(None, pl.String),
@@ -89,10 +127,9 @@ def _mend(rows: pl.DataFrame) -> pl.DataFrame:
         if (found := rows.select(leaks).to_series()).any():
             latest = rows.filter(live.is_not_null()).sort("rank", "name").group_by(tie).agg(pl.col("name").last())
             other = pl.col(tie).replace_strict(latest[tie], latest["name"], default=None)
-            reason = "is a copy of " if tie == "copies" else f"shares its {tie} with "
             rows = rows.with_columns(
                 aside=pl.when(found).then(pl.lit("leak")).otherwise(aside),
-                other=pl.when(found).then(pl.lit(reason) + other).otherwise("other"),
+                other=pl.when(found).then(pl.lit(f"{TIES[tie]} ") + other).otherwise("other"),
             )
     return rows
 
@@ -183,9 +220,13 @@ def _findings(rows: pl.DataFrame, shown_as: str) -> list[Finding]:
     moved = (pl.col("supplied") > TRAIN) & (pl.col("supplied") != rank)
     for row in rows.filter(aside.is_not_null() | moved).iter_rows(named=True):
         if row["aside"] == "leak":
-            rule, message = "leak", f"it {row['other']}, which is in another split, so `split` sets it aside."
+            rule, message = "leak", f"it {row['other']}, which is in another split, so `split` sets it aside. {_REMEDY}"
         elif row["aside"]:
-            rule, message = ("joins-splits", "its copies and its group are in different splits. It is set aside.")
+            rule, message = (
+                "joins-splits",
+                "its copies, its video or its group are in different splits, so it is set aside. "
+                "If its group is wrong, correct that.",
+            )
         else:
             rule, message = (
                 "split-kept",

@@ -9,6 +9,7 @@ from scipy import special
 
 from threatscope.config.service import Budget, Gate
 from threatscope.data.dataset import Dataset
+from threatscope.data.seen import exposure
 from threatscope.errors import ThreatscopeError, listing
 from threatscope.evaluation.comparison import Comparison, Difference
 from threatscope.evaluation.evidence import Evidence, Key
@@ -129,18 +130,10 @@ def holm(p_values: Sequence[float], level: float) -> list[bool]:
     return rejected
 
 
-def unseen(who: str, seen: pl.DataFrame, dataset: Dataset) -> Check:
-    """`seen` has the `sha256`, `group` and `unit` of the images that a model was trained and tuned on."""
-    known = pl.col("sha256").is_in(seen["sha256"].implode())
-    ties = [pl.col("copies").is_in(dataset.images.filter(known)["copies"].implode())]
-    ties += [pl.col(tie).is_in(seen[tie].drop_nulls().implode()) for tie in ("group", "unit")]
-    leaked = dataset.part("test").images.filter(pl.any_horizontal(ties))["name"]
-    reason = f"it has seen {len(leaked)} test images, their copies or their groups: {listing(leaked, 3)}"
-    return _check(
-        f"{who} has not seen the test set",
-        leaked.is_empty(),
-        reason if len(leaked) else "no image, copy or group in common",
-    )
+def unseen(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
+    """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `exposure`."""
+    name, found = f"{who} has not seen the test set", exposure(seen, dataset, *ledgers)
+    return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.in_words())
 
 
 def latency(milliseconds: float, budget: float) -> Check:

@@ -27,7 +27,7 @@ SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
     ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
 }  # fmt: skip
-THUMBNAIL = 32
+THUMBNAIL = 48
 
 # Content decides, not the file's name. Formats that Pillow hands to another program, such as EPS, are left out.
 _FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "AVIF", "PPM"]
@@ -101,7 +101,7 @@ def inspect(encoded: bytes) -> Facts:
     with _opened(encoded) as image:
         deep = _deep_colour(image, encoded)
         (width, height), orientation = _upright_size(image), _orientation(image)
-        loaded = _loaded(image, encoded, min(width, height) // (3 * THUMBNAIL) * (orientation == 1), grey=True)
+        loaded = _loaded(image, encoded, min(width, height) // (2 * THUMBNAIL) * (orientation == 1), grey=True)
         pixels, white = _pixels(loaded, deep, None)
     grey = Image.fromarray(pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))
     # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.

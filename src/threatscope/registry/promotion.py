@@ -7,10 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import polars as pl
-
 from threatscope.config.params import ModelSettings
 from threatscope.data.dataset import Dataset
+from threatscope.data.ledger import read_ledger
+from threatscope.data.seen import ledger_of_version, read_seen
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
 from threatscope.evaluation import gate
@@ -79,8 +79,11 @@ def run_gate(
 
     def load(who: str, version: Version) -> Scanner:
         with tempfile.TemporaryDirectory() as scratch:
-            seen = pl.read_parquet(fetch(store, version, "provenance", Path(scratch)) / "seen.parquet")
-        checks.append(gate.unseen(f"the {who}", seen, dataset))
+            provenance = fetch(store, version, "provenance", Path(scratch))
+            seen = read_seen(provenance / "seen.parquet")
+            # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
+            ledger_then = ledger_of_version(provenance) if version is candidate else None
+        checks.append(gate.unseen(f"the {who}", seen, dataset, read_ledger(project.ledger(name)), ledger_then))
         return Scanner(fetch_bundle(store, version))
 
     scanner = load("candidate", candidate)

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
+from threatscope.data.seen import SEEN, read_seen
 from threatscope.data.shards import Shards
 from threatscope.files import read_json, write_json
 from threatscope.inference.bundle import WEIGHTS
@@ -96,9 +97,9 @@ def _alone(job: Job) -> Iterator[None]:
 
 def _seen(project: Project, job: Job) -> pl.DataFrame:
     """What a donor from this project has seen, its heir has seen too."""
-    own = pl.concat([job.training.images, job.validation.images]).select("sha256", "group", "unit")
+    own = pl.concat([job.training.images, job.validation.images]).select(SEEN.names())
     donors = [job.donor.parent, project.model(job.donor.parent.name).run] if job.donor else []
-    inherited = [pl.read_parquet(path, glob=False) for donor in donors if (path := donor / "seen.parquet").is_file()]
+    inherited = [read_seen(path) for donor in donors if (path := donor / "seen.parquet").is_file()]
     return pl.concat([own, *inherited]).unique(maintain_order=True)
 
 

@@ -1,0 +1,82 @@
+"""Which thumbnails show one picture: saved again, resized, mirrored, turned, cropped, or with other noise."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from threatscope.data.duplicates.alignment import Floats, Indexes, Mask, match
+from threatscope.data.duplicates.candidates import embed
+from threatscope.data.duplicates.neighbours import components, in_chunks, nearest
+from threatscope.io.images import Pixels
+
+# Distances are those of `alignment.Match`. The closest two real scans of one person, seconds apart, are 0.0028 apart.
+ALWAYS_A_COPY = 0.002
+# A badly damaged copy can be this far off. It counts unless either image has a look-alike, as a body scan has.
+DAMAGED_COPY, LOOK_ALIKE = 0.008, 0.07
+# Frames of a still camera can be further off yet. Their difference is spread evenly, which that of an object is not.
+NOISY_FRAME, NOISE_KURTOSIS = 0.05, 3.8
+
+_NEIGHBOURS = 4
+_LEAST_COSINE = 0.75  # Beyond an image's nearest neighbour, only those whose vectors are this near are aligned.
+_CROWD, _CROWD_NEIGHBOURS = 256, 8  # Look-alikes are sought among the nearest 8 of 256 images from the dataset.
+
+
+class Links(NamedTuple):
+    """(P, 2) indexes of thumbnails. Copies are the sets that the links connect; not every pair of them is listed."""
+
+    copies: Indexes
+    same_framing: Indexes  # Those of them that are not mirrored, turned or cropped against each other.
+
+
+def near_duplicates(thumbnails: Pixels) -> Links:
+    """Search the (N, THUMBNAIL, THUMBNAIL) thumbnails."""
+    count, rng = len(thumbnails), np.random.default_rng(0)
+    if count <= _CROWD_NEIGHBOURS:  # So few are all compared, and need no vectors to choose among them.
+        return _confirmed(thumbnails, np.zeros((count, 1), np.float32), np.column_stack(np.triu_indices(count, 1)))
+
+    vectors = embed(thumbnails, rng)
+    links = found = _confirmed(thumbnails, vectors, _candidates(vectors, np.ones(count, bool), rng))
+    # An image's neighbours may all be its closest copies, and hide others. So each set that has grown looks again.
+    while len(found.copies):
+        sets = components(count, links.copies)
+        leaders = np.unique(sets, return_index=True)[1]
+        has_grown = np.isin(sets[leaders], sets[found.copies])
+        found = _confirmed(thumbnails, vectors, leaders[_candidates(vectors[leaders], has_grown, rng)])
+        links = Links(*map(np.concatenate, zip(links, found, strict=True)))
+    return links
+
+
+def _candidates(vectors: Floats, is_asking: Mask, rng: Generator) -> Indexes:
+    """(P, 2) distinct pairs of each vector that is asking with its near neighbours."""
+    neighbours = nearest(vectors, _NEIGHBOURS, rng)
+    cosines = in_chunks(
+        lambda rows: np.einsum("id,ikd->ik", vectors[rows], vectors[neighbours[rows]]), np.arange(len(vectors))
+    )
+    is_wanted = cosines >= _LEAST_COSINE
+    is_wanted[:, :1] = True
+    asking, rank = np.nonzero(is_wanted & is_asking[:, None])
+    return np.unique(np.sort(np.column_stack([asking, neighbours[asking, rank]]), axis=1), axis=0)
+
+
+def _confirmed(thumbnails: Pixels, vectors: Floats, pairs: Indexes) -> Links:
+    found = match(thumbnails, pairs)
+    is_noise = found.same_framing & (found.distance <= NOISY_FRAME) & (found.kurtosis <= NOISE_KURTOSIS)
+    is_copy = (found.distance <= ALWAYS_A_COPY) | is_noise
+    is_doubtful = ~is_copy & (found.distance <= DAMAGED_COPY)
+    is_copy[is_doubtful] = _stand_out(thumbnails, vectors, pairs[is_doubtful])
+    return Links(pairs[is_copy], pairs[is_copy & found.same_framing])
+
+
+def _stand_out(thumbnails: Pixels, vectors: Floats, pairs: Indexes) -> Mask:
+    """For each pair, whether neither image has a look-alike: a picture that is near, but too far off to be a copy."""
+    crowd = np.linspace(0, len(vectors) - 1, min(_CROWD, len(vectors))).astype(np.int64)
+    images = np.unique(pairs)
+    order = in_chunks(lambda rows: np.argsort(-vectors[rows] @ vectors[crowd].T)[:, :_CROWD_NEIGHBOURS], images)
+    stands_out = np.ones(len(pairs), bool)
+    for others in crowd[order].T:
+        is_open = np.isin(images, pairs[stands_out])
+        distances = match(thumbnails, np.column_stack([images, others])[is_open]).distance
+        with_look_alike = images[is_open][(distances > DAMAGED_COPY) & (distances <= LOOK_ALIKE)]
+        stands_out &= ~np.isin(pairs, with_look_alike).any(1)
+    return stands_out
