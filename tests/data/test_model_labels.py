@@ -106,6 +106,11 @@ def test_a_file_of_predictions_is_known_as_one(tmp_path, labels, settings, role)
     assert roles(read(tmp_path, files, **settings)) == {"a.png": role, "b.png": role}
 
 
+def test_yolo_rows_with_scores_are_a_models(tmp_path):
+    files = {"a.png": 1, "a.txt": "0 0.5 0.5 0.2 0.2 0.87\n", "b.png": 2, "b.txt": "", "classes.txt": "gun\n"}
+    assert roles(read(tmp_path, files)) == {"a.png": "labelled", "b.png": "labelled"}
+
+
 def test_an_image_keeps_its_role_when_it_comes_again_without_any_sign(tmp_path):
     files = {"a.png": 1, "b.png": 2, "scan.json": coco({"a.png": [GUN], "b.png": [GUN]}, score=0.8)}
     files |= labelled("added-002/a.png", 1, GUN) | labelled("added-002/b.png", 2, MOVED)

@@ -22,6 +22,7 @@ def check(
     table: common.Table = None,
     pattern: common.Pattern = None,
     unlabelled: common.Unlabelled = None,
+    labels: common.Labels = None,
     label_format: common.Format = None,
     as_json: Json = False,
 ) -> None:
@@ -40,6 +41,7 @@ def check(
         table=table,
         pattern=pattern,
         unlabelled=unlabelled,
+        labels=labels,
         format=label_format,
     )
     with checked(source, options) as (folder, dataset):
@@ -78,6 +80,7 @@ def convert(
     table: common.Table = None,
     pattern: common.Pattern = None,
     unlabelled: common.Unlabelled = None,
+    labels: common.Labels = None,
     label_format: common.Format = None,
 ) -> None:
     """Write any dataset as COCO or YOLO, with its splits."""
@@ -93,6 +96,7 @@ def convert(
         table=table,
         pattern=pattern,
         unlabelled=unlabelled,
+        labels=labels,
         format=label_format,
     )
     refuse_filled(out)

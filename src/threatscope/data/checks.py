@@ -235,6 +235,7 @@ def _split_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     splits = pl.DataFrame({"split": SPLITS})
     remedy = (
         "At least 3 unrelated images or groups are needed. "
+        "Images that a model chose or labelled go to training only. "
         "If the supplied splits share groups, set split.supplied: false. "
         f"To draw the splits afresh, delete {shown}.splits.csv."
     )

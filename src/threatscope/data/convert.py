@@ -10,9 +10,10 @@ import orjson
 import polars as pl
 from ruamel.yaml import YAML
 
-from threatscope.data.dataset import CORNERS, SLICE, SPLITS, Dataset
+from threatscope.data.dataset import CORNERS, MODEL_LABELLED, SLICE, SPLITS, Dataset
 from threatscope.data.formats.tree import fold, stem, suffix
 from threatscope.data.geometry import mask_area, one_polygon, polygons
+from threatscope.data.review_tags import tagged, untagged
 from threatscope.files import write_json
 
 Row = dict[str, Any]
@@ -109,11 +110,15 @@ def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, li
     taken: set[str] = set()
     for image in images.iter_rows(named=True):
         folder = posixpath.join("images", image["supplied_split"] or ("unsplit" if mixed else ""))
-        folder, name = SET_ASIDE if image["set_aside"] else folder, stem(image["name"])
+        folder = SET_ASIDE if image["set_aside"] else folder
+        name = wanted = stem(untagged(image["name"]))
         while fold(name) in taken:
-            name = f"{stem(image['name'])}_{len(taken)}" if name == stem(image["name"]) else name + "_"
+            name = f"{wanted}_{len(taken)}" if name == wanted else name + "_"
         taken.add(fold(name))
         target = posixpath.join(folder, name + suffix(image["name"]))
+        if image["model_role"]:  # No format has a place for it, but each keeps the name.
+            labels = [(box["class"], [box[corner] for corner in CORNERS]) for box in boxes.get(image["name"], [])]
+            target = tagged(target, labels if image["model_role"] == MODEL_LABELLED else None)
         (out / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / image["name"], out / target)
         yield image, boxes.get(image["name"], []), target

@@ -13,6 +13,7 @@ from threatscope.data.dataset import Finding
 from threatscope.data.formats.labels import Entry, Labels, attribute_name
 from threatscope.data.formats.recognise import read_labels
 from threatscope.data.formats.tree import Tree, fold, list_files
+from threatscope.data.review_tags import untagged
 from threatscope.errors import ThreatscopeError, listing
 
 # The first delivery lies in the dataset's folder itself, and each later one in a folder such as this.
@@ -63,16 +64,13 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     deliveries = {}
     for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
         tree = Tree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
-        deliveries[batch] = _add_batch(
-            reading, tree, f"{batch}/" if batch else "", settings.batches.get(batch, Batch()) if batch else settings
-        )
+        deliveries[batch] = _add_batch(reading, tree, f"{batch}/" if batch else "", settings.batch(batch))
     if settings.pattern:
         pattern = re.compile(settings.pattern)
         for name, entry in reading.entries.items():
             # A pattern with a slash is meant for the whole path.
-            if found := pattern.search(
-                name if "/" in settings.pattern.replace("[^/]", "") else name.rpartition("/")[2]
-            ):
+            subject = name if "/" in settings.pattern.replace("[^/]", "") else name.rpartition("/")[2]
+            if found := pattern.search(untagged(subject)):
                 entry.describe((attribute_name(key), value) for key, value in found.groupdict().items())
     _name_classes(reading, settings, whole)
     for batch, labels in deliveries.items():

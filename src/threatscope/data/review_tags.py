@@ -11,18 +11,19 @@ from collections.abc import Iterable, Sequence
 
 Labels = Iterable[tuple[str, Sequence[float]]]  # Each box's class, and its corners (x1, y1, x2, y2) in pixels.
 
-_TAG = re.compile(r"_review-([0-9a-f]{12})(?![0-9a-z])", re.IGNORECASE)
+TAG = r"(?i)_review-([0-9a-f]{12})"
 _CORNER_DIGITS, _CLASS_DIGITS = 8, 4
 
 
-def tagged(name: str, labels: Labels) -> str:
-    """The file name with the tag for these labels, in place of any earlier tag."""
+def tagged(name: str, labels: Labels | None) -> str:
+    """The file name with the tag for the model's `labels`, in place of any earlier tag. None matches no labels."""
     stem, suffix = posixpath.splitext(untagged(name))
-    return f"{stem}_review-{labels_hash(labels)}{suffix}"
+    tag = "0" * (_CORNER_DIGITS + _CLASS_DIGITS) if labels is None else labels_hash(labels)
+    return f"{stem}_review-{tag}{suffix}"
 
 
 def untagged(name: str) -> str:
-    return _TAG.sub("", name)
+    return re.sub(TAG, "", name)
 
 
 def has_tag(name: str) -> bool:
@@ -37,7 +38,7 @@ def matches_tag(name: str, labels: Labels, compare_classes: bool = True) -> bool
 
 
 def _tag_of(name: str) -> str | None:
-    found = _TAG.search(posixpath.basename(name))
+    found = re.search(TAG, posixpath.basename(name))
     return found[1].lower() if found else None
 
 

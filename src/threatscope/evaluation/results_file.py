@@ -136,7 +136,7 @@ def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
     return {
         "name": name,
         **sides,
-        **{column: str(entry[key]) for column, key in keys.items() if entry.get(key) is not None},
+        **{column: fold(str(entry[key])) for column, key in keys.items() if entry.get(key) is not None},
     }
 
 

@@ -77,13 +77,13 @@ def _says_as_much(later: Entry, earlier: Entry) -> bool:
 
 def _authority(entry: Entry) -> int:
     """A person's labels rank highest, then the assumption that an image is clean, then a model's labels."""
-    if entry.set_aside:  # A person saw something in it, though the label cannot be used.
-        return 3
-    if not entry.labelled:
+    if entry.set_aside == "unlabelled":
         return 0
+    if entry.set_aside:  # Somebody may have seen a threat in it, though the label cannot be used.
+        return 3
     if entry.attributes.get(LABELLED_BY) == "model":
         return 1
-    return 2 if entry.assumed else 3
+    return 2 if entry.assumed else 4
 
 
 def _errors(reading: Reading, prefix: str) -> set[tuple[str, str | None]]:

@@ -12,6 +12,7 @@ from threatscope.data.duplicates.alignment import WHOLE, Floats, Indexes, resamp
 from threatscope.data.duplicates.neighbours import in_chunks
 from threatscope.data.duplicates.roboflow import DELIVERY, ROBOFLOW
 from threatscope.data.formats.tree import split_named
+from threatscope.data.review_tags import TAG
 from threatscope.io.images import Pixels
 
 LEAST_FRAMES = 5
@@ -54,7 +55,7 @@ def _numbered(rows: pl.DataFrame) -> pl.DataFrame:
     parts = rows.select(
         "row",
         folder=pl.col("name").str.extract(r"^(.*/)").fill_null(""),
-        stem=pl.col("name").str.extract(r"([^/]+)$").str.replace(ROBOFLOW + r"|\.\w+$", ""),
+        stem=pl.col("name").str.extract(r"([^/]+)$").str.replace(ROBOFLOW + r"|\.\w+$", "").str.replace(TAG, ""),
     )
     # One video may be spread over the splits' folders. But each of those may also count its own from 1.
     merged = {folder: _without_splits(folder) for folder in parts["folder"].unique()}

@@ -112,6 +112,8 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
         if is_main:
             labels.declare(names.values())
             _mark_labelled(labels, document, images)
+            if is_model_labelled(document):
+                labels.mark_model_labelled(filter(None, images.values()))
         else:
             images = {key: None if image and labels.entries[image].boxes else image for key, image in images.items()}
         from_cvat = is_from_cvat(document)
@@ -180,6 +182,19 @@ def _mark_labelled(labels: Labels, document: Json, images: dict[str, str | None]
             labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
         else:
             labels.entries[image].labelled |= has_labels
+
+
+def is_model_labelled(document: Json) -> bool:
+    """Whether a scan wrote the file, or its annotations have the scores of predictions. People's have none, or 1."""
+    info = document.get("info")
+    if isinstance(info, dict) and str(info.get("description")).startswith("Model-labelled"):
+        return True
+    for annotation in document["annotations"]:
+        attributes = annotation.get("attributes")
+        score = annotation.get("score", attributes.get("score") if isinstance(attributes, dict) else None)
+        if isinstance(score, float) and 0 < score < 1:
+            return True
+    return False
 
 
 def is_from_cvat(document: Json) -> bool:

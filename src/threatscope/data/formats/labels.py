@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from threatscope.config.names import attribute_name as attribute_name
 from threatscope.data.dataset import SPLITS, Finding, Severity
 from threatscope.data.formats.documents import MALFORMED, problem
-from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, stem, words
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, stem
+from threatscope.data.review_tags import has_tag
 
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
 LABELLED_BY = "labelled_by"  # An image's attribute, which is "model" if a model made its labels.
@@ -112,6 +114,12 @@ class Labels:
         if not SAYS_CLEAN.fullmatch(name.strip()):
             self.no_box(file, f"there is the tag {name!r}", image)
 
+    def mark_model_labelled(self, images: Iterable[str]) -> None:
+        """An image with a review set's tag is passed over: the tag tells whether its labels are still the model's."""
+        for image in images:
+            if not has_tag(image):
+                self.entries[image].attributes.setdefault(LABELLED_BY, "model")
+
     def warn_of_lossy_export(self, format_name: str) -> None:
         message = (
             f"CVAT's {format_name} export holds upright rectangles only: other shapes are left out, and rotated "
@@ -194,10 +202,6 @@ def is_split_list(tree: Tree, name: str) -> bool:
 def is_true(value: Any) -> bool:
     """Tools write a flag as 1, 1.0, "1" or true."""
     return str(value).strip().lower() in ("1", "1.0", "true")
-
-
-def attribute_name(heading: str) -> str:
-    return "_".join(words(heading))
 
 
 def numbers(values: Iterable[Any]) -> list[float]:

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, lru_cache
@@ -12,6 +11,9 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
+from threatscope.config.names import fold as fold
+from threatscope.config.names import words as words
+from threatscope.data.review_tags import untagged
 from threatscope.errors import ThreatscopeError
 from threatscope.io.images import SUFFIXES
 
@@ -49,11 +51,6 @@ def list_files(root: Path, any_name: bool = False) -> list[str]:
     return sorted(walk(str(root), "", frozenset()))
 
 
-def fold(text: str) -> str:
-    """The form in which names are compared: people and file systems vary in case, spaces and accents' encoding."""
-    return unicodedata.normalize("NFKC", " ".join(text.replace("\0", "").split())).casefold()
-
-
 def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
     return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
@@ -80,10 +77,6 @@ def split_of_file(name: str) -> str | None:
     """The split that a file of labels names, as `instances_val2017.json` and `valid/boxes.csv` do."""
     named = set(filter(None, map(split_named, words(stem(name)))))
     return named.pop() if len(named) == 1 else split_of_folder(posixpath.dirname(name))
-
-
-def words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", fold(text))
 
 
 @lru_cache(maxsize=4096)
@@ -134,7 +127,7 @@ class Tree:
     def _by_stem(self) -> dict[str, list[str]]:
         images = defaultdict(list)
         for name in self.images:
-            images[fold(stem(name))].append(name)
+            images[_key(posixpath.basename(name))].append(name)
         return dict(images)
 
     @cached_property
@@ -217,7 +210,7 @@ class Tree:
 
 def _key(name: str) -> str:
     """An image's stem, from its file's name or from a name that is a stem already."""
-    return fold(stem(name) if suffix(name) in SUFFIXES else name)
+    return fold(untagged(stem(name) if suffix(name) in SUFFIXES else name))
 
 
 def _one(images: list[str]) -> str | None:

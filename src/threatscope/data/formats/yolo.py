@@ -127,6 +127,8 @@ def _add_boxes(labels: Labels, files: list[_File]) -> None:
             labels.entries[file.image].boxes.append(box)
             if shape.passed_over:
                 passed_over[shape.passed_over].append(box)
+    if "a score" in passed_over:
+        labels.mark_model_labelled(file.image for file in files)
     for extra, boxes in passed_over.items():
         message = f"the end of this row is taken as {extra}, and passed over. Rows like it: {len(boxes):,}. "
         labels.report("extra-columns", "warning", boxes[0].file, message + _ADVICE[extra], line=boxes[0].line)
