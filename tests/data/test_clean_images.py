@@ -120,7 +120,12 @@ def test_masks_beside_voc_boxes_are_not_images(tmp_path):
     assert [(finding.rule, finding.severity) for finding in dataset.found()] == [("unread-file", "warning")]
 
 
-@pytest.mark.parametrize("photo", ["mask/1.png", "masks/1.jpg", "labelled/1.png"])
+def test_a_mask_casts_no_doubt_on_a_namesake_in_another_split(tmp_path):
+    files = {"train/1.jpg": 1, "train/1.xml": voc(), "train/masks/1.png": mask(), "val/1.jpg": 2, "val/1.xml": voc()}
+    assert column(read(tmp_path, files), "set_aside") == {"train/1.jpg": "unread-file", "val/1.jpg": None}
+
+
+@pytest.mark.parametrize("photo", ["mask/1.png", "masks/1.jpg", "labelled/1.png", "segmentation/images/1.png"])
 def test_photos_in_a_folder_with_a_masks_name_are_images(tmp_path, photo):
     table = f"file,class,x1,y1,x2,y2\n{photo},mask,10,20,30,60\ngun/1.jpg,gun,10,20,30,60"
     dataset = read(tmp_path, {photo: 1, "gun/1.jpg": 2, "boxes.csv": table})
@@ -165,6 +170,12 @@ def test_coco_annotations_that_fit_none_of_the_images_leave_none_clean(tmp_path)
         "annotations": [{"image_id": "a", "category_id": 1, "bbox": [10, 20, 20, 40]}],
     }
     assert read(tmp_path, {"a.jpg": 1, "set.json": document}).images["set_aside"].to_list() == ["unlabelled"]
+
+
+def test_images_in_a_folder_named_after_a_threat_are_not_assumed_clean(tmp_path):
+    files = {"knife/Threat/a.jpg": 1, "knife/no_threat/b.jpg": 2}
+    assert list(advice(read(tmp_path, files)).values()) == [False, False]
+    assert read(tmp_path, unlabelled="clean").images["set_aside"].to_list() == ["no-box", None]
 
 
 def advice(dataset):

@@ -113,10 +113,11 @@ def test_a_rotated_box_is_read_as_the_box_around_it(tmp_path, files):
     "files",
     [
         {"obj.data": "classes = 1", "obj.names": "knife", "obj_train_data/a.jpg": 1, "obj_train_data/a.txt": ROW},
+        {"data.yaml": "names: [knife]\npath: .\ntrain: train.txt", "train.txt": "a.jpg", "a.jpg": 1, "a.txt": ROW},
         {"image_2/a.jpg": 1, "label_2/a.txt": "kitchen knife 0.0 0 -1 10 20 30 60 -1 -1 -1 -1 -1 -1 -1 1.0"},
         {"a.jpg": 1, "set.csv": "file,class,x1,y1,x2,y2,rotation\na.jpg,knife,10,20,30,60,45"},
     ],
-    ids=["yolo 1.1", "kitti", "table"],
+    ids=["yolo 1.1", "ultralytics", "kitti", "table"],
 )
 def test_an_export_that_cannot_hold_a_rotation_says_so(tmp_path, files):
     dataset = read(tmp_path, files)
@@ -219,7 +220,7 @@ def test_cvat_for_video(tmp_path):
 def test_labelme(tmp_path):
     patch = base64.b64encode(encoded(Image.fromarray(np.array([[0, 1], [1, 1]], np.uint8)))).decode()
     drawn = [
-        ("rectangle", [[30, 60], [10, 20]], {}),
+        ("Rectangle ", [[30, 60], [10, 20]], {}),
         ("circle", [[80, 70], [83, 74]], {}),
         ("polygon", [[50, 20], [60, 20], [60, 30]], {"group_id": 1}),
         ("polygon", [[70, 50], [90, 50], [90, 60]], {"group_id": 1}),

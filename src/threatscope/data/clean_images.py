@@ -70,7 +70,7 @@ def _set_aside(entry: Entry, doubt: Doubt) -> None:
     if entry.assumed:
         entry.labelled = entry.assumed = False
     if not entry.labelled and not entry.set_aside:
-        entry.unlabelled_because = f"{doubt.file} may show a threat in it."
+        entry.unlabelled_because = f"By {doubt.file}, it may hold a threat."
     entry.set_aside = entry.set_aside or doubt.rule
 
 
@@ -81,6 +81,7 @@ def set_aside_unlabelled(entries: Mapping[str, Entry], setting: str | None) -> d
     whole delivery, so it is advised only if nothing speaks against any image.
     """
     missing = splits_without_labels(entries.values())
+    is_any_in_doubt = any(entry.set_aside and not entry.labelled for entry in entries.values())
     messages = {}
     for name, entry in entries.items():
         if entry.labelled:
@@ -88,7 +89,7 @@ def set_aside_unlabelled(entries: Mapping[str, Entry], setting: str | None) -> d
         sentences = ["it has no labels, and is set aside.", entry.unlabelled_because]
         if entry.split in missing:
             sentences.append(f"No image of the {entry.split} split has any, so they may have been withheld. Add them.")
-        elif setting and not missing and not entry.set_aside:
+        elif setting and not missing and not is_any_in_doubt:
             sentences.append(f"If it was checked and is clean, pass --unlabelled clean or set {setting}: clean.")
         else:
             sentences.append("Add its labels.")

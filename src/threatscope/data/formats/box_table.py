@@ -30,6 +30,8 @@ def read(tree: Tree) -> Labels:
     for sheet in _sheets(tree):
         labels.used.add(sheet.file)
         _read_sheet(labels, sheet)
+    if tree.called("images.meta"):
+        labels.warn_of_lossy_export("Open Images")
     return labels
 
 

@@ -15,11 +15,14 @@ _SHAPE_WORD = (
 _COORDINATE_KEY = r"[\"'<]\s?(x|cx|left)[\"'>]|\b(x|cx|left)[:=]"
 _SHAPES = re.compile(f"{_FOUR_NUMBERS}|{_SHAPE_WORD}|{_COORDINATE_KEY}")
 
-_THREATS = (
-    "threat threats weapon weapons contraband prohibited positive gun guns pistol firearm knife knives blade scissors "
-    "explosive"
-)
-_LABEL_HEADINGS = "label labels class classes category categories annotation annotations object objects tag tags target"
+_THREATS = {
+    "threat", "threats", "weapon", "weapons", "contraband", "prohibited", "positive", "gun", "guns", "pistol",
+    "firearm", "knife", "knives", "blade", "scissors", "explosive",
+}  # fmt: skip
+_LABEL_HEADINGS = {
+    "label", "labels", "class", "classes", "category", "categories", "annotation", "annotations", "object", "objects",
+    "tag", "tags", "target",
+}  # fmt: skip
 # Datasets have these as context classes, and side tables have them as columns.
 _SUBJECTS = {"person", "human", "body", "bag"}
 _FILE_NAME = re.compile(r"(?<![\w/\\-])[\w/\\-]+\.[a-z]{3,4}\b")
@@ -32,14 +35,18 @@ def has_shapes(text: str) -> bool:
 
 
 def has_label_heading(text: str) -> bool:
-    return not set(_LABEL_HEADINGS.split()).isdisjoint(words(_FILE_NAME.sub("", text)))
+    return not _LABEL_HEADINGS.isdisjoint(words(_FILE_NAME.sub("", text)))
 
 
 def names_a_threat(text: str, classes: Collection[str]) -> bool:
     """Whether it names one of the dataset's `classes` or a common threat, other than in a file's name."""
     text = SAYS_CLEAN.sub("", _FILE_NAME.sub("", text))
-    named = {token for token in tokens(text) if token in classes and not token.isdecimal()}
-    return bool(named - _SUBJECTS) or not set(_THREATS.split()).isdisjoint(words(text))
+    return any(is_a_threat(token, classes) for token in {*tokens(text), *words(text)})
+
+
+def is_a_threat(name: str, classes: Collection[str]) -> bool:
+    """Whether the whole of `name` is one of the dataset's `classes` or a common threat."""
+    return name in _THREATS or (name in classes and name not in _SUBJECTS and not name.isdecimal())
 
 
 def says_clean(row: str) -> bool:

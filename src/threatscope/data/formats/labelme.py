@@ -8,7 +8,7 @@ from threatscope.data.formats import shapes
 from threatscope.data.formats.documents import load_json
 from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_true
 from threatscope.data.formats.signatures import json_files
-from threatscope.data.formats.tree import Tree
+from threatscope.data.formats.tree import Tree, words
 from threatscope.errors import ImageError, ThreatscopeError
 from threatscope.io.images import decode
 
@@ -31,7 +31,8 @@ def read(tree: Tree) -> Labels:
         try:
             document = load_json(tree, file)
         except ThreatscopeError as error:
-            labels.bad(file, f"it{str(error).removeprefix(tree.show(file))} Correct the file.", image)
+            reason = str(error).removeprefix(tree.show(file))
+            labels.bad(file, f"it{reason} Correct the file.", image)
             continue
         with labels.reporting_faults(file, image, "the file"):
             _read_file(labels, document, file, image)
@@ -63,7 +64,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
 
 def _box(shape: dict[str, Any], size_wh: tuple[float, float] | None, file: str) -> Box | None:
     """None for a shape that is no object of a known size, such as a point."""
-    name, kind = shape["label"], shape.get("shape_type") or "polygon"
+    name, kind = shape["label"], "_".join(words(shape.get("shape_type") or "polygon"))
     points = shapes.flat_points(shape["points"])
     if name == _IGNORED_REGION:
         return None

@@ -16,7 +16,7 @@ from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, sp
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
 DIFFICULT = "difficult"  # The slice of the images that have an object marked as difficult.
 SAYS_CLEAN = re.compile(
-    r"\b(clean|clear|negative|background|empty|normal|benign|safe|none|nothing|no[\W_]?(threat|weapon|object)s?)\b",
+    r"\b(clean|clear|negative|background|empty|normal|benign|safe|none|nothing|(no|non|without)[\W_]?(threat|weapon|object)s?)\b",
     re.IGNORECASE,
 )
 
@@ -73,6 +73,10 @@ class Labels:
 
     def declare(self, classes: Iterable[str]) -> None:
         self.classes = list(dict.fromkeys([*self.classes, *filter(None, classes)]))
+
+    def folded_classes(self) -> set[str]:
+        """The classes that are declared or used, as names are compared."""
+        return set(map(fold, {*self.classes, *(box.name for entry in self.entries.values() for box in entry.boxes)}))
 
     def add(self, image: str, box: Box) -> None:
         """Raises ValueError for a box without a class."""

@@ -36,8 +36,10 @@ def find_masks(tree: Tree) -> dict[str, list[str]]:
         if folder in sure or folder in perhaps:
             owners = {name: _owners(tree, name, sure) for name in names}
             is_paired = any(owners.values())
-            is_plain = folder in sure and is_paired and suffix(names[0]) not in _LOSSY
-            if is_plain or ((folder in sure or is_paired) and _look_like_masks(tree, names)):
+            may_be_photos = suffix(names[0]) in _LOSSY or any("image" in part for part in parts[folder])
+            if (folder in sure and is_paired and not may_be_photos) or (
+                (folder in sure or is_paired) and _look_like_masks(tree, names)
+            ):
                 masks |= owners
                 continue
         masks |= _masks_among_images(tree, names)
@@ -50,7 +52,7 @@ def _owners(tree: Tree, mask: str, mask_folders: set[str]) -> list[str]:
     ends = [len(name), *reversed([found.start() for found in re.finditer(r"[ ._-]", name)])]
     excluded = mask_folders | {posixpath.dirname(mask)}
     for end in ends:
-        named = tree.images_called(name[:end]) or tree.images_called(name[:end] + "_leftImg8bit")
+        named = tree.images_called(name[:end], mask) or tree.images_called(name[:end] + "_leftImg8bit", mask)
         if images := [image for image in named if posixpath.dirname(image) not in excluded]:
             return images
     return []
@@ -63,10 +65,12 @@ def _masks_among_images(tree: Tree, names: list[str]) -> dict[str, list[str]]:
     for name in names:
         is_lossy = name.lower().endswith(_LOSSY)
         ending = _MASK_ENDING.search(name)
-        if images := ending and tree.images_called(posixpath.basename(name[: ending.start()])):
+        if images := ending and tree.images_called(posixpath.basename(name[: ending.start()]), name):
             (suspects if is_lossy else masks)[name] = images
-        elif not is_lossy and (images := [twin for twin in tree.images_called(stem(name)) if suffix(twin) in _LOSSY]):
-            suspects[name] = images
+        elif not is_lossy:
+            twins = [twin for twin in tree.images_called(stem(name), name) if suffix(twin) in _LOSSY]
+            if twins:
+                suspects[name] = twins
     return masks | suspects if suspects and _look_like_masks(tree, list(suspects)) else masks
 
 

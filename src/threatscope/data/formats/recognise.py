@@ -21,9 +21,10 @@ from threatscope.data.formats import (
     voc,
     yolo,
 )
+from threatscope.data.formats.documents import load_json
 from threatscope.data.formats.labels import DIFFICULT, Labels
 from threatscope.data.formats.masks import find_masks
-from threatscope.data.formats.tree import Tree
+from threatscope.data.formats.tree import Tree, suffix
 from threatscope.errors import ThreatscopeError, listing
 
 # These are made of general formats, so they are asked first.
@@ -65,6 +66,7 @@ def read_labels(tree: Tree, batch: Batch) -> tuple[str, Labels]:
     unread.doubt_unused_files(labels)
     if name == NO_LABELS:
         _refuse_unread(labels, batch)
+    unread.doubt_threat_folders(labels)
     return name, labels
 
 
@@ -138,6 +140,8 @@ def _refuse_unread(labels: Labels, batch: Batch) -> None:
         if not (documents := [name for name in documents if not (batch.table or "").endswith(name)]):
             return
         file, what = documents[0], unread.describe(tree, documents[0])
+    if suffix(file) == ".json" and what is None:
+        load_json(tree, file)  # If it is not valid JSON, that is the cause to name.
     described = f"looks like {what}, which is" if what and what not in READERS else "is"
     raise ThreatscopeError(
         f"{tree.show(file)} {described} in no format that can be read: {listing(READERS, len(READERS))}. "

@@ -17,7 +17,7 @@ ROWS = {
     "yolo": re.compile("n{2,}"),
 }
 _ROWS_TRIED = 20
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNORECASE)
 
 
 @lru_cache(maxsize=1)

@@ -153,9 +153,11 @@ class Tree:
     def has_image_for(self, label_file: str) -> bool:
         return _key(stem(label_file)) in self._by_stem
 
-    def images_called(self, name: str) -> list[str]:
-        """The images, in any folder, that have this stem or the stem of this image file's name."""
-        return self._by_stem.get(_key(name), [])
+    def images_called(self, name: str, for_file: str = "") -> list[str]:
+        """The images with this stem or this file name's, in any folder but those of other splits than `for_file`."""
+        split = split_of_folder(posixpath.dirname(for_file))
+        images = self._by_stem.get(_key(name), [])
+        return [image for image in images if not split or split_of_folder(posixpath.dirname(image)) in (None, split)]
 
     def image_for(self, label_file: str) -> str | None:
         """The image that a file of its own labels, by having the same stem in the same place."""

@@ -58,9 +58,9 @@ def doubt_unused_files(labels: Labels) -> None:
     ]
     if not unused:
         return
-    classes = set(map(fold, {*labels.classes, *(box.name for entry in labels.entries.values() for box in entry.boxes)}))
+    classes = labels.folded_classes()
     for file in unused:
-        namesakes = tree.images_called(stem(file)) or tree.images_called(_AFFIX.sub("", stem(file)))
+        namesakes = tree.images_called(stem(file), file) or tree.images_called(_AFFIX.sub("", stem(file)), file)
         format_name = describe(tree, file)
         if format_name in NOT_LABELS:
             continue
@@ -74,6 +74,24 @@ def doubt_unused_files(labels: Labels) -> None:
             what = f"it is not read ({format_name})" if format_name else "it is not read"
             message = f"{what}, and may hold labels. Convert them to COCO or a table; or, if it has none, move it out."
             labels.doubt(UNREAD, file, message, images, any_unlabelled)
+
+
+def doubt_threat_folders(labels: Labels) -> None:
+    """A folder called `threat` or `knife` labels its images, unless it holds the whole dataset."""
+    unlabelled = [image for image, entry in labels.entries.items() if not entry.labelled]
+    if not unlabelled:
+        return
+    classes = labels.folded_classes()
+    folders = set(map(posixpath.dirname, labels.entries))
+    shared = posixpath.commonpath(list(folders))
+    named = {
+        folder
+        for folder in folders
+        if any(label_signs.is_a_threat(part, classes) for part in fold(folder.removeprefix(shared)).split("/"))
+    }
+    for image in unlabelled:
+        if (folder := posixpath.dirname(image)) in named:
+            labels.no_box(folder, "the folder's name is that of a threat", image)
 
 
 def _labelled_by_sidecar(labels: Labels, file: str, namesakes: list[str], classes: Collection[str]) -> list[str]:

@@ -63,13 +63,21 @@ def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
         if labels.classes:
             message = "no data.yaml or classes.txt names the classes, so they go by their numbers. Add one, or rename."
             labels.report("unnamed-classes", "warning", "", message)
-    if tree.called("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
-        labels.warn_of_lossy_export("YOLO 1.1")
     configs = {listed.file: listed.config for listed in by_folder.values() if listed.config}
+    has_outlines = any(box.mask for entry in labels.entries.values() for box in entry.boxes)
+    if _is_from_cvat(tree, configs.values()) and not has_outlines:
+        labels.warn_of_lossy_export("YOLO")
     followed = [_take_splits(labels, source, config) for source, config in configs.items()]
     if not any(followed):
         labels.take_split_lists()
     return labels
+
+
+def _is_from_cvat(tree: Tree, configs: Iterable[dict[str, Any]]) -> bool:
+    """Its YOLO 1.1 has a folder such as `obj_train_data`. Its Ultralytics YOLO has `path: .` and lists of images."""
+    if tree.called("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
+        return True
+    return any(config.get("path") == "." and config.get("train") in ("train.txt", "Train.txt") for config in configs)
 
 
 def _is_from_label_studio(tree: Tree) -> bool:
