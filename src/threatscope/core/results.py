@@ -34,6 +34,7 @@ class Result:
     reasons: list[Reason] = field(default_factory=list)  # With any, the decision is at least `review`.
     score: float | None = None  # The best threat's, however low. None if the image could not be read.
     opaque_boxes_xyxy: list[list[float]] = field(default_factory=list)  # The regions behind the reason `opaque`.
+    faint: list[Detection] | None = field(default=None, repr=False)  # If asked for, the threats under `review`.
 
     def as_json(self) -> dict[str, Any]:
         content: dict[str, Any] = {

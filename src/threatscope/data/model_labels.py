@@ -25,7 +25,7 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
     said = {name: settings.batch(batch_of(name)).labels for name in reading.entries}
     if not any(said[name] == "model" or is_from_model(name, entry) for name, entry in reading.entries.items()):
         return dataset
-    boxes = dataset.boxes.select("image", "class", *CORNERS).rows_by_key("image")
+    all_labels = labels_by_image(dataset)
     roles: dict[str, str] = {}
     first_seen: dict[str, tuple[str, str]] = {}  # By an image's hash, its first name and its labels' hash there.
     images = dataset.images.drop_nulls("sha256").select("name", "sha256").rows()
@@ -33,7 +33,7 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
         entry = reading.entries[name]
         if not entry.labelled:
             continue
-        labels = [(label, xyxy) for label, *xyxy in boxes.get(name, [])]
+        labels = all_labels.get(name, [])
         # An image that comes again keeps its role, even if a tool has dropped all that told of it.
         first_name, first_labels = first_seen.setdefault(sha256, (name, labels_hash(labels)))
         repeats_model = roles.get(first_name) == MODEL_LABELLED and first_labels == labels_hash(labels)
@@ -51,6 +51,12 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
         for name in roles
         if roles[name] == MODEL_LABELLED
     )
+
+
+def labels_by_image(dataset: Dataset) -> dict[str, list[tuple[str, list[float]]]]:
+    """The class and the corners, in pixels, of each box of the images that have any."""
+    boxes = dataset.boxes.select("image", "class", *CORNERS).rows_by_key("image")
+    return {image: [(label, xyxy) for label, *xyxy in rows] for image, rows in boxes.items()}
 
 
 def _names_a_model(entry: Entry) -> bool:

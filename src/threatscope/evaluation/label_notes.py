@@ -1,5 +1,6 @@
 """Notes on the labels that count differently here than a reader of the figures may expect."""
 
+from threatscope.data.dataset import MODEL_LABELLED
 from threatscope.errors import listing
 from threatscope.evaluation.evidence import Evidence
 
@@ -7,6 +8,8 @@ from threatscope.evaluation.evidence import Evidence
 def label_notes(evidence: Evidence) -> list[str]:
     """Says how crowds and difficult threats went into the figures, and whether the classes' ids seem shifted."""
     notes = []
+    if by_model := len(evidence.truth.images.filter(model_role=MODEL_LABELLED)):
+        notes.append(f"The labels of {by_model:,} images are a model's, so the figures flatter it and those like it.")
     if crowds := evidence.truth.threat_boxes["crowd"].sum():
         notes.append(f"{crowds:,} boxes are on crowds. They count in no figure, and a detection on one is not false.")
     difficult = evidence.outcomes.threats["difficult"].fill_null(False).to_numpy()

@@ -1,6 +1,7 @@
 """Anyone's predictions in COCO's results format, and the truth that their ids refer to."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,28 @@ from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.data.boxes import box_row
 from threatscope.data.checks import stop_on_errors
-from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.data.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About, Dataset, findings_table
 from threatscope.data.formats import coco, label_studio
 from threatscope.data.formats.documents import MALFORMED, load_json, problem
 from threatscope.data.formats.labels import DIFFICULT, numbers
 from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, stem
 from threatscope.data.formats.unread import UNREAD
+from threatscope.data.model_labels import labels_by_image
 from threatscope.data.outside import checked
+from threatscope.data.review_tags import TAG, has_tag, matches_tag
 from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import Figures, measure
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.predictions import PREDICTIONS
+from threatscope.evaluation.scan_results import (
+    cut_note,
+    has_faint_boxes,
+    is_from_scan,
+    scanned_images,
+    with_faint_boxes,
+)
 
 _NAME_KEYS = ("category_name", "class_name", "category")
 
@@ -49,9 +59,13 @@ def score(
     about = truth.dataset.about
     if unknown := [name for name in context if name not in about.classes]:
         raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
+    document = _json(results)
+    if is_from_scan(document):  # What is context to the model is no threat.
+        known = set(map(fold, document["info"].get("context", [])))
+        context = list(dict.fromkeys([*context, *(name for name in about.classes if fold(name) in known)]))
     dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
     dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
-    predictions = read_results(results, truth)
+    predictions = _predictions(document, results, truth)
     covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
     if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
         raise UsageError(
@@ -59,7 +73,24 @@ def score(
         )
     rule = DecisionRule.shared(dataset.about.threats, threshold)
     points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
-    return measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
+    notes = cut_note(document, predictions, threshold)
+    if is_from_scan(document):
+        total, dataset = len(dataset.images), _only_scanned(dataset, document)
+        if left_out := total - len(dataset.images):
+            notes.append(f"The scan did not read {left_out:,} of the truth's {total:,} images. They are left out.")
+    figures = measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
+    return figures | {"notes": [*notes, *figures["notes"]]}
+
+
+def _only_scanned(dataset: Dataset, document: dict[str, Any]) -> Dataset:
+    """An image that the scan never read would count as one in which the model found nothing."""
+    tree = Tree(Path(), dataset.images["name"], "")
+    names = []
+    for image in scanned_images(document):
+        if "error" not in image:
+            with suppress(Ambiguous):
+                names.append(tree.image_named(image["file_name"], ""))
+    return dataset.where(pl.col("name").is_in([name for name in names if name]))
 
 
 def _truth(source: str, first_category: int, group: str | None) -> Truth:
@@ -126,7 +157,19 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
     about = About(classes=list(classes.values()), shown_as=str(path))
     table = pl.DataFrame(rows, IMAGES | {SLICE + DIFFICULTY: pl.String, SLICE + DIFFICULT: pl.String})
     dataset = Dataset(about, table, pl.DataFrame(boxes, BOXES, orient="row"), findings_table([]))
-    return Truth(dataset, dict(names), classes)
+    return Truth(_with_model_roles(dataset, coco.is_model_labelled(document)), dict(names), classes)
+
+
+def _with_model_roles(dataset: Dataset, is_model_labelled: bool) -> Dataset:
+    """Marks the images whose labels are a model's, by their review set's tag or else by what their file says."""
+    labels = labels_by_image(dataset.where(pl.col("name").str.contains(TAG)))
+    names = [
+        name
+        for name in dataset.images["name"]
+        if (matches_tag(name, labels.get(name, [])) if has_tag(name) else is_model_labelled)
+    ]
+    role = pl.when(pl.col("name").is_in(names)).then(pl.lit(MODEL_LABELLED))
+    return replace(dataset, images=dataset.images.with_columns(model_role=role))
 
 
 def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
@@ -146,10 +189,17 @@ def _distinct(names: dict[str, str]) -> dict[str, str]:
 
 def read_results(path: Path, truth: Truth) -> pl.DataFrame:
     """A table of PREDICTIONS. Each result needs a `bbox` or a `segmentation`."""
-    document = _json(path)
+    return _predictions(_json(path), path, truth)
+
+
+def _predictions(document: Any, path: Path, truth: Truth) -> pl.DataFrame:
     entries = document.get("annotations") if isinstance(document, dict) else document
     if not isinstance(entries, list):
         raise ThreatscopeError(f"{path} should be a list of objects with image_id, category_id, bbox and score.")
+    try:
+        entries = with_faint_boxes(document) if has_faint_boxes(document) else entries
+    except MALFORMED as error:
+        raise ThreatscopeError(f"{path} is not as a scan wrote it: {problem(error)}. Scan again.") from None
     class_of = _class_finder(truth, _declared(document, "categories", "name", path))
     image_of = _image_finder(truth, _declared(document, "images", "file_name", path))
     rows = []

@@ -78,10 +78,11 @@ class Scanner:
         for results in in_threads(self.several, named, threads=self.runtime.lanes):
             yield from results
 
-    def several(self, images: Iterable[tuple[str, Image]], alone: bool = False) -> list[Result]:
+    def several(self, images: Iterable[tuple[str, Image]], alone: bool = False, faint: bool = False) -> list[Result]:
         """Images with their names, in the caller's thread. Many threads may call; one that is `alone` gets all cores.
 
         Each step is done for all before the next, which keeps its code and weights in the CPU's cache.
+        With `faint`, each result also has the boxes that are too faint to list, which mAP needs.
         """
 
         def prepared(source: str, image: Image) -> tuple[str, Prepared] | Result:
@@ -92,11 +93,13 @@ class Scanner:
 
         # Just below, because the network's scores are single precision.
         floor, results = 0.999 * min(CONTEXT_THRESHOLD, *self.bundle.points["review"].thresholds.values()), []
+        if faint:
+            floor = min(floor, SCORE_FLOOR)
         for chunk in in_chunks(
             starmap(prepared, images), lambda one: 0 if isinstance(one, Result) else one[1].rgb.size
         ):
             found = iter(self._found([one[1] for one in chunk if not isinstance(one, Result)], floor, alone))
-            results += [one if isinstance(one, Result) else self._decided(*one, *next(found)) for one in chunk]
+            results += [one if isinstance(one, Result) else self._decided(*one, *next(found), faint) for one in chunk]
         return results
 
     def find(self, images: Iterable[Image]) -> Iterator[Found]:
@@ -179,18 +182,20 @@ class Scanner:
             for tile in tiles
         )
 
-    def _decided(self, source: str, given: Prepared, found: Found, top_score: float) -> Result:
+    def _decided(self, source: str, given: Prepared, found: Found, top_score: float, faint: bool) -> Result:
         levels = self.bundle.rule.box_levels(self.manifest.classes, found.class_ids, found.scores)
         listed = np.where(self._is_threat[found.class_ids], levels > CLEAR, found.scores >= CONTEXT_THRESHOLD)
-        detections = [
-            Detection(
+
+        def detection(at: int) -> Detection:
+            return Detection(
                 self.manifest.classes[found.class_ids[at]],
                 float(found.scores[at]),
                 found.boxes_xyxy[at].round(2).tolist(),
                 found.polygons[at] if found.polygons else None,
             )
-            for at in np.flatnonzero(listed)
-        ]
+
+        detections = [detection(at) for at in np.flatnonzero(listed).tolist()]
+        unlisted = np.flatnonzero(self._is_threat[found.class_ids] & ~listed).tolist()
         decision = decide(levels, found.reasons)
         seen = image_statistics(given.rgb, given.original_wh) | {
             "score": top_score,
@@ -205,6 +210,7 @@ class Scanner:
             statistics=seen,
             reasons=list(found.reasons),
             score=top_score,
+            faint=[detection(at) for at in unlisted] if faint else None,
             opaque_boxes_xyxy=[
                 np.multiply(box, to_original).round(2).tolist() for box in given.doubts.opaque_boxes_xyxy
             ],
