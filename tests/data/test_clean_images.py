@@ -156,8 +156,9 @@ def test_a_format_that_we_know_and_do_not_read_is_named(tmp_path, name, said):
         {"images/b.xml": voc(("axe", *BOX), size=(200, 160))},
         {"images/b.xml": voc(extra="<segmented>1</segmented>")},
         {"images/b.png": 3, "images/b.xml": voc(("axe", *BOX))},
+        {"images/b (1).xml": voc(("axe", *BOX))},
     ],
-    ids=["cut short", "another size", "a mask that is gone", "two images of one name"],
+    ids=["cut short", "another size", "a mask that is gone", "two images of one name", "misnamed"],
 )
 def test_an_image_whose_label_is_bad_is_not_clean(tmp_path, files):
     assert summarise(read(tmp_path, BASE | files, unlabelled="clean"))["clean"] == 0

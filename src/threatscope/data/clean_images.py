@@ -53,6 +53,8 @@ def apply_doubts(entries: Mapping[str, Entry], doubts: Iterable[Doubt], context:
             if doubt.rule == UNREAD:
                 harmless[doubt.message].append(doubt.file)
             continue
+        if doubt.rule == "missing-image":  # A likeness of names does not outweigh an image's own labels.
+            images &= unlabelled
         for name in images:
             _set_aside(entries[name], doubt)
         if doubt.rule == UNREAD:

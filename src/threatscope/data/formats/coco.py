@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from threatscope.data.formats import label_studio, shapes
-from threatscope.data.formats.documents import load_json, refusing_malformed
+from threatscope.data.formats.documents import MALFORMED, load_json, problem, refusing_malformed
 from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, is_true, numbers
 from threatscope.data.formats.signatures import json_files
 from threatscope.data.formats.tree import Tree, split_of_file, stem
@@ -120,6 +120,9 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
             if (key := identity(annotation["image_id"])) not in images:
                 message = f"{which} is on image {key}, which is not in `images`. Add the image there."
                 labels.report("missing-image", "warning", file, message)
+                if not key.isdecimal():  # It goes by the image's name, where an id is expected.
+                    for named in labels.tree.images_called(key, file):
+                        labels.no_box(file, f"{which} has the image's name for its image_id", named)
             elif (image := images[key]) is None:
                 continue
             elif (name := names.get(category := identity(annotation["category_id"]))) is None:
@@ -130,12 +133,23 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
             elif not is_main and not annotation.get("bbox"):
                 labels.tag(file, name, image)
             else:
-                labels.entries[image].labelled = True
-                with labels.reporting_faults(file, image, which):
-                    labels.entries[image].boxes.append(box := box_of(annotation, name, file, from_cvat))
-                    if is_true(annotation.get("iscrowd")) and not box.crowd:
-                        message = f"{which} is a mask, and CVAT marks every mask `iscrowd`. It counts as one {name}."
-                        labels.report("mask-not-crowd", "info", file, message, image)
+                _add_object(labels, annotation, name, image, file, which, from_cvat)
+
+
+def _add_object(
+    labels: Labels, annotation: Json, name: str, image: str, file: str, which: str, from_cvat: bool
+) -> None:
+    entry = labels.entries[image]
+    entry.labelled = True
+    try:
+        box = box_of(annotation, name, file, from_cvat)
+    except MALFORMED as error:
+        labels.bad(file, f"{which}: {problem(error)}. Correct it.", image)
+        return
+    entry.boxes.append(box)
+    if box.mask and not box.crowd and is_true(annotation.get("iscrowd")):
+        message = f"{which} is a mask, and CVAT marks every mask `iscrowd`. It counts as one {name}."
+        labels.report("mask-not-crowd", "info", file, message, image)
 
 
 def _class_names(document: Json, shown: str) -> dict[str, str]:
@@ -194,7 +208,7 @@ def box_of(annotation: Json, name: str, file: str, from_cvat: bool = False) -> B
     `from_cvat`, or by having `attributes`.
     """
     mask = _mask(annotation)
-    attributes = annotation.get("attributes") if isinstance(annotation.get("attributes"), dict) else {}
+    attributes = annotation["attributes"] if isinstance(annotation.get("attributes"), dict) else {}
     xyxy = shapes.from_xywh(annotation["bbox"]) if annotation.get("bbox") else None
     if mask and (xyxy is None or not any(xyxy)):
         xyxy = shapes.around_mask(mask)
@@ -223,11 +237,8 @@ def _mask(annotation: Json) -> Any:
 
 def _area(annotation: Json) -> float | None:
     """Tools write 0, or nothing, when they do not know."""
-    try:
-        (area,) = numbers([annotation.get("area")])
-    except ValueError:
-        return None
-    return area if area > 0 else None
+    area = annotation.get("area")
+    return float(area) if isinstance(area, int | float) and area > 0 else None
 
 
 def mask_json(mask: Any) -> str | None:

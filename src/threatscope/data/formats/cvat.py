@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from xml.etree.ElementTree import Element
 
@@ -15,6 +14,7 @@ from threatscope.data.formats.signatures import format_of
 from threatscope.data.formats.tree import Ambiguous, Tree, split_named, split_of_file, stem
 
 MAX_XML_BYTES = 256 << 20
+_CUBOID_KEYS = [f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy"]
 
 
 def files(tree: Tree) -> list[str]:
@@ -85,8 +85,8 @@ def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], f
             frame = int(shape.attrib["frame"])
             if shown_since is not None:
                 skipped = numbered[numbered.searchsorted(shown_since + 1) : numbered.searchsorted(frame)]
-                for image in filter(None, map(frames.get, skipped.tolist())):
-                    labels.no_box(file, f"a {name} track passes through it between two key frames", image)
+                for crossed in filter(None, map(frames.get, skipped.tolist())):
+                    labels.no_box(file, f"a {name} track passes through between two key frames", crossed)
             shown_since = None if is_true(shape.get("outside")) else frame
             if shown_since is None:
                 continue
@@ -122,12 +122,13 @@ def _box(shape: Element, name: str, size_wh: tuple[float, float] | None, file: s
         case "box":
             return Box(name, shapes.around_rotated(values("xtl", "ytl", "xbr", "ybr"), rotation), file)
         case "ellipse":
-            return Box(name, shapes.around_ellipse(*values("cx", "cy", "rx", "ry"), rotation), file)
+            x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
+            return Box(name, shapes.around_ellipse(x, y, radius_x, radius_y, rotation), file)
         case "polygon" | "polyline":
             points = shapes.flat_points(pair.split(",") for pair in shape.attrib["points"].strip("; ").split(";"))
             return shapes.polygon_box(name, points, file) if shape.tag == "polygon" else Box(name, extent(points), file)
         case "cuboid":
-            return Box(name, extent(values(*_cuboid_keys())), file)
+            return Box(name, extent(values(*_CUBOID_KEYS)), file)
         case "mask":
             left, top, width, height = map(int, values("left", "top", "width", "height"))
             shapes.check_mask_size(width, height)
@@ -140,7 +141,3 @@ def _box(shape: Element, name: str, size_wh: tuple[float, float] | None, file: s
             box = shapes.mask_box(name, patch, (left, top), size_wh or (left + width, top + height), file)
             return box if size_wh else box._replace(mask=None)
     return None
-
-
-def _cuboid_keys() -> Iterator[str]:
-    return (f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy")

@@ -132,7 +132,7 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
     for region in regions.values():
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
         if not region.keys() & {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}:
-            for name in names + region.get("choices", []):
+            for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
                 labels.tag(file, name, image)
         elif box := _box(region, file):
             if not box.relative:
@@ -161,7 +161,8 @@ def _box(region: Json, file: str) -> Box | None:
     keys = ("x", "y", "radiusX", "radiusY") if is_ellipse else ("x", "y", "width", "height")
     values = [value / 100 * side for value, side in zip(numbers(region[key] for key in keys), sides, strict=True)]
     if is_ellipse:
-        xyxy = shapes.around_ellipse(*values, rotation)
+        x, y, radius_x, radius_y = values
+        xyxy = shapes.around_ellipse(x, y, radius_x, radius_y, rotation)
     else:
         xyxy = shapes.around_rotated(shapes.from_xywh(values), rotation, pivot_xy=values[:2])
     return Box("", [value / side for value, side in zip(xyxy, sides, strict=True)], file, relative=True)

@@ -78,6 +78,6 @@ def _box(shape: dict[str, Any], size_wh: tuple[float, float] | None, file: str) 
             patch = decode(base64.b64decode(shape["mask"]))
         except ImageError as error:
             raise ValueError(f"the mask of a {name} cannot be decoded: {error}") from None
-        painted = patch.reshape(*patch.shape[:2], -1).any(2)
+        painted = patch.reshape(*patch.shape[:2], -1).max(2)
         return shapes.mask_box(name, painted, (int(points[0]), int(points[1])), size_wh, file)
     return Box(name, extent(points), file) if kind in _BY_EXTENT or kind == "mask" else None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from threatscope.data.dataset import SPLITS, Finding, Severity
 from threatscope.data.formats.documents import MALFORMED, problem
-from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, stem, words
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, starts_of, stem, words
 
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
 DIFFICULT = "difficult"  # The slice of the images that have an object marked as difficult.
@@ -72,7 +72,7 @@ class Labels:
         self._listed: dict[str, str] = {}
 
     def declare(self, classes: Iterable[str]) -> None:
-        self.classes = list(dict.fromkeys([*self.classes, *filter(None, classes)]))
+        self.classes = list(dict.fromkeys([*self.classes, *(str(name) for name in classes if name)]))
 
     def folded_classes(self) -> set[str]:
         """The classes that are declared or used, as names are compared."""
@@ -133,6 +133,9 @@ class Labels:
             return None
         if image is None:
             self.report("missing-image", "warning", file, f"no image has {subject}; its labels are unused.", line=line)
+            # A label such as `a (1).xml` or `a_v2.txt` was probably meant for `a.jpg`.
+            similar = (self.tree.images_called(start, file) for start in starts_of(stem(reference or file)))
+            self.doubt("missing-image", file, "it names no image.", next(filter(None, similar), []))
         return image
 
     def one_file_each(

@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.data.formats.tree import Tree, fold, stem, suffix
+from threatscope.data.formats.tree import Tree, fold, starts_of, stem, suffix
 from threatscope.errors import ImageError
 from threatscope.io.images import decode, read_image_file
 
@@ -31,7 +31,7 @@ def find_masks(tree: Tree) -> dict[str, list[str]]:
     sure = {folder for folder in by_folder if any(map(_MASK_FOLDER.fullmatch, parts[folder]))}
     perhaps = {folder for folder in by_folder if any(map(_PERHAPS_MASK_FOLDER.fullmatch, parts[folder]))}
 
-    masks = {}
+    masks: dict[str, list[str]] = {}
     for folder, names in by_folder.items():
         if folder in sure or folder in perhaps:
             owners = {name: _owners(tree, name, sure) for name in names}
@@ -48,11 +48,9 @@ def find_masks(tree: Tree) -> dict[str, list[str]]:
 
 def _owners(tree: Tree, mask: str, mask_folders: set[str]) -> list[str]:
     """The images in other folders that have the longest start of the mask's name: `a` for `a_gtFine_color.png`."""
-    name = stem(mask)
-    ends = [len(name), *reversed([found.start() for found in re.finditer(r"[ ._-]", name)])]
     excluded = mask_folders | {posixpath.dirname(mask)}
-    for end in ends:
-        named = tree.images_called(name[:end], mask) or tree.images_called(name[:end] + "_leftImg8bit", mask)
+    for start in starts_of(stem(mask)):
+        named = tree.images_called(start, mask) or tree.images_called(start + "_leftImg8bit", mask)
         if images := [image for image in named if posixpath.dirname(image) not in excluded]:
             return images
     return []

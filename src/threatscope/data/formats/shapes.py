@@ -90,5 +90,5 @@ def with_attributes(box: Box, attributes: Mapping[str, Any]) -> Box:
     They write a rotated rectangle as it was before its rotation. A mask is written as it lies.
     """
     if not box.mask and (rotation := attributes.get("rotation")):
-        box = box._replace(xyxy=around_rotated(box.xyxy, *numbers([rotation])))
+        box = box._replace(xyxy=around_rotated(box.xyxy, numbers([rotation])[0]))
     return box._replace(difficult=True) if is_true(attributes.get("difficult")) else box

@@ -62,6 +62,11 @@ def stem(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
 
 
+def starts_of(name: str) -> list[str]:
+    """The name, then what is left as its last words are cut off one by one: `a_b (1)`, `a_b`, `a`."""
+    return [name, *(name[: found.start()] for found in reversed(list(re.finditer(r"[ ._-]+", name))))]
+
+
 def suffix(name: str) -> str:
     return posixpath.splitext(name)[1].lower()
 
