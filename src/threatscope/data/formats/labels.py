@@ -132,7 +132,13 @@ class Labels:
             self.doubt("ambiguous-image", file, str(error), error.images)
             return None
         if image is None:
-            self.report("missing-image", "warning", file, f"no image has {subject}; its labels are unused.", line=line)
+            self.report(
+                "missing-image",
+                "warning",
+                file,
+                f"no image has {subject}; its labels are unused. Add the image, or correct the name.",
+                line=line,
+            )
             # A label such as `a (1).xml` or `a_v2.txt` was probably meant for `a.jpg`.
             similar = (self.tree.images_called(start, file) for start in starts_of(stem(reference or file)))
             self.doubt("missing-image", file, "it names no image.", next(filter(None, similar), []))

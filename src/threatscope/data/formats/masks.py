@@ -31,18 +31,18 @@ def find_masks(tree: Tree) -> dict[str, list[str]]:
     sure = {folder for folder in by_folder if any(map(_MASK_FOLDER.fullmatch, parts[folder]))}
     perhaps = {folder for folder in by_folder if any(map(_PERHAPS_MASK_FOLDER.fullmatch, parts[folder]))}
 
+    has_jpegs = any(name.lower().endswith(_LOSSY) for name in tree.images)
     masks: dict[str, list[str]] = {}
     for folder, names in by_folder.items():
         if folder in sure or folder in perhaps:
             owners = {name: _owners(tree, name, sure) for name in names}
             is_paired = any(owners.values())
             may_be_photos = suffix(names[0]) in _LOSSY or any("image" in part for part in parts[folder])
-            if (folder in sure and is_paired and not may_be_photos) or (
-                (folder in sure or is_paired) and _look_like_masks(tree, names)
-            ):
+            names_tell = folder in sure and is_paired and not may_be_photos
+            if names_tell or ((folder in sure or is_paired) and _look_like_masks(tree, names)):
                 masks |= owners
                 continue
-        masks |= _masks_among_images(tree, names)
+        masks |= _masks_among_images(tree, names, has_jpegs)
     return {name: [image for image in images if image not in masks] for name, images in masks.items()}
 
 
@@ -56,7 +56,7 @@ def _owners(tree: Tree, mask: str, mask_folders: set[str]) -> list[str]:
     return []
 
 
-def _masks_among_images(tree: Tree, names: list[str]) -> dict[str, list[str]]:
+def _masks_among_images(tree: Tree, names: list[str], has_jpegs: bool) -> dict[str, list[str]]:
     """In a folder of any name: `a_mask.png` for `a.jpg`, or an `a_mask.jpg` or `a.png` that looks like a mask."""
     masks: dict[str, list[str]] = {}
     suspects: dict[str, list[str]] = {}
@@ -65,7 +65,7 @@ def _masks_among_images(tree: Tree, names: list[str]) -> dict[str, list[str]]:
         ending = _MASK_ENDING.search(name)
         if images := ending and tree.images_called(posixpath.basename(name[: ending.start()]), name):
             (suspects if is_lossy else masks)[name] = images
-        elif not is_lossy:
+        elif has_jpegs and not is_lossy:
             twins = [twin for twin in tree.images_called(stem(name), name) if suffix(twin) in _LOSSY]
             if twins:
                 suspects[name] = twins
