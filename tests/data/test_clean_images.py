@@ -164,13 +164,14 @@ def test_an_image_whose_label_is_bad_is_not_clean(tmp_path, files):
     assert summarise(read(tmp_path, BASE | files, unlabelled="clean"))["clean"] == 0
 
 
-def test_coco_annotations_that_fit_none_of_the_images_leave_none_clean(tmp_path):
+@pytest.mark.parametrize(("image_ids", "reasons"), [([7], ["unlabelled"] * 2), (["a", 2], ["no-box", None])])
+def test_coco_annotations_that_miss_their_images_do_not_leave_them_clean(tmp_path, image_ids, reasons):
     document = {
-        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "images": [{"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "b.jpg"}],
         "categories": [{"id": 1, "name": "axe"}],
-        "annotations": [{"image_id": "a", "category_id": 1, "bbox": [10, 20, 20, 40]}],
+        "annotations": [{"image_id": id_, "category_id": 1, "bbox": [10, 20, 20, 40]} for id_ in image_ids],
     }
-    assert read(tmp_path, {"a.jpg": 1, "set.json": document}).images["set_aside"].to_list() == ["unlabelled"]
+    assert read(tmp_path, {"a.jpg": 1, "b.jpg": 2, "set.json": document}).images["set_aside"].to_list() == reasons
 
 
 def test_images_in_a_folder_named_after_a_threat_are_not_assumed_clean(tmp_path):
