@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -40,6 +40,7 @@ LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been trie
 class Scored:
     scanner: Scanner  # With thresholds of its own.
     predictions: pl.DataFrame
+    referrals: Referrals | None
     map50: float
     pd: float
     pd_review: float  # A threat that is not caught at `review` goes through.
@@ -111,14 +112,12 @@ class Variants:
         scanner = chosen.scanner
         checks, referrals = fit_checks(
             self.dataset,
-            lambda sha256: scanner.prepare(self.original.encoded(sha256)).rgb,
+            lambda sha256: scanner.prepare(self.original.encoded(sha256), strict=False).rgb,
             scanner.manifest.package.checks,
         )
         if len(self.panel.images) < len(self.validation.images):
-            predictions, _ = predictions_on(scanner, self.validation, self.original)
-        else:
-            predictions = chosen.predictions
-        chosen = _calibrated(scanner, self.validation, predictions, referrals)
+            chosen = self._scored(scanner, self.validation)
+        chosen = _calibrated(scanner, self.validation, chosen.predictions, {**(chosen.referrals or {}), **referrals})
         images, bundle = self.validation.images, chosen.scanner.bundle
         seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
         clean = images.select(~self.validation.has_threat()).to_series().to_list()
@@ -151,7 +150,9 @@ class Variants:
             margin: Scanner(self.bundle.changed({}, variant=Variant(crop_margin=margin)), TorchRuntime(self.model))
             for margin in (*MARGINS, None)
         }
-        prepared = list(in_threads(scanners[None].prepare, map(self.original.encoded, self.sample)))
+        prepared = list(
+            in_threads(partial(scanners[None].prepare, strict=False), map(self.original.encoded, self.sample))
+        )
         return {margin: [view for given in prepared for view in own.views(given)] for margin, own in scanners.items()}
 
     @cached_property
@@ -163,7 +164,9 @@ class Variants:
         steps, hashes = self.bundle.manifest.preprocessing, self.validation.images["sha256"].sort().head(SAMPLE)
 
         def is_reduced(sha256: str) -> bool:
-            pixels, size_wh = decode_reduced(self.original.encoded(sha256), steps.window, steps.longer_side)
+            pixels, size_wh = decode_reduced(
+                self.original.encoded(sha256), steps.window, steps.longer_side, strict=False
+            )
             return pixels.shape[1] < size_wh[0]
 
         # The filter is defined on the whole image.
@@ -181,6 +184,7 @@ def _calibrated(scanner: Scanner, part: Dataset, predictions: pl.DataFrame, refe
     return Scored(
         Scanner(bundle, scanner.runtime),
         predictions,
+        referrals,
         map50=evidence.observed[Key("map50")],
         pd=float(evidence.alarm.threats.mean()),
         pd_review=float(evidence.review.threats.mean()),
