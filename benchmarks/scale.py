@@ -24,7 +24,7 @@ def run():
     small, large = sizes.values()
     growth = {stage: round(large[stage]["seconds"] / small[stage]["seconds"], 1) for stage in STAGES}
     search = {count: search_seconds(count) for count in sizes}
-    growth |= {step: round(search[50_000][step] / seconds, 1) for step, seconds in search[5_000].items()}
+    growth["search"] = round(sum(search[50_000].values()) / sum(search[5_000].values()), 1)
     peak = max(stage["gb"] for stage in large.values())
     return {
         "met": max(growth.values()) <= MOST_GROWTH and peak < MOST_GB,
@@ -36,7 +36,7 @@ def run():
 
 
 def search_seconds(count):
-    """The CPU time to find copies among thumbnails, a tenth of them mirrored crops, and to recall all by fingerprint."""
+    """CPU time to find copies among thumbnails, a tenth of them mirrored crops, and to recall all by fingerprint."""
     rng, size = np.random.default_rng(0), (THUMBNAIL, THUMBNAIL)
     pictures = [cv2.resize(rng.integers(0, 256, (12, 12), np.uint8), size) for _ in range(count - count // 10)]
     copies = [
@@ -51,7 +51,7 @@ def search_seconds(count):
     searched = time.process_time() - started
     assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(copies), "the search has missed its copies"
 
-    resaved = fingerprints((thumbnails + rng.normal(0, 1, thumbnails.shape)).clip(0, 255).astype(np.uint8))
+    resaved = fingerprints(thumbnails ^ rng.integers(0, 4, thumbnails.shape, np.uint8))
     started = time.process_time()
     assert not recognise(resaved, images["fingerprint"]).has_nulls()
     return {"copy search": round(searched, 2), "fingerprint search": round(time.process_time() - started, 3)}

@@ -37,6 +37,7 @@ tangles = st.lists(
         {
             "group": tie(8),
             "unit": tie(30),
+            "sequence": tie(30),
             "copies": st.integers(0, 40).map(str),
             "supplied_split": st.sampled_from([None, None, "train", "val", "test"]),
         }
@@ -55,7 +56,7 @@ def test_nothing_leaks_moves_or_vanishes_as_data_grows(images, cut):
     sampled = balance(type(late)(late.about, late.images, late_with_threats.boxes, late.findings), rng)
     for dataset in (early, late, sampled, bootstrap(sampled, 4, rng)):
         used = dataset.images.filter(pl.col("uses") > 0)
-        for key in ("copies", "group", "unit"):
+        for key in ("copies", "sequence", "group", "unit"):
             assert (
                 used.drop_nulls(key)
                 .group_by(key)

@@ -21,8 +21,9 @@ _GRID = 8  # So coarse that a camera may move between two frames.
 _WIDEST_GAP = 60  # Between the numbers of two frames, unless frames were taken at regular steps.
 _FILES_PER_FRAME = 4  # An augmented export has several files for one frame. So many are compared.
 _VIDEO_NAME = r"(?i)(?:^|[^a-z])(?:mp4|avi|mov|mkv|webm|m4v|mpe?g|wmv)(?:[^a-z]|$)"
-# A series is a video if this share of the steps that chance would leave unlike are alike. Less if its name says so.
-_ALIKE_SHARE, _ALIKE_SHARE_IF_NAMED = 0.5, 0.2
+# A series that is named for a video file is one if this share of its steps are alike, or within this distance.
+_ALIKE_SHARE_IF_NAMED, _ALIKE_IF_NAMED = 0.3, 0.3
+_ALIKE_SHARE = 0.5  # Any series is a video if this share of the steps that chance would leave unlike are alike.
 _RUN_BY_CHANCE = 1e-7  # In any other series, a run of alike steps is a video if it is as unlikely as this.
 
 
@@ -37,20 +38,20 @@ def consecutive_frames(rows: pl.DataFrame, thumbnails: Pixels) -> Indexes:
     def pairs_at(places: int) -> pl.DataFrame:
         later = frames.select("series", place=pl.col("place") - places, other="row")
         pairs = frames.join(later, ["series", "place"])
-        return pairs.with_columns(alike=_distances(outlines, pairs.select("row", "other").to_numpy()) <= limit)
+        distances = pl.lit(_distances(outlines, pairs.select("row", "other").to_numpy()))
+        return pairs.with_columns(alike=(distances <= limit) | (pl.col("named") & (distances <= _ALIKE_IF_NAMED)))
 
     in_video = _judged(pairs_at(1), chance).filter("in_video")
     if in_video.is_empty():
         return np.empty((0, 2), np.int64)
     pairs = pl.concat([pairs_at(places) for places in range(1, REACH + 1)])
     pairs = pairs.join(in_video, ["series", "place"], how="semi")
-    # Other series may be several videos numbered in one go, so they are cut where the picture changes.
-    is_one_video = pl.col("stem").str.contains(_VIDEO_NAME)
-    return pairs.filter(pl.col("alike") | is_one_video).select("row", "other").to_numpy().astype(np.int64)
+    # A series that is not named for a video may be several numbered in one go, so it is cut where the picture changes.
+    return pairs.filter(pl.col("alike") | pl.col("named")).select("row", "other").to_numpy().astype(np.int64)
 
 
 def _numbered(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each image's `place` in each `series` of names that differ only in one number."""
+    """Each image's `place` in each `series` of names that differ only in one number, and if it is `named` for a video."""
     parts = rows.select(
         "row",
         folder=pl.col("name").str.extract(r"^(.*/)").fill_null(""),
@@ -66,7 +67,7 @@ def _numbered(rows: pl.DataFrame) -> pl.DataFrame:
     )
     frames = frames.unnest("found").select(
         "row",
-        "stem",
+        named=pl.col("stem").str.contains(_VIDEO_NAME),
         number=pl.col("number").cast(pl.Int64, strict=False),
         series=pl.concat_str("folder", "before", pl.lit("/"), "after"),
     )
@@ -97,8 +98,8 @@ def _judged(pairs: pl.DataFrame, chance_of_pair: float) -> pl.DataFrame:
     """For each step from one place in a series to the next, whether it is `in_video`."""
     alike, chance, gap = pl.col("alike"), pl.col("chance"), pl.col("gap")
     steps = pairs.group_by("series", "place").agg(
-        alike.any(),
-        pl.col("number", "stem").min(),
+        pl.col("alike", "named").any(),
+        pl.col("number").min(),
         chance=1 - (1 - chance_of_pair) ** pl.len(),
     )
     steps = steps.sort("series", "place").with_columns(
@@ -108,7 +109,7 @@ def _judged(pairs: pl.DataFrame, chance_of_pair: float) -> pl.DataFrame:
     steps = steps.with_columns(alike & ((gap <= _WIDEST_GAP) | is_regular))
     steps = steps.with_columns(run=pl.struct("series", "alike").rle_id())
 
-    needed = pl.when(pl.col("stem").str.contains(_VIDEO_NAME)).then(_ALIKE_SHARE_IF_NAMED).otherwise(_ALIKE_SHARE)
-    series_is_video = (alike - chance).sum().over("series") > needed * (1 - chance).sum().over("series")
+    is_named_video = pl.col("named") & (alike.mean().over("series") >= _ALIKE_SHARE_IF_NAMED)
+    series_is_video = (alike - chance).sum().over("series") > _ALIKE_SHARE * (1 - chance).sum().over("series")
     run_is_video = alike & (chance.log().sum().over("run") <= np.log(_RUN_BY_CHANCE))
-    return steps.select("series", "place", in_video=series_is_video | run_is_video)
+    return steps.select("series", "place", in_video=is_named_video | series_is_video | run_is_video)
