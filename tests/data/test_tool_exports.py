@@ -362,7 +362,7 @@ def test_dota_with_a_class_of_two_words_and_a_difficult_object(tmp_path):
 )
 def test_yolo_rows_with_more_than_a_box(tmp_path, rest, taken_as):
     dataset = read(tmp_path, {"classes.txt": "knife", "a.jpg": 1, "a.txt": f"0 0.5 0.5 0.2 0.5 {rest}"})
-    (finding,) = dataset.found()
+    (finding,) = [finding for finding in dataset.found() if finding.rule != "model-labelled"]
     assert (corners(dataset), dataset.boxes["mask"].to_list()) == ([(40, 20, 60, 60)], [None])
     assert (finding.rule, taken_as in finding.message) == ("extra-columns", True)
 
