@@ -58,9 +58,11 @@ def test_a_video_may_go_on_in_a_later_delivery(tmp_path):
     assert sequences(read(tmp_path, files)) == sorted(map(sorted, names))
 
 
-def test_frames_named_for_a_video_need_only_be_alike_and_not_in_order(tmp_path):
-    frames = list(video(0, 6))
-    files = {f"lobby_mp4-{number}.png": frames[place] for number, place in enumerate([3, 0, 4, 1, 5, 2])}
+def test_frames_named_for_a_video_need_be_no_more_alike_than_the_rest(tmp_path):
+    rng = np.random.default_rng(0)
+    scenes = rng.uniform(60, 195, (6, 6)) + rng.normal(0, 15, (12, 6, 6))
+    frames = [encoded(Image.fromarray(scene.clip(0, 255).astype(np.uint8)).resize((64, 64))) for scene in scenes]
+    files = {f"lobby_mp4-{number}.png": frame for number, frame in enumerate(frames)}
     assert sequences(read(tmp_path, files)) == [sorted(files)]
 
 

@@ -51,7 +51,7 @@ def consecutive_frames(rows: pl.DataFrame, thumbnails: Pixels) -> Indexes:
 
 
 def _numbered(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each image's `place` in each `series` of names that differ only in one number, and if it is `named` for a video."""
+    """Each image's `place` in each `series` of names that differ in one number, and if it is `named` for a video."""
     parts = rows.select(
         "row",
         folder=pl.col("name").str.extract(r"^(.*/)").fill_null(""),
