@@ -1,5 +1,7 @@
 """A model's labels, and the images that it chose, stay out of validation and test data."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ from threatscope.data.review_tags import has_tag, matches_tag, tagged, untagged
 from threatscope.data.split import split
 from threatscope.data.summary import in_words
 
-from builders import boxes_of, column, read, rules, voc
+from builders import boxes_of, column, read, rules, voc, write
 
 GUN, MOVED = ("gun", 10, 10, 40, 40), ("gun", 10, 10, 45, 40)
 
@@ -170,3 +172,15 @@ def test_one_that_a_ledger_holds_in_test_is_set_aside_and_never_moved(tmp_path):
     before, ledger = split(read(tmp_path, ordinary()), Split(), LEDGER.to_frame())
     after, _ = split(read(tmp_path, labels="model"), Split(), ledger)
     assert column(after.in_use(), "split") == column(before.part("train"), "split")
+
+
+def test_score_says_when_its_truth_is_a_models_and_passes_over_a_scans_context(tmp_path, cli):
+    name = review("a.png", GUN, ("knife", 50, 50, 70, 70))
+    truth = coco({name: [GUN, ("knife", 50, 50, 70, 70)], "b.png": []})
+    scan = coco({name: [GUN], "b.png": []}, score=0.9) | {
+        "info": {"description": "Model-labelled by a.", "context": ["knife"]}
+    }
+    write(tmp_path, {"truth.json": truth, "scan.json": scan})
+    figures = json.loads(cli("score", tmp_path / "truth.json", tmp_path / "scan.json", "--json").out)
+    assert (figures["map50"], figures["pd"]) == (1, 1)
+    assert any(note.startswith("The labels of 1 images are a model's") for note in figures["notes"])

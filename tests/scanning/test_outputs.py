@@ -14,6 +14,7 @@ from pycocotools.coco import COCO
 
 from threatscope.cli.scanning import _in_words
 from threatscope.core.results import Detection, Result
+from threatscope.data.review_tags import untagged
 from threatscope.errors import UsageError
 from threatscope.scanning import growing
 from threatscope.scanning.coco_file import CocoFile
@@ -111,7 +112,7 @@ def test_a_restart_keeps_the_earlier_review_set(detector, tmp_path):
         with Writers(detector, Outputs(review=tmp_path / "review", resume=True)) as writers:
             writers.record(result.source, b"image", result)
     kept = [names(json.loads((tmp_path / name / LABELS).read_bytes())["images"]) for name in ("review", "review-2")]
-    assert kept == [["alarm.png"], ["clear.png"]]
+    assert [list(map(untagged, names)) for names in kept] == [["alarm.png"], ["clear.png"]]
 
 
 @given(st.text('a",\r\né', max_size=8), st.floats(0, 1))

@@ -16,6 +16,8 @@ from threatscope import Detector
 from threatscope.core.results import Result
 from threatscope.data.dataset import Dataset
 from threatscope.data.formats.tree import list_files
+from threatscope.data.review_tags import untagged
+from threatscope.files import read_json
 from threatscope.project.create import copy_template
 from threatscope.scanning.pictures import REFERRED
 
@@ -57,8 +59,20 @@ def test_csv_and_coco_hold_what_json_does_and_names_stay_text(scan, cli, bags, t
     coco = COCO(tmp_path / "out" / "t.json")
     assert (len(coco.imgs), [one["score"] for one in coco.anns.values()]) == (2, [one["score"] for one in found])
 
-    scan(trained.raw("xray") / "images", "--coco", "all.json")
-    assert json.loads(cli("score", trained.raw("xray"), "all.json", "--resamples", 200, "--json").out)["map50"] > 0.5
+
+def test_scoring_a_scans_file_gives_the_map_of_the_report(scan, cli, trained, tmp_path):
+    def score(path):
+        return json.loads(cli("score", trained.raw("xray"), path, "--resamples", 200, "--json").out)
+
+    names = Dataset.load(trained.derived("xray", "split")).part("test").images["name"]
+    scan(*(trained.raw("xray") / name for name in names), "--coco", tmp_path / "scan.json")
+    figures, report = score(tmp_path / "scan.json"), read_json(trained.model("gema").report / "metrics.json")
+    assert [figures[key] for key in ("images", "map50")] == pytest.approx([len(names), report["map50"]], abs=0.002)
+    assert figures["notes"][0].startswith(f"The scan did not read {400 - len(names)} of the truth's 400 images")
+
+    listed = [box for box in read_json(tmp_path / "scan.json")["annotations"] if box["score"] >= 0.25]
+    (tmp_path / "cut.json").write_text(json.dumps(listed))
+    assert "If they were cut at a threshold" in score(tmp_path / "cut.json")["notes"][0]
 
 
 def test_a_redacted_copy_hides_threats_and_keeps_nothing_else_of_the_file(scan, bags, tmp_path):
@@ -161,7 +175,7 @@ def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, 
     monkeypatch.setattr("threatscope.scanning.memory.BYTES_PER_THREAD", 0)
     decoding, at_once = [], []
 
-    def several(images):
+    def several(images, **_):
         decoding.append(images)
         time.sleep(0.02)
         at_once.append(len(decoding))
@@ -225,14 +239,25 @@ def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     odds = {one.source: one.score / (1 - one.score) for one in bags["all"]}
     nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
     coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")
-    assert [one["file_name"] for one in coco.imgs.values()] == [source.rpartition("/")[2] for source in nearest]
+    assert [untagged(one["file_name"]) for one in coco.imgs.values()] == [
+        source.rpartition("/")[2] for source in nearest
+    ]
     assert "Model-labelled" in coco.dataset["info"]["description"]
 
+    # As CVAT exports it: without `info`, and with one box moved.
+    labels = {key: coco.dataset[key] for key in ("images", "categories", "annotations")}
+    labels["annotations"][0] |= {"bbox": [5, 5, 30, 30], "segmentation": []}
+    (tmp_path / "review" / "annotations" / "instances_default.json").write_text(json.dumps(labels))
     with zipfile.ZipFile(tmp_path / "corrected.zip", "w") as archive:
         for path in (tmp_path / "review").rglob("*.*"):
             archive.write(path, path.relative_to(tmp_path / "review"))
     monkeypatch.chdir((project := copy_template(tmp_path / "project")).root)
-    assert cli("add", "lane", tmp_path / "corrected.zip").status == 0
+    assert "A model chose or labelled 12" in cli("add", "lane", tmp_path / "corrected.zip").out
     run_stages(project, "lane", "ingest")
     added = Dataset.load(project.derived("lane", "ingest"))
     assert (len(added.in_use().images), len(added.boxes)) == (12, len(coco.anns))
+    assert sorted(added.images["model_role"]) == ["chosen"] + ["labelled"] * 11
+
+    assert cli("add", "lane", tmp_path / "corrected.zip", "--labels", "confirmed").status == 0
+    run_stages(project, "lane", "ingest")
+    assert set(Dataset.load(project.derived("lane", "ingest")).images["model_role"]) == {"chosen"}

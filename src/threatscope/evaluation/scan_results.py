@@ -23,7 +23,9 @@ def scanned_images(document: Json) -> list[Json]:
 
 
 def has_faint_boxes(document: Any) -> bool:
-    return is_from_scan(document) and any("faint" in image for image in scanned_images(document))
+    """Whether every image that the scan read has them. Those that a watch added later have none."""
+    read = [image for image in scanned_images(document) if "error" not in image] if is_from_scan(document) else []
+    return bool(read) and all("faint" in image for image in read)
 
 
 def with_faint_boxes(document: Json) -> list[Json]:

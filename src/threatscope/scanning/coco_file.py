@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from threatscope.core.results import Result
+from threatscope.core.results import Detection, Result
 from threatscope.progress import say
 from threatscope.scanning.claims import refuse_foreign, unused_name
 from threatscope.scanning.growing import GrowingJson, read_grown
@@ -19,16 +19,26 @@ class CocoFile:
     Under `images` it would have no annotation, and pass for clean.
     Without `scores` the file holds labels for a person to correct, and lists referred images like any other.
     With `resume`, entries are added to an earlier scan's. Otherwise they replace them.
+    `context` names the classes that are no threat, so that `score` passes over them.
     """
 
     def __init__(
-        self, path: Path, classes: list[str], description: str, scores: bool = True, resume: bool = False
+        self,
+        path: Path,
+        classes: list[str],
+        description: str,
+        scores: bool = True,
+        resume: bool = False,
+        context: Collection[str] = (),
     ) -> None:
         self.check(path)
         self._classes = classes
         self._scores = scores
         categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
-        fixed = {"info": {"description": description}, "categories": categories}
+        info: Entry = {"description": description}
+        if context:
+            info["context"] = list(context)
+        fixed = {"info": info, "categories": categories}
         lists: dict[str, list[Entry]] = {"images": [], "annotations": []}
         if scores:
             lists["unjudged"] = []
@@ -47,6 +57,10 @@ class CocoFile:
     def add(self, result: Result, context: Collection[str] = ()) -> None:
         """`context` names the classes that are no threat."""
         verdict = {key: value for key, value in result.as_json().items() if key not in ("source", "detections")}
+        if result.faint is not None:
+            verdict["faint"] = [
+                [self._category(detection), *_xywh(detection), detection.score] for detection in result.faint
+            ]
         has_threat = any(detection.name not in context for detection in result.detections)
         earlier = self._earlier.pop(result.source, None)
         if result.error or (self._scores and result.reasons and not has_threat):
@@ -77,8 +91,8 @@ class CocoFile:
             annotation = {
                 "id": self._annotation_id,
                 "image_id": self._image_id,
-                "category_id": self._classes.index(detection.name) + 1,
-                "bbox": [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)],
+                "category_id": self._category(detection),
+                "bbox": _xywh(detection),
                 "area": round((x2 - x1) * (y2 - y1), 2),
                 "iscrowd": 0,
                 "segmentation": [part for part in detection.polygons or [] if len(part) >= 6],
@@ -88,13 +102,21 @@ class CocoFile:
             annotations.append(annotation)
         return annotations
 
+    def _category(self, detection: Detection) -> int:
+        return self._classes.index(detection.name) + 1
+
+
+def _xywh(detection: Detection) -> list[float]:
+    x1, y1, x2, y2 = detection.box_xyxy
+    return [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+
 
 def _earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
     """A file that cannot be continued is kept under another name."""
     document = read_grown(path)
     if document is None:
         obstacle = "is damaged"
-    elif any(document.get(key) != value for key, value in fixed.items()):
+    elif _author(document) != _author(fixed):
         obstacle = "is another model's"
     else:
         try:
@@ -107,6 +129,12 @@ def _earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
     kept = path.rename(unused_name(path))
     say(f"{path} {obstacle}, so it is kept as {kept} and a new one is begun.")
     return {}
+
+
+def _author(document: Entry) -> tuple[Any, Any]:
+    """What tells one model's file from another's."""
+    info = document.get("info")
+    return info.get("description") if isinstance(info, dict) else None, document.get("categories")
 
 
 def _says_the_same(image: Entry, result: Result) -> bool:

@@ -32,6 +32,11 @@ class Outputs:
     review_size: int = 100
     resume: bool = False  # Whether to keep what an earlier scan wrote to the same places.
 
+    @property
+    def wants_faint_boxes(self) -> bool:
+        """Whether the COCO file gets the boxes under the thresholds. They would swell one that grows without end."""
+        return self.coco is not None and not self.resume
+
     def keep_out_of(self, sources: Sequence[str]) -> None:
         for out in filter(None, (self.csv, self.coco, self.annotate, self.redact, self.explain, self.review)):
             for source in sources:
@@ -63,7 +68,9 @@ class Writers(ExitStack):
             self._csv = self.enter_context(closing(CsvTable(outputs.csv, detector.version, outputs.resume)))
         if outputs.coco:
             about = f"Model-labelled by {detector.version}."
-            coco = CocoFile(outputs.coco, detector.manifest.classes, about, resume=outputs.resume)
+            coco = CocoFile(
+                outputs.coco, detector.manifest.classes, about, resume=outputs.resume, context=detector.manifest.context
+            )
             self._coco = self.enter_context(closing(coco))
         if review_folder:
             self._review = self.enter_context(closing(ReviewSet(review_folder, detector, outputs.review_size)))

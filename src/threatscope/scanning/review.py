@@ -71,7 +71,9 @@ def _on_whole_pixels(detection: Detection) -> Detection:
     """So that no tool's rounding looks like a correction. CVAT exports a polygon with the box around it."""
     polygons = [[float(round(value)) for value in part] for part in detection.polygons or [] if len(part) >= 6]
     if polygons:
-        return replace(detection, box_xyxy=extent([value for part in polygons for value in part]), polygons=polygons)
+        around = extent([value for part in polygons for value in part])
+        if _has_area(outlined := replace(detection, box_xyxy=around, polygons=polygons)):
+            return outlined
     return replace(detection, box_xyxy=[float(round(corner)) for corner in detection.box_xyxy], polygons=None)
 
 

@@ -94,7 +94,8 @@ class Scan:
                 images[place] = content
         # One image is decoded at a time, and only a small copy of it is kept.
         with self._memory.taking(max(map(memory_needed, images.values()), default=0)):
-            results = self._detector.several([(chunk[place].shown, content) for place, content in images.items()])
+            named = [(chunk[place].shown, content) for place, content in images.items()]
+            results = self._detector.several(named, faint=self._writers.outputs.wants_faint_boxes)
             for (place, content), result in zip(images.items(), results, strict=True):
                 self._writers.write_copies(chunk[place].name, content, result)
                 outcomes[place] = Scanned(chunk[place], result, content if self._writers.outputs.review else b"")
