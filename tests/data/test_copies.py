@@ -82,6 +82,13 @@ def test_two_crops_are_joined_without_their_original():
     assert len(set(sets_among([cropped(image, 0.08, 0, 0, 0.05), cropped(image, 0, 0.06, 0.07, 0)]))) == 1
 
 
+def test_a_darker_copy_and_blank_images_among_many():
+    images = [picture(seed) for seed in range(20)] + [Image.new("L", (50, 50), shade) for shade in range(0, 250, 50)]
+    sets = sets_among([*images, images[0].point(lambda level: 0.7 * level + 10)])
+    assert sets[0] == sets[-1]
+    assert len(set(sets)) == len(images)
+
+
 def test_many_close_copies_do_not_hide_a_crop_of_them():
     rng, image = np.random.default_rng(0), small_bag(0)
     versions = [noisy(version, rng, 1) for version in (image, cropped(image, 0.1, 0.1, 0, 0)) for _ in range(12)]

@@ -106,9 +106,8 @@ def _trials(first: Floats, second: Floats) -> tuple[Indexes, Match]:
         ours, theirs, overlap = _overlapping(first, second, extents, grid)
         extents = np.clip(extents + _step(ours, theirs) * np.diff(overlap), WHOLE - MOST_CROPPED, WHOLE + MOST_CROPPED)
         kept = _distance(ours, theirs) <= farthest
-        pair, orientation, extents, first, second = (
-            values[kept] for values in (pair, orientation, extents, first, second)
-        )
+        pair, orientation, extents = pair[kept], orientation[kept], extents[kept]
+        first, second = first[kept], second[kept]
 
     ours, theirs, _ = _overlapping(first, second, extents, _FINE_GRID)
     squares = (unit_vectors(_gradients(ours)) - unit_vectors(_gradients(theirs))) ** 2

@@ -63,4 +63,4 @@ def _projected(thumbnails: Pixels) -> Floats:
 
 def _decoded(texts: pl.Series) -> Floats:
     levels = np.frombuffer(bytes.fromhex("".join(texts)), np.int8)
-    return levels.reshape(-1, BYTES).astype(np.float32) / _LEVELS_PER_UNIT
+    return (levels.reshape(-1, BYTES) / _LEVELS_PER_UNIT).astype(np.float32)
