@@ -152,6 +152,13 @@ def test_the_ledger_keeps_names_as_text_and_refuses_damage(tmp_path):
         read_ledger(tmp_path / "ledger.csv")
 
 
+@pytest.mark.parametrize("options", [{"line_terminator": "\r"}, {"line_terminator": "\r\n\r\n"}, {"null_value": '""'}])
+def test_a_ledger_that_an_editor_saved_again_is_the_same(tmp_path, options):
+    _, ledger = done(plain(5))
+    ledger.write_csv(tmp_path / "ledger.csv", **options)
+    assert read_ledger(tmp_path / "ledger.csv").equals(ledger)
+
+
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 5))
 def test_balance_evens_the_sides_and_the_bootstrap_keeps_their_ratio(threats, clean, alpha):
     images = [*plain(threats + clean, split="train", uses=1), {"name": "held", "split": "test", "uses": 1}]

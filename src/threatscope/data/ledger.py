@@ -29,7 +29,7 @@ def read_ledger(path: Path) -> pl.DataFrame:
     if not path.is_file():
         return LEDGER.to_frame()
     try:
-        ledger = pl.read_csv(path.read_bytes(), infer_schema=False)
+        ledger = _read_rows(path.read_bytes())
         ledger = with_all_columns(ledger, pl.Schema({"fingerprint": pl.String})).select(LEDGER.names())
     except pl.exceptions.PolarsError:
         ledger = None
@@ -41,6 +41,12 @@ def read_ledger(path: Path) -> pl.DataFrame:
 def write_ledger(path: Path, ledger: pl.DataFrame) -> None:
     rows = ledger.sort("name", "hash").with_columns(pl.col(_TEXT).str.replace(_FORMULA, "'$1"))
     write_whole(path, rows.write_csv().encode())
+
+
+def _read_rows(content: bytes) -> pl.DataFrame:
+    """An editor or a spreadsheet may have changed the line ends, quoted the empty cells, or left blank lines."""
+    rows = pl.read_csv(content, infer_schema=False, eol_char="\n" if b"\n" in content else "\r")
+    return rows.with_columns(pl.all().replace("", None)).filter(pl.any_horizontal(pl.all().is_not_null()))
 
 
 def _is_sound(ledger: pl.DataFrame) -> bool:
