@@ -67,6 +67,13 @@ def test_a_class_of_another_name_is_refused_until_the_user_says_what_it_is(evalu
     assert any("does not know pistol" in note for note in new["notes"])
 
 
+def test_it_says_how_many_images_the_model_has_seen(evaluate, trained, tmp_path):
+    assert "flatter" not in evaluate().out
+    name = Dataset.load(trained.derived("xray", "split")).part("train").images["name"][0]
+    write(tmp_path / "scans", {"other-name.jpg": (trained.raw("xray") / name).read_bytes()})
+    assert "trained or tuned on 1 of the" in evaluate("--unlabelled", "clean").out
+
+
 def test_what_is_not_scored_is_refused_or_named(evaluate, tmp_path, stored):
     assert "are a model's" in evaluate("--labels", "model").err
     assert "has no test split" in evaluate("--split", "test").err

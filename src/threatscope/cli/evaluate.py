@@ -37,6 +37,7 @@ def evaluate(
     from threatscope.api import Detector
     from threatscope.config.service import Evaluate
     from threatscope.inference.outside import evaluate_on
+    from threatscope.registry.seen import seen_by
 
     options = common.ingest_options(
         rename,
@@ -51,7 +52,9 @@ def evaluate(
         format=label_format,
     )
     settings = Evaluate(prevalence=prevalence, resamples=resamples)
-    figures = evaluate_on(Detector.load(model), source, options, settings, split, set_aside or [])
+    detector = Detector.load(model)
+    seen = seen_by(detector.version, detector.bundle.folder)
+    figures = evaluate_on(detector, source, options, settings, split, set_aside or [], seen)
     if as_json:
         print_json(figures)
         return

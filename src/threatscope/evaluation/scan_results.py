@@ -46,7 +46,7 @@ def with_faint_boxes(document: Json) -> list[Json]:
 def cut_note(document: Any, predictions: pl.DataFrame, threshold: float) -> list[str]:
     """A note if the file seems to stop at a threshold, and none otherwise."""
     lowest = min(predictions["score"], default=0)
-    if lowest < CUT_ABOVE or has_faint_boxes(document):
+    if has_faint_boxes(document) or (lowest < CUT_ABOVE and not is_from_scan(document)):
         return []
     figures = "mAP, Pd and Pfa are" if lowest > threshold else "mAP is"
     return [

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from threatscope.config.service import Evaluate
 from threatscope.data.dataset import CHOSEN, MODEL_LABELLED, Dataset
 from threatscope.data.outside import check_folder, refuse_errors, settings_for
 from threatscope.data.reading import Reading, read_folder
+from threatscope.data.seen import exposure
 from threatscope.data.shards import shards_in_place
 from threatscope.data.sources import opened
 from threatscope.data.summary import tally
@@ -30,8 +32,13 @@ def evaluate_on(
     settings: Evaluate,
     split: str | None = None,
     set_aside: Sequence[str] = (),
+    seen: pl.DataFrame | None = None,
 ) -> Figures:
-    """The figures of `metrics.json`. `options` are `ingest` settings, and `set_aside` names rules."""
+    """The figures of `metrics.json`.
+
+    `options` are `ingest` settings, and `set_aside` names rules. `seen` lists the images that the model was trained
+    and tuned on, if that is known.
+    """
     manifest, shown_as = scanner.manifest, source.rstrip("/")
     with opened(source) as folder, tempfile.TemporaryDirectory(prefix="threatscope-") as scratch:
         ingest = _in_the_models_terms(folder, shown_as, settings_for(folder, options), manifest)
@@ -41,7 +48,7 @@ def evaluate_on(
         truth = _usable(dataset)
         evidence = evidence_on(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
     figures = measure(evidence, scanner.bundle.points, settings)
-    figures["notes"] = [*_notes(dataset, truth, manifest), *figures["notes"]]
+    figures["notes"] = [*_seen_notes(truth, seen), *_notes(dataset, truth, manifest), *figures["notes"]]
     return figures
 
 
@@ -107,9 +114,18 @@ def _notes(dataset: Dataset, truth: Dataset, manifest: Manifest) -> list[str]:
             f"The model does not know {listing(unknown)}. Each scores an AP of 0, and counts in Pd as a threat "
             "that any alarm on it catches. For a class that is no threat, pass --context."
         )
-    if for_training := len(truth.images.filter(pl.col("supplied_split").is_in(["train", "val"]))):
-        notes.append(
-            f"{for_training:,} of the images came as train or val. If the model has seen them, the figures flatter "
-            "it. --split test leaves them out."
-        )
     return notes
+
+
+def _seen_notes(truth: Dataset, seen: pl.DataFrame | None) -> list[str]:
+    if seen is None:
+        return ["A bundle does not list the images that it was trained on. Any of them here flatter the figures."]
+    # Only pictures are compared: another site may well call its people and bags by the same names.
+    pictures = seen.drop("group", "unit")
+    as_test = replace(truth, images=truth.images.with_columns(split=pl.lit("test"), uses=1))
+    if leaked := exposure(pictures, as_test).leaked:
+        return [
+            f"The model was trained or tuned on {len(leaked):,} of the {len(truth.images):,} images, or on copies of "
+            f"them, so the figures flatter it: {listing(leaked, 3)}."
+        ]
+    return []
