@@ -23,7 +23,8 @@ def scratch_beside(folder: Path) -> Iterator[Path]:
         raise ThreatscopeError(f"Another process is writing {folder}. Wait for it, or give another folder.") from None
     with held:
         try:
-            (holder / ".gitignore").write_text("*\n")  # It may lie inside a repository, and hold scans.
+            # It may lie inside a repository, and hold scans. Not `*`: DVC would apply that to the files around it.
+            (holder / ".gitignore").write_text("/.gitignore\n/lock\n/work/\n")
             shutil.rmtree(holder / "work", ignore_errors=True)
             (holder / "work").mkdir()
             yield holder / "work"
