@@ -79,6 +79,11 @@ def test_an_image_that_comes_after_its_labels_is_not_taken_as_clean(add):
     assert column(dataset, "set_aside")["added-002/late.jpg"] == "labelled-elsewhere"
 
 
+def test_nor_is_one_whose_own_label_file_came_in_another_delivery(tmp_path):
+    files = {"a.jpg": 1, "a.xml": voc(GUN), "late.xml": voc(GUN), "added-002/late.jpg": 2}
+    assert armed(read(tmp_path, files, batches=CLEAN_INBOX["batches"])) == [("a.jpg", True)]
+
+
 @pytest.mark.parametrize(
     "files",
     [
