@@ -9,14 +9,16 @@ import numpy as np
 import polars as pl
 
 from threatscope.config.datasets import Ingest
-from threatscope.data.boxes import place_boxes
-from threatscope.data.copies import find_copies
+from threatscope.data.boxes import box_row, place_boxes
 from threatscope.data.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
+from threatscope.data.duplicates.ties import find_ties
 from threatscope.data.formats.tree import fold
-from threatscope.data.reading import Reading, batch_number, read_folder
+from threatscope.data.model_labels import mark_model_labels
+from threatscope.data.reading import Reading, read_folder
 from threatscope.data.sample.marker import MARKER
 from threatscope.data.shards import ShardWriter
 from threatscope.data.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
+from threatscope.data.superseding import newest_labels
 from threatscope.errors import ImageError, ThreatscopeError, listing
 from threatscope.io.images import THUMBNAIL, Facts, inspect, read_image_file
 from threatscope.progress import in_threads
@@ -27,10 +29,10 @@ def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = No
     reading = read_folder(root, settings, shown_as)
     about = describe(reading, settings)
     wanted_attributes(reading, settings)  # A wrong name is refused before the slow part.
-    _set_aside_unlabelled(reading)
     images, boxes = _read_images(reading, settings, about, pixels)
     images = images.with_columns(attribute_columns(reading, settings))
-    dataset = _newest_labels(Dataset(about, images, boxes, findings_table(reading.findings)), reading)
+    dataset = Dataset(about, images, boxes, findings_table(reading.findings))
+    dataset = newest_labels(mark_model_labels(dataset, reading, settings), reading)
     if DIFFICULTY in dataset.slices:
         return dataset
     images = dataset.images.with_columns(derived_difficulty(dataset))
@@ -49,16 +51,6 @@ def describe(reading: Reading, settings: Ingest) -> About:
         shown_as=reading.shown_as,
         synthetic=MARKER in reading.files,
     )
-
-
-def _set_aside_unlabelled(reading: Reading) -> None:
-    for name, entry in reading.entries.items():
-        if not entry.labelled:
-            entry.set_aside = "unlabelled"
-            message = (
-                "it has no labels, and is set aside. If it was checked and is clean, set ingest.unlabelled: clean."
-            )
-            reading.findings.append(Finding("unlabelled", "warning", reading.show(name), message, name))
 
 
 def _read_images(
@@ -94,7 +86,7 @@ def _read_images(
         if facts.white:
             whites[name] = facts.white
         for box in place_boxes(name, entry, facts, about.context, reading):
-            boxes.append((name, box.name, ids.get(box.name), *box.xyxy, box.crowd, box.mask, box.file, box.line))
+            boxes.append(box_row(name, box, ids.get(box.name)))
         images.append((name, sha256, facts.width, facts.height, entry.split, entry.set_aside))
     window = settings.window or _window(whites, reading)
     if writer:
@@ -102,7 +94,8 @@ def _read_images(
 
     known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
     table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
-    table = table.with_columns(copies=find_copies(table, thumbnails))
+    table, findings = find_ties(table, thumbnails, bool(settings.group), reading.shown_as)
+    reading.findings += findings
     return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
 
 
@@ -118,17 +111,3 @@ def _window(whites: dict[str, float], reading: Reading) -> list[float] | None:
         if own > white
     ]
     return [0.0, white]
-
-
-def _newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
-    """An image that comes again in a later delivery comes with corrected labels."""
-    if len(reading.formats) == 1:
-        return dataset
-    images = dataset.in_use().images.drop_nulls("sha256")
-    # An image that is only assumed to be clean corrects nothing.
-    ages = [0 if reading.entries[name].assumed else batch_number(name) for name in images["name"]]
-    age = pl.col("age")
-    older = images.with_columns(age=pl.Series(ages, dtype=pl.Int64)).filter(age < age.max().over("sha256"))["name"]
-    message = "another delivery has the same image with newer labels, and those are used."
-    dataset = dataset.noting(Finding("superseded", "info", reading.show(name), message, name) for name in older)
-    return dataset.setting_aside(dict.fromkeys(older, "superseded"))

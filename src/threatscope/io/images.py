@@ -46,7 +46,7 @@ SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
     ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
 }  # fmt: skip
-THUMBNAIL = 32
+THUMBNAIL = 48
 
 _FORMATS = ("JPEG", "MPO", "PNG", "TIFF", "BMP", "WEBP", "GIF", "AVIF", "PPM")  # As Pillow names them.
 _MOST_WORKING_BYTES = 64 << 20  # For strips, and for the reduced copies that the checks look at.
@@ -101,7 +101,7 @@ def inspect(encoded: bytes) -> Facts:
     with translate_errors():
         picture, _ = _opened(encoded)
         width, height = picture.upright_wh
-        reduction = min(width, height) // (3 * THUMBNAIL) if picture.orientation == 1 else 1
+        reduction = min(width, height) // (2 * THUMBNAIL) if picture.orientation == 1 else 1
         pixels, white = _decoded(encoded, picture, None, strict=False, reduction=reduction, inspecting=True)
     image = Image.fromarray(upright(grey(pixels), picture.orientation))
     # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.

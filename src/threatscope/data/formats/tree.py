@@ -3,15 +3,17 @@
 import os
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
 from bs4 import UnicodeDammit
 
+from threatscope.config.names import fold as fold
+from threatscope.config.names import words as words
+from threatscope.data.review_tags import untagged
 from threatscope.errors import ThreatscopeError
 from threatscope.io.images import SUFFIXES
 
@@ -24,6 +26,10 @@ _KIND = r"(?:jpeg)?(?:images?|imgs?|labels?|annotations?|anns?|jpe?gs?|pngs?|txt
 
 class Ambiguous(Exception):
     """A label fits several images."""
+
+    def __init__(self, images: list[str]) -> None:
+        super().__init__(f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one.")
+        self.images = images
 
 
 def list_files(root: Path) -> list[str]:
@@ -45,17 +51,17 @@ def list_files(root: Path) -> list[str]:
     return sorted(walk(str(root), "", frozenset()))
 
 
-def fold(text: str) -> str:
-    """The form in which names are compared: people and file systems vary in case, spaces and accents' encoding."""
-    return unicodedata.normalize("NFKC", " ".join(text.replace("\0", "").split())).casefold()
-
-
 def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
     return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
 
 def stem(name: str) -> str:
     return posixpath.splitext(posixpath.basename(name))[0]
+
+
+def starts_of(name: str) -> list[str]:
+    """The name, then what is left as its last words are cut off one by one: `a_b (1)`, `a_b`, `a`."""
+    return [name, *(name[: found.start()] for found in reversed(list(re.finditer(r"[ ._-]+", name))))]
 
 
 def suffix(name: str) -> str:
@@ -78,10 +84,6 @@ def split_of_file(name: str) -> str | None:
     return named.pop() if len(named) == 1 else split_of_folder(posixpath.dirname(name))
 
 
-def words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", fold(text))
-
-
 @lru_cache(maxsize=4096)
 def _place(folder: str) -> tuple[str, ...]:
     return tuple(split_named(word) or word for word in words(folder) if not re.fullmatch(_KIND, word))
@@ -93,6 +95,14 @@ class Tree:
         self.files = list(files)
         self.images = [name for name in self.files if suffix(name) in SUFFIXES]
 
+    def without(self, files: Container[str]) -> "Tree":
+        return Tree(self.root, (name for name in self.files if name not in files), self.shown_as)
+
+    @cached_property
+    def folders(self) -> set[str]:
+        """The folders that hold files, each with a slash in front."""
+        return {"/" + posixpath.dirname(name) for name in self.files}
+
     def ending(self, *suffixes: str) -> list[str]:
         return [name for name in self.files if name.lower().endswith(suffixes)]
 
@@ -102,6 +112,14 @@ class Tree:
     def show(self, name: str) -> str:
         """A file as messages name it."""
         return posixpath.join(self.shown_as, name)
+
+    def inside(self, shown: str) -> str:
+        """The file that messages name as `shown`."""
+        return shown.removeprefix(self.show(""))
+
+    def head(self, name: str, count: int) -> bytes:
+        with (self.root / name).open("rb") as file:
+            return file.read(count)
 
     def text(self, name: str, first_bytes: int | None = None) -> str:
         with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123
@@ -114,7 +132,7 @@ class Tree:
     def _by_stem(self) -> dict[str, list[str]]:
         images = defaultdict(list)
         for name in self.images:
-            images[fold(stem(name))].append(name)
+            images[_key(posixpath.basename(name))].append(name)
         return dict(images)
 
     @cached_property
@@ -132,6 +150,12 @@ class Tree:
 
     def has_image_for(self, label_file: str) -> bool:
         return _key(stem(label_file)) in self._by_stem
+
+    def images_called(self, name: str, for_file: str = "") -> list[str]:
+        """The images with this stem or this file name's, in any folder but those of other splits than `for_file`."""
+        split = split_of_folder(posixpath.dirname(for_file))
+        images = self._by_stem.get(_key(name), [])
+        return [image for image in images if not split or split_of_folder(posixpath.dirname(image)) in (None, split)]
 
     def image_for(self, label_file: str) -> str | None:
         """The image that a file of its own labels, by having the same stem in the same place."""
@@ -193,10 +217,10 @@ class Tree:
 
 def _key(name: str) -> str:
     """An image's stem, from its file's name or from a name that is a stem already."""
-    return fold(stem(name) if suffix(name) in SUFFIXES else name)
+    return fold(untagged(stem(name) if suffix(name) in SUFFIXES else name))
 
 
 def _one(images: list[str]) -> str | None:
     if len(images) > 1:
-        raise Ambiguous(f"it fits both {images[0]} and {images[1]}. Name the image by its path, or rename one.")
+        raise Ambiguous(images)
     return images[0] if images else None
