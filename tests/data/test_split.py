@@ -37,6 +37,7 @@ tangles = st.lists(
         {
             "group": tie(8),
             "unit": tie(30),
+            "sequence": tie(30),
             "copies": st.integers(0, 40).map(str),
             "supplied_split": st.sampled_from([None, None, "train", "val", "test"]),
         }
@@ -55,7 +56,7 @@ def test_nothing_leaks_moves_or_vanishes_as_data_grows(images, cut):
     sampled = balance(type(late)(late.about, late.images, late_with_threats.boxes, late.findings), rng)
     for dataset in (early, late, sampled, bootstrap(sampled, 4, rng)):
         used = dataset.images.filter(pl.col("uses") > 0)
-        for key in ("copies", "group", "unit"):
+        for key in ("copies", "sequence", "group", "unit"):
             assert (
                 used.drop_nulls(key)
                 .group_by(key)
@@ -149,6 +150,13 @@ def test_the_ledger_keeps_names_as_text_and_refuses_damage(tmp_path):
     (tmp_path / "ledger.csv").write_text((tmp_path / "ledger.csv").read_text() + "<<<<<<< HEAD\n")
     with pytest.raises(ThreatscopeError, match="damaged"):
         read_ledger(tmp_path / "ledger.csv")
+
+
+@pytest.mark.parametrize("options", [{"line_terminator": "\r"}, {"line_terminator": "\r\n\r\n"}, {"null_value": '""'}])
+def test_a_ledger_that_an_editor_saved_again_is_the_same(tmp_path, options):
+    _, ledger = done(plain(5))
+    ledger.write_csv(tmp_path / "ledger.csv", **options)
+    assert read_ledger(tmp_path / "ledger.csv").equals(ledger)
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 5))
