@@ -20,7 +20,7 @@ TOLERANCE = 24  # In levels of 255: what compression and sharpening may change i
 _UNREADABLE = (b"ftypheic", b"ftypheix", b"ftypmif1", b"jP  \r\n\x87\n", b"JXL \r\n\x87\n", b"DICM\x02\0")
 _SEARCHES = [re.compile(signature, re.DOTALL) for signature in SIGNATURES.values()]
 _LEAST_EDGE_CORRELATION = 0.3
-_MOST_STRAY_EDGES = 0.05  # The share of a map's edges that may lie where the picture is flat.
+_MOST_STRAY_EDGES = 0.15  # The share of a map's edges that may lie where the picture is flat.
 _FURTHEST_LOST_DIRECTORY = 64 << 20  # Few chance offsets of 32 bits are smaller.
 
 
