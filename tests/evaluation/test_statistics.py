@@ -7,7 +7,6 @@ from scipy import stats
 
 from threatscope.config.service import Gate, Package
 from threatscope.core.decision import ALARM, DecisionRule
-from threatscope.evaluation import gate
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import Resampling, bootstrap_interval, exact_interval
@@ -15,6 +14,9 @@ from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Outcomes
 from threatscope.evaluation.precision import match
 from threatscope.evaluation.thresholds import choose, threshold_for_pfa
+from threatscope.release import checks as gate
+from threatscope.release import preconditions
+from threatscope.release.gate import verdict as verdict_of
 
 from builders import in_memory
 from simulation import CLASSES, detect, scene
@@ -101,7 +103,7 @@ def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
     rng = np.random.default_rng(0)
     contests = (contest(rng) for _ in range(200))
     better, passed = np.mean(
-        [(one.better == "second", gate.verdict(gate.against_champion(one, Gate())) == "pass") for one in contests], 0
+        [(one.better == "second", verdict_of(gate.against_champion(one, Gate())) == "pass") for one in contests], 0
     )
     print(f"called better {better:.1%}, passed {passed:.1%}")
     assert better <= 0.05
@@ -120,7 +122,7 @@ def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
 )
 def test_verdicts(images, challenger, verdict, blockers):
     checks = gate.against_champion(contest(np.random.default_rng(1), images, **challenger), Gate())
-    assert gate.verdict(checks) == verdict
+    assert verdict_of(checks) == verdict
     assert blockers <= {check.name for check in checks if check.result == verdict}
 
 
@@ -128,7 +130,7 @@ def test_thin_slices_are_listed_and_do_not_block():
     checks = gate.against_champion(
         contest(np.random.default_rng(1), skill=6, on_hard=-5), Gate(least_threats=300, margins={"overall": 0.1})
     )
-    assert gate.verdict(checks) == "pass"
+    assert verdict_of(checks) == "pass"
     assert "slice difficulty=hard" in {check.name for check in checks if check.result == "unjudged"}
 
 
@@ -158,4 +160,4 @@ def test_a_model_that_has_seen_a_test_image_is_found_out(tie, result):
             {"name": "new", "split": "test", "uses": 1, "copies": "c" if "content" in tie else "d"} | tie,
         ]
     )
-    assert gate.unseen("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result
+    assert preconditions.unseen("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result

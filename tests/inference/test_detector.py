@@ -161,8 +161,8 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
     # With no predictions, every threat is a miss to show.
     evidence = Evidence(test, predicted([]), detector.bundle.rule)
     figures = measure(evidence, detector.bundle.points, Evaluate(resamples=200))
-    page, bare = (model_report("gema", evidence, figures, [], {}, pixels) for pixels in (original.pixels, None))
+    page, bare = (model_report("gema", evidence, figures, {}, pixels) for pixels in (original.pixels, None))
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert page.count('type="checkbox"') == page.count("<img") > 0
     assert "data:image" not in bare
-    assert page.index("its floors, on synthetic images") < page.index("<svg")
+    assert page.index("Not judged yet images") < page.index("<svg")

@@ -63,8 +63,7 @@ def compare(
     from threatscope.api import Detector
     from threatscope.data.dataset import Dataset
     from threatscope.data.shards import Shards
-    from threatscope.evaluation.comparison import Comparison
-    from threatscope.evaluation.gate import TITLES
+    from threatscope.evaluation.comparison import TITLES, Comparison
     from threatscope.inference.scoring import evidence_on
 
     project, params = open_project()
@@ -125,10 +124,10 @@ def promote(
     if override and not (reason or "").strip():
         raise UsageError("An override needs a reason. Give it with --reason.")
 
-    from threatscope.evaluation.gate import verdict
     from threatscope.registry.promotion import promote
     from threatscope.registry.store import Store
     from threatscope.registry.versions import CHALLENGER, resolve
+    from threatscope.release.gate import verdict
 
     project, params = open_project()
     store = Store(project, params.tracking)

@@ -13,6 +13,8 @@ from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import bootstrap_interval
 from threatscope.evaluation.outcomes import Flags
 
+TITLES = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": "Pd", "pfa": "Pfa"}
+
 
 @dataclass(frozen=True)
 class Difference:

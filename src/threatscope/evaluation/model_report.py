@@ -1,15 +1,15 @@
 """One HTML page on a model: the verdict, then the figures, curves and cases behind it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from threatscope.data.dataset import CORNERS
 from threatscope.data.pictures import LABELLED, PREDICTED, data_uri, drawn
 from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence
-from threatscope.evaluation.gate import Check, verdict
 from threatscope.evaluation.metrics import Figures
 from threatscope.evaluation.mistakes import Case, find_mistakes
 from threatscope.evaluation.outcomes import LANDS_IOU
@@ -24,10 +24,10 @@ def model_report(
     title: str,
     evidence: Evidence,
     figures: Figures,
-    checks: Sequence[Check],
     facts: Mapping[str, str],
     pixels_of: Callable[[str], Pixels] | None,
     blur: bool = True,
+    verdict: Markup | None = None,
 ) -> str:
     """`pixels_of` decodes an image by its hash. Without it, the page names its cases and holds no pixels."""
     mistakes = find_mistakes(evidence)
@@ -44,8 +44,7 @@ def model_report(
         alarm=decisions["alarm"],
         decisions=decisions,
         units=bool(evidence.truth.images["unit"].count()),
-        checks=checks,
-        verdict=verdict(checks),
+        verdict=verdict,
         facts=facts,
         lands_iou=LANDS_IOU,
         charts=_charts(evidence, decisions),

@@ -13,13 +13,12 @@ from threatscope.config.params import ModelSettings
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
-from threatscope.evaluation import gate
-from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.gate import Check
 from threatscope.project.pipeline import stale_stages
 from threatscope.registry.journal import Entry, Journal, in_service
 from threatscope.registry.store import Store
 from threatscope.registry.versions import Version, fetch, fetch_bundle, registered, resolve
+from threatscope.release import preconditions
+from threatscope.release.gate import Check, Judgement, Rival, judge
 
 MOST_BLOCKERS = 8
 
@@ -46,8 +45,8 @@ def promote(
     if champion == candidate.number:
         return Promotion(candidate, champion, [], None)
     dataset = Dataset.load(store.project.derived(settings.train.dataset, "split"))
-    checks = run_gate(store, candidate, champion, settings, dataset)
-    verdict, entry = gate.verdict(checks), None
+    judgement = run_gate(store, candidate, champion, settings, dataset)
+    checks, verdict, entry = judgement.checks, judgement.verdict, None
     if not dry_run:
         blockers = [
             f"{check.name}: {check.reason}"[:300] for check in checks if check.result in ("fail", "inconclusive")
@@ -64,7 +63,7 @@ def promote(
 
 def run_gate(
     store: Store, candidate: Version, champion: int | None, settings: ModelSettings, dataset: Dataset
-) -> list[Check]:
+) -> Judgement:
     """Both models are fetched from the registry and scored now, so that what is judged is what will be served."""
     # Imported here, because a rollback should not wait for the scoring libraries.
     from threatscope.inference.scanner import Scanner
@@ -73,31 +72,41 @@ def run_gate(
     project, name = store.project, settings.train.dataset
     stale = [stage for stage in stale_stages(project, f"split@{name}") if "@" in stage or stage.endswith(".dvc")]
     checks = [
-        gate.validation(f"{name} has changed since it was last validated and split. Run `dvc repro`" if stale else None)
+        preconditions.validation(
+            f"{name} has changed since it was last validated and split. Run `dvc repro`" if stale else None
+        )
     ]
     test, original = dataset.part("test"), Shards(project.derived(name, "original"))
 
     def load(who: str, version: Version) -> Scanner:
         with tempfile.TemporaryDirectory() as scratch:
             seen = pl.read_parquet(fetch(store, version, "provenance", Path(scratch)) / "seen.parquet")
-        checks.append(gate.unseen(f"the {who}", seen, dataset))
+        checks.append(preconditions.unseen(f"the {who}", seen, dataset))
         return Scanner(fetch_bundle(store, version))
 
     scanner = load("candidate", candidate)
     evidence = evidence_on(scanner, test, original)
-    checks += gate.floors(evidence, scanner.bundle.points["alarm"], settings.gate)
-    checks.append(gate.budget_is_current(scanner.bundle.points["alarm"], settings.package.alarm))
-    checks += gate.as_served(scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False))
+    checks += preconditions.budgets_are_current(scanner.bundle.points, settings.package)
+    checks += preconditions.as_served(
+        scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
+    )
     if settings.gate.latency_ms:
-        checks.append(gate.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
-    if champion is None:
-        return checks
-    try:
-        rival = evidence_on(load("champion", resolve(store, f"{candidate.name}/{champion}")), test, original)
-    except ThreatscopeError as error:  # A verdict, not an error, so that an override can replace such a champion.
-        return [*checks, Check("comparison with the champion", "inconclusive", str(error))]
-    checks += gate.against_champion(Comparison.of(rival, evidence, settings.evaluate.resamples), settings.gate)
-    return checks
+        checks.append(preconditions.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
+    rival = None
+    if champion is not None:
+        version = f"{candidate.name}/{champion}"
+        try:
+            rival = Rival(version, evidence_on(load("champion", resolve(store, version)), test, original))
+        except ThreatscopeError as error:  # A verdict, not an error, so that an override can replace such a champion.
+            checks.append(Check("comparison with the champion", "inconclusive", str(error)))
+    return judge(
+        evidence,
+        scanner.bundle.points,
+        settings.gate,
+        champion=rival,
+        other_checks=checks,
+        resamples=settings.evaluate.resamples,
+    )
 
 
 def rollback(store: Store, name: str, reason: str | None) -> Entry:

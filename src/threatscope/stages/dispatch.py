@@ -44,7 +44,7 @@ def run_stage(project: Project, stage: str, target: str = "") -> None:
             module.run(project, folders, model.train.dataset, model.package)
             project.drop_checkpoint(folders)
         else:
-            module.run(project, folders, model.train.dataset, model.evaluate, model.gate)
+            module.run(project, folders, model.train.dataset, model.evaluate)
 
 
 def _prepare(project: Project, params: Params) -> None:

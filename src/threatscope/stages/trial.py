@@ -23,7 +23,7 @@ def run(project: Project, target: str, tracking: Tracking) -> None:
     # Rows are compared as networks. INT8 might pass for one and not for the next.
     runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
     package.run(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
-    evaluate.run(project, folders, dataset, settings.evaluate, settings.gate)
+    evaluate.run(project, folders, dataset, settings.evaluate)
 
     bundle = Bundle.load(folders.bundle)
     unfused = build(bundle.manifest.network, len(bundle.manifest.classes))

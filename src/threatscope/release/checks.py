@@ -1,38 +1,18 @@
 """Decides whether a model may go into service: pass, fail or inconclusive, with reasons."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
-import polars as pl
 from scipy import special
 
-from threatscope.config.service import Budget, Gate
-from threatscope.data.dataset import Dataset
+from threatscope.config.service import Gate
 from threatscope.errors import ThreatscopeError, listing
-from threatscope.evaluation.comparison import Comparison, Difference
+from threatscope.evaluation.comparison import TITLES, Comparison, Difference
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import exact_interval
 from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.release.judgement import Check
 
-Result = Literal["pass", "fail", "inconclusive", "unjudged"]
-TITLES = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": "Pd", "pfa": "Pfa"}
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    result: Result  # An unjudged check is listed, and does not block.
-    reason: str
-
-
-def verdict(checks: Sequence[Check]) -> Result:
-    results = {check.result for check in checks}
-    return "fail" if "fail" in results else "inconclusive" if "inconclusive" in results else "pass"
-
-
-def _check(name: str, holds: bool, reason: str) -> Check:
-    return Check(name, "pass" if holds else "fail", reason)
+_check = Check.of
 
 
 def floors(evidence: Evidence, alarm: OperatingPoint, gate: Gate) -> list[Check]:
@@ -61,17 +41,6 @@ def _within_budget(evidence: Evidence, alarm: OperatingPoint, confidence: float)
     return _check(
         name, low <= budget, f"Pfa is {alarms.mean():.1%} (one-sided bound {low:.1%}) against a budget of {budget:.1%}"
     )
-
-
-def budget_is_current(alarm: OperatingPoint, today: Budget) -> Check:
-    """An older version keeps the thresholds of its day, which may be looser than params.yaml allows now."""
-    allowed = (
-        today.false_boxes
-        if alarm.basis == "false-boxes"
-        else sum(pfa for _, pfa in today.shares(list(alarm.thresholds)))
-    )
-    reason = f"they were chosen for a budget of {alarm.budget:g}, and today's is {allowed:g}"
-    return _check("thresholds fit today's budget", (alarm.budget or 0) <= allowed + 1e-12, reason)
 
 
 def against_champion(comparison: Comparison, gate: Gate) -> list[Check]:
@@ -127,34 +96,3 @@ def holm(p_values: Sequence[float], level: float) -> list[bool]:
             break
         rejected[place] = True
     return rejected
-
-
-def unseen(who: str, seen: pl.DataFrame, dataset: Dataset) -> Check:
-    """`seen` has the `sha256`, `group` and `unit` of the images that a model was trained and tuned on."""
-    known = pl.col("sha256").is_in(seen["sha256"].implode())
-    ties = [pl.col("copies").is_in(dataset.images.filter(known)["copies"].implode())]
-    ties += [pl.col(tie).is_in(seen[tie].drop_nulls().implode()) for tie in ("group", "unit")]
-    leaked = dataset.part("test").images.filter(pl.any_horizontal(ties))["name"]
-    reason = f"it has seen {len(leaked)} test images, their copies or their groups: {listing(leaked, 3)}"
-    return _check(
-        f"{who} has not seen the test set",
-        leaked.is_empty(),
-        reason if len(leaked) else "no image, copy or group in common",
-    )
-
-
-def latency(milliseconds: float, budget: float) -> Check:
-    return _check(
-        "latency",
-        milliseconds <= budget,
-        f"{milliseconds:.1f} ms an image on this machine, against a budget of {budget:g}",
-    )
-
-
-def validation(problem: str | None) -> Check:
-    return _check("data validation", problem is None, problem or "today's data passed")
-
-
-def as_served(lacks_gpu: bool) -> list[Check]:
-    reason = "it was packaged for a GPU, and this machine has none to judge it on"
-    return [Check("judged as it will be served", "inconclusive", reason)] * lacks_gpu

@@ -1,0 +1,1 @@
+"""From evidence to a champion: the gate, and the report that carries its verdict. No MLflow and no torch."""

@@ -1,0 +1,50 @@
+"""What the gate concludes: its checks, their verdict, and everything that a record needs to defend it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Result = Literal["pass", "fail", "inconclusive", "unjudged"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Result  # An unjudged check is listed, and does not block.
+    reason: str
+
+    @classmethod
+    def of(cls, name: str, holds: bool, reason: str) -> "Check":
+        """A check that passes if `holds`, and fails otherwise."""
+        return cls(name, "pass" if holds else "fail", reason)
+
+    @property
+    def blocks(self) -> bool:
+        return self.result in ("fail", "inconclusive")
+
+
+def verdict(checks: Sequence[Check]) -> Verdict:
+    """The worst result among `checks`."""
+    results = {check.result for check in checks}
+    return "fail" if "fail" in results else "inconclusive" if "inconclusive" in results else "pass"
+
+
+class Judgement(BaseModel):
+    """`model_dump(mode="json")` gives plain JSON with no NaN, and `model_validate` reads it back."""
+
+    model_config = ConfigDict(frozen=True)
+
+    verdict: Verdict
+    checks: list[Check]  # Those that block come first.
+    criteria: dict[str, Any]  # The `gate` section of params.yaml, with every default filled in.
+    # The candidate on the test set: `images`, `threats` and `synthetic`.
+    test_set: dict[str, Any]
+    # How many judgements were made on this test set before this one. None if nobody counts.
+    test_set_uses: int | None = None
+    # One for the champion and one for each earlier champion: `name`, `role` and `figures`.
+    comparisons: list[dict[str, Any]] = []
+    # For an `inconclusive` that more test data would settle: about how many more threats that takes.
+    more_threats_needed: int | None = None
