@@ -5,7 +5,7 @@ import json
 import sys
 from importlib import import_module
 
-NAMES = "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration"
+NAMES = "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration gate"
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 names = parser.add_subparsers(dest="name", required=True)
@@ -16,6 +16,7 @@ commands["scan"].add_argument("--all", dest="everything", action="store_true", h
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
 commands["ablation"].add_argument("--long", action="store_true", help="30 epochs of each row, for a GPU")
+commands["gate"].add_argument("--trials", type=int, help="of each size; 200 by default")
 commands["long"].add_argument("side", choices=("ours", "stock"))
 commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")

@@ -63,7 +63,8 @@ def compare(
     from threatscope.api import Detector
     from threatscope.data.dataset import Dataset
     from threatscope.data.shards import Shards
-    from threatscope.evaluation.comparison import TITLES, Comparison
+    from threatscope.evaluation.comparison import Comparison
+    from threatscope.evaluation.estimates import TITLES
     from threatscope.inference.scoring import evidence_on
 
     project, params = open_project()

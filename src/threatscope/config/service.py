@@ -1,8 +1,8 @@
 """How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from threatscope.config.section import Section, Share
 
@@ -49,9 +49,32 @@ class Evaluate(Section):
     blur: bool = True
 
 
+class UnitFloors(Section):
+    """Floors on the share of threats or units caught. One that is not set is the overall one."""
+
+    pd: Score | None = None
+    pd_review: Score | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_a_floor_on_pd(cls, given: Any) -> Any:
+        return {"pd": given} if isinstance(given, int | float) else given
+
+
+class PartFloors(UnitFloors):
+    """The floors of a class or a slice."""
+
+    map50: Score | None = None
+
+
 class Floors(Section):
     map50: Score = 0.5
-    pd: Score = 0.5
+    pd: Score = 0.5  # At the alarm threshold.
+    pd_review: Score | None = None  # Whatever raises an alarm is reviewed, so `pd` is a floor on this too.
+    classes: PartFloors = PartFloors()
+    slices: PartFloors = PartFloors()
+    units: UnitFloors = UnitFloors()
+    named: dict[str, PartFloors] = {}
 
 
 class Margins(Section):

@@ -4,16 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from scipy import special
-
 from threatscope.data.dataset import CORNERS
-from threatscope.data.geometry import Floats
+from threatscope.evaluation.bounds import Estimate, Resampled
+from threatscope.evaluation.estimates import Estimates
 from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.evaluation.intervals import bootstrap_interval
 from threatscope.evaluation.outcomes import Flags
-
-TITLES = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": "Pd", "pfa": "Pfa"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +18,7 @@ class Difference:
     key: Key
     first: float
     second: float
-    resampled: Floats
+    change: Estimate
     threats: int
 
     @property
@@ -31,12 +26,8 @@ class Difference:
         return self.second - self.first
 
     def interval(self, confidence: float = 0.95) -> list[float]:
-        return bootstrap_interval(self.resampled, confidence) or [-1.0, 1.0]
-
-    def p_value(self, margin: float) -> float:
-        """Against "worse by no more than `margin`". Normal, because Holm's levels lie beyond the resamples' tail."""
-        error = float(np.nanstd(self.resampled))
-        return float(special.ndtr((self.value + margin) / error)) if error else float(self.value >= -margin)
+        each_side = (1 + confidence) / 2
+        return [self.change.lower(each_side), self.change.upper(each_side)]
 
 
 @dataclass(frozen=True)
@@ -48,13 +39,20 @@ class Comparison:
     @classmethod
     def of(cls, first: Evidence, second: Evidence, resamples: int) -> "Comparison":
         before, after = first.resampled(resamples), second.resampled(resamples)
-        differences = {
-            key: Difference(
-                key, value, second.observed[key], after[key] - before[key], int(first.threats_in(key).sum())
-            )
-            for key, value in first.observed.items()
-            if math.isfinite(value)
-        }
+        first_estimates, second_estimates = Estimates(first, resamples), Estimates(second, resamples)
+        differences = {}
+        for key, value in first.observed.items():
+            if not math.isfinite(value):
+                continue
+            change: Estimate
+            if key.metric.startswith("map"):
+                _, weight = first_estimates.common_classes(key)
+                draws = after[key] - before[key]
+                ties = first_estimates.threat_ties(key)
+                change = Resampled(second.observed[key] - value, draws.copy, ties, weight, lowest=-1)
+            else:
+                change = second_estimates.change_from(first_estimates, key)
+            differences[key] = Difference(key, value, second.observed[key], change, int(first.threats_in(key).sum()))
         return cls(first, second, differences)
 
     @property

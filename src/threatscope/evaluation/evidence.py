@@ -37,6 +37,11 @@ class Evidence:
         self.review = self.outcomes.raised(rule, REVIEW)  # Whatever is not `clear`.
         self.resampling = Resampling.of(truth.images)
 
+    @property
+    def unit_noun(self) -> str:
+        """What gets one decision: `units`, or `images` in a dataset that has none."""
+        return "units" if self.truth.images["unit"].count() else "images"
+
     @cached_property
     def slices(self) -> dict[str, Flags]:
         """The images of each slice, by names such as `difficulty=hard`."""

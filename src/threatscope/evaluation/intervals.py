@@ -31,7 +31,8 @@ def bootstrap_interval(resampled: Floats, confidence: float = CONFIDENCE) -> lis
 class Resampling:
     """Images that are tied together are drawn together."""
 
-    owners: np.ndarray
+    owners: np.ndarray  # (images,): what each is drawn with.
+    units: np.ndarray  # (images,): the same, but for groups, which tie images less closely than a unit or a copy.
     note: str | None
 
     @classmethod
@@ -42,15 +43,18 @@ class Resampling:
 
         owners = numbered("cluster", "group", "unit", "copies")
         groups = images["group"].drop_nulls().n_unique()
-        if not groups or owners.max() + 1 >= LEAST_GROUPS:
-            return cls(owners, None)
+        if not groups:
+            return cls(owners, owners, None)
+        units = numbered("unit", "copies")
+        if owners.max() + 1 >= LEAST_GROUPS:
+            return cls(owners, units, None)
         who = "that group" if groups == 1 else f"those {groups} groups"
         note = (
             f"The test images come from {groups} group{'s' * (groups > 1)}, too few to resample. "
             "Images were resampled instead, "
             f"so the intervals hold for {who} (the same people or recordings) only."
         )
-        return cls(numbered("unit", "copies"), note)
+        return cls(units, units, note)
 
     def weights(self, resamples: int, seed: int = 0) -> Iterator[Floats]:
         """(resamples, images) in a few pieces: how often each resample holds each image."""

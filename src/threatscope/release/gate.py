@@ -1,14 +1,20 @@
 """Decides whether a model may go into service. The burden of proof is on the candidate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from threatscope.config.service import Gate
-from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.evidence import Evidence
+from threatscope.config.service import Gate, Package
+from threatscope.errors import listing
+from threatscope.evaluation.estimates import Estimates
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.intervals import exact_interval
 from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.release.checks import against_champion, floors
+from threatscope.release.budgets import budget_checks
+from threatscope.release.champions import Contest
+from threatscope.release.floors import floor_checks
 from threatscope.release.judgement import Check, Judgement, verdict
+from threatscope.release.limits import Referee
+from threatscope.release.names import by_part
 
 __all__ = ["Check", "Judgement", "Rival", "judge", "verdict"]
 
@@ -29,6 +35,7 @@ def judge(
     *,
     champion: Rival | None = None,
     earlier: Sequence[Rival] = (),
+    budgets: Package | None = None,
     other_checks: Sequence[Check] = (),
     test_set_uses: int | None = None,
     resamples: int = 1000,
@@ -36,24 +43,98 @@ def judge(
     """Judge `candidate`. It reads no file, and the same arguments give the same judgement.
 
     `points` has the candidate's `alarm` and `review` operating points, whose budgets it must keep to.
+    `budgets` is the `package` section that they were chosen for, which may give classes budgets of their own.
     `champion` is None for a first model. `earlier` has the other versions that were in service and still set the
     standard: all of them, because which is the best depends on the figure. Leave out the candidate itself, and
     versions that a rollback withdrew. `other_checks` are those that need more than evidence (see `preconditions`);
     they count in the verdict. `test_set_uses` is the number of earlier judgements on this test set.
 
-    Raises ThreatscopeError if `criteria` names a class or slice that the test set's dataset does not have.
+    Raises ThreatscopeError if `criteria` names a class or slice that the test set does not have.
     """
-    checks = [*other_checks, *floors(candidate, points["alarm"], criteria)]
-    for rival in [champion, *earlier] if champion else earlier:
-        checks += against_champion(Comparison.of(rival.evidence, candidate, resamples), criteria)
+    named_floors = by_part(criteria.floors.named, candidate, "gate.floors.named")
+    named_margins = by_part(criteria.margins.named, candidate, "gate.margins.named")
+    estimates = Estimates(candidate, resamples)
+    threats = len(candidate.outcomes.threats)
+    referee = Referee(criteria.confidence, criteria.least_threats, threats)
+    contest = Contest(referee, estimates, criteria.margins, named_margins)
+    champion_estimates = Estimates(champion.evidence, resamples) if champion else None
+    earlier_estimates = {rival.name: Estimates(rival.evidence, resamples) for rival in earlier}
+
+    demanded = {part for part, floors in named_floors.items() if any(floors.model_dump().values())}
+    checks = [
+        *other_checks,
+        _enough_threats(threats, criteria.least_threats),
+        *budget_checks(referee, estimates, points, budgets),
+        *floor_checks(referee, estimates, criteria.floors, named_floors),
+        *_untested_parts(estimates, demanded),
+    ]
+    comparisons = []
+    if champion and champion_estimates:
+        checks += contest.against_champion(champion_estimates)
+        comparisons.append({"name": champion.name, "role": "champion", "figures": contest.figures(champion_estimates)})
+    checks += contest.against_earlier(earlier_estimates, champion_estimates, points)
+    for name, rival in earlier_estimates.items():
+        comparisons.append({"name": name, "role": "earlier", "figures": contest.figures(rival)})
+
+    result = verdict(checks)
+    needs = [check.more_threats for check in checks if check.more_threats]
     return Judgement(
-        verdict=verdict(checks),
-        checks=sorted(checks, key=lambda check: _ORDER.index(check.result)),
+        verdict=result,
+        checks=sorted(checks, key=lambda check: (_ORDER.index(check.result), check.part is not None)),
         criteria=criteria.model_dump(mode="json"),
         test_set={
             "images": len(candidate.truth.images),
-            "threats": len(candidate.outcomes.threats),
+            "threats": threats,
             "synthetic": candidate.truth.about.synthetic,
         },
         test_set_uses=test_set_uses,
+        comparisons=comparisons,
+        more_threats_needed=max(needs) if needs and result == "inconclusive" else None,
+        notes=list(_notes(estimates, criteria.confidence, test_set_uses)),
     )
+
+
+def _enough_threats(threats: int, least: int) -> Check:
+    name, reason = "size of the test set", f"it has {threats:,} threats, and {least:,} are needed"
+    if threats < least:
+        return Check(name, "inconclusive", reason, more_threats=least - threats)
+    return Check(name, "pass", reason)
+
+
+def _untested_parts(candidate: Estimates, demanded: Collection[tuple[str, str]]) -> Iterator[Check]:
+    """A class without a test threat is listed. It blocks, as a slice does, if it has a floor by name."""
+    classes = [("class", name) for name in candidate.evidence.truth.about.threats]
+    for scope, name in sorted({*classes, *demanded} - {*candidate.parts}):
+        part = f"{scope} {name}"
+        if (scope, name) in demanded:
+            yield Check(part, "inconclusive", "it has a floor by name, but no threat in the test set. Add some", part)
+        else:
+            yield Check(part, "unjudged", "it has no threat in the test set", part)
+
+
+def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -> Iterator[str]:
+    evidence = candidate.evidence
+    if test_set_uses == 0:
+        yield "This is the first judgement on this test set."
+    elif test_set_uses:
+        tries = test_set_uses + 1
+        yield (
+            f"This is judgement number {tries:,} on this test set. If every candidate had been just worse than the "
+            f"gate allows, the chance that luck passes one would be about {1 - confidence**tries:.0%} at worst."
+        )
+    if evidence.resampling.note:
+        yield evidence.resampling.note
+    ties = candidate.threat_ties(Key("pd"))
+    if not ties.groups_count_in_full:
+        groups = len(set(ties.groups.tolist()))
+        unseen_share = exact_interval(0, groups, 2 * confidence - 1)[1]
+        yield (
+            f"The test threats come from {groups} groups (people or recordings). A fault that strikes whole groups "
+            f"could have gone unseen if it strikes under {unseen_share:.0%} of them."
+        )
+    common, _ = candidate.common_classes(Key("map50"))
+    if rare := [name for name, is_common in zip(evidence.matches.classes, common, strict=True) if not is_common]:
+        yield (
+            f"Too rare to count in the bounds of mAP50: {listing(rare)}. "
+            "The observed figures of such a class must still keep its floors and its margin."
+        )

@@ -15,6 +15,9 @@ class Check:
     name: str
     result: Result  # An unjudged check is listed, and does not block.
     reason: str
+    part: str | None = None  # The class or slice that it is about, such as `class gun`.
+    # If it is inconclusive: by about how many threats the test set must grow, in the same mix, to settle it.
+    more_threats: int | None = None
 
     @classmethod
     def of(cls, name: str, holds: bool, reason: str) -> "Check":
@@ -44,7 +47,9 @@ class Judgement(BaseModel):
     test_set: dict[str, Any]
     # How many judgements were made on this test set before this one. None if nobody counts.
     test_set_uses: int | None = None
-    # One for the champion and one for each earlier champion: `name`, `role` and `figures`.
+    # One for each champion, the current one first: `name`, `role` (`champion` or `earlier`) and `figures`. A figure
+    # has `metric`, `scope`, `name`, `champion`, `candidate`, `change`, `bounds` (overall only) and `count`.
     comparisons: list[dict[str, Any]] = []
     # For an `inconclusive` that more test data would settle: about how many more threats that takes.
     more_threats_needed: int | None = None
+    notes: list[str] = []  # What the verdict does not cover, in whole sentences.

@@ -1,0 +1,123 @@
+"""One model's figures on a test set, each with bounds that allow for ties between images."""
+
+from functools import cached_property
+
+import numpy as np
+
+from threatscope.data.geometry import Floats
+from threatscope.evaluation.bounds import Rate, Resampled, Ties
+from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.evaluation.outcomes import Flags, Indexes
+from threatscope.evaluation.precision import over_classes
+
+TITLES = {
+    "map50": "mAP50",
+    "map50_95": "mAP50-95",
+    "pd": "Pd",  # At `alarm`, as is `pfa`.
+    "pd_review": "Pd at review",
+    "pd_units": "Pd by unit",
+    "pd_units_review": "Pd by unit at review",
+    "stopped": "share stopped",  # Of the images or units that hold a threat, those that are not `clear`.
+    "pfa": "Pfa",
+    "pfa_review": "Pfa at review",
+}
+# A class is too rare for the bounds of mAP50 if one of its threats is more than this share of the mean.
+RARE_WEIGHT = 1 / 200
+
+
+class Estimates:
+    def __init__(self, evidence: Evidence, resamples: int) -> None:
+        self.evidence = evidence
+        self.resamples = resamples
+        self._estimates: dict[Key, Rate | Resampled] = {}
+        self._precisions: dict[str, Floats] = {}
+
+    @cached_property
+    def parts(self) -> list[tuple[str, str]]:
+        """The scope and name of each class and slice that has a threat."""
+        keys = [key for key in self.evidence.observed if key.metric == "pd" and key.scope != "overall"]
+        return [(key.scope, key.name) for key in keys if self.evidence.threats_in(key).any()]
+
+    def of(self, key: Key) -> Rate | Resampled:
+        """The figure that `key` names: any of TITLES but mAP50-95, and by class or slice, mAP50 and Pd only."""
+        if key not in self._estimates:
+            self._estimates[key] = self._map50(key) if key.metric == "map50" else self._rate(key)
+        return self._estimates[key]
+
+    def change_from(self, other: "Estimates", key: Key) -> Rate | Resampled:
+        """This model's figure minus that of `other`, on the same test set."""
+        mine, theirs = self.of(key), other.of(key)
+        if isinstance(mine, Rate) and isinstance(theirs, Rate):
+            return mine.minus(theirs)
+        assert isinstance(mine, Resampled) and isinstance(theirs, Resampled)
+        return mine.minus(theirs)
+
+    def rate_of_units(self, images: Flags, among: Flags) -> Rate:
+        """The share of the units `among` (units,) that have one of `images` (images,). A lone image is a unit."""
+        outcomes = self.evidence.outcomes
+        first_images = np.unique(outcomes.units, return_index=True)[1]
+        return Rate(outcomes.by_unit(images)[among], self._ties(first_images[among]))
+
+    def threat_ties(self, key: Key) -> Ties:
+        return self._ties(self.evidence.outcomes.threat_rows[self.evidence.threats_in(key)])
+
+    def common_classes(self, key: Key) -> tuple[Flags, float]:
+        """The classes that the bounds of a mean over classes rest on, and the most that one of their threats weighs.
+
+        Every class has the same weight in mAP, so a class of five threats would leave it unknown however many the
+        others have. Rare classes are left out, rarest first, as long as that helps. This looks at the labels only.
+        """
+        names = self.evidence.outcomes.threats["class"].filter(self.evidence.threats_in(key))
+        counts = np.array([(names == name).sum() for name in self.evidence.matches.classes])
+
+        def weight(least: int) -> float:
+            return float(1 / (least * (counts >= least).sum()))
+
+        least = min(np.unique(counts[counts > 0]), key=lambda count: max(weight(count), RARE_WEIGHT))
+        return counts >= least, weight(least)
+
+    def _rate(self, key: Key) -> Rate:
+        outcomes = self.evidence.outcomes
+        raised = self.evidence.review if key.metric.endswith("_review") else self.evidence.alarm
+        match key.metric.removesuffix("_review"):
+            case "pd":
+                return Rate(raised.threats[self.evidence.threats_in(key)].astype(float), self.threat_ties(key))
+            case "pfa":
+                return self.rate_of_units(raised.images, outcomes.clean_units)
+            case "pd_units":
+                return self.rate_of_units(self._images_with(raised.threats), self._units_with_threats)
+            case "stopped":
+                return self.rate_of_units(self.evidence.review.images, self._units_with_threats)
+        raise KeyError(key)
+
+    def _map50(self, key: Key) -> Resampled:
+        common, weight = self.common_classes(key)
+
+        def draw() -> Floats:
+            return over_classes(self._resampled_precisions(key.name if key.scope == "slice" else "")[:, common])
+
+        return Resampled(self.evidence.observed[key], draw, self.threat_ties(key), weight)
+
+    def _resampled_precisions(self, slice_name: str) -> Floats:
+        """(resamples, classes): AP50 on one slice, or on all images."""
+        if slice_name not in self._precisions:
+            members = self.evidence.slices[slice_name] if slice_name else 1
+            pieces = [
+                self.evidence.matches.average_precisions(weights * members, ious=1)[..., 0]
+                for weights in self.evidence.resampling.weights(self.resamples)
+            ]
+            self._precisions[slice_name] = np.concatenate(pieces)
+        return self._precisions[slice_name]
+
+    def _ties(self, image_rows: Indexes) -> Ties:
+        resampling = self.evidence.resampling
+        return Ties(resampling.owners[image_rows], resampling.units[image_rows])
+
+    def _images_with(self, threats: Flags) -> Flags:
+        outcomes = self.evidence.outcomes
+        return np.bincount(outcomes.threat_rows[threats], minlength=len(outcomes.clean)) > 0
+
+    @cached_property
+    def _units_with_threats(self) -> Flags:
+        every_threat = np.ones_like(self.evidence.alarm.threats)
+        return self.evidence.outcomes.by_unit(self._images_with(every_threat)) > 0

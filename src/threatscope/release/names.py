@@ -1,0 +1,40 @@
+"""Finds the classes and slices that `floors.named` and `margins.named` mean."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from threatscope.data.formats.labels import attribute_name
+from threatscope.data.formats.tree import fold
+from threatscope.errors import ThreatscopeError, listing
+from threatscope.evaluation.evidence import Evidence
+
+Value = TypeVar("Value")
+
+
+def by_part(named: Mapping[str, Value], evidence: Evidence, setting: str) -> dict[tuple[str, str], Value]:
+    """The values of `named`, by the scope and name of a class or slice. Letter case only settles a doubt.
+
+    A name that means nothing would leave a class unguarded that its owner takes for guarded, so it is an error.
+    """
+    parts = [("class", name) for name in evidence.truth.about.threats] + [("slice", name) for name in evidence.slices]
+    written_as: dict[tuple[str, str], str] = {}
+    for name in named:
+        meant = [part for part in parts if part[1] == name] or [
+            part for part in parts if _plain(part[1]) == _plain(name)
+        ]
+        if not meant:
+            known = listing([part[1] for part in parts], 30)
+            raise ThreatscopeError(
+                f"{setting} has {name!r}, but the test set's threat classes and slices are {known}. "
+                "Correct the name, or remove it."
+            )
+        for part in meant:
+            if written_as.setdefault(part, name) != name:
+                raise ThreatscopeError(f"{setting} has both {written_as[part]!r} and {name!r}. Remove one.")
+    return {part: named[name] for part, name in written_as.items()}
+
+
+def _plain(name: str) -> str:
+    """A slice's name as ingestion writes it: `Scanner ID = B` is `scanner_id=b`."""
+    column, equals, value = name.partition("=")
+    return f"{attribute_name(column)}={fold(value.strip())}" if equals else fold(name)
