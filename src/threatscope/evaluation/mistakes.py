@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from threatscope.core.decision import DECISIONS, Decision
 from threatscope.data.dataset import CORNERS
 from threatscope.evaluation.evidence import Evidence
 
@@ -20,11 +21,24 @@ class Case:
     caption: str
 
 
+@dataclass(frozen=True)
+class MissedThreat:
+    """A threat that is missed by either way of counting."""
+
+    image: str
+    name: str  # Its class.
+    best_score: float  # Among the boxes that land on it.
+    caught_at: Decision  # `clear` if it is not caught at all.
+    is_matched: bool  # Whether a box that raises the alarm fits it with RIGHT_IOU.
+    decision: Decision  # On its unit, or on its image if that has none.
+
+
 @dataclass
 class Mistakes:
     kinds: Counter[str] = field(default_factory=lambda: Counter(dict.fromkeys(KINDS, 0)))
     # (labelled, predicted), with None for the background and for a miss.
     confusion: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)
+    matched: set[int] = field(default_factory=set)  # Places in `outcomes.threats`.
     misses: list[Case] = field(default_factory=list)
     false_alarms: list[Case] = field(default_factory=list)
     doubtful_labels: list[Case] = field(default_factory=list)
@@ -40,7 +54,7 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
     for at in np.flatnonzero(evidence.alarm.boxes[pairs.boxes] & (pairs.ious >= NEAR_IOU)):
         near[pairs.boxes[at]].append((pairs.ious[at], pairs.threats[at]))
 
-    taken: set[int] = set()
+    taken = mistakes.matched
     raised = np.flatnonzero(evidence.alarm.boxes)
     for box in raised[np.argsort(-outcomes.scores[raised], kind="stable")]:
         name, score = predicted[box], outcomes.scores[box]
@@ -75,3 +89,25 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
             Case(int(outcomes.threat_rows[missed]), boxes[missed], f"{labelled[missed]}, best score {best[missed]:.2f}")
         )
     return mistakes
+
+
+def missed_threats(evidence: Evidence, mistakes: Mistakes) -> list[MissedThreat]:
+    """Every threat that no alarm catches or no box matches. Those that would go through come first."""
+    outcomes = evidence.outcomes
+    threat_levels = evidence.review.threats.astype(int) + evidence.alarm.threats
+    unit_levels = outcomes.by_unit(evidence.review.images.astype(int) + evidence.alarm.images).astype(int)
+    decisions = unit_levels[outcomes.units[outcomes.threat_rows]]
+    best_scores = outcomes.by_threat(outcomes.scores)
+    labels = outcomes.threats.select("image", "class").rows()
+    return [
+        MissedThreat(
+            image=labels[threat][0],
+            name=labels[threat][1],
+            best_score=float(best_scores[threat]),
+            caught_at=DECISIONS[threat_levels[threat]],
+            is_matched=threat in mistakes.matched,
+            decision=DECISIONS[decisions[threat]],
+        )
+        for threat in np.lexsort((best_scores, threat_levels, decisions))
+        if not evidence.alarm.threats[threat] or threat not in mistakes.matched
+    ]

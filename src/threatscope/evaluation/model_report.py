@@ -1,23 +1,31 @@
 """One HTML page on a model: the verdict, then the figures, curves and cases behind it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
+from threatscope.core.decision import REASONS
 from threatscope.data.dataset import CORNERS
 from threatscope.data.pictures import LABELLED, PREDICTED, data_uri, drawn
 from threatscope.evaluation import curves
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import Figures
-from threatscope.evaluation.mistakes import Case, find_mistakes
+from threatscope.evaluation.mistakes import RIGHT_IOU, Case, find_mistakes, missed_threats
 from threatscope.evaluation.outcomes import LANDS_IOU
 from threatscope.evaluation.precision import RECALLS
 from threatscope.io.images import Pixels
 from threatscope.pages import render
 
-MOST_CASES = 8
+MOST_PICTURES = 8  # Of each kind of case. Every miss and every referral is named all the same.
+
+
+class VerdictSections(NamedTuple):
+    """What the gate adds to the page, as HTML."""
+
+    answer: Markup
+    grounds: Markup
 
 
 def model_report(
@@ -27,9 +35,12 @@ def model_report(
     facts: Mapping[str, str],
     pixels_of: Callable[[str], Pixels] | None,
     blur: bool = True,
-    verdict: Markup | None = None,
+    verdict: VerdictSections | None = None,
 ) -> str:
-    """`pixels_of` decodes an image by its hash. Without it, the page names its cases and holds no pixels."""
+    """`pixels_of` decodes an image by its hash. Without it, the page names its cases and holds no pixels.
+
+    Without a `verdict`, the page says that the model has not been judged.
+    """
     mistakes = find_mistakes(evidence)
     cases = {
         "Misses": mistakes.misses,
@@ -43,15 +54,22 @@ def model_report(
         figures=figures,
         alarm=decisions["alarm"],
         decisions=decisions,
-        units=bool(evidence.truth.images["unit"].count()),
+        units=evidence.unit_noun == "units",
         verdict=verdict,
         facts=facts,
         lands_iou=LANDS_IOU,
+        right_iou=RIGHT_IOU,
         charts=_charts(evidence, decisions),
         mistakes=mistakes,
+        missed=missed_threats(evidence, mistakes),
+        referrals=evidence.outcomes.referrals,
+        reasons=REASONS,
         confused=[name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
         galleries={
-            heading: (len(own), [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_CASES]])
+            heading: (
+                len(own),
+                [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_PICTURES]],
+            )
             for heading, own in cases.items()
         },
         pixels=pixels_of is not None,

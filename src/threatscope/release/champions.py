@@ -98,7 +98,7 @@ class Contest:
         change, limit = self.candidate.change_from(rival, key), self.limit(key)
         before, after = (shown(key.metric, model.of(key).value) for model in (rival, self.candidate))
         noun = f"{self.candidate.evidence.unit_noun} with a threat" if key.metric == "stopped" else "threats"
-        finding = f"{before} to {after} on {change.count:,} {noun}"
+        finding = f"from {before} to {after} on {change.count:,} {noun}"
         if limit.needs_proof:
             finding += f" (at worst {shown_change(key.metric, change.lower(self.referee.confidence))})"
         finding += f", against a margin of {shown_change(key.metric, limit.value).lstrip('+-')}"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from threatscope.config.service import Floors, PartFloors
 from threatscope.evaluation.estimates import TITLES, Estimates
@@ -33,7 +34,11 @@ def floor_checks(
         for metric, floor in (usual | by_name).items():
             # Proof on every thin class would stop every model. Who raises a floor by name asks for it, though.
             is_raised = floor > usual.get(metric, 0)
-            yield _check(referee, candidate, Key(metric, scope, name), Limit(floor, floor, needs_proof=is_raised))
+            key, limit = Key(metric, scope, name), Limit(floor, fails_past=floor, needs_proof=is_raised)
+            # The mAP50 of a few threats swings on one loose box. Their Pd gets no such benefit of the doubt.
+            if metric == "map50" and metric not in by_name and candidate.of(key).count < referee.least_threats:
+                limit = replace(limit, doubt_blocks=False)
+            yield _check(referee, candidate, key, limit)
 
 
 def _check(referee: Referee, candidate: Estimates, key: Key, limit: Limit, noun: str = "threats") -> Check:

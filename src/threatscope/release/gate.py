@@ -120,7 +120,7 @@ def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -
         tries = test_set_uses + 1
         yield (
             f"This is judgement number {tries:,} on this test set. If every candidate had been just worse than the "
-            f"gate allows, the chance that luck passes one would be about {1 - confidence**tries:.0%} at worst."
+            f"gate allows, the chance that luck passes one could be about {1 - confidence**tries:.0%}."
         )
     if evidence.resampling.note:
         yield evidence.resampling.note

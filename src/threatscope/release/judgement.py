@@ -53,3 +53,13 @@ class Judgement(BaseModel):
     # For an `inconclusive` that more test data would settle: about how many more threats that takes.
     more_threats_needed: int | None = None
     notes: list[str] = []  # What the verdict does not cover, in whole sentences.
+
+    @property
+    def what_would_settle(self) -> str | None:
+        """`more_threats_needed`, as a sentence."""
+        if not self.more_threats_needed:
+            return None
+        return (
+            f"About {self.more_threats_needed:,} more test threats, in the same mix of images, "
+            "would settle the verdict if the figures stay as they are."
+        )

@@ -22,6 +22,7 @@ class Limit:
     fails_past: float
     needs_proof: bool = False  # Whether the bound must be on the right side too, and not only the observed figure.
     is_ceiling: bool = False
+    doubt_blocks: bool = True  # If not, what would be inconclusive is listed as unjudged.
 
     def is_kept_by(self, figure: float) -> bool:
         return figure <= self.value + ROUNDING if self.is_ceiling else figure >= self.value - ROUNDING
@@ -48,6 +49,8 @@ class Referee:
     ) -> Check:
         """`finding` states the figure and its limit. `noun` is what it counts, and `part` its class or slice."""
         result = limit.result(estimate, self.confidence)
+        if result == "inconclusive" and not limit.doubt_blocks:
+            return Check(name, "unjudged", f"{finding}. Too few {noun} to tell that from chance", part)
         if result == "inconclusive":
             return self._inconclusive(name, estimate, limit, finding, noun, part)
         if result == "pass" and part and not limit.needs_proof and estimate.count < self.least_threats:

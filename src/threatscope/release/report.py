@@ -1,16 +1,25 @@
 """A bundle's report, and the part of it that answers "may this go into service?"."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from markupsafe import Markup
 
+from threatscope.evaluation.estimates import TITLES
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import Figures
-from threatscope.evaluation.model_report import model_report
+from threatscope.evaluation.model_report import VerdictSections, model_report
 from threatscope.inference.bundle import Bundle
 from threatscope.io.images import Pixels
 from threatscope.pages import render
 from threatscope.release.judgement import Judgement
+from threatscope.release.limits import shown, shown_change
+
+ANSWERS = {
+    "pass": "Yes: it passed the gate",
+    "fail": "No: it failed the gate",
+    "inconclusive": "Not on this evidence: the verdict is inconclusive",
+}
 
 
 def bundle_report(
@@ -39,7 +48,7 @@ def bundle_report(
         "Variant": str(manifest.variant),
         "Input": f"{steps.image_size} px" + (f", after a Wiener filter of {steps.wiener} px" if steps.wiener else ""),
     }
-    verdict = judgement_html(judgement) if judgement else None
+    verdict = verdict_sections(judgement) if judgement else None
     return model_report(title, evidence, figures, facts, pixels_of, blur, verdict)
 
 
@@ -48,4 +57,27 @@ def judgement_html(judgement: Judgement) -> Markup:
 
     It needs no evidence, so a stored judgement is enough.
     """
-    return Markup(render(__file__, judgement=judgement))
+    return Markup().join(verdict_sections(judgement))
+
+
+def verdict_sections(judgement: Judgement) -> VerdictSections:
+    values = {
+        "judgement": judgement,
+        "answer": ANSWERS[judgement.verdict],
+        "criteria": _flattened(judgement.criteria, "gate"),
+        "titles": {metric: title.replace("share", "Share") for metric, title in TITLES.items()},
+        "shown": shown,
+        "shown_change": shown_change,
+    }
+    return VerdictSections(*(Markup(render(__file__, section=name, **values)) for name in VerdictSections._fields))
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The settings that have a value, by names such as `gate.floors.pd`."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}.{key}")
+        elif value is not None:
+            flat[f"{prefix}.{key}"] = value
+    return flat
