@@ -67,11 +67,12 @@ models:
     evaluate:
       prevalence: 0.01 # The share of images with a threat in service, for the precision to expect.
     gate: # What `threatscope promote` demands, on test data.
-      floors:
+      floors: # Overall, and on each class and slice.
         map50: 0.5
         pd: 0.5 # The share of threats caught at the alarm threshold.
+        named: {} # For one class or slice, such as {gun: {pd: 0.9}}.
       margins:
-        overall: 0.05 # How much worse than the champion a new model may be.
+        overall: 0.05 # How much worse than the champion, or an earlier one, a new model may be.
 
   fer:
     train:

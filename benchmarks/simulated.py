@@ -55,7 +55,7 @@ class World:
         return Dataset(About(classes=self.names, shown_as="generated"), images, boxes, findings_table([]))
 
     def predictions(self, scores, clean_scores=(), named=None):
-        """A box on each threat, and on the first clean images, unless its score is 0. `named` has the boxes' classes."""
+        """A box on each threat, and on the first clean images, unless its score is 0. `named` renames the boxes."""
         on_threats = self._boxes(self.rows, self.classes if named is None else named).with_columns(score=scores)
         rows = self.clean_rows[: len(clean_scores)]
         false = self._boxes(rows, np.resize(self.names, len(rows))).with_columns(score=np.array(clean_scores, float))
@@ -85,7 +85,7 @@ def _table(columns, schema):
 
 
 def threat_scores(rng, eases, pd, correlation):
-    """One training's scores, of which a share `pd` reach ALARM. Models that share `eases` find the same threats hard."""
+    """One training's scores, of which a share `pd` reach ALARM. `eases` are shared by all models."""
     margins = np.sqrt(correlation) * eases + np.sqrt(1 - correlation) * rng.normal(size=len(eases))
     return special.ndtr(margins + special.ndtri(pd))
 

@@ -25,11 +25,11 @@ def scene(rng, groups, per_group):
             )
             if rng.random() < 0.6:
                 boxes.append((name, CLASSES[rng.integers(3)], 100, 100, 200, 200))
-                eases[name] = ease + rng.normal(0, 0.7) - 0.5 * hard, hard
+                eases[name] = ease + rng.normal(0, 0.7) - 0.5 * hard
     return in_memory(images, boxes, CLASSES), eases
 
 
-def detect(rng, truth, eases, skill=1.5, on_hard=0.0):
+def detect(rng, truth, eases, skill=1.5):
     """Each call is another training: it finds the same threats hard, with noise of its own."""
 
     def score(logit):
@@ -37,12 +37,12 @@ def detect(rng, truth, eases, skill=1.5, on_hard=0.0):
 
     rows = []
     for image, name in truth.boxes.select("image", "class").rows():
-        ease, hard = eases[image]
+        ease = eases[image]
         rows.append(
             (
                 image,
                 name,
-                score(skill + ease + on_hard * hard + rng.normal(0, 1)),
+                score(skill + ease + rng.normal(0, 1)),
                 100,
                 100,
                 200 + rng.uniform(0, 60),

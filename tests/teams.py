@@ -86,8 +86,11 @@ class Team(ExitStack):
         self.workers = {}
 
         self.project = small_project(self.base / "a project", network="yolov8", epochs=None, steps=2)
+        lenient = {"floors": {"map50": 0.0, "pd": 0.0}, "least_threats": 1}
         with editing(self.project) as params:
-            params["models"]["gema"] |= {"evaluate": {"resamples": 200}, "gate": {"floors": {"map50": 0.0, "pd": 0.0}}}
+            params["models"]["gema"] |= {"evaluate": {"resamples": 200}, "gate": lenient}
+            # The test set has five clean images, and the model is all but untrained.
+            params["models"]["gema"]["package"] |= {"alarm": {"pfa": 0.8}, "review": {"pfa": 0.8}, "confidence": 0.999}
             params["models"]["gema"]["package"]["runtime"] = "torch"
         self.shell("git", "init", "--quiet", "--bare", "--initial-branch=main", self.base / "origin.git")
         self.shell("git", "switch", "--quiet", "--force-create", "main")

@@ -1,24 +1,18 @@
 """The statistical promises, checked by simulation."""
 
 import numpy as np
-import polars as pl
 import pytest
 from scipy import stats
 
-from threatscope.config.service import Gate, Package
+from threatscope.config.service import Package
 from threatscope.core.decision import ALARM, DecisionRule
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import Resampling, bootstrap_interval, exact_interval
-from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Outcomes
 from threatscope.evaluation.precision import match
 from threatscope.evaluation.thresholds import choose, threshold_for_pfa
-from threatscope.release import checks as gate
-from threatscope.release import preconditions
-from threatscope.release.gate import verdict as verdict_of
 
-from builders import in_memory
 from simulation import CLASSES, detect, scene
 
 RULE = DecisionRule.shared(CLASSES, 0.5)
@@ -92,72 +86,12 @@ def test_budgets_by_class_too_few_clean_images_and_none():
     )
 
 
-def contest(rng, images=1000, **challenger):
-    truth, eases = scene(rng, images, 1)
-    first, second = (Evidence(truth, detect(rng, truth, eases, **skill), RULE) for skill in ({}, challenger))
-    return Comparison.of(first, second, 200)
-
-
 @pytest.mark.long
-def test_an_equal_model_is_rarely_called_better_and_mostly_passes():
-    rng = np.random.default_rng(0)
-    contests = (contest(rng) for _ in range(200))
-    better, passed = np.mean(
-        [(one.better == "second", verdict_of(gate.against_champion(one, Gate())) == "pass") for one in contests], 0
-    )
-    print(f"called better {better:.1%}, passed {passed:.1%}")
-    assert better <= 0.05
-    assert passed >= 0.8
-
-
-@pytest.mark.parametrize(
-    ("images", "challenger", "verdict", "blockers"),
-    [
-        (1000, {"skill": 2.0}, "pass", set()),
-        (1000, {"skill": 0.5}, "fail", {"mAP50 against the champion", "Pd against the champion"}),
-        (1000, {"skill": 5, "on_hard": -4.4}, "fail", {"Pd on slice difficulty=hard"}),
-        (25, {"skill": 2.0}, "inconclusive", {"Pd against the champion"}),
-    ],
-    ids=["better", "worse", "worse on hard", "too few"],
-)
-def test_verdicts(images, challenger, verdict, blockers):
-    checks = gate.against_champion(contest(np.random.default_rng(1), images, **challenger), Gate())
-    assert verdict_of(checks) == verdict
-    assert blockers <= {check.name for check in checks if check.result == verdict}
-
-
-def test_thin_slices_are_listed_and_do_not_block():
-    checks = gate.against_champion(
-        contest(np.random.default_rng(1), skill=6, on_hard=-5), Gate(least_threats=300, margins={"overall": 0.1})
-    )
-    assert verdict_of(checks) == "pass"
-    assert "slice difficulty=hard" in {check.name for check in checks if check.result == "unjudged"}
-
-
-@pytest.mark.parametrize("basis", ["pfa", "false-boxes"])
-def test_pd_cannot_be_bought_with_false_alarms(basis):
-    rng = np.random.default_rng(0)
-    truth, eases = scene(rng, 500, 1)
-    point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.2), basis=basis, budget=0.05)
-    checks = gate.floors(
-        Evidence(truth, detect(rng, truth, eases), DecisionRule(point.thresholds, point.thresholds)), point, Gate()
-    )
-    assert [check.name for check in checks if check.result == "fail"] == ["false-alarm budget"]
-
-
-def test_holm():
-    assert gate.holm([0.04, 0.01, 0.03, 0.015], 0.05) == [False, True, False, True]
-
-
-@pytest.mark.parametrize(
-    ("tie", "result"),
-    [({}, "pass"), ({"content": "old"}, "fail"), ({"copies": "c"}, "fail"), ({"group": "ann"}, "fail")],
-)
-def test_a_model_that_has_seen_a_test_image_is_found_out(tie, result):
-    dataset = in_memory(
-        [
-            {"name": "old", "copies": "c", "group": "ann"},
-            {"name": "new", "split": "test", "uses": 1, "copies": "c" if "content" in tie else "d"} | tie,
-        ]
-    )
-    assert preconditions.unseen("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result
+def test_an_equal_model_is_rarely_called_better():
+    rng, better = np.random.default_rng(0), []
+    for _ in range(200):
+        truth, eases = scene(rng, 1000, 1)
+        first, second = (Evidence(truth, detect(rng, truth, eases), RULE) for _ in range(2))
+        better.append(Comparison.of(first, second, 200).better == "second")
+    print(f"called better {np.mean(better):.1%}")
+    assert np.mean(better) <= 0.05

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, models, projects, promotion, scanning, studies, team
+from threatscope.cli import datasets, gate, models, projects, promotion, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -19,6 +19,7 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Judging and promoting": [
         promotion.score,
         promotion.compare,
+        gate.gate,
         promotion.promote,
         promotion.rollback,
         promotion.history,

@@ -21,8 +21,8 @@ from threatscope.data.geometry import Floats
 UNSEEN_ITEMS = 10
 UNSEEN_SHARE = 0.01
 
-_STEP = 0.05
-_FREQUENCIES = np.exp(np.arange(-20, 16, _STEP))[:, None]
+_STEP = 0.02
+_FREQUENCIES = np.exp(np.arange(-18, 12, _STEP))[:, None]
 
 
 class Estimate(Protocol):
@@ -180,7 +180,7 @@ def _ratio_bound(
     spread = np.sqrt(counts @ (totals - centre * sizes) ** 2) / (counts @ sizes)
     low = max(worst, centre - 15 * spread)
     if excess_risk(low) >= 0:
-        return worst
+        return float(low)
     return float(optimize.brentq(excess_risk, low, centre + 2 * spread, xtol=1e-9))
 
 

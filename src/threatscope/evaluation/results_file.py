@@ -1,6 +1,6 @@
 """Anyone's predictions in COCO's results format, and the truth that their ids refer to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from threatscope.core.decision import DecisionRule
 from threatscope.data.checks import stop_on_errors
 from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.data.formats import coco
-from threatscope.data.formats.labels import numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, list_files, stem
+from threatscope.data.formats.labels import attribute_name, numbers
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, stem
 from threatscope.data.outside import checked
 from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
@@ -40,28 +40,61 @@ def score(
     group: str | None,
     resamples: int,
 ) -> Figures:
-    truth = _truth(source, first_category, group)
+    truth, dataset = load_truth(source, split, first_category, context, group)
+    predictions = results_covering(results, truth, dataset)
+    rule = DecisionRule.shared(dataset.about.threats, threshold)
+    points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
+    return measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
+
+
+def load_truth(
+    source: str,
+    split: str | None,
+    first_category: int,
+    context: list[str],
+    group: str | None,
+    slices: Sequence[str] = (),
+) -> tuple[Truth, Dataset]:
+    """The whole truth, which gives the ids their meaning, and the part of it to score on."""
+    truth = _truth(source, first_category, group, slices)
     about = truth.dataset.about
     if unknown := [name for name in context if name not in about.classes]:
         raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
     dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
-    dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
+    return truth, dataset.where(pl.col("supplied_split") == split) if split else dataset
+
+
+def results_covering(results: Path, truth: Truth, dataset: Dataset) -> pl.DataFrame:
+    """The predictions in `results`, which must not leave out a whole split of `dataset`."""
     predictions = read_results(results, truth)
     covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
     if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
         raise UsageError(
             f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
         )
-    rule = DecisionRule.shared(dataset.about.threats, threshold)
-    points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
-    return measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
+    return predictions
 
 
-def _truth(source: str, first_category: int, group: str | None) -> Truth:
+def _sliced_coco_truth(path: Path, group: str | None, slices: Sequence[str]) -> Truth:
+    """Each of `slices` is a key of the file's images, and so is `group`."""
+    truth = truth_of_coco_file(path, group or "group")
+    entries = list(coco.by_id(_json(path)["images"], "images", str(path)).values()) if slices or group else []
+    for key in filter(None, [group, *slices]):
+        if all(entry.get(key) is None for entry in entries):
+            known = sorted({name for entry in entries for name in entry})
+            raise UsageError(f"The images of {path} have no {key!r} to group or slice by. They have: {listing(known)}.")
+    images = truth.dataset.images
+    for key in slices:
+        values = [None if entry.get(key) is None else fold(str(entry[key])) for entry in entries]
+        images = images.with_columns(pl.Series(SLICE + attribute_name(key), values, pl.String))
+    return replace(truth, dataset=replace(truth.dataset, images=images))
+
+
+def _truth(source: str, first_category: int, group: str | None, slices: Sequence[str]) -> Truth:
     """A folder in COCO's format has ids of its own. Any other is numbered as `convert --to coco` numbers it."""
     if source.lower().endswith(".json"):
-        return truth_of_coco_file(Path(source), group or "group")
-    with checked(source, {"group": group}) as (folder, dataset):
+        return _sliced_coco_truth(Path(source), group, slices)
+    with checked(source, {"group": group, "slices": list(slices)}) as (folder, dataset):
         stop_on_errors(dataset, lambda _: "convert the dataset with --set-aside, and score that")
         if dataset.about.read_as == ["coco"]:
             files = coco.files(Tree(folder, list_files(folder), source))
@@ -69,7 +102,7 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
                 raise UsageError(
                     f"{source} has several COCO files, each with its own ids. Give one of {listing(files)}."
                 )
-            return truth_of_coco_file(folder / files[0], group or "group")
+            return _sliced_coco_truth(folder / files[0], group, slices)
     names = dataset.in_use().images["name"].to_list()
     ids: dict[str, str | None] = {str(number): name for number, name in enumerate(names, 1)}
     for name in names:

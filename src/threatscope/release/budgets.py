@@ -19,7 +19,7 @@ def budget_checks(
 ) -> Iterator[Check]:
     for decision, name in NAMES.items():
         point = points[decision]
-        estimate = false_alarms(candidate, decision, point)
+        estimate = _false_alarms(candidate, decision, point)
         if estimate is None:
             reason = "the test set has no clean images, so Pfa cannot be measured. Add some"
             yield Check(name, "inconclusive", reason)
@@ -33,7 +33,7 @@ def budget_checks(
                     yield _check(referee, f"{name} of {', '.join(classes)}", rate, pfa, "pfa", noun)
 
 
-def false_alarms(model: Estimates, decision: str, point: OperatingPoint) -> Estimate | None:
+def _false_alarms(model: Estimates, decision: str, point: OperatingPoint) -> Estimate | None:
     """The false alarms of `model` at `alarm` or `review`, as the budget of `point` counts them, if they can be."""
     outcomes = model.evidence.outcomes
     if point.basis == "false-boxes":
@@ -41,11 +41,6 @@ def false_alarms(model: Estimates, decision: str, point: OperatingPoint) -> Esti
     if not outcomes.clean_units.any():
         return None
     return model.of(Key("pfa" if decision == "alarm" else "pfa_review"))
-
-
-def ceiling(budget: float) -> Limit:
-    """The thresholds were chosen to keep the budget with confidence. A second proof would refuse most good models."""
-    return Limit(budget, fails_past=budget, is_ceiling=True)
 
 
 def _by_class(model: Estimates, decision: str, budget: Budget) -> Iterator[tuple[list[str], Estimate, float]]:
@@ -67,7 +62,9 @@ def _check(referee: Referee, name: str, estimate: Estimate, budget: float, metri
     value, at_most = (shown(metric, figure) for figure in (estimate.value, estimate.upper(referee.confidence)))
     figure = f"Pfa is {value}" if metric == "pfa" else f"{value} false boxes an image"
     finding = f"{figure} on {estimate.count:,} {noun} (at most {at_most}), against a budget of {shown(metric, budget)}"
-    check = referee.check(name, estimate, ceiling(budget), finding, noun)
+    # The thresholds were chosen to keep the budget with confidence. A second proof would refuse most good models.
+    limit = Limit(budget, fails_past=budget, is_ceiling=True)
+    check = referee.check(name, estimate, limit, finding, noun)
     missing = referee.least_threats - estimate.count
     if check.result == "pass" and missing > 0:
         return Check(name, "inconclusive", f"{finding}. That is too few to judge: it takes {missing} more")

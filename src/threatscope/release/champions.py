@@ -7,15 +7,12 @@ from typing import Any
 from threatscope.config.service import Margins
 from threatscope.evaluation.estimates import TITLES, Estimates
 from threatscope.evaluation.evidence import Key
-from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.release.budgets import ceiling, false_alarms
 from threatscope.release.judgement import Check
 from threatscope.release.limits import Limit, Referee, shown, shown_change
 
 PART_METRICS = ("map50", "pd", "pd_review")
 # Two models with the same Pd can clear different numbers of bags, if one spends its catches on fewer of them.
 OVERALL_METRICS = (*PART_METRICS, "stopped")
-DECISION_OF = {"pd": "alarm", "pd_review": "review", "stopped": "review"}
 
 
 @dataclass(frozen=True)
@@ -42,28 +39,20 @@ class Contest:
             suffix = " against the champion" if key.scope == "overall" else ""
             yield self._check(key, champion, suffix)
 
-    def against_earlier(
-        self, earlier: Mapping[str, Estimates], champion: Estimates | None, points: Mapping[str, OperatingPoint]
-    ) -> Iterator[Check]:
+    def against_earlier(self, earlier: Mapping[str, Estimates], champion: Estimates | None) -> Iterator[Check]:
         """For each figure, the earlier champion that is hardest to match. Small losses therefore cannot add up."""
+        if not earlier:
+            return
         for key in self.keys:
-            rivals = {name: rival for name, rival in earlier.items() if not self._retired(rival, champion, key, points)}
-            if key.scope == "overall":
-                for name in earlier:
-                    if name not in rivals:
-                        reason = "it is over today's false-alarm budget, and the champion is a margin below it already"
-                        yield Check(f"{TITLES[key.metric]} against the earlier champion {name}", "unjudged", reason)
-            if not rivals:
-                continue
-            hardest = min(rivals, key=lambda name: self._worst_change(rivals[name], key))
-            if key.scope == "overall" or not champion or rivals[hardest].of(key).value > champion.of(key).value:
-                yield self._check(key, rivals[hardest], f" against the earlier champion {hardest}")
+            hardest = min(earlier, key=lambda name: self._worst_change(earlier[name], key))
+            if key.scope == "overall" or not champion or earlier[hardest].of(key).value > champion.of(key).value:
+                yield self._check(key, earlier[hardest], f" against the earlier champion {hardest}")
 
     def figures(self, rival: Estimates) -> list[dict[str, Any]]:
         """Both models' figures, for the record. The overall ones have the two one-sided bounds of their change."""
         keys = self.keys
         if self.candidate.evidence.outcomes.clean_units.any():
-            keys[len(OVERALL_METRICS) : len(OVERALL_METRICS)] = [Key("pfa"), Key("pfa_review")]
+            keys += [Key("pfa"), Key("pfa_review")]
         rows = []
         for key in keys:
             change = self.candidate.change_from(rival, key)
@@ -77,22 +66,6 @@ class Contest:
     def _worst_change(self, rival: Estimates, key: Key) -> float:
         change = self.candidate.change_from(rival, key)
         return change.lower(self.referee.confidence) if key.scope == "overall" else change.value
-
-    def _retired(
-        self, rival: Estimates, champion: Estimates | None, key: Key, points: Mapping[str, OperatingPoint]
-    ) -> bool:
-        """Whether `rival` owes a figure to false alarms that today's budget forbids, and it was given up already.
-
-        A tighter budget costs Pd, which takes one override. Without this rule, so would every model after that.
-        Passes alone never leave the champion more than a margin below an earlier one, so they retire nothing.
-        """
-        if champion is None or key.metric not in DECISION_OF:
-            return False
-        if self.limit(key).is_kept_by(champion.change_from(rival, key).value):
-            return False
-        point = points[DECISION_OF[key.metric]]
-        spent = false_alarms(rival, DECISION_OF[key.metric], point)
-        return spent is not None and ceiling(point.budget or 0).result(spent, self.referee.confidence) == "fail"
 
     def _check(self, key: Key, rival: Estimates, suffix: str) -> Check:
         change, limit = self.candidate.change_from(rival, key), self.limit(key)

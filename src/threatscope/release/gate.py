@@ -45,14 +45,15 @@ def judge(
     `points` has the candidate's `alarm` and `review` operating points, whose budgets it must keep to.
     `budgets` is the `package` section that they were chosen for, which may give classes budgets of their own.
     `champion` is None for a first model. `earlier` has the other versions that were in service and still set the
-    standard: all of them, because which is the best depends on the figure. Leave out the candidate itself, and
-    versions that a rollback withdrew. `other_checks` are those that need more than evidence (see `preconditions`);
-    they count in the verdict. `test_set_uses` is the number of earlier judgements on this test set.
+    standard: all of them, because which is the best depends on the figure. `other_checks` are those that need more
+    than evidence (see `preconditions`), and count in the verdict. `test_set_uses` is the number of earlier
+    judgements on this test set.
 
     Raises ThreatscopeError if `criteria` names a class or slice that the test set does not have.
     """
-    named_floors = by_part(criteria.floors.named, candidate, "gate.floors.named")
-    named_margins = by_part(criteria.margins.named, candidate, "gate.margins.named")
+    classes = candidate.truth.about.threats
+    named_floors = by_part(criteria.floors.named, classes, candidate.slices, "gate.floors.named")
+    named_margins = by_part(criteria.margins.named, classes, candidate.slices, "gate.margins.named")
     estimates = Estimates(candidate, resamples)
     threats = len(candidate.outcomes.threats)
     referee = Referee(criteria.confidence, criteria.least_threats, threats)
@@ -72,7 +73,7 @@ def judge(
     if champion and champion_estimates:
         checks += contest.against_champion(champion_estimates)
         comparisons.append({"name": champion.name, "role": "champion", "figures": contest.figures(champion_estimates)})
-    checks += contest.against_earlier(earlier_estimates, champion_estimates, points)
+    checks += contest.against_earlier(earlier_estimates, champion_estimates)
     for name, rival in earlier_estimates.items():
         comparisons.append({"name": name, "role": "earlier", "figures": contest.figures(rival)})
 

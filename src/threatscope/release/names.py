@@ -1,22 +1,23 @@
 """Finds the classes and slices that `floors.named` and `margins.named` mean."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from threatscope.data.formats.labels import attribute_name
 from threatscope.data.formats.tree import fold
 from threatscope.errors import ThreatscopeError, listing
-from threatscope.evaluation.evidence import Evidence
 
 Value = TypeVar("Value")
 
 
-def by_part(named: Mapping[str, Value], evidence: Evidence, setting: str) -> dict[tuple[str, str], Value]:
-    """The values of `named`, by the scope and name of a class or slice. Letter case only settles a doubt.
+def by_part(
+    named: Mapping[str, Value], threats: Iterable[str], slices: Iterable[str], setting: str
+) -> dict[tuple[str, str], Value]:
+    """The values of `named`, by the scope and name of a class or slice. Letter case need not match.
 
     A name that means nothing would leave a class unguarded that its owner takes for guarded, so it is an error.
     """
-    parts = [("class", name) for name in evidence.truth.about.threats] + [("slice", name) for name in evidence.slices]
+    parts = [("class", name) for name in threats] + [("slice", name) for name in slices]
     written_as: dict[tuple[str, str], str] = {}
     for name in named:
         meant = [part for part in parts if part[1] == name] or [

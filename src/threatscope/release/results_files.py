@@ -6,14 +6,17 @@ from pathlib import Path
 
 from threatscope.config.params import load_params, read_yaml
 from threatscope.config.section import Section
-from threatscope.config.service import Evaluate, Gate, Package
+from threatscope.config.service import Budget, Evaluate, Gate, Package
 from threatscope.core.decision import DecisionRule
 from threatscope.data.dataset import Dataset
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.evaluation.results_file import Truth, predictions_for
-from threatscope.release.gate import Judgement, Rival, judge
+from threatscope.evaluation.results_file import Truth, results_covering
+from threatscope.release.gate import Rival, judge
+from threatscope.release.report import verdict_sections
 
 
 class Criteria(Section):
@@ -51,48 +54,70 @@ def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
     if model not in models:
         raise UsageError(f"Say whose criteria in {path} apply, with --model: {listing(models)}.")
     settings = dict(models[model])
-    train = settings.pop("train", None)
+    settings.pop("train", None)
     criteria = Criteria.parse(settings, f"{path}, models.{model}")
-    if "datasets" not in document or not isinstance(train, dict):
+    if "datasets" not in document:
         return criteria, []
-    return criteria, load_params(path).dataset(train["dataset"]).ingest.context
+    params = load_params(path)
+    return criteria, params.dataset(params.model(str(model)).train.dataset).ingest.context
 
 
-def judge_results(
-    truth: Truth,
-    test: Dataset,
-    candidate: Results,
-    champion: Results | None,
-    earlier: Sequence[Results],
-    criteria: Criteria,
-) -> tuple[Judgement, Evidence, dict[str, OperatingPoint]]:
-    """Judge `candidate` on `test`, which is all or part of `truth`. Also returns its evidence and operating points."""
+class Trial:
+    """One candidate's results before the gate.
 
-    def evidence_of(results: Results) -> Evidence:
-        rule = DecisionRule.shared(test.about.threats, results.alarm, results.review)
-        return Evidence(test, predictions_for(results.path, truth, test), rule)
+    `test` is the part of `truth` to judge on. `champions` has the current one first, and is empty for a first model.
+    """
 
-    evidence = evidence_of(candidate)
-    points = {}
-    for decision in ("alarm", "review"):
-        budget, thresholds = getattr(criteria.package, decision), dict(getattr(evidence.rule, decision))
-        if evidence.outcomes.clean_units.any():
-            pfa = min(1.0, sum(pfa for _, pfa in budget.shares(test.about.threats)))
-            points[decision] = OperatingPoint(thresholds=thresholds, basis="pfa", budget=pfa)
-        else:
-            points[decision] = OperatingPoint(thresholds=thresholds, basis="false-boxes", budget=budget.false_boxes)
-        if unknown := [name for name in budget.pfa_by_class if name not in test.about.threats]:
+    def __init__(
+        self, truth: Truth, test: Dataset, candidate: Results, champions: Sequence[Results], criteria: Criteria
+    ) -> None:
+        self.truth, self.test, self.criteria = truth, test, criteria
+        self.candidate = candidate
+        self.evidence = self._evidence(candidate)
+        self.points = {decision: self._point(decision) for decision in ("alarm", "review")}
+        rivals = [self._rival(results) for results in champions]
+        self.judgement = judge(
+            self.evidence,
+            self.points,
+            criteria.gate,
+            champion=rivals[0] if rivals else None,
+            earlier=rivals[1:],
+            budgets=criteria.package,
+            resamples=criteria.evaluate.resamples,
+        )
+
+    def report(self) -> str:
+        figures = measure(self.evidence, self.points, self.criteria.evaluate)
+        facts = {
+            "Results": str(self.candidate.path),
+            "Test set": self.test.about.shown_as,
+        }
+        verdict = verdict_sections(self.judgement)
+        return model_report(self.candidate.path.name, self.evidence, figures, facts, None, verdict=verdict)
+
+    def _evidence(self, results: Results) -> Evidence:
+        rule = DecisionRule.shared(self.test.about.threats, results.alarm, results.review)
+        return Evidence(self.test, results_covering(results.path, self.truth, self.test), rule)
+
+    def _rival(self, results: Results) -> Rival:
+        evidence = self._evidence(results)
+        if not evidence.review.threats.any():  # Any candidate would beat it.
             raise ThreatscopeError(
-                f"package.{decision}.pfa_by_class has {listing(unknown)}, "
-                f"but the threat classes are {listing(test.about.threats, 30)}."
+                f"{results.path} catches no threat at {results.review:g}, so it cannot stand for a champion. "
+                "Check that it is of these images and its thresholds are right, or leave it out."
             )
-    judgement = judge(
-        evidence,
-        points,
-        criteria.gate,
-        champion=Rival(str(champion.path), evidence_of(champion)) if champion else None,
-        earlier=[Rival(str(results.path), evidence_of(results)) for results in earlier],
-        budgets=criteria.package,
-        resamples=criteria.evaluate.resamples,
-    )
-    return judgement, evidence, points
+        return Rival(str(results.path), evidence)
+
+    def _point(self, decision: str) -> OperatingPoint:
+        """The candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
+        budget: Budget = getattr(self.criteria.package, decision)
+        threats, thresholds = self.test.about.threats, dict(getattr(self.evidence.rule, decision))
+        if unknown := [name for name in budget.pfa_by_class if name not in threats]:
+            raise ThreatscopeError(
+                f"package.{decision}.pfa_by_class has {listing(unknown)}, but the threat classes are "
+                f"{listing(threats, 30)}. Correct the name, or remove it."
+            )
+        if not self.evidence.outcomes.clean_units.any():
+            return OperatingPoint(thresholds=thresholds, basis="false-boxes", budget=budget.false_boxes)
+        total = min(1.0, sum(pfa for _, pfa in budget.shares(threats)))
+        return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total)

@@ -1,0 +1,94 @@
+"""The gate as a command of its own, on results files."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from threatscope.cli import common
+from threatscope.cli.common import Json, print_json, print_lines, print_table
+from threatscope.errors import UsageError
+
+if TYPE_CHECKING:
+    from threatscope.release.judgement import Judgement
+
+
+def gate(
+    truth: Annotated[str, typer.Argument(help="A COCO file, or a dataset in any format.")],
+    candidate: Annotated[Path, typer.Argument(help="The candidate's COCO results file.")],
+    alarm: Annotated[float, typer.Option(help="The score that raises an alarm. Do not choose it on this data.")],
+    review: Annotated[float, typer.Option(help="The score that sends an image to review.")],
+    champion: Annotated[Path | None, typer.Option(help="The champion's results on the same images.")] = None,
+    champion_alarm: Annotated[float | None, typer.Option(help="The champion's own. By default, --alarm.")] = None,
+    champion_review: Annotated[float | None, typer.Option(help="The champion's own. By default, --review.")] = None,
+    earlier: Annotated[
+        list[Path] | None,
+        typer.Option(help="An earlier champion's results, at the champion's thresholds. Repeat for more."),
+    ] = None,
+    params: Annotated[
+        Path | None, typer.Option(help="A params.yaml, or a file with its `gate` and `package` sections.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Whose criteria apply, if --params has several models.")] = None,
+    split: Annotated[
+        Literal["train", "val", "test"] | None, typer.Option(help="Judge on this supplied split only.")
+    ] = None,
+    first_category: Annotated[
+        int, typer.Option(help="The category_id of a dataset's first class, unless it is COCO.")
+    ] = 1,
+    context: common.Context = None,
+    group: common.Group = None,
+    slices: common.Slices = None,
+    report: Annotated[Path | None, typer.Option(help="Write the report to this HTML file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the gate on anyone's predictions. It exits with 0 only for a pass."""
+    if not champion and (earlier or champion_alarm is not None or champion_review is not None):
+        raise UsageError("--earlier, --champion-alarm and --champion-review need --champion. Give its results file.")
+    if model and not params:
+        raise UsageError("--model needs --params. Give the file that has this model's criteria.")
+    if report and report.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--report is {report}, but should end in .html.")
+    thresholds = _thresholds(alarm, review, "--")
+    champion_thresholds = _thresholds(
+        alarm if champion_alarm is None else champion_alarm,
+        review if champion_review is None else champion_review,
+        "--champion-",
+    )
+
+    from threatscope.evaluation.results_file import load_truth
+    from threatscope.files import write_whole
+    from threatscope.release.results_files import Criteria, Results, Trial, read_criteria
+
+    criteria, context_in_params = read_criteria(params, model) if params else (Criteria(), [])
+    labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
+    champions = [Results(path, *champion_thresholds) for path in [champion, *(earlier or [])] if path]
+    trial = Trial(labels, test, Results(candidate, *thresholds), champions, criteria)
+    if report:
+        write_whole(report, trial.report().encode())
+    if as_json:
+        print_json(trial.judgement.model_dump(mode="json"))
+    else:
+        print(f"Verdict: {trial.judgement.verdict}{', on synthetic images' if test.about.synthetic else ''}.\n")
+        print_checks(trial.judgement)
+    raise typer.Exit(0 if trial.judgement.verdict == "pass" else 1)
+
+
+def print_checks(judgement: "Judgement") -> None:
+    """The checks, what would settle the verdict, and the notes. Classes and slices that pass are only counted."""
+    listed = [check for check in judgement.checks if not check.part or check.result != "pass"]
+    print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in listed])
+    lines = [""]
+    if unlisted := len(judgement.checks) - len(listed):
+        lines.append(f"Checks on classes and slices that passed: {unlisted:,}. --json lists them.")
+    if judgement.what_would_settle:
+        lines.append(judgement.what_would_settle)
+    print_lines([*lines, *judgement.notes])
+
+
+def _thresholds(alarm: float, review: float, prefix: str) -> tuple[float, float]:
+    if not 0 <= review <= alarm <= 1:
+        raise UsageError(
+            f"{prefix}alarm is {alarm:g} and {prefix}review is {review:g}. "
+            "Both should be from 0 to 1, and the review threshold no higher than the alarm's."
+        )
+    return alarm, review
