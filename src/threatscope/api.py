@@ -1,6 +1,7 @@
 """`Detector`: a model by its name or its folder."""
 
 import os
+import re
 from pathlib import Path
 from typing import Self
 
@@ -25,11 +26,14 @@ class Detector(Scanner):
         """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
         Names are looked up in the store of the project around the current folder, or at MLFLOW_TRACKING_URI.
+        Text that is both a model's name and a bundle's folder is refused. A `Path` is always a folder.
         """
         project = Project.around(Path.cwd())
         # Inside models/, a bare name is also the folder of a model that nobody has promoted.
         shadowed = project is not None and Path.cwd() == project.root / "models" and "/" not in str(model)
         if isinstance(model, os.PathLike) or ((Path(model) / MANIFEST).exists() and not shadowed):
+            if isinstance(model, str):
+                _refuse_ambiguous(project, model)
             return cls(Bundle.load(Path(model)), Path(model).resolve().name)
         if project is None and not os.environ.get("MLFLOW_TRACKING_URI"):
             raise UsageError(
@@ -45,3 +49,27 @@ class Detector(Scanner):
             return self
         bundle, version = self._lookup.asked(self.bundle)
         return self if bundle is self.bundle else type(self)(bundle, version, self._lookup)
+
+
+def _refuse_ambiguous(project: Project | None, folder: str) -> None:
+    """A folder must not stand in for the registered model that has its name."""
+    if not (parts := re.fullmatch(r"([A-Za-z0-9][\w-]*)(@[\w-]+|/\d+)?", folder)):
+        return
+    name = parts[1]
+    if project:
+        is_model = name in load_params(project.params).models
+    elif os.environ.get("MLFLOW_TRACKING_URI"):
+        from threatscope.registry.store import Store
+        from threatscope.registry.versions import versions
+
+        store = Store(Project(Path.cwd()), Tracking())
+        with store.speaking():
+            is_model = bool(versions(store, name))
+    else:
+        is_model = False
+    if is_model:
+        registered = "move the folder to use the model" if parts[2] else f"{name}@champion for the champion"
+        raise UsageError(
+            f"{folder} is both a bundle's folder here and a model's name. Write ./{folder} for the folder, "
+            f"or {registered}."
+        )
