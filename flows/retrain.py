@@ -37,7 +37,10 @@ class Approval(RunInput):
 
 @flow
 def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = None, ask: bool = False) -> None:
-    """A model that passes is promoted if `may_promote` names it. Otherwise, with `ask`, the run waits for approval."""
+    """A model that passes is promoted if `may_promote` names it, or if someone has asked for it in MLflow's UI.
+
+    Otherwise, with `ask`, the run waits for approval.
+    """
     with working_copy() as pipeline:
         for inbox in inboxes or []:
             take_in(pipeline, inbox)
@@ -45,9 +48,9 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
             get_run_logger().info("Nothing was trained.")
 
     waiting = []
-    with working_copy(recording=False) as pipeline:
+    with working_copy() as pipeline:
         for case in open_cases(pipeline.project, may_promote or [], ask):
-            verdict = gate(pipeline, case.version, "--reason=Scheduled retraining" if case.may_promote else "--dry-run")
+            verdict = gate(pipeline, case.version, f"--reason={case.reason}" if case.may_promote else "--dry-run")
             if ask and verdict["verdict"] == "pass" and not verdict["promoted"]:
                 waiting.append(case)
             else:
@@ -57,7 +60,7 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
         answer = pause_flow_run(question, timeout=APPROVAL_SECONDS, poll_interval=2, key=case.name)
         if answer.promote:
             reason = f"Approved by {answer.approved_by or 'someone'}. {answer.reason}".strip()
-            with working_copy(recording=False) as pipeline:
+            with working_copy() as pipeline:
                 gate(pipeline, case.version, f"--reason={reason}")
         case.settle()
 

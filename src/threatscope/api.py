@@ -1,17 +1,18 @@
 """`Detector`: a model by its name or its folder."""
 
 import os
-import re
 from pathlib import Path
 from typing import Self
 
 from threatscope.config.params import load_params
 from threatscope.config.tracking import Tracking
-from threatscope.errors import UsageError
+from threatscope.errors import ThreatscopeError, UsageError
 from threatscope.inference.bundle import MANIFEST, Bundle
 from threatscope.inference.scanner import Scanner
 from threatscope.project.layout import Project
+from threatscope.registry.catalogue import Catalogue
 from threatscope.registry.lookup import Lookup
+from threatscope.registry.names import REFERENCE
 
 
 class Detector(Scanner):
@@ -25,7 +26,8 @@ class Detector(Scanner):
     def load(cls, model: str | os.PathLike[str]) -> Self:
         """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
-        Names are looked up in the store of the project around the current folder, or at MLFLOW_TRACKING_URI.
+        Names are looked up in the project around the current folder, or at MLFLOW_TRACKING_URI. The champion is the
+        one that the record names, wherever MLflow's alias points.
         Text that is both a model's name and a bundle's folder is refused. A `Path` is always a folder.
         """
         project = Project.around(Path.cwd())
@@ -44,7 +46,7 @@ class Detector(Scanner):
         return cls(*lookup.answer(), lookup)
 
     def latest(self) -> Self:
-        """This detector, or a new one if the alias that it was loaded by has moved since."""
+        """This detector, or a new one if the name that it was loaded by means another bundle now."""
         if self._lookup is None:
             return self
         bundle, version = self._lookup.asked(self.bundle)
@@ -53,22 +55,21 @@ class Detector(Scanner):
 
 def _refuse_ambiguous(project: Project | None, folder: str) -> None:
     """A folder must not stand in for the registered model that has its name."""
-    if not (parts := re.fullmatch(r"([A-Za-z0-9][\w-]*)(@[\w-]+|/\d+)?", folder)):
+    if not (parts := REFERENCE.fullmatch(folder)):
         return
     name = parts[1]
     if project:
-        is_model = name in load_params(project.params).models
+        has_record = any((place / name).is_dir() for place in (project.releases, project.machine_releases))
+        is_model = has_record or name in load_params(project.params).models
     elif os.environ.get("MLFLOW_TRACKING_URI"):
-        from threatscope.registry.store import Store
-        from threatscope.registry.versions import versions
-
-        store = Store(Project(Path.cwd()), Tracking())
-        with store.speaking():
-            is_model = bool(versions(store, name))
+        try:
+            is_model = bool(Catalogue(Project(Path.cwd()), Tracking(), name).stored())
+        except ThreatscopeError as error:
+            raise ThreatscopeError(f"{error}\nIf you mean the folder, write ./{folder}.") from None
     else:
         is_model = False
     if is_model:
-        registered = "move the folder to use the model" if parts[2] else f"{name}@champion for the champion"
+        registered = f"{name}@champion for the champion" if folder == name else "move the folder to use the model"
         raise UsageError(
             f"{folder} is both a bundle's folder here and a model's name. Write ./{folder} for the folder, "
             f"or {registered}."

@@ -14,6 +14,7 @@ import polars as pl
 import pytest
 import safetensors.torch
 from mlflow import MlflowClient
+from threatscope.registry.journal import Entry, Journal, in_service
 
 from threatscope import Detector
 from threatscope.config.tracking import Tracking
@@ -25,7 +26,6 @@ from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 from threatscope.registry import journal
 from threatscope.registry.donors import donor_of, tags_for_heirs
-from threatscope.registry.journal import Entry, Journal, in_service
 from threatscope.registry.moving import copy_champion
 from threatscope.registry.store import Store
 from threatscope.registry.versions import aliases, fetch_bundle, versions

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, models, projects, promotion, scanning, studies, team
+from threatscope.cli import datasets, models, projects, promotion, releases, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -19,10 +19,12 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Judging and promoting": [
         promotion.score,
         promotion.compare,
-        promotion.promote,
-        promotion.rollback,
-        promotion.history,
-        promotion.restore,
+        releases.promote,
+        releases.rollback,
+        releases.history,
+        releases.sync,
+        releases.audit,
+        releases.restore,
     ],
     "In service": [scanning.scan, scanning.serve, scanning.drift, scanning.export],
 }

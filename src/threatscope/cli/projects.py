@@ -1,9 +1,9 @@
 """Commands that make, extend and describe a project."""
 
-import os
-import sys
+import signal
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -96,63 +96,56 @@ def add(
 
 
 def status(as_json: Json = False) -> None:
-    """Show the datasets, the stale stages, and each model's versions and aliases."""
+    """Show the datasets, the stale stages, and each model's versions, challenger and champion."""
     from threatscope.data.dataset import Dataset
     from threatscope.data.summary import in_words, summarise
     from threatscope.project.pipeline import stale_stages
     from threatscope.project.stamps import forget_other_store
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import CHALLENGER, CHAMPION, aliases, versions
+    from threatscope.registry.record import Record
+    from threatscope.registry.standing import notices, standing
 
     project, params = open_project()
     folders = {name: project.derived(name, "split") for name in params.datasets}
     datasets = {name: Dataset.load(folder) if folder.is_dir() else None for name, folder in folders.items()}
-    store = Store(project, params.tracking)
-    models: dict[str, dict[str, Any]] = {
-        name: {CHAMPION: None, CHALLENGER: None, "versions": []} for name in params.models
-    }
-    if store.database is None or store.database.exists():
+    records = [Record(project, params.tracking, name) for name in params.models]
+    models = {record.name: standing(record) for record in records}
+    if records and records[0].catalogue.has_store:
+        store = records[0].catalogue.store
         with store.speaking():
             forget_other_store(project, store.uri, store.identity())
-            for name, entry in models.items():
-                entry |= aliases(store, name) | {"versions": [version.number for version in versions(store, name)]}
     stale = stale_stages(project)
     if as_json:
         print_json(
             {
-                "datasets": {name: own and summarise(own) for name, own in datasets.items()},
+                "datasets": {name: dataset and summarise(dataset) for name, dataset in datasets.items()},
                 "stale": stale,
                 "models": models,
             }
         )
         return
     print_table(
-        ["Dataset", "Contents"], [[name, in_words(own) if own else "not split yet"] for name, own in datasets.items()]
+        ["Dataset", "Contents"],
+        [[name, in_words(dataset) if dataset else "not split yet"] for name, dataset in datasets.items()],
     )
     print()
     print_table(
         ["Model", "Dataset", "Versions", "Challenger", "Champion"],
         [
-            [name, params.models[name].train.dataset, len(own["versions"]), own[CHALLENGER], own[CHAMPION]]
-            for name, own in models.items()
+            [name, params.models[name].train.dataset, len(model["versions"]), model["challenger"], model["champion"]]
+            for name, model in models.items()
         ],
     )
     print(f"\nStale: {', '.join(stale)}. Run `dvc repro`." if stale else "\nAll stages are up to date.")
+    print_lines(notice for record in records for notice in notices(record))
 
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
     """Open MLflow's pages on the project's runs and models: on loopback, and with its telemetry off."""
-    from threatscope.project.stamps import tracking_server, tracking_uri
+    from threatscope.registry.ui import show_ui
 
-    project, params = open_project()
-    if (uri := tracking_uri(project, params.tracking)).startswith(("http://", "https://")):
-        print(f"The runs are at {tracking_server(project, params.tracking)}")
-        return
-    print(f"The runs will be at http://127.0.0.1:{port}", flush=True)
-    command = [sys.executable, "-m", "mlflow", "ui", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.chdir(project.root)
-    os.execve(sys.executable, command, os.environ | settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that MLflow's server is ended too.
+    with suppress(KeyboardInterrupt):
+        show_ui(*open_project(), port, lambda link: print(f"The runs are at {link}", flush=True))
 
 
 def stage(name: str, target: Annotated[str, typer.Argument(help="A dataset or a model.")] = "") -> None:

@@ -1,6 +1,5 @@
-"""Commands that judge models, and put them into service or take them out."""
+"""Commands that score and compare models."""
 
-from datetime import UTC, datetime, time
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,9 +7,7 @@ import typer
 
 from threatscope.cli import common
 from threatscope.cli.common import Json, Model, open_project, print_json, print_lines, print_table
-from threatscope.errors import UsageError
 
-Reason = Annotated[str | None, typer.Option(help="Why, for the record.")]
 Resamples = Annotated[int, typer.Option(min=200, max=100_000, help="Of the bootstrap.")]
 
 
@@ -111,156 +108,3 @@ def compare(
             ]
         )
     print_lines(result["notes"])
-
-
-def promote(
-    model: Annotated[str, typer.Argument(help="NAME (its challenger), NAME@ALIAS or NAME/VERSION.")],
-    reason: Reason = None,
-    override: Annotated[bool, typer.Option("--override", help="Promote even without a pass. Needs --reason.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Give the verdict, and change nothing.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Run the gate, and make the model the champion if it passes."""
-    if override and not (reason or "").strip():
-        raise UsageError("An override needs a reason. Give it with --reason.")
-
-    from threatscope.registry.promotion import promote
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import CHALLENGER, resolve
-    from threatscope.release.gate import verdict
-
-    project, params = open_project()
-    store = Store(project, params.tracking)
-    with store.speaking():
-        candidate = resolve(store, model, CHALLENGER)
-        done = promote(store, candidate, params.model(candidate.name), reason, override, dry_run)
-    result = verdict(done.checks) if done.checks else None
-    promoted = done.entry is not None and done.entry.action != "refused"
-    if as_json:
-        champion = candidate.number if promoted else done.champion
-        print_json(
-            {
-                "model": candidate.name,
-                "version": candidate.number,
-                "verdict": result,
-                "promoted": promoted,
-                "champion": champion,
-                "checks": done.checks,
-            }
-        )
-    elif result is None:
-        print(f"{candidate} is the champion already.")
-    else:
-        outcome = "is now the champion" + ", by override" * (result != "pass") if promoted else "was not promoted"
-        print(f"Verdict: {result}{', on synthetic images' * done.synthetic}. {candidate} {outcome}.\n")
-        ordered = sorted(
-            done.checks, key=lambda check: ("fail", "inconclusive", "pass", "unjudged").index(check.result)
-        )
-        print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in ordered])
-    raise typer.Exit(0 if promoted or result in (None, "pass") else 1)
-
-
-def rollback(name: str, reason: Reason = None, as_json: Json = False) -> None:
-    """Put the champion before this one back into service, with its thresholds."""
-    from threatscope.registry.promotion import rollback
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import registered
-
-    project, params = open_project()
-    store = Store(project, params.tracking)
-    with store.speaking():
-        registered(store, name)
-        entry = rollback(store, name, reason)
-    if as_json:
-        print_json(entry.model_dump())
-    else:
-        print(f"{name}/{entry.version} is the champion again, in place of {name}/{entry.previous}.")
-
-
-def history(
-    name: str,
-    at: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DATE",
-            help="Show what was in service then: 2027-03-01, or 2027-03-01T14:30+01:00. UTC unless it says.",
-        ),
-    ] = None,
-    reason: Annotated[str | None, typer.Option(help="Show only the entries whose reason has these words.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Show the record: who promoted what, when and why."""
-    span = _span(at) if at else None
-
-    from threatscope.registry.journal import Journal, in_service
-    from threatscope.registry.promotion import doubted_by, in_force
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import registered
-
-    project, params = open_project()
-    store = Store(project, params.tracking)
-    with store.speaking():
-        registered(store, name)
-        entries = Journal(store, name).entries()
-    doubt = doubted_by(entries, span[1]) if span else None
-    entries = in_force(entries, *span) if span else entries
-    champion = in_service(entries)
-    entries = [entry for entry in entries if (reason or "").casefold() in (entry.reason or "").casefold()]
-    if as_json:
-        print_json(
-            {
-                "model": name,
-                "champion": champion,
-                "certain": not doubt,
-                "entries": [entry.model_dump() for entry in entries],
-            }
-        )
-        return
-    print(f"In service {f'at the end of {at}' if at else 'now'}: {f'{name}/{champion}' if champion else 'nothing'}\n")
-    if doubt:
-        print(
-            f"This is uncertain: the alias was moved by hand, to {doubt.version}, some time before {doubt.when[:19]}.\n"
-        )
-    print_table(
-        ["When (UTC)", "Action", "Version", "Verdict", "Who", "Bundle", "Data", "Commit", "Reason"],
-        [
-            [
-                one.when[:19].replace("T", " "),
-                one.action,
-                one.version,
-                one.verdict,
-                one.who,
-                *(own and own[:8] for own in (one.bundle_sha256, one.data_sha256, one.commit)),
-                one.reason,
-            ]
-            for one in entries
-        ],
-    )
-
-
-def restore(
-    model: Annotated[str, typer.Argument(help="NAME/VERSION, NAME@ALIAS or NAME (its champion).")],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-) -> None:
-    """Make a project with the very data, settings and bundle behind a version."""
-    from threatscope.registry.restore import restore
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import resolve
-
-    project, params = open_project()
-    store = Store(project, params.tracking)
-    with store.speaking():
-        restore(store, version := resolve(store, model), folder)
-    print(f"Restored {version} in {folder}: data/, params.yaml, models/{version.name} and reports/{version.name}.")
-
-
-def _span(text: str) -> tuple[datetime, datetime]:
-    """A date is its whole day, and a time is its whole second."""
-    try:
-        start = datetime.fromisoformat(text)
-    except ValueError:
-        raise UsageError(f"{text!r} is not a date such as 2027-03-01 or 2027-03-01T14:30.") from None
-    start = start.replace(tzinfo=start.tzinfo or UTC)
-    if len(text) <= len("2027-03-01"):
-        return start, datetime.combine(start, time.max, start.tzinfo)
-    return start, start.replace(microsecond=start.microsecond or 999_999)

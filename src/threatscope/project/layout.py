@@ -56,6 +56,23 @@ class Project:
         return self.root / ".threatscope" / "local"
 
     @property
+    def releases(self) -> Path:
+        """Each model's record, which git holds, and its champions' files, which DVC holds."""
+        return self.main / "releases"
+
+    @property
+    def machine_releases(self) -> Path:
+        """This machine's own copy of `releases`. It lies in git's folder, which no checkout or `git clean` touches."""
+        git_folder, prefix = self.main / ".git", ""
+        if not git_folder.is_dir():  # A worktree, a folder of a larger repository, or no repository at all.
+            found = shutil.which("git") and self.git("rev-parse", "--git-common-dir", "--show-prefix")
+            if not found:
+                return Project(self.main).local / "releases"
+            common_folder, _, prefix = found.partition("\n")
+            git_folder = self.main / common_folder
+        return git_folder / "threatscope" / prefix / "releases"
+
+    @property
     def checkpoints(self) -> Path:
         return Project(self.main).local / "checkpoints"
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
@@ -108,11 +109,19 @@ def _link(path: Path, target: Path | None) -> None:
 
 
 def tracking_uri(project: Project, settings: Tracking) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or settings.uri or f"sqlite:///{project.database}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or settings.uri or sqlite_uri(project.database)
+
+
+def sqlite_uri(database: Path) -> str:
+    """SQLAlchemy decodes percent signs in the path, and takes a question mark for the start of options."""
+    return "sqlite:///" + str(database).replace("%", "%25").replace("?", "%3F")
 
 
 def database_of(uri: str) -> Path | None:
-    return Path(uri.removeprefix("sqlite:///")).absolute() if uri.startswith("sqlite:///") else None
+    """The file that an address names, if it is SQLite's."""
+    if not uri.startswith("sqlite:///"):
+        return None
+    return Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])).absolute()
 
 
 def tracking_server(project: Project, settings: Tracking) -> str:

@@ -1,11 +1,13 @@
 """A registered version as the weights that a training starts from."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
-from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, fetch_bundle, versions
+from threatscope.inference.bundle import Bundle
+from threatscope.registry.catalogue import Catalogue, champions
+from threatscope.registry.names import Reference, Version
+from threatscope.registry.record import Record
+from threatscope.release.folders import BUNDLE, PROVENANCE
 
 DONOR_TAGS = ("donor", "donor_sha256")
 
@@ -14,16 +16,21 @@ def tags_for_heirs(version: Version) -> dict[str, str]:
     return dict(zip(DONOR_TAGS, (str(version), version.tags["bundle_sha256"]), strict=True))
 
 
-def donor_of(store: Store, heir: Version) -> Version | None:
-    """It is known by its bundle, because another store numbers the versions differently."""
-    name, sha256 = (heir.tags.get(tag) for tag in DONOR_TAGS)
-    known = versions(store, name.partition("/")[0]) if name and sha256 else []
-    return next((version for version in known if version.tags.get("bundle_sha256") == sha256), None)
+def donor_of(catalogue: Catalogue, heir: Version) -> tuple[Catalogue, Version] | None:
+    """The version that `heir` started from, with its own model's catalogue. It is found by its bundle's hash."""
+    label, sha256 = (heir.tags.get(tag) for tag in DONOR_TAGS)
+    if not (label and sha256):
+        return None
+    record = Record(catalogue.project, catalogue.settings, Reference.parse(label).name, catalogue.uri)
+    kept = filter(record.catalogue.is_kept, champions(record.entries(with_store=False)))
+    for version in (*record.catalogue.stored(), *kept):
+        if version.sha256 == sha256:
+            return record.catalogue, version
+    return None
 
 
-def save_as_donor(store: Store, version: Version, folder: Path) -> None:
+def save_as_donor(catalogue: Catalogue, version: Version, folder: Path) -> None:
     """Its weights, and the images that it has seen: the gate counts those against its heirs too."""
-    with tempfile.TemporaryDirectory() as scratch:
-        provenance = fetch(store, version, "provenance", Path(scratch))
-        fetch_bundle(store, version).changed({}).save(folder)
-        shutil.copyfile(provenance / "seen.parquet", folder / "seen.parquet")
+    with catalogue.files(version) as files:
+        Bundle.load(files / BUNDLE).changed({}).save(folder)
+        shutil.copyfile(files / PROVENANCE / "seen.parquet", folder / "seen.parquet")

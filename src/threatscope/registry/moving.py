@@ -1,37 +1,35 @@
-"""Takes a champion from a project's own store to the team's server, so that the gate there has it to beat."""
+"""Takes a record and its champions from a project's own store to the team's server."""
 
-import tempfile
-from pathlib import Path
-
+from threatscope.registry.catalogue import Catalogue, champions
 from threatscope.registry.donors import donor_of
-from threatscope.registry.journal import Journal, in_service
+from threatscope.registry.names import Version
+from threatscope.registry.record import Record
 from threatscope.registry.runs import parent_run
-from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, fetch_bundle, register, resolve
+from threatscope.registry.store_copy import StoreCopy
+from threatscope.registry.versions import create_version, with_bundle
+from threatscope.release import history
 
 
-def copy_champion(source: Store, target: Store, name: str) -> Version | None:
-    """Only if the source has one, and the target has no record of the model yet."""
-    entries, journal = Journal(source, name).entries(), Journal(target, name)
-    if in_service(entries) is None or journal.entries():
-        return None
-    champion, last = resolve(source, name), [entry for entry in entries if entry.action != "refused"][-1]
-    copy = _copied(source, target, champion)
-    reason = f"In service since {last.when[:19]}, as {champion} of the project's own store. {last.reason or ''}"
-    journal.append(
-        last.model_copy(
-            update={"action": "override", "version": copy.number, "previous": None, "reason": reason.strip()}
-        )
-    )
-    return copy
-
-
-def _copied(source: Store, target: Store, version: Version) -> Version:
-    """With the versions that it started from, which it takes to train it again."""
-    if donor := donor_of(source, version):
-        _copied(source, target, donor)
-    with tempfile.TemporaryDirectory() as scratch:
-        bundle = fetch_bundle(source, version).save(Path(scratch) / "bundle")
-        card = (fetch(source, version, "provenance", Path(scratch)) / "card.md").read_text(encoding="utf-8")
-        run_id = parent_run(target, f"{version} of the project's own store")
-        return register(target, version.name, run_id, bundle, Path(scratch), version.tags, card)
+def move_record(own: Record, server: Record) -> Version | None:
+    """Return the champion; or None, and do nothing, if the server has a record of the model already."""
+    store = server.catalogue.store
+    with store.speaking():
+        if StoreCopy(store, server.name).read({}):
+            return None
+        entries = own.sync()
+        available = {version.sha256 for version in own.catalogue.stored()}
+        # With the versions that they started from, which it takes to train them again.
+        wanted: list[tuple[Catalogue, Version]] = []
+        for version in champions(entries):
+            is_available = version.sha256 in available or own.catalogue.is_kept(version)
+            found = (own.catalogue, version) if is_available else None
+            while found:
+                wanted.append(found)
+                found = donor_of(*found)
+        # By number, so that each can keep its own.
+        for catalogue, version in sorted(wanted, key=lambda pair: pair[1].number):
+            if with_bundle(store, version.name, version.sha256) is None:
+                with catalogue.files(version) as files:
+                    create_version(store, version, parent_run(store, f"{version} {version.sha256}"), files)
+    champion = history.champion(server.sync())
+    return Version.in_entry(champion) if champion else None

@@ -1,145 +1,196 @@
-"""Promotion and rollback: the gate on today's test set, then one entry in the record."""
+"""Promotion and rollback: the only two ways into service. Each ends in one entry of the record."""
 
-import getpass
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import Any
-
-import polars as pl
+from typing import TYPE_CHECKING, Any
 
 from threatscope.config.params import ModelSettings
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.errors import ThreatscopeError
-from threatscope.project.pipeline import stale_stages
-from threatscope.registry.journal import Entry, Journal, in_service
-from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch, fetch_bundle, registered, resolve
-from threatscope.release import preconditions
-from threatscope.release.gate import Check, Judgement, Rival, judge
+from threatscope.errors import ThreatscopeError, UsageError
+from threatscope.progress import say
+from threatscope.registry.loading import load
+from threatscope.registry.names import CHALLENGER, Reference, Version
+from threatscope.registry.publishing import publish, write_report
+from threatscope.registry.record import Record
+from threatscope.release import history, lineage
+from threatscope.release.entries import Action, Entry
+from threatscope.release.folders import PROVENANCE
+from threatscope.release.judgement import Judgement
 
-MOST_BLOCKERS = 8
+if TYPE_CHECKING:
+    from threatscope.registry.judging import Assessment
+
+MOST_BLOCKERS = 8  # In an entry's summary. Its judgement has every check.
+_FIGURES = ("map50", "map50_95", "pd", "pfa", "images", "synthetic", "intervals", "decisions", "classes", "notes")
 
 
 @dataclass(frozen=True)
 class Promotion:
     candidate: Version
-    champion: int | None
-    checks: list[Check]
-    entry: Entry | None  # None if nothing was recorded: a dry run, or the candidate is the champion already.
-    synthetic: bool = False
+    entries: list[Entry]  # The record afterwards.
+    judgement: Judgement | None = None  # None if the candidate is the champion already.
+    entry: Entry | None = None  # None for a dry run too.
+    report: Path | None = None
+
+    @property
+    def is_promoted(self) -> bool:
+        return self.entry is not None and self.entry.action in history.GATED
 
 
 def promote(
-    store: Store,
-    candidate: Version,
+    record: Record,
+    reference: Reference,
     settings: ModelSettings,
     reason: str | None,
     override: bool = False,
     dry_run: bool = False,
 ) -> Promotion:
-    journal = Journal(store, candidate.name)
-    champion = in_service(journal.entries())
-    if champion == candidate.number:
-        return Promotion(candidate, champion, [], None)
-    dataset = Dataset.load(store.project.derived(settings.train.dataset, "split"))
-    judgement = run_gate(store, candidate, champion, settings, dataset)
-    checks, verdict, entry = judgement.checks, judgement.verdict, None
-    if not dry_run:
-        blockers = [
-            f"{check.name}: {check.reason}"[:300] for check in checks if check.result in ("fail", "inconclusive")
-        ]
-        judged = {
-            "verdict": verdict,
-            "blocked_by": blockers[:MOST_BLOCKERS],
-            "test_sha256": dataset.part("test").digest(),
-        }
-        action = "promote" if verdict == "pass" else "override" if override else "refused"
-        entry = journal.append(_entry(store, candidate, champion, reason, action=action, **judged))
-    return Promotion(candidate, champion, checks, entry, dataset.about.synthetic)
-
-
-def run_gate(
-    store: Store, candidate: Version, champion: int | None, settings: ModelSettings, dataset: Dataset
-) -> Judgement:
-    """Both models are fetched from the registry and scored now, so that what is judged is what will be served."""
+    """Judge a version, and enter the verdict. A bare name means the open request, or else the challenger."""
     # Imported here, because a rollback should not wait for the scoring libraries.
-    from threatscope.inference.scanner import Scanner
-    from threatscope.inference.scoring import evidence_on, latency_on
+    from threatscope.registry.judging import Assessment
 
-    project, name = store.project, settings.train.dataset
-    stale = [stage for stage in stale_stages(project, f"split@{name}") if "@" in stage or stage.endswith(".dvc")]
-    checks = [
-        preconditions.validation(
-            f"{name} has changed since it was last validated and split. Run `dvc repro`" if stale else None
-        )
-    ]
-    test, original = dataset.part("test"), Shards(project.derived(name, "original"))
-
-    def load(who: str, version: Version) -> Scanner:
-        with tempfile.TemporaryDirectory() as scratch:
-            seen = pl.read_parquet(fetch(store, version, "provenance", Path(scratch)) / "seen.parquet")
-        checks.append(preconditions.unseen(f"the {who}", seen, dataset))
-        return Scanner(fetch_bundle(store, version))
-
-    scanner = load("candidate", candidate)
-    evidence = evidence_on(scanner, test, original)
-    checks += preconditions.budgets_are_current(scanner.bundle.points, settings.package)
-    checks += preconditions.as_served(
-        scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
-    )
-    if settings.gate.latency_ms:
-        checks.append(preconditions.latency(latency_on(scanner, test, original), settings.gate.latency_ms))
-    rival = None
-    if champion is not None:
-        version = f"{candidate.name}/{champion}"
-        try:
-            rival = Rival(version, evidence_on(load("champion", resolve(store, version)), test, original))
-        except ThreatscopeError as error:  # A verdict, not an error, so that an override can replace such a champion.
-            checks.append(Check("comparison with the champion", "inconclusive", str(error)))
-    return judge(
-        evidence,
-        scanner.bundle.points,
-        settings.gate,
-        champion=rival,
-        other_checks=checks,
-        resamples=settings.evaluate.resamples,
-    )
+    entries = record.refresh() if dry_run else record.sync()
+    if not dry_run:
+        record.refuse_away_from_its_store(entries)
+    candidate = _candidate(record, reference, entries, override)
+    if history.service_of(entries, candidate.sha256) == "champion":
+        return Promotion(candidate, entries)
+    assessment = Assessment(record.catalogue, candidate, entries, settings)
+    entry = None if dry_run else _enter_verdict(record, assessment, entries, reason, override)
+    report = None
+    with _only_warning(record, "The report could not be written."):
+        report = _write_reports(record, assessment, entry)
+    return Promotion(candidate, record.entries(with_store=False), assessment.judgement, entry, report)
 
 
-def rollback(store: Store, name: str, reason: str | None) -> Entry:
-    """Back to the champion before this one. Each rollback goes one further back; none undoes another."""
-    journal, known = Journal(store, name), registered(store, name)
-    served: list[int | None] = []  # The way back, with the champion last.
-    for entry in journal.entries():
-        if entry.action == "rollback":
-            served = served[: max(place for place, version in enumerate(served[:-1]) if version == entry.version) + 1]
-        elif entry.action != "refused":
-            served.append(entry.version)
-    earlier = [known[version] for version in served if version in known and version != served[-1]]
-    if not earlier:
+def rollback(record: Record, reason: str | None) -> Entry:
+    """Back to the last champion before this one that met the gate. Each rollback goes one further back."""
+    entries = record.sync()
+    record.catalogue.refuse_unknown(entries)
+    if (earlier := history.way_back(entries)) is None:
         raise ThreatscopeError(
-            f"{name} has no earlier champion to go back to. `threatscope history {name}` shows its record."
+            f"{record.name} has no earlier champion that met the gate. `threatscope history {record.name}` shows "
+            f"its record, and `threatscope promote {record.name}/VERSION --override` puts any version into service."
         )
-    return journal.append(_entry(store, earlier[-1], served[-1], reason, action="rollback"))
+    version = Version.in_entry(earlier)
+    try:
+        load(record.catalogue, version)
+    except ThreatscopeError as error:
+        raise ThreatscopeError(f"Nothing was rolled back, because {version} cannot be loaded.\n{error}") from None
+    return _append(record, entries, "rollback", version, reason)
 
 
-def in_force(entries: list[Entry], start: datetime, end: datetime) -> list[Entry]:
-    """The entries whose versions were in service at some time from `start` to `end`."""
-    changes = [entry for entry in entries if entry.action != "refused" and datetime.fromisoformat(entry.when) <= end]
-    earlier = sum(datetime.fromisoformat(entry.when) <= start for entry in changes)
-    return changes[max(earlier - 1, 0) :]
+def merge(record: Record, keep: str, reason: str | None) -> Entry | None:
+    """Keep one copy of a record whose copies disagree. Returns the entry that says so, if any entry was set aside."""
+    project = record.project
+    state = lineage.project_state(project)
+    entry = Entry(model=record.name, action="merged", who=lineage.who(project), reason=reason, project=state)
+    return record.merge(keep, entry)
 
 
-def doubted_by(entries: list[Entry], end: datetime) -> Entry | None:
-    """The next change after `end`, if it was made by hand: it is dated when it was noticed, and may be older."""
-    later = [entry for entry in entries if entry.action != "refused" and datetime.fromisoformat(entry.when) > end]
-    return later[0] if later and later[0].action == "moved" else None
+def requested_version(record: Record, entries: list[Entry]) -> Version | None:
+    """The version that the open request asks for, unless it has been deleted since."""
+    if (request := history.open_request(entries)) is None:
+        return None
+    same = [version for version in record.catalogue.stored() if version.sha256 == request.bundle_sha256]
+    return next((version for version in same if version.sha256 or version.number == request.version), None)
 
 
-def _entry(store: Store, version: Version, previous: int | None, reason: str | None, **more: Any) -> Entry:
-    facts: dict[str, Any] = {key: version.tags.get(key) for key in ("bundle_sha256", "data_sha256", "commit")}
-    who = store.project.git("config", "user.email") or getpass.getuser()
-    return Entry(version=version.number, previous=previous, who=who, reason=reason, **facts, **more)
+def _candidate(record: Record, reference: Reference, entries: list[Entry], override: bool) -> Version:
+    if not reference.is_bare:
+        return record.catalogue.resolve(reference, entries)
+    if (requested := requested_version(record, entries)) is None:
+        return record.catalogue.resolve(Reference(record.name, CHALLENGER), entries)
+    if override and requested.number != record.catalogue.aliases().get(CHALLENGER):
+        raise UsageError(
+            f"Someone has asked for {requested} in MLflow, and it is not the challenger. "
+            f"Say which to override the gate for: {requested} or {record.name}@challenger."
+        )
+    say(f"Judging {requested}, which someone asked for by moving the alias in MLflow.")
+    return requested
+
+
+def _enter_verdict(
+    record: Record, assessment: "Assessment", entries: list[Entry], reason: str | None, override: bool
+) -> Entry:
+    judgement = assessment.judgement
+    action: Action = "refused"
+    if judgement.verdict == "pass":
+        action = "promote"
+    elif override and assessment.is_loadable:
+        action = "override"
+    blockers = [f"{check.name}: {check.reason}" for check in judgement.checks if check.blocks]
+    return _append(
+        record,
+        entries,
+        action,
+        assessment.candidate,
+        reason,
+        is_loadable=assessment.is_loadable,
+        verdict=judgement.verdict,
+        blocked_by=blockers[:MOST_BLOCKERS],
+        judgement=judgement.model_dump(mode="json"),
+        figures={key: assessment.scored.figures[key] for key in _FIGURES} if assessment.scored else None,
+        test_sha256=assessment.test_sha256,
+    )
+
+
+def _append(
+    record: Record,
+    basis: list[Entry],
+    action: Action,
+    version: Version,
+    reason: str | None,
+    is_loadable: bool = True,
+    **fields: Any,
+) -> Entry:
+    project, commit = record.project, version.tags.get("commit")
+    if action in history.CHANGES:
+        record.catalogue.keep(version)  # Before the entry, so that the record never names a bundle that is not kept.
+    if is_loadable:
+        with record.catalogue.files(version) as files:
+            fields["provenance"] = lineage.file_hashes(files / PROVENANCE)
+            fields["commit_matches"] = lineage.commit_matches(project, commit, version.name, files / PROVENANCE)
+    entry = Entry(
+        model=version.name,
+        action=action,
+        version=version.number,
+        bundle_sha256=version.sha256,
+        who=lineage.who(project),
+        reason=reason,
+        data_sha256=version.tags.get("data_sha256"),
+        commit=commit,
+        project=lineage.project_state(project),
+        tags=dict(version.tags),
+        **fields,
+    )
+    entry = record.append(entry, basis)
+    with _only_warning(record, "The entry is made, but releases/ is not up to date. Run `threatscope sync`."):
+        publish(record)
+    return entry
+
+
+def _write_reports(record: Record, assessment: "Assessment", entry: Entry | None) -> Path | None:
+    """Each verdict has a file of its own, in `releases/` and among the artifacts of the version's run."""
+    candidate, catalogue = assessment.candidate, record.catalogue
+    if (page := assessment.report(with_pixels=True)) is None:
+        return None
+    occasion = f"entry-{entry.number}" if entry else "dry-run"
+    name = f"{candidate.name}-{candidate.number}-{str(candidate.sha256)[:8]}-{occasion}.html"
+    path = write_report(record, name, page)
+    runs = [version.run_id for version in catalogue.stored() if version.sha256 == candidate.sha256]
+    if entry and runs and runs[0]:
+        with catalogue.store.speaking():
+            shown = page if catalogue.settings.pixels else assessment.report(with_pixels=False)
+            catalogue.store.client.log_text(runs[0], shown, f"verdicts/{name}")
+    return path
+
+
+@contextmanager
+def _only_warning(record: Record, message: str) -> Iterator[None]:
+    """For what follows an entry. The entry is in force, so the command must not look as if it had failed."""
+    try:
+        yield
+    except (ThreatscopeError, OSError) as error:
+        record.warn(f"{message} {error}")

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 
 from threatscope.config.params import dumped, editable, keep_only
@@ -14,19 +15,21 @@ from threatscope.project.create import copy_template
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import keep_from_git, recorded_outputs, repository
 from threatscope.registry.donors import donor_of, save_as_donor
-from threatscope.registry.store import Store
-from threatscope.registry.versions import Version, fetch
+from threatscope.registry.names import Version
+from threatscope.registry.record import Record
+from threatscope.release.audit_page import audit_page
+from threatscope.release.folders import PROVENANCE, copy_version
 
 DONOR = "donor"
 
 
-def restore(store: Store, version: Version, folder: Path) -> Project:
-    """The data comes from the cache of the store's project, or else from that project's remotes."""
+def restore(record: Record, version: Version, folder: Path) -> Project:
+    """The data comes from the cache of the record's project, or else from that project's remotes."""
     refuse_filled(folder)
     folder = folder.resolve()  # DVC takes `..` out of the paths that it reports.
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        provenance = fetch(store, version, "provenance", Path(scratch))
+        provenance = _fetch_files(record, version, Path(scratch))
         draft, dataset = copy_template(Path(scratch) / "project"), version.tags["dataset"]
         draft.raw(dataset).parent.mkdir(parents=True)
         for path in (draft.params, draft.root / "dvc.yaml", draft.root / "dvc.lock", draft.raw(f"{dataset}.dvc")):
@@ -35,23 +38,32 @@ def restore(store: Store, version: Version, folder: Path) -> Project:
             shutil.copyfile(provenance / path.name, path)
         shutil.copyfile(provenance / draft.ledger(dataset).name, draft.ledger(dataset))
         shutil.copyfile(provenance / "card.md", draft.root / "card.md")
+        page = audit_page(str(version), Path(scratch), record.entries(with_store=False), date.today().isoformat())
+        (draft.root / "verdict.html").write_text(page, encoding="utf-8")
         keep_only(params := editable(draft.params), [version.name])
         if "donor" in version.tags:  # The alias that named it has moved on, and the store stays here.
             params["models"][version.name]["train"]["weights"] = DONOR
-            if donor := donor_of(store, version):
-                save_as_donor(store, donor, draft.root / DONOR)
+            if donor := donor_of(record.catalogue, version):
+                save_as_donor(*donor, draft.root / DONOR)
             else:
                 say(
                     f"This store lacks the version that {version} started from. To retrain, put its bundle in {DONOR}/."
                 )
         draft.params.write_bytes(dumped(params))
-        _fetch_outputs(store.project, draft, version)
+        _fetch_outputs(record.project, draft, version)
         if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:
             raise ThreatscopeError(f"The dvc.lock of {version} describes another bundle: its stages ran outside DVC.")
         folder.mkdir(exist_ok=True)
         for path in list(draft.root.iterdir()):
             path.rename(folder / path.name)
     return Project(folder)
+
+
+def _fetch_files(record: Record, version: Version, folder: Path) -> Path:
+    """Copy the version's bundle and provenance into `folder`, and return the latter."""
+    with record.catalogue.files(version) as files:
+        copy_version(files, folder)
+    return folder / PROVENANCE
 
 
 def _fetch_outputs(source: Project, project: Project, version: Version) -> None:

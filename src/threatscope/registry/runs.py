@@ -17,6 +17,7 @@ from threatscope.progress import say
 from threatscope.project.stamps import tracking_server
 from threatscope.registry.store import Store
 
+MOST_TAG_CHARACTERS = 4000
 SYNC_SECONDS = 5
 LAST_SYNC_SECONDS = 30
 History = Sequence[Mapping[str, float]]
@@ -35,9 +36,9 @@ class RunRecord(Section):
 
 def sync(store: Store, record: RunRecord, history: History = (), status: str | None = None) -> str:
     """Find or create the record's run, log what it lacks, and return its id in this store."""
-    client, experiment = store.client, store.experiment()[0].experiment_id
-    run = _found(store, experiment, record.id) or client.create_run(
-        experiment, record.started_ms, {"threatscope.run": record.id}, record.name
+    client = store.client
+    run = find_run(store, record.id) or client.create_run(
+        store.experiment()[0].experiment_id, record.started_ms, {"threatscope.run": record.id}, record.name
     )
     logged = run.data.metrics.get("epoch", 0)
     metrics = [
@@ -62,14 +63,26 @@ def sync(store: Store, record: RunRecord, history: History = (), status: str | N
 
 
 def page_of(store: Store, record_id: str) -> str | None:
-    """The run's address in a server's UI. THREATSCOPE_MLFLOW_UI gives the server's name as browsers know it."""
-    if store.database or not (run := _found(store, store.experiment()[0].experiment_id, record_id)):
+    """The run's address in a server's UI."""
+    if store.database or not (run := find_run(store, record_id)):
         return None
-    server = os.environ.get("THREATSCOPE_MLFLOW_UI") or tracking_server(store.project, store.settings)
-    return f"{server}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    return f"{server_ui(store)}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
 
 
-def _found(store: Store, experiment: str, record_id: str) -> Any:
+def server_ui(store: Store) -> str:
+    """The address of a server's UI. THREATSCOPE_MLFLOW_UI gives its name as browsers know it."""
+    return os.environ.get("THREATSCOPE_MLFLOW_UI") or tracking_server(store.project, store.settings)
+
+
+def runs_page(store: Store, ui: str) -> str:
+    """The project's table of runs in the UI at the address `ui`. Its first page is about language models."""
+    experiment = store.client.get_experiment_by_name(store.settings.experiment) or store.experiment()[0]
+    return f"{ui}/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+
+
+def find_run(store: Store, record_id: str) -> Any:
+    """The run of a `RunRecord` in this store, or None."""
+    experiment = store.experiment()[0].experiment_id
     runs = store.client.search_runs([experiment], f"tags.`threatscope.run` = '{record_id}'", max_results=1)
     return runs[0] if runs else None
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sqlite3
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from mlflow.exceptions import MlflowException
 from threatscope.config.tracking import Tracking
 from threatscope.errors import ThreatscopeError, without_credentials
 from threatscope.project.layout import Project
-from threatscope.project.stamps import database_of, tracking_uri
+from threatscope.project.stamps import database_of, sqlite_uri, tracking_uri
 
 # MLflow's default of 7 takes four minutes to say that a server is down.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
@@ -27,6 +26,7 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 for _library in ("mlflow", "alembic"):
     logging.getLogger(_library).setLevel(logging.ERROR)
 
+POOL_CLASS, NO_POOL = "MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool"
 _OPEN_ON_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # Not on the pages for language models.
 _PATH_COLUMNS = [
     ("experiments", "artifact_location"),
@@ -52,7 +52,7 @@ class Store:
                 _create(self.database)
             client = _opened(self.uri)
             if self.database == self.project.database:
-                _follow_move(self.database, client.get_experiment_by_name(self.settings.experiment))
+                _follow_move(self.database)
         return client
 
     def experiment(self, name: str | None = None) -> tuple[Experiment, bool]:
@@ -88,26 +88,33 @@ class Store:
 
 
 def _opened(uri: str) -> MlflowClient:
-    client = MlflowClient(uri, uri)
-    client.search_registered_models(max_results=1)
+    """Without a pool of connections: one that stayed open would go on reading a file that has been replaced."""
+    pool_was_chosen = POOL_CLASS in os.environ
+    os.environ.setdefault(POOL_CLASS, NO_POOL)
+    try:
+        client = MlflowClient(uri, uri)
+        client.search_registered_models(max_results=1)
+    finally:
+        if not pool_was_chosen:
+            os.environ.pop(POOL_CLASS, None)
     return client
 
 
 def _create(database: Path) -> None:
     """MLflow makes its tables in many steps, and can never again open a file that it left half made."""
     with tempfile.TemporaryDirectory(prefix=f"{database.name}.", dir=database.parent) as folder:
-        _opened(f"sqlite:///{folder}/new.db")
+        _opened(sqlite_uri(Path(folder, "new.db")))
         Path(folder, "new.db").replace(database)
 
 
-def _follow_move(database: Path, experiment: Experiment | None) -> None:
+def _follow_move(database: Path) -> None:
     """MLflow stores artifacts' absolute paths, and has no call to change them when the project is moved or copied."""
     now = (database.parent / "mlruns").as_uri()
-    if experiment is None or (was := experiment.artifact_location) == now or not re.fullmatch("file:.*/mlruns", was):
-        return
     with closing(sqlite3.connect(database)) as connection, connection:
-        for table, column in _PATH_COLUMNS:
-            connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (was, now))
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE 'file:%/mlruns'"
+        for earlier in [location for (location,) in connection.execute(query) if location != now]:
+            for table, column in _PATH_COLUMNS:
+                connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (earlier, now))
 
 
 def is_missing(error: MlflowException) -> bool:

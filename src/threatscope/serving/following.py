@@ -1,4 +1,4 @@
-"""Keeps a model loaded, and changes it when its alias moves."""
+"""Keeps a model loaded, and changes it when its name comes to mean another bundle."""
 
 import threading
 from typing import NamedTuple

@@ -13,15 +13,20 @@ from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
+from threatscope.data.summary import tally
+from threatscope.errors import listing
 from threatscope.files import read_json, write_json
 from threatscope.inference.bundle import WEIGHTS
 from threatscope.progress import say
 from threatscope.project.layout import ModelFolders, Project
 from threatscope.project.stamps import code_hash, donor_file
 from threatscope.registry.donors import save_as_donor, tags_for_heirs
-from threatscope.registry.runs import RunRecord, following
+from threatscope.registry.names import Reference
+from threatscope.registry.record import Record
+from threatscope.registry.runs import MOST_TAG_CHARACTERS, RunRecord, following
 from threatscope.registry.store import Store
-from threatscope.registry.versions import CHAMPION, aliases, resolve
+from threatscope.release import history
+from threatscope.release.lineage import training_selection
 from threatscope.training.downloads import downloaded
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
@@ -65,7 +70,7 @@ def run_job(
 def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
     """The file of the weights to start from, and the tags that name them if they are registered.
 
-    An alias is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining.
+    A name is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining.
     """
     if file := donor_file(store.project, settings):
         return file, {}
@@ -73,12 +78,15 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
         return downloaded(settings.published_weights), {}
     if not settings.registered_weights:
         return None, {}
-    with store.speaking():
-        if settings.weights == f"{name}@{CHAMPION}" and CHAMPION not in aliases(store, name):
-            say(f"{name}: it has no champion yet, so it starts from scratch")
-            return None, {}
-        version = resolve(store, settings.registered_weights)
-        save_as_donor(store, version, folder := store.project.donors / str(version))
+    reference = Reference.parse(settings.registered_weights)
+    record = Record(store.project, store.settings, reference.name, store.uri)
+    entries = record.entries()
+    if reference.name == name and reference.is_champion and history.champion(entries) is None:
+        say(f"{name}: it has no champion yet, so it starts from scratch")
+        return None, {}
+    version = record.catalogue.resolve(reference, entries)
+    folder = store.project.donors / str(version)
+    save_as_donor(record.catalogue, version, folder)
     return folder / WEIGHTS, tags_for_heirs(version)
 
 
@@ -102,6 +110,13 @@ def _seen(project: Project, job: Job) -> pl.DataFrame:
     return pl.concat([own, *inherited]).unique(maintain_order=True)
 
 
+def _trained_on(job: Job) -> str:
+    """In words, the images that the model learns from, after sampling and `train.only`."""
+    boxes = listing((f"{count:,} {name}" for name, count in tally(job.training.boxes["class"]).items()), 20)
+    selection = training_selection(job.settings.model_dump())
+    return f"{len(job.training.images):,} images of {selection}, with these labels: {boxes}"[:MOST_TAG_CHARACTERS]
+
+
 def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
     """Kept with the checkpoint, so that a resumed run is the same run in MLflow."""
     path = job.folder / "run.json"
@@ -116,13 +131,15 @@ def _record(project: Project, job: Job, tags: Mapping[str, str]) -> RunRecord:
         facts = {
             "data_sha256": job.data_hash,
             "synthetic_data": str(job.dataset.about.synthetic).lower(),
+            "trained_on": _trained_on(job),
             "checkpoint": job.folder.name,
             "mlflow.source.git.commit": project.commit,
             "mlflow.source.name": "threatscope",
         }
         record = RunRecord(
             id=uuid.uuid4().hex,
-            name=job.label,
+            # A study's runs differ by their labels. A model's get their version's name when they are registered.
+            name=job.label if "/" in job.label else f"{job.label}, {time.strftime('%Y-%m-%d %H:%M:%S')}",
             started_ms=round(1000 * time.time()),
             params={
                 name: str(value)

@@ -14,6 +14,7 @@ from threatscope.files import read_json, write_json
 from threatscope.progress import say
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
+from threatscope.project.stamps import sqlite_uri
 from threatscope.registry.runs import RunRecord, parent_run, sync
 from threatscope.registry.store import Store
 from threatscope.stages import train
@@ -55,7 +56,7 @@ def run_search(
     project.local.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     search = optuna.create_study(
-        storage=f"sqlite:///{project.local / 'searches.db'}",
+        storage=sqlite_uri(project.local / "searches.db"),
         # Other data, code or settings make another search.
         study_name=f"{train.job_for(store, model, settings).folder.name} {sorted(space.items())}",
         direction="maximize",

@@ -19,7 +19,7 @@ from threatscope.errors import ThreatscopeError, UsageError
 from threatscope.progress import say
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc, stage_environment
-from threatscope.project.stamps import tracking_server
+from threatscope.project.stamps import sqlite_uri, tracking_server
 from threatscope.team.bucket import MARKER, REMOTE, Bucket
 from threatscope.team.events import automations
 from threatscope.team.git import commit_as_user, git, refuse_unshared
@@ -65,8 +65,8 @@ def set_up(
             git(project.root, "push", "--quiet", "origin", origin.branch)
         say(f".dvc/config is committed to {origin.branch}.")
 
-    if project.database.exists():
-        _copy_champions(project, params)
+    if project.database.exists() or project.releases.is_dir():
+        _move_records(project, params)
 
     command = [sys.executable, "-m", "prefect", "--no-prompt", "deploy", "--all"]
     done = subprocess.run(
@@ -77,14 +77,14 @@ def set_up(
     say(f"The deployments of prefect.yaml run {origin.branch}, and record their results on {origin.results}.")
 
 
-def _copy_champions(project: Project, params: Params) -> None:
-    from threatscope.registry.moving import copy_champion
-    from threatscope.registry.store import Store
+def _move_records(project: Project, params: Params) -> None:
+    from threatscope.registry.moving import move_record
+    from threatscope.registry.record import Record
 
-    own, server = Store(project, params.tracking, f"sqlite:///{project.database}"), Store(project, params.tracking)
-    with server.speaking():
-        for copy in filter(None, (copy_champion(own, server, name) for name in params.models)):
-            say(f"{copy} on the server is the champion of mlflow.db, which keeps the other versions and their record.")
+    for name in params.models:
+        own = Record(project, params.tracking, name, sqlite_uri(project.database))
+        if champion := move_record(own, Record(project, params.tracking, name)):
+            say(f"The server has the record of {name} and its champions. {champion} stays in service.")
 
 
 @contextmanager

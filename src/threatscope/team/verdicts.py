@@ -1,4 +1,4 @@
-"""Which challengers a scheduled run still has to judge. It goes by the registry, not by what this run trained."""
+"""Which requests and challengers a scheduled run still has to judge. It goes by the registry, not by what this run trained."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,10 @@ from prefect.variables import Variable
 from threatscope.config.params import load_params
 from threatscope.files import sha256_of
 from threatscope.project.layout import Project
-from threatscope.registry.journal import Journal, in_service
-from threatscope.registry.store import Store
-from threatscope.registry.versions import CHALLENGER, aliases
+from threatscope.registry.names import CHALLENGER, Reference
+from threatscope.registry.promotion import requested_version
+from threatscope.registry.record import Record
+from threatscope.release import history
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Case:
     name: str
     version: str
     may_promote: bool
-    mark: str  # Of everything that could change the outcome.
+    mark: str | None  # Of everything that could change the outcome. A request needs none.
+    reason: str
 
     @property
     def _variable(self) -> str:
@@ -29,22 +31,33 @@ class Case:
         return Variable.get(self._variable) == self.mark
 
     def settle(self) -> None:
-        Variable.set(self._variable, self.mark, overwrite=True)
+        if self.mark:
+            Variable.set(self._variable, self.mark, overwrite=True)
 
 
 def open_cases(project: Project, may_promote: Sequence[str], ask: bool) -> Iterator[Case]:
+    """Each model's open request, and then its challenger. Judge each case before taking the next."""
     params = load_params(project.params)
-    store = Store(project, params.tracking)
     for name in may_promote:
         params.model(name)
     for name, settings in params.models.items():
-        with store.speaking():
-            challenger, entries = aliases(store, name).get(CHALLENGER), Journal(store, name).entries()
+        record = Record(project, params.tracking, name)
+        requested = requested_version(record, record.sync())
+        if requested:  # Whoever moved the alias has given the approval. The verdict closes the request.
+            yield Case(name, str(requested), True, None, "Requested in MLflow")
+
+        entries = record.entries()
+        if CHALLENGER not in record.catalogue.aliases():
+            continue
+        challenger = record.catalogue.resolve(Reference(name, CHALLENGER), entries)
         # What someone has taken out of service does not come back by itself.
-        withdrawn = {entry.previous for entry in entries if entry.action in ("rollback", "moved")}
-        if challenger not in (None, in_service(entries), *withdrawn):
-            facts = challenger, in_service(entries), settings.gate, name in may_promote, ask
-            figures = sha256_of(project.model(name).report / "metrics.json")
-            mark = hashlib.sha256(repr((facts, figures)).encode()).hexdigest()
-            if not (case := Case(name, f"{name}/{challenger}", name in may_promote, mark)).is_settled():
-                yield case
+        service = history.service_of(entries, challenger.sha256)
+        if service in ("champion", "champion, ungated", "withdrawn") or challenger == requested:
+            continue
+        champion = history.champion(entries)
+        facts = challenger.sha256, champion and champion.bundle_sha256, settings.gate, name in may_promote, ask
+        figures = sha256_of(project.model(name).report / "metrics.json")
+        mark = hashlib.sha256(repr((facts, figures)).encode()).hexdigest()
+        case = Case(name, str(challenger), name in may_promote, mark, "Scheduled retraining")
+        if not case.is_settled():
+            yield case

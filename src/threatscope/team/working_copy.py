@@ -14,8 +14,10 @@ from threatscope.errors import ThreatscopeError
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import recorded_outputs
 from threatscope.project.stamps import tracking_server
+from threatscope.registry.publishing import publish
+from threatscope.registry.record import Record
 from threatscope.team.bucket import Bucket
-from threatscope.team.git import Origin, check_out, record
+from threatscope.team.git import Origin, check_out, git, record
 from threatscope.team.pipeline import Pipeline
 from threatscope.team.processes import Commands
 from threatscope.team.workspace import use_shared_cache, workspace
@@ -46,8 +48,25 @@ def working_copy(recording: bool = True) -> Iterator[Pipeline]:
             if outputs := recorded_outputs(project):
                 pipeline.transfer("pull", "--force", *outputs)
             yield pipeline
+            if recording:
+                _publish_records(pipeline)
         if recording and record(origin, project.root, f"Record the {flow_run.flow_name} run {flow_run.name}"):
             get_run_logger().info("Recorded on the branch %s.", origin.results)
+
+
+def _publish_records(pipeline: Pipeline) -> None:
+    """So that the results branch and the bucket hold the record and its champions, whoever promoted them."""
+    project = pipeline.project
+    params = load_params(project.params)
+    for name in params.models:
+        model_record = Record(project, params.tracking, name)
+        try:
+            model_record.refresh()
+            publish(model_record)
+        except ThreatscopeError as error:  # The run's own results are still worth recording.
+            get_run_logger().warning("The record of %s is not up to date in releases/. %s", name, error)
+    if git(project.root, "status", "--porcelain", "--untracked-files=all", "--", f"{project.releases.name}/*.dvc"):
+        pipeline.transfer("push")
 
 
 @contextmanager

@@ -1,0 +1,190 @@
+"""A model's versions and their files, wherever they are: on this machine, in `releases/`, or in the store.
+
+MLflow is imported only when the store is needed, because that takes several times as long as a short scan.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from threatscope.config.tracking import Tracking
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.inference.bundle import Bundle
+from threatscope.project.layout import Project
+from threatscope.project.stamps import database_of, tracking_uri
+from threatscope.registry.names import Reference, Version
+from threatscope.release import history
+from threatscope.release.entries import Entry
+from threatscope.release.folders import BUNDLE, PROVENANCE, RecordFolder
+
+if TYPE_CHECKING:
+    from threatscope.registry.store import Store
+
+
+class MissingVersion(ThreatscopeError):
+    """No place has a version's files."""
+
+
+class Catalogue:
+    def __init__(self, project: Project, settings: Tracking, name: str, uri: str | None = None) -> None:
+        """`project` may be any folder, as on a machine that only serves. Then the store is the only place."""
+        self.project, self.settings, self.name = project, settings, name
+        self.uri = uri or tracking_uri(project, settings)
+        database = database_of(self.uri)
+        self.is_shared = database is None or database.resolve() != project.database.resolve()
+        self.folders: dict[str, RecordFolder] = {}
+        if project.params.is_file() and (project.root / ".dvc").is_dir():
+            self.folders["machine"] = RecordFolder(project.machine_releases / name, name)
+            self.folders["releases"] = RecordFolder(project.releases / name, name)
+
+    @cached_property
+    def store(self) -> "Store":
+        from threatscope.registry.store import Store
+
+        return Store(self.project, self.settings, self.uri)
+
+    @property
+    def has_store(self) -> bool:
+        """A fresh clone has none of its own, and does not need one to scan or to read the record."""
+        return self.is_shared or self.project.database.exists()
+
+    def stored(self) -> list[Version]:
+        """The versions in the store."""
+        if not self.has_store:
+            return []
+        from threatscope.registry.versions import versions
+
+        with self.store.speaking():
+            return versions(self.store, self.name)
+
+    def aliases(self) -> dict[str, int]:
+        if not self.has_store:
+            return {}
+        from threatscope.registry.versions import aliases
+
+        with self.store.speaking():
+            return aliases(self.store, self.name)
+
+    def refuse_unknown(self, entries: Sequence[Entry]) -> None:
+        if not entries and not self.stored():
+            raise UsageError(
+                f"No model {self.name} is registered. "
+                "`threatscope status` lists the models, and `dvc repro` registers them."
+            )
+
+    def resolve(self, reference: Reference, entries: Sequence[Entry]) -> Version:
+        """The version that `reference` means. For the champion, only the record's `entries` count."""
+        name = self.name
+        if reference.is_champion and (champion := history.champion(entries)):
+            return Version.in_entry(champion)
+        self.refuse_unknown(entries)
+        if reference.is_champion:
+            raise UsageError(f"{name} has no champion. Run `threatscope promote {name}`, or use {name}@challenger.")
+
+        stored = self.stored()
+        known = [*(Version.in_entry(entry) for entry in entries if entry.bundle_sha256), *stored]
+        alias = reference.alias or ""
+        if reference.number is not None:
+            found = [version for version in known if version.number == reference.number]
+        elif number := self.aliases().get(alias):
+            found = [version for version in stored if version.number == number]
+        elif re.fullmatch("[0-9a-f]{8,64}", alias):
+            found = [version for version in known if (version.sha256 or "").startswith(alias)]
+        else:
+            found = []
+        wanted = alias or f"version {reference.number}"
+        if not found:
+            latest = max((version.number for version in known), default=0)
+            raise UsageError(f"{name} has no {wanted}. Its latest version is {name}/{latest}.")
+        if len(hashes := sorted({str(version.sha256)[:12] for version in found})) > 1:
+            raise UsageError(
+                f"The record and the store know several bundles as {wanted} of {name}. "
+                f"Name one by its hash: {listing(f'{name}@{start}' for start in hashes)}."
+            )
+        return found[-1]
+
+    def bundle(self, version: Version, from_store: bool = False) -> Bundle:
+        """The version's bundle, checked against its hash. With `from_store`, as a machine without a clone gets it."""
+        bundle = None if from_store else self._kept(version)[1]
+        if bundle is None:
+            with tempfile.TemporaryDirectory() as scratch:
+                bundle = self._downloaded(version, Path(scratch), [BUNDLE])
+        return replace(bundle, folder=Path(str(version)))  # As messages should name it.
+
+    @contextmanager
+    def files(self, version: Version) -> Iterator[Path]:
+        """A folder with the version's BUNDLE and PROVENANCE, to be read only."""
+        if folder := self._kept(version)[0]:
+            yield folder
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self._downloaded(version, Path(scratch), [BUNDLE, PROVENANCE])
+            yield Path(scratch)
+
+    def is_kept(self, version: Version) -> bool:
+        """Whether the version's files are here, outside the store."""
+        return self._kept(version)[0] is not None
+
+    def keep(self, version: Version, place: str = "machine") -> None:
+        """Put the version's files into one of `folders`, unless they are there and whole."""
+        folder, sha256 = self.folders[place], str(version.sha256)
+        if folder.bundle(sha256) is None:
+            with self.files(version) as files:
+                folder.keep(sha256, files)
+
+    def fill_store(self, entries: Sequence[Entry], runs: Mapping[str, str]) -> None:
+        """Register the champions that the store lacks and that are kept here, under their own numbers.
+
+        `runs` gives the id of a bundle's run by the bundle's hash. Other bundles get a run that holds nothing else.
+        """
+        from threatscope.registry.runs import parent_run
+        from threatscope.registry.versions import create_version
+
+        present = {version.sha256 for version in self.stored()}
+        for version in champions(entries):
+            if version.sha256 not in present and (files := self._kept(version)[0]):
+                run_id = runs.get(str(version.sha256)) or parent_run(self.store, f"{version} {version.sha256}")
+                create_version(self.store, version, run_id, files)
+
+    def _kept(self, version: Version) -> tuple[Path, Bundle] | tuple[None, None]:
+        for folder in self.folders.values():
+            if version.sha256 and (bundle := folder.bundle(version.sha256)):
+                return folder.version(version.sha256), bundle
+        return None, None
+
+    def _downloaded(self, version: Version, folder: Path, parts: Sequence[str]) -> Bundle:
+        if version.sha256 is None:
+            raise MissingVersion(f"{version} was not registered by threatscope: it names no bundle.")
+        if (stored := next((known for known in self.stored() if known.sha256 == version.sha256), None)) is None:
+            raise MissingVersion(
+                f"The bundle of {version}, {version.sha256[:12]}, is neither in the store nor whole in releases/. "
+                "Run `dvc pull`; or run `threatscope sync` in a clone that has it."
+            )
+        from threatscope.registry.versions import download
+
+        with self.store.speaking():
+            for part in parts:
+                download(self.store, stored, part, folder)
+        try:
+            bundle = Bundle.load(folder / BUNDLE)
+        except ThreatscopeError as error:
+            problem = str(error).replace(f"{folder / BUNDLE}/", "").replace(str(folder / BUNDLE), "it")
+        else:
+            if bundle.sha256 == version.sha256:
+                return bundle
+            problem = "It has another hash than the one that was registered."
+        raise MissingVersion(
+            f"The store's bundle of {version} cannot be used. {problem}\nRestore MLflow's artifacts; or, if it "
+            "has been a champion, delete the version in MLflow and run `threatscope sync` in a clone that has it."
+        )
+
+
+def champions(entries: Sequence[Entry]) -> list[Version]:
+    """Each version that has been in service, once, by number."""
+    found = {entry.bundle_sha256: Version.in_entry(entry) for entry in history.changes(entries) if entry.bundle_sha256}
+    return sorted(found.values(), key=lambda version: version.number)

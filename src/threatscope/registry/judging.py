@@ -1,0 +1,138 @@
+"""Gathers the gate's evidence: the candidate and the champions, each fetched by its hash and scored today."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from threatscope.config.params import ModelSettings
+from threatscope.data.dataset import Dataset
+from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import Figures, measure
+from threatscope.inference.bundle import Bundle
+from threatscope.inference.scanner import Scanner
+from threatscope.inference.scoring import evidence_on, latency_on
+from threatscope.progress import say
+from threatscope.project.pipeline import stale_stages
+from threatscope.registry.catalogue import Catalogue
+from threatscope.registry.loading import load
+from threatscope.registry.names import Version
+from threatscope.release import history, preconditions
+from threatscope.release.entries import Entry
+from threatscope.release.folders import PROVENANCE
+from threatscope.release.gate import Check, Judgement, Rival, judge
+from threatscope.release.report import bundle_report
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The candidate on the test set."""
+
+    bundle: Bundle
+    evidence: Evidence
+    figures: Figures
+
+
+class Assessment:
+    """One candidate before the gate. `scored` is None if the candidate cannot be loaded, or cannot be scored."""
+
+    def __init__(
+        self, catalogue: Catalogue, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
+    ) -> None:
+        self.catalogue, self.candidate, self.settings = catalogue, candidate, settings
+        project, name = catalogue.project, settings.train.dataset
+        self.dataset = Dataset.load(project.derived(name, "split"))
+        self.test, self.original = self.dataset.part("test"), Shards(project.derived(name, "original"))
+        self.test_sha256 = self.test.digest()
+        self.is_loadable = False
+        self.scored: Scored | None = None
+        self.judgement = self._judge(entries)
+
+    def report(self, with_pixels: bool) -> str | None:
+        """The candidate's report, with the verdict in it."""
+        if self.scored is None:
+            return None
+        return bundle_report(
+            str(self.candidate),
+            self.scored.bundle,
+            self.settings.train.dataset,
+            self.scored.evidence,
+            self.scored.figures,
+            judgement=self.judgement,
+            pixels_of=self.original.pixels if with_pixels else None,
+            blur=self.settings.evaluate.blur,
+        )
+
+    def _judge(self, entries: Sequence[Entry]) -> Judgement:
+        settings, uses = self.settings, history.uses_of_test_set(entries, self.test_sha256)
+        try:
+            scanner = load(self.catalogue, self.candidate)
+            self.is_loadable = True
+            unseen = self._unseen("the candidate", self.candidate)
+            evidence = evidence_on(scanner, self.test, self.original)
+        except ThreatscopeError as error:  # A verdict, not an error, so that a request for such a version is answered.
+            name = "the candidate can be scored" if self.is_loadable else "the candidate can be loaded"
+            return Judgement(
+                verdict="fail",
+                checks=[Check(name, "fail", " ".join(str(error).split()))],
+                criteria=settings.gate.model_dump(mode="json"),
+                test_set={
+                    "images": len(self.test.images),
+                    "threats": len(self.test.threat_boxes),
+                    "synthetic": self.test.about.synthetic,
+                },
+                test_set_uses=uses,
+            )
+        points = scanner.bundle.points
+        self.scored = Scored(scanner.bundle, evidence, measure(evidence, points, settings.evaluate))
+        checks = [self._validation(), unseen, *self._as_packaged(scanner)]
+
+        champion, earlier = None, []
+        for place, entry in enumerate(history.rivals(entries, self.candidate.sha256)):
+            version = Version.in_entry(entry)
+            who = f"the earlier champion {version}" if place else "the champion"
+            say(f"Scoring {version}, to compare {self.candidate} with it.")
+            try:
+                checks.append(self._unseen(who, version))
+                rival_scanner = load(self.catalogue, version, as_served=False)
+                rival = Rival(str(version), evidence_on(rival_scanner, self.test, self.original))
+            except ThreatscopeError as error:  # A verdict, so that an override can replace such a champion.
+                checks.append(Check(f"comparison with {who}", "inconclusive", " ".join(str(error).split())))
+                continue
+            if place:
+                earlier.append(rival)
+            else:
+                champion = rival
+        return judge(
+            evidence,
+            points,
+            settings.gate,
+            champion=champion,
+            earlier=earlier,
+            other_checks=checks,
+            test_set_uses=uses,
+            resamples=settings.evaluate.resamples,
+        )
+
+    def _validation(self) -> Check:
+        name = self.settings.train.dataset
+        stale = stale_stages(self.catalogue.project, f"split@{name}")
+        has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
+        problem = f"{name} has changed since it was last validated and split. Run `dvc repro`"
+        return preconditions.validation(problem if has_changed else None)
+
+    def _unseen(self, who: str, version: Version) -> Check:
+        with self.catalogue.files(version) as files:
+            seen = pl.read_parquet((files / PROVENANCE / "seen.parquet").read_bytes())
+        return preconditions.unseen(who, seen, self.dataset)
+
+    def _as_packaged(self, scanner: Scanner) -> list[Check]:
+        """The checks on the candidate's budgets, its device and its speed."""
+        checks = preconditions.budgets_are_current(scanner.bundle.points, self.settings.package)
+        lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
+        checks += preconditions.as_served(lacks_gpu)
+        if budget := self.settings.gate.latency_ms:
+            checks.append(preconditions.latency(latency_on(scanner, self.test, self.original), budget))
+        return checks

@@ -1,0 +1,52 @@
+"""Puts a record and its champions into `releases/`, from where a commit and a `dvc push` take them to other clones."""
+
+from pathlib import Path
+
+from threatscope.files import write_whole
+from threatscope.project.layout import Project
+from threatscope.project.pipeline import repository
+from threatscope.registry.catalogue import MissingVersion, champions
+from threatscope.registry.record import Record
+from threatscope.release import history
+
+# DVC would otherwise list each version in a .gitignore, over which two clones' commits could conflict.
+_GITIGNORE = b"""# DVC holds the versions' files. Reports may hold pixels, so they stay on this machine.
+/*/versions/*/
+/*/reports/
+"""
+
+
+def publish(record: Record) -> None:
+    """Write the entries, and have DVC track the files of each version that has been in service."""
+    if not (entries := record.write_releases()):
+        return
+    catalogue, folder = record.catalogue, record.catalogue.folders["releases"]
+    _ignore_files(record.project)
+    needed = {entry.bundle_sha256 for entry in history.succession(entries)}
+    for version in champions(entries):
+        path = folder.version(str(version.sha256))
+        is_tracked = path.with_suffix(".dvc").exists()
+        if is_tracked and (path.is_dir() or not catalogue.is_kept(version)):  # The latter only waits for `dvc pull`.
+            continue
+        try:
+            catalogue.keep(version)
+            catalogue.keep(version, "releases")
+        except MissingVersion as error:
+            if version.sha256 in needed:
+                record.warn(str(error))
+            continue
+        with repository(record.project) as repo, repo.scm_context(quiet=True):
+            repo.add(str(path))
+
+
+def write_report(record: Record, name: str, page: str) -> Path:
+    """Write a judged report. It lies outside `reports/`, which DVC would take for a change."""
+    _ignore_files(record.project)
+    path = record.catalogue.folders["releases"].path / "reports" / name
+    write_whole(path, page.encode())
+    return path
+
+
+def _ignore_files(project: Project) -> None:
+    if not (path := project.releases / ".gitignore").exists():
+        write_whole(path, _GITIGNORE)

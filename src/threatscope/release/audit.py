@@ -1,0 +1,127 @@
+"""One folder with the evidence for a release, and its check, which needs nothing but the folder.
+
+The record's entries are a chain of hashes, and they hold the hashes of the bundle and of its provenance. The page is
+made from those files alone. SHA256SUMS lists every file, and its own hash is the folder's digest.
+"""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+
+from threatscope.config.section import Section
+from threatscope.errors import ThreatscopeError, UsageError, refuse_newer
+from threatscope.files import read_json, refuse_filled, sha256_of, write_json, write_whole
+from threatscope.inference.bundle import Bundle
+from threatscope.release import history
+from threatscope.release.audit_page import audit_page
+from threatscope.release.entries import Entry
+from threatscope.release.folders import BUNDLE, PROVENANCE, RecordFolder, copy_version
+from threatscope.release.lineage import file_hashes
+
+FORMAT = 1
+PAGE, ABOUT, SUMS, RECORD = "index.html", "audit.json", "SHA256SUMS", "record"
+_BROWSING_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left behind by looking at a folder.
+
+
+class About(Section):
+    format: int = FORMAT
+    version: str  # NAME/VERSION
+    bundle_sha256: str
+    last_entry_sha256: str | None
+    made: str
+    renderer: str  # A hash of the code that made the page.
+
+
+class Verification(NamedTuple):
+    problems: list[str]  # The folder is whole if there are none.
+    notes: list[str]  # What could not be checked.
+    digest: str | None
+
+
+def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry]) -> Verification:
+    """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record."""
+    refuse_filled(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch) / "audit"
+        copy_version(files, draft)
+        RecordFolder(draft / RECORD, version.partition("/")[0]).write(entries)
+        about = About(
+            version=version,
+            bundle_sha256=Bundle.load(draft / BUNDLE).sha256,
+            last_entry_sha256=entries[-1].sha256 if entries else None,
+            made=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            renderer=_renderer(),
+        )
+        write_json(draft / ABOUT, about.model_dump())
+        write_whole(draft / PAGE, audit_page(version, draft, entries, about.made).encode())
+        sums = "".join(f"{digest}  {name}\n" for name, digest in file_hashes(draft).items())
+        write_whole(draft / SUMS, sums.encode())
+        result = verify_audit(draft)
+        if result.problems:
+            raise ThreatscopeError(f"The files of {version} do not fit its record. {result.problems[0]}")
+        draft.replace(folder)
+    return result
+
+
+def verify_audit(folder: Path) -> Verification:
+    """Check every file against SHA256SUMS; and then, as that list could be made again, against the record."""
+    if not any((folder / name).is_file() for name in (SUMS, ABOUT, PAGE)):
+        raise UsageError(f"{folder} has no {SUMS}, so it is not an audit's folder.")
+    found = {name: digest for name, digest in file_hashes(folder).items() if Path(name).name not in _BROWSING_FILES}
+    if (digest := found.pop(SUMS, None)) is None:
+        return Verification([f"{SUMS} is missing."], [], None)
+    lines = (folder / SUMS).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    parsed = [re.fullmatch(r"([0-9a-f]{64})  (.+)", line) for line in lines]
+    listed = {line[2]: line[1] for line in parsed if line}
+    problems = [f"{SUMS}, line {number}, cannot be read." for number, line in enumerate(parsed, 1) if not line]
+    for name in sorted(listed.keys() | found.keys()):
+        if name not in found:
+            problems.append(f"{name} is missing.")
+        elif name not in listed:
+            problems.append(f"{name} has been added.")
+        elif found[name] != listed[name]:
+            problems.append(f"{name} has been changed.")
+    if problems:
+        return Verification(problems, [], digest)
+    try:
+        return Verification([], _check_evidence(folder), digest)
+    except (ThreatscopeError, OSError, orjson.JSONDecodeError) as error:
+        return Verification([str(error)], [], digest)
+
+
+def _check_evidence(folder: Path) -> list[str]:
+    """Raise ThreatscopeError if the parts do not fit together. Returns what could not be checked."""
+    stored = read_json(folder / ABOUT)
+    refuse_newer(folder / ABOUT, isinstance(stored, dict) and stored.get("format"), FORMAT)
+    about = About.parse(stored, folder / ABOUT)
+    entries = RecordFolder(folder / RECORD, about.version.partition("/")[0]).read()
+    if (entries[-1].sha256 if entries else None) != about.last_entry_sha256:
+        raise ThreatscopeError(f"{RECORD}/ does not end with the entry that {ABOUT} names.")
+    if Bundle.load(folder / BUNDLE).sha256 != about.bundle_sha256:
+        raise ThreatscopeError(f"{BUNDLE}/ is not the bundle that {ABOUT} names.")
+
+    notes = []
+    verdict = history.last_verdict(entries, about.bundle_sha256)
+    if verdict is None or not verdict.provenance:
+        notes.append(f"No entry holds the hashes of {PROVENANCE}/, so only the digest vouches for it.")
+    else:
+        present = file_hashes(folder / PROVENANCE)
+        if changed := [name for name, digest in verdict.provenance.items() if present.get(name) != digest]:
+            raise ThreatscopeError(f"{PROVENANCE}/{changed[0]} is not the file that entry {verdict.number} names.")
+    if about.renderer != _renderer():
+        notes.append(f"Another version of threatscope made {PAGE}, so only the digest vouches for its wording.")
+    elif (folder / PAGE).read_bytes() != audit_page(about.version, folder, entries, about.made).encode():
+        raise ThreatscopeError(f"{PAGE} does not say what the other files say.")
+    return notes
+
+
+def _renderer() -> str:
+    package = Path(__file__).parent
+    return sha256_of(*sorted([*package.glob("*.py"), *package.glob("*.html"), *package.parent.glob("pages.*")]))

@@ -1,0 +1,64 @@
+"""The page of an audit: one release, for a reader who is not an engineer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from threatscope.config.params import read_yaml
+from threatscope.files import read_json
+from threatscope.inference.bundle import Bundle
+from threatscope.pages import render
+from threatscope.release import history
+from threatscope.release.entries import Entry
+from threatscope.release.folders import BUNDLE, PROVENANCE
+from threatscope.release.judgement import Judgement
+from threatscope.release.lineage import training_selection
+from threatscope.release.report import judgement_html
+
+_ACTIONS = {
+    "promote": "Passed, and put into service",
+    "override": "Put into service by override",
+    "rollback": "Put back into service",
+    "refused": "Refused",
+    "requested": "Asked for in MLflow; not served",
+    "moved": "Put into service without the gate",
+    "merged": "Copies of the record reconciled",
+}
+
+
+def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -> str:
+    """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record.
+
+    `made` is the date to print. The same arguments give the same page.
+    """
+    bundle, name = Bundle.load(files / BUNDLE), version.partition("/")[0]
+    about_it = [entry for entry in entries if entry.bundle_sha256 == bundle.sha256]
+    # The verdict that it went into service on, which a later refusal does not undo.
+    admissions = [entry for entry in about_it if entry.action in history.GATED]
+    verdict = admissions[-1] if admissions else history.last_verdict(entries, bundle.sha256)
+    judgement = Judgement.model_validate(verdict.judgement) if verdict and verdict.judgement else None
+
+    params = read_yaml(files / PROVENANCE / "params.yaml")
+    # A version that the UI has copied from another model keeps that model's settings, and its name is not known.
+    train = params["models"].get(name, {}).get("train")
+    tags = next((entry.tags for entry in reversed(about_it) if entry.tags), {})
+    if train and tags.get("dataset", train["dataset"]) != train["dataset"]:
+        train = None
+    dataset = params["datasets"].get(tags.get("dataset") or (train and train["dataset"]), {})
+    return render(
+        __file__,
+        version=version,
+        made=made,
+        bundle=bundle,
+        threats=[label for label in bundle.manifest.classes if label not in bundle.manifest.context],
+        service=history.service_of(entries, bundle.sha256),
+        verdict=verdict,
+        judgement=judgement and judgement_html(judgement),
+        figures=verdict.figures if verdict and verdict.figures else read_json(files / PROVENANCE / "metrics.json"),
+        trained_on=tags.get("trained_on") or (train and training_selection(train)),
+        only=train and train.get("only"),
+        started_from=tags.get("donor") or (train and train.get("weights")),
+        terms=dataset.get("terms"),
+        entries=entries,
+        overrides=[entry for entry in entries if entry.action == "override"],
+        actions=_ACTIONS,
+    )
