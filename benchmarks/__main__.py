@@ -5,7 +5,9 @@ import json
 import sys
 from importlib import import_module
 
-NAMES = "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration gate"
+NAMES = (
+    "sample wiener check copies pull scale metrics train long ablation loader scan serve commands orchestration gate"
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 names = parser.add_subparsers(dest="name", required=True)

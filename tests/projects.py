@@ -12,9 +12,13 @@ from contextlib import contextmanager
 from filelock import FileLock
 from ruamel.yaml import YAML
 
+from threatscope.config.tracking import Tracking
 from threatscope.project.create import create
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import stage_environment
+from threatscope.registry.names import Reference
+from threatscope.registry.record import Record
+from threatscope.release.entries import Entry
 from threatscope.stages.dispatch import run_stage
 
 DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
@@ -92,6 +96,21 @@ def train_once(base):
             run_stages(project, "xray", *DATA_STAGES)
             run_stages(project, "gema", "train", "package", "evaluate")
     return project
+
+
+def record_of(project, name="gema", uri=None):
+    return Record(project, Tracking(), name, uri)
+
+
+def put_in_service(project, number, name="gema", uri=None, action="promote"):
+    """An entry with no gate before it, for tests of what follows the record."""
+    record = record_of(project, name, uri)
+    entries = record.sync()
+    version = record.catalogue.resolve(Reference(name, number=number), entries)
+    if record.catalogue.folders:
+        record.catalogue.keep(version)
+    facts = {"version": number, "bundle_sha256": version.sha256, "tags": dict(version.tags), "verdict": "pass"}
+    return record.append(Entry(model=name, action=action, who="test", **facts), entries)
 
 
 def free_port():

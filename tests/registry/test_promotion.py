@@ -1,345 +1,267 @@
-"""The gate and its record, with real models in a real MLflow store."""
+"""The gate and what it enters in the record, with real models in a real MLflow store."""
 
 import json
-import multiprocessing
-import os
 import shutil
-import signal
-import subprocess
-import sys
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import polars as pl
 import pytest
-import safetensors.torch
-from mlflow import MlflowClient
-from threatscope.registry.journal import Entry, Journal, in_service
 
 from threatscope import Detector
-from threatscope.config.tracking import Tracking
 from threatscope.data.dataset import Dataset
 from threatscope.errors import ThreatscopeError
-from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.inference.bundle import WEIGHTS, Bundle
-from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc
-from threatscope.registry import journal
-from threatscope.registry.donors import donor_of, tags_for_heirs
-from threatscope.registry.moving import copy_champion
-from threatscope.registry.store import Store
-from threatscope.registry.versions import aliases, fetch_bundle, versions
+from threatscope.files import read_json
+from threatscope.inference.bundle import Bundle
+from threatscope.project.pipeline import stale_stages
+from threatscope.project.stamps import database_of
+from threatscope.registry.runs import parent_run
+from threatscope.registry.versions import aliases, create_version, versions
+from threatscope.release.lineage import commit_matches
 
-from projects import editing, run_stages
-
-ODD = "<b>knife (folding)@1"
-GOOD, STRICT, LOOSE, SCISSORS_ONLY, NO_SCISSORS = range(1, 6)
-
-
-@pytest.fixture(scope="module")
-def registered(trained, tmp_path_factory):
-    """Five versions of one model. Images that show only scissors are `hard`, and knives have an odd name."""
-    project = Project(tmp_path_factory.mktemp("registry") / "project")
-    shutil.copytree(
-        trained.root, project.root, symlinks=True, ignore=shutil.ignore_patterns("mlflow.db*", "checkpoints")
-    )
-    folders, dataset = project.model("gema"), Dataset.load(project.derived("xray", "split"))
-    only_scissors = dataset.boxes.filter((pl.col("class") == "scissors").all().over("image"))
-    hard = pl.col("name").is_in(only_scissors["image"].implode())
-    classes = ["gun", ODD, "scissors"]
-    replace(
-        dataset,
-        about=dataset.about.model_copy(update={"classes": classes}),
-        images=dataset.images.with_columns(
-            pl.when(hard).then(pl.lit("hard")).otherwise(pl.lit("normal")).alias("slice:difficulty")
-        ),
-        boxes=dataset.boxes.with_columns(pl.col("class").replace("knife", ODD)),
-    ).save(project.derived("xray", "split"))
-    run_stages(project, "", "prepare")
-    dvc(project, "commit", "--force", "--quiet", "prepare", "ingest", "validate", "split")
-
-    manifest, weights = (
-        dict(Bundle.load(folders.run).manifest) | {"classes": classes},
-        (folders.run / WEIGHTS).read_bytes(),
-    )
-    for threshold, blind in ((0.3, []), (0.35, []), (0.25, []), (0.3, [0, 1]), (0.3, [2])):
-        tensors = safetensors.torch.load(weights)
-        for level in range(3):
-            tensors[f"model.22.cv3.{level}.2.bias"][blind] = -50
-        Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
-        with editing(project) as params:
-            params["models"]["gema"]["evaluate"] = {"resamples": 200}
-            params["models"]["gema"]["package"]["runtime"] = "torch"
-            params["datasets"]["xray"]["terms"] = "Research only"
-        run_stages(project, "gema", "package")
-        # The model is too good for different budgets to give different thresholds.
-        point = OperatingPoint(thresholds=dict.fromkeys(classes, threshold), basis="pfa", budget=0.05)
-        Bundle.create(
-            folders.bundle, (folders.run / WEIGHTS).read_bytes(), **manifest | {"alarm": point, "review": point}
-        )
-        run_stages(project, "gema", "evaluate", "register")
-    shutil.copy(project.root / "mlflow.db", project.root / "unpromoted.db")
-    return project
+from projects import command, editing, put_in_service, record_of, run_stages
+from registries import (
+    GOOD,
+    LOOSE,
+    NO_FLOORS,
+    NO_SCISSORS,
+    ODD,
+    SCISSORS_ONLY,
+    STRICT,
+    WIDE_MARGINS,
+    actions,
+    alias,
+    copy_of,
+    history,
+    promote,
+    set_gate,
+    store_of,
+)
 
 
-@pytest.fixture
-def store(registered, monkeypatch, tmp_path):
-    """The five versions, with no champion yet."""
-    shutil.copy(registered.root / "unpromoted.db", tmp_path / "mlflow.db")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    monkeypatch.chdir(registered.root)
-    set_gate(registered)
-    return Store(registered, Tracking())
+def artifacts_of(store, number):
+    run = store.client.get_run(store.client.get_model_version("gema", str(number)).run_id)
+    return database_of(run.info.artifact_uri.replace("file://", "sqlite:///"))
 
 
-def set_gate(project, **gate):
-    with editing(project) as params:
-        params["models"]["gema"]["gate"] = gate
-
-
-def champion(store):
-    return aliases(store, "gema").get("champion")
-
-
-def promote(cli, version, *options):
-    done = cli("promote", f"gema/{version}", "--json", *options)
-    assert done.out, done.err
-    result = json.loads(done.out)
-    assert done.status == (0 if result["promoted"] or result["verdict"] == "pass" else 1)
-    return result["verdict"], {check["name"] for check in result["checks"] if check["result"] == "fail"}
-
-
-def test_the_best_on_validation_data_is_the_challenger_and_has_a_card(store):
+def test_the_best_on_validation_data_is_the_challenger_and_has_a_card(project):
+    store = store_of(project)
     assert aliases(store, "gema") == {"challenger": LOOSE}
-    card = store.client.get_model_version("gema", "1").description
-    assert all(
-        words in card for words in ("Research only", "synthetic", "mAP50: 0.", "&#60;b&#62;knife (folding)&#64;1")
-    )
-    run = store.client.get_run(store.client.get_model_version("gema", "1").run_id)
-    assert "test_map50/classes/_b_knife_folding_1" in run.data.metrics
-    page = open(f"{run.info.artifact_uri.removeprefix('file://')}/report.html").read()  # noqa: PTH123, SIM115
+    version = store.client.get_model_version("gema", "1")
+    wanted = ("Research only", "synthetic", "mAP50: 0.", "&#60;b&#62;knife (folding)&#64;1", "cut short")
+    assert [words for words in wanted if words not in version.description] == []
+    assert 4900 < len(version.description) <= 5000
+    assert version.tags["verdict"] == "not judged"
+    assert "test_map50/classes/_b_knife_folding_1" in store.client.get_run(version.run_id).data.metrics
+    page = (artifacts_of(store, 1) / "report.html").read_text()
     assert "&lt;b&gt;knife (folding)@1" in page
     assert ODD not in page
     assert "data:image" not in page
 
 
-def test_registering_again_adds_no_version(store):
-    run_stages(store.project, "", "register")
+def test_each_bundle_of_one_training_has_its_own_run_and_report_also_after_registering_again(project):
+    run_stages(project, "", "register")
+    store = store_of(project)
     assert len(versions(store, "gema")) == 5
+    for version in versions(store, "gema"):
+        run = store.client.get_run(version.run_id)
+        assert (run.info.run_name, "box_loss" in run.data.metrics) == (str(version), True)
+        assert version.sha256 in (artifacts_of(store, version.number) / "report.html").read_text()
 
 
-def test_a_worse_model_is_refused_and_an_override_needs_a_reason(store, cli):
-    assert promote(cli, SCISSORS_ONLY) == ("fail", {"floor on mAP50", "floor on Pd"})
-    assert "has no champion" in cli("scan", "gema", ".").err
-    assert promote(cli, GOOD) == ("pass", set())
-    set_gate(store.project, floors={"map50": 0.0, "pd": 0.0})
+def test_a_worse_model_is_refused_and_an_override_needs_a_reason(project, cli):
     verdict, failed = promote(cli, SCISSORS_ONLY)
-    assert (verdict, "mAP50 against the champion" in failed, champion(store)) == ("fail", True, GOOD)
+    assert (verdict, "floor on mAP50" in failed) == ("fail", True)
+    assert "has no champion" in cli("scan", "gema", ".").err
+    assert promote(cli, GOOD, "--reason", "the first") == ("pass", set())
+    set_gate(project, floors=NO_FLOORS)
     assert cli("promote", "gema/4", "--override").status == 2
-    promote(cli, SCISSORS_ONLY, "--override", "--reason", "a drill")
-    entries = json.loads(cli("history", "gema", "--json").out)["entries"]
-    assert [(entry["action"], entry["verdict"]) for entry in entries] == [
-        ("refused", "fail"),
-        ("promote", "pass"),
-        ("refused", "fail"),
-        ("override", "fail"),
+    assert cli("promote", "gema/4", "--override", "--reason", "x" * 2001).status == 2
+    verdict, failed = promote(cli, SCISSORS_ONLY, "--override", "--reason", "a drill")
+    assert (verdict, "mAP50 against the champion" in failed, alias(project)) == ("fail", True, SCISSORS_ONLY)
+
+    refusal, promotion, override = entries = history(cli)["entries"]
+    assert [(entry["action"], entry["verdict"], entry["judgement"]["test_set_uses"]) for entry in entries] == [
+        ("refused", "fail", 0),
+        ("promote", "pass", 1),
+        ("override", "fail", 2),
     ]
-    assert all(
-        entries[-1][key] for key in ("who", "when", "reason", "bundle_sha256", "data_sha256", "commit", "blocked_by")
-    )
+    assert all(override[key] for key in ("who", "when", "reason", "bundle_sha256", "data_sha256", "blocked_by"))
+    assert [entry["parent_sha256"] for entry in entries] == [None, refusal["sha256"], promotion["sha256"]]
+
+    # The criteria were lowered without a commit, and the entry shows both.
+    assert [entry["judgement"]["criteria"]["floors"]["pd"] for entry in entries] == [0.5, 0.5, 0.0]
+    assert [entry["project"]["changed"] for entry in entries] == [[], [], ["params.yaml"]]
+    assert [entry["project"]["dirty"] for entry in entries] == [False, False, True]
+    assert {"pass", "fail"} <= {check["result"] for check in override["judgement"]["checks"]}
+
+    store = store_of(project)
+    pages = {number: store.client.get_model_version("gema", str(number)).tags for number in (GOOD, STRICT, 4)}
+    assert [(tags["service"], tags["verdict"]) for tags in pages.values()] == [
+        ("former champion", "pass"),
+        ("never in service", "not judged"),
+        ("champion", "fail, overridden"),
+    ]
+    assert (pages[GOOD]["verdict_by"], pages[GOOD]["verdict_why"]) == (promotion["who"], "the first")
+    assert pages[GOOD]["verdict_at"].startswith(promotion["when"][:10])
+
+    reports = sorted((project.releases / "gema" / "reports").iterdir())
+    assert [path.stem.rpartition("-")[2] for path in reports] == ["2", "1", "3"], "one for each verdict"
+    assert "mAP50 against the champion" in reports[2].read_text()
+    in_mlflow = (artifacts_of(store, SCISSORS_ONLY) / "verdicts" / reports[2].name).read_text()
+    assert ("mAP50 against the champion" in in_mlflow, "data:image" in in_mlflow) == (True, False)
+    untracked = project.git("status", "--porcelain", "--untracked-files=all", "releases").splitlines()
+    assert sorted(Path(line).suffix for line in untracked) == ["", ".dvc", ".dvc", ".json", ".json", ".json"]
+    assert [stage for stage in stale_stages(project) if stage not in ("prepare", "register")] in ([], ["evaluate@gema"])
 
 
-def test_a_model_that_is_better_overall_but_worse_on_hard_is_refused(store, cli):
-    set_gate(store.project, floors={"map50": 0.0, "pd": 0.0}, margins={"classes": 1.0}, least_threats=3)
-    promote(cli, SCISSORS_ONLY)
+def test_a_model_that_is_better_overall_but_worse_on_hard_is_refused(project, cli):
+    set_gate(project, floors=NO_FLOORS, margins={"classes": 1.0}, least_threats=3)
+    put_in_service(project, SCISSORS_ONLY)
     compared = json.loads(cli("compare", "gema", f"gema/{NO_SCISSORS}", "--json", "--resamples", 200).out)
     assert compared["better"] == "second"
     assert {threat["class"] for threat in compared["only_first_catches"]} == {"scissors"}
     verdict, failed = promote(cli, NO_SCISSORS)
-    assert (verdict, champion(store)) == ("fail", SCISSORS_ONLY)
+    assert (verdict, alias(project)) == ("fail", SCISSORS_ONLY)
     assert all("difficulty=hard" in name for name in failed)
 
 
-def test_latency_and_unvalidated_data_block_and_a_dry_run_changes_nothing(store, cli):
-    assert promote(cli, GOOD, "--dry-run") == ("pass", set())
-    set_gate(store.project, latency_ms=0.001)
-    (stray := store.project.raw("xray") / "images" / "new.jpg").write_bytes(b"x")
+def test_a_candidate_must_also_match_an_earlier_champion(project, cli):
+    set_gate(project, floors=NO_FLOORS, margins=WIDE_MARGINS | {"overall": 0.2})
+    put_in_service(project, GOOD)
+    put_in_service(project, SCISSORS_ONLY)
+    result = json.loads(cli("promote", f"gema/{NO_SCISSORS}", "--dry-run", "--json").out)
+    assert [(rival["name"], rival["role"]) for rival in result["comparisons"]] == [
+        ("gema/4", "champion"),
+        ("gema/1", "earlier"),
+    ]
+    assert any("gema/1" in str(check) for check in result["checks"] if check["result"] == "fail")
+
+
+def test_latency_a_looser_budget_and_unvalidated_data_block_and_a_dry_run_enters_nothing(project, cli):
+    set_gate(project, latency_ms=0.001)
+    with editing(project) as params:
+        params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.01
+    (stray := project.raw("xray") / "images" / "new.jpg").write_bytes(b"x")
     try:
-        assert promote(cli, GOOD, "--dry-run") == ("fail", {"latency", "data validation"})
+        failed = {"latency", "data validation", "alarm thresholds fit today's budget"}
+        assert promote(cli, GOOD, "--dry-run") == ("fail", failed)
     finally:
         stray.unlink()
-    assert Journal(store, "gema").entries() == []
+    assert actions(cli) == []
 
 
-def test_three_promotions_and_two_rollbacks_with_their_thresholds(store, cli):
-    set_gate(store.project, margins={"overall": 0.3, "classes": 0.3, "slices": 0.3})
+def test_three_champions_and_two_rollbacks_with_their_thresholds(project, cli):
     points, moments = {}, {}
     for version in (GOOD, STRICT, LOOSE):
-        assert promote(cli, version) == ("pass", set())
-        points[version], moments[version] = (Detector.load("gema").manifest.alarm, datetime.now(UTC).isoformat())
+        put_in_service(project, version)
+        points[version], moments[version] = Detector.load("gema").manifest.alarm, datetime.now(UTC).isoformat()
     assert len({point.thresholds["gun"] for point in points.values()}) == 3
     for version in (STRICT, GOOD):
         assert cli("rollback", "gema", "--reason", "too many alarms").status == 0
-        assert (champion(store), Detector.load("gema").manifest.alarm) == (version, points[version])
+        assert (alias(project), Detector.load("gema").manifest.alarm) == (version, points[version])
     assert cli("rollback", "gema").status == 1
     for version, moment in {**moments, None: "2001-01-01", GOOD: "2999-01-01"}.items():
-        assert json.loads(cli("history", "gema", "--at", moment, "--json").out)["champion"] == version
+        answer = history(cli, "--at", moment)
+        assert (answer["champion"], answer["certain"]) == (version, True)
+    assert store_of(project).client.get_model_version("gema", str(LOOSE)).tags["service"] == "withdrawn"
 
 
-def test_a_name_is_looked_up_without_mlflow_until_the_store_changes(store):
-    def load():
-        code = "import sys, threatscope; print(threatscope.Detector.load('gema').version, 'mlflow' in sys.modules)"
-        return subprocess.check_output([sys.executable, "-c", code], text=True).strip()
+def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, tmp_path):
+    gated = put_in_service(project, GOOD).bundle_sha256
+    put_in_service(project, STRICT)
+    store, catalogue = store_of(project), record_of(project).catalogue
+    worse = versions(store, "gema")[SCISSORS_ONLY - 1]
+    with catalogue.files(worse) as files:
+        store.client.delete_registered_model("gema")
+        assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
+    assert cli("rollback", "gema").status == 0
+    assert Detector.load("gema").bundle.sha256 == gated
+    assert store.client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == gated
+    # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
+    assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", ".").err
+    assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256
 
-    store.client.set_registered_model_alias("gema", "champion", "1")
-    assert [load(), load()] == ["gema/1 True", "gema/1 False"]
-    store.client.set_registered_model_alias("gema", "champion", "2")
-    assert Detector.load("gema").version == "gema/2"
-    for copy in store.project.local.glob(f"looked-up/*/{WEIGHTS}"):
-        copy.write_bytes(b"damaged")
-    assert Detector.load("gema").bundle.files == fetch_bundle(store, versions(store, "gema")[1]).files
+
+def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(project, cli, tmp_path):
+    store = store_of(project)
+    good = versions(store, "gema")[0]
+    with record_of(project).catalogue.files(good) as files:
+        shutil.copytree(files, tmp_path / "files")
+    broken = Bundle.create(tmp_path / "files" / "bundle", b"no weights", **dict(Detector.load("gema/1").manifest))
+    version = replace(good, number=6, tags={**good.tags, "bundle_sha256": broken.sha256})
+    create_version(store, version, parent_run(store, "broken"), tmp_path / "files")
+    assert promote(cli, 6, "--override", "--reason", "try") == ("fail", {"the candidate can be loaded"})
+    assert actions(cli) == [("refused", 6)]
+
+    put_in_service(project, 6)
+    put_in_service(project, GOOD)
+    done = cli("rollback", "gema")
+    assert (done.status, "gema/6 cannot be loaded" in done.err, history(cli)["champion"]) == (1, True, GOOD)
 
 
-def test_a_version_from_a_looser_budget_is_refused(store, cli):
-    with editing(store.project) as params:
-        params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.01
+def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):
+    store, trained_at = store_of(project), project.commit
+    with editing(project) as params:
+        params["models"]["gema"]["train"]["network"] = "yolov8"
+    command(project.root, "git", "commit", "--quiet", "--all", "--message", "Another model")
     try:
-        assert promote(cli, GOOD) == ("fail", {"thresholds fit today's budget"})
+        store.client.set_model_version_tag("gema", "1", "commit", project.commit)
+        with record_of(project).catalogue.files(versions(store, "gema")[0]) as files:
+            commits = (trained_at, project.commit, "0" * 40, "none", "--help")
+            answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
+        assert answers == [True, False, None, None, None]
+        assert "does not hold its settings" in cli("promote", "gema/1").out
+        assert "not-in-commit" in cli("history", "gema").out
     finally:
-        with editing(store.project) as params:
-            params["models"]["gema"]["package"]["alarm"]["pfa"] = 0.05
+        project.git("reset", "--hard", trained_at)
 
 
-def test_the_store_follows_a_project_that_was_moved(registered, tmp_path, monkeypatch):
-    moved = shutil.copytree(
-        registered.root, tmp_path / "moved", symlinks=True, ignore=shutil.ignore_patterns("data", "cache")
-    )
-    monkeypatch.chdir(moved)
-    assert Detector.load("gema/1").manifest.classes[0] == "gun"
-    assert versions(Store(Project(moved), Tracking()), "gema")[0].source.startswith(moved.as_uri())
+def test_a_restored_version_shows_the_verdict_with_the_criteria_of_its_day(project, cli, tmp_path):
+    set_gate(project, floors={"map50": 0.0123, "pd": 0.0, "classes": NO_FLOORS, "slices": NO_FLOORS})
+    assert promote(cli, NO_SCISSORS)[0] == "pass"
+    set_gate(project)
+    assert cli("restore", "gema", tmp_path / "restored").status == 0
+    verdict = (tmp_path / "restored" / "verdict.html").read_text()
+    assert ("It passed the gate" in verdict, "0.0123" in verdict) == (True, True)
+    assert "Does not meet" not in (tmp_path / "restored" / "reports" / "gema" / "report.html").read_text()
 
 
-def change(version, previous):
-    return Entry(action="promote", version=version, previous=previous, who="test")
-
-
-def test_an_alias_moved_by_hand_is_noticed_and_can_be_rolled_back(store, cli):
-    Journal(store, "gema").append(change(2, None).model_copy(update={"action": "refused"}))
-    moment = Journal(store, "gema").append(change(1, None)).when
-    store.client.set_registered_model_alias("gema", "champion", "3")
-    assert "moved outside threatscope" in cli("history", "gema").out
-    assert "uncertain" in cli("history", "gema", "--at", moment).out
-    cli("rollback", "gema")
-    assert [(entry.action, entry.version) for entry in Journal(store, "gema").entries()] == [
-        ("refused", 2),
-        ("promote", 1),
-        ("moved", 3),
-        ("rollback", 1),
-    ]
-
-
-def in_processes(*works):
-    """Forked, so that they start at once. Returns their exit codes."""
-    processes = [multiprocessing.get_context("fork").Process(target=work) for work in works]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(60)
-    return [process.exitcode for process in processes]
-
-
-def own_store(store):
-    """With connections of its own: a parent's must not cross a fork."""
-    fresh = Store(store.project, Tracking())
-    fresh.uri += "?timeout=30"
-    return fresh
-
-
-def test_of_promotions_at_once_exactly_one_wins(store):
-    barrier = multiprocessing.get_context("fork").Barrier(4)
-
-    def contender(version):
-        def work():
-            record = Journal(own_store(store), "gema")
-            record.store.client  # noqa: B018
-            barrier.wait()
-            try:
-                record.append(change(version, None))
-            except ThreatscopeError:
-                os._exit(3)
-
-        return work
-
-    codes = in_processes(*map(contender, range(1, 5)))
-    assert sorted(codes) == [0, 3, 3, 3]
-    assert [entry.version for entry in Journal(store, "gema").entries()] == [champion(store)] == [codes.index(0) + 1]
-
-
-@pytest.mark.parametrize(("moved", "wanted"), [(False, 1), (True, 2)], ids=["before the alias moves", "after"])
-def test_a_kill_in_the_middle_leaves_alias_and_record_in_agreement(store, monkeypatch, moved, wanted):
-    Journal(store, "gema").append(change(1, None))
-
-    def work():
-        def die(client, *arguments):
-            if moved:
-                move(client, *arguments)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        move, MlflowClient.set_registered_model_alias = MlflowClient.set_registered_model_alias, die
-        Journal(own_store(store), "gema").append(change(2, 1))
-
-    assert in_processes(work) == [-signal.SIGKILL]
-    assert champion(store) == in_service(Journal(store, "gema").entries()) == wanted
-    monkeypatch.setattr(journal, "LEASE_SECONDS", 0.1)
-    Journal(store, "gema").append(change(3, wanted))
-    assert [entry.version for entry in Journal(store, "gema").entries()] == [*range(1, wanted + 1), 3]
-
-
-def test_a_champion_moves_to_another_store_once(store, cli, tmp_path):
-    assert promote(cli, STRICT, "--reason", "on the laptop")[0] == "pass"
-    (tmp_path / "team").mkdir()
-    team = Store(store.project, Tracking(), f"sqlite:///{tmp_path}/team/mlflow.db")
-    copy = copy_champion(store, team, "gema")
-    assert (champion(team), copy_champion(store, team, "gema")) == (1, None)
-    assert fetch_bundle(team, copy).sha256 == versions(store, "gema")[STRICT - 1].tags["bundle_sha256"]
-    assert "on the laptop" in Journal(team, "gema").entries()[0].reason
-
-
-def test_a_champions_donor_moves_with_it_and_is_found_under_its_new_number(store, tmp_path):
-    donor = versions(store, "gema")[STRICT - 1]
-    for key, value in tags_for_heirs(donor).items():
-        store.client.set_model_version_tag("gema", str(LOOSE), key, value)
-    Journal(store, "gema").append(change(LOOSE, None))
-    (tmp_path / "team").mkdir()
-    team = Store(store.project, Tracking(), f"sqlite:///{tmp_path}/team/mlflow.db")
-    heir = copy_champion(store, team, "gema")
-    assert (heir.number, heir.tags["donor"], donor_of(team, heir).number) == (2, "gema/2", 1)
-    assert fetch_bundle(team, donor_of(team, heir)).sha256 == donor.tags["bundle_sha256"]
-    team.client.delete_model_version("gema", "1")
-    assert donor_of(team, heir) is None
-
-
-def test_retraining_starts_from_the_champion_also_with_a_new_class(store, registered, cli, tmp_path):
-    project = Project(shutil.copytree(registered.root, tmp_path / "grown", symlinks=True))
-    dataset = Dataset.load(project.derived("xray", "split"))
+def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data(project, tmp_path):
+    grown = copy_of(project, tmp_path / "grown")
+    dataset = Dataset.load(grown.derived("xray", "split"))
     replace(
         dataset,
         about=dataset.about.model_copy(update={"classes": ["axe", *dataset.about.classes]}),
         boxes=dataset.boxes.with_columns(pl.col("class_id") + 1),
-    ).save(project.derived("xray", "split"))
-    with editing(project) as params:
-        params["models"]["gema"]["train"] |= {"weights": "gema@champion", "steps": 2, "lr": 1e-5}
+    ).save(grown.derived("xray", "split"))
+    changes = {"weights": "gema@champion", "steps": 2, "lr": 1e-5, "only": {"difficulty": "normal"}}
+    with editing(grown) as params:
+        params["models"]["gema"]["train"] |= changes
 
     def retrained():
-        run_stages(project, "gema", "prepare", "train")
-        return json.loads((project.model("gema").run / "run.json").read_text())
+        run_stages(grown, "gema", "prepare", "train")
+        return read_json(grown.model("gema").run / "run.json")
 
+    store = store_of(grown)
+    store.client.set_registered_model_alias("gema", "champion", str(GOOD))
     assert retrained()["results"]["best_val_map50"] < 0.1, "there is no champion yet"
-    promote(cli, STRICT)
-    record = retrained()
-    assert (record["tags"]["donor"], record["results"]["best_val_map50"] > 0.5) == (f"gema/{STRICT}", True)
-    assert record["tags"]["donor_sha256"] == Detector.load("gema").bundle.sha256
-    with editing(project) as params:
+    champion = put_in_service(grown, STRICT)
+    store.client.set_registered_model_alias("gema", "champion", str(SCISSORS_ONLY))
+    run = retrained()
+    assert (run["tags"]["donor"], run["results"]["best_val_map50"] > 0.5) == (f"gema/{STRICT}", True)
+    assert run["tags"]["donor_sha256"] == champion.bundle_sha256
+
+    served = Bundle.load(grown.model("gema").bundle)
+    served.changed({}, context=["another bundle"]).save(grown.model("gema").bundle)
+    run_stages(grown, "", "register")
+    images = len(dataset.images.filter(pl.col("slice:difficulty") == "normal", split="train"))
+    wanted = f"Trained on {images} images of the training split of xray, only where difficulty is normal"
+    assert images < len(dataset.part("train").images)
+    assert wanted in store.client.get_model_version("gema", "6").description
+
+    with editing(grown) as params:
         params["models"]["gema"]["train"]["weights"] = "gemma@champion"
     with pytest.raises(ThreatscopeError, match="No model gemma"):
         retrained()

@@ -16,7 +16,6 @@ from itertools import count, takewhile
 import httpx
 import psutil
 import pytest
-from mlflow import MlflowClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from threatscope import Detector
@@ -25,7 +24,7 @@ from threatscope.inference.bundle import Bundle
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import dvc
 
-from projects import DATA_STAGES, command, free_port, mlflow_server, run_stages, started, wait_for
+from projects import DATA_STAGES, command, free_port, mlflow_server, put_in_service, run_stages, started, wait_for
 
 TOKEN = "a token of some length"
 
@@ -82,7 +81,7 @@ def serving(project, *arguments, **environment):
 
 @pytest.fixture(scope="module")
 def server(project):
-    MlflowClient(f"sqlite:///{project.root}/mlflow.db").set_registered_model_alias("gema", "champion", "1")
+    put_in_service(project, 1)
     options = ["--shadow", "gema/2", "--queue", 4, "--upload-mib", 1, "--poll-seconds", 0.2]
     with serving(project, "gema", *options, THREATSCOPE_TOKEN=TOKEN) as client:
         client.headers["Authorization"] = f"Bearer {TOKEN}"
@@ -158,15 +157,15 @@ def test_a_full_queue_answers_429_and_recovers(server, images):
 
 def test_it_follows_the_champion_without_dropping_a_request(project, server, images, expected):
     armed = next(path for path, one in zip(images, expected, strict=True) if one["decision"] == "alarm").read_bytes()
-    store, answers = MlflowClient(f"sqlite:///{project.root}/mlflow.db"), set()
+    answers = set()
 
     def answered_by(version):
         answer = server.post("/scan", content=armed)
         answers.add((answer.status_code, answer.json()["model"], answer.json()["decision"]))
         return answer.json()["model"] == f"gema/{version}"
 
-    for version in ("2", "1"):
-        store.set_registered_model_alias("gema", "champion", version)
+    for version in (2, 1):
+        put_in_service(project, version)
         wait_for(lambda: answered_by(version), pause=0)  # noqa: B023
     assert answers == {(200, "gema/1", "alarm"), (200, "gema/2", "clear")}
 

@@ -89,7 +89,7 @@ def _print_promotion(done: "Promotion") -> None:
     images = ", on synthetic images" if judgement.test_set["synthetic"] else ""
     print(f"Verdict: {judgement.verdict}{images}. {done.candidate} {outcome}.\n")
     print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in judgement.checks])
-    lines = ["", f"Earlier verdicts on this test set: {judgement.test_set_uses}."]
+    lines = ["", *judgement.notes]
     if done.report:
         lines.append(f"The report is {done.report}")
     if done.entry:

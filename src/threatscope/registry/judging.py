@@ -111,6 +111,7 @@ class Assessment:
             settings.gate,
             champion=champion,
             earlier=earlier,
+            budgets=scanner.manifest.package,
             other_checks=checks,
             test_set_uses=uses,
             resamples=settings.evaluate.resamples,

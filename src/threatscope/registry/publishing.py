@@ -35,7 +35,8 @@ def publish(record: Record) -> None:
             if version.sha256 in needed:
                 record.warn(str(error))
             continue
-        with repository(record.project) as repo, repo.scm_context(quiet=True):
+        with repository(record.project) as repo:
+            repo.scm_context.quiet = True  # Its advice would go to standard output, which is kept for results.
             repo.add(str(path))
 
 

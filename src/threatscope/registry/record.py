@@ -213,9 +213,9 @@ class Record:
         raise ThreatscopeError("\n".join(lines))
 
     def _is_settled(self, reading: _Reading, entries: list[Entry]) -> bool:
-        if reading.store_copy and reading.mirror:
-            if not reading.store_copy.is_migrated or not reading.mirror.shows(entries):
-                return False
+        store_copy, mirror = reading.store_copy, reading.mirror
+        if store_copy and mirror and not (store_copy.is_migrated and mirror.shows(entries)):
+            return False
         return all(covers(reading.copies.get(place, entries), entries) for place in ("machine", "store"))
 
     def _settle(self, reading: _Reading, entries: list[Entry], runs: Mapping[str, str]) -> bool:

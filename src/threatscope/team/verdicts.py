@@ -1,4 +1,4 @@
-"""Which requests and challengers a scheduled run still has to judge. It goes by the registry, not by what this run trained."""
+"""The requests and challengers that a scheduled run has to judge, whichever run trained them."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
