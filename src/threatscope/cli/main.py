@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, gate, models, projects, promotion, scanning, studies, team
+from threatscope.cli import datasets, gate, models, projects, promotion, releases, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -20,10 +20,12 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         promotion.score,
         promotion.compare,
         gate.gate,
-        promotion.promote,
-        promotion.rollback,
-        promotion.history,
-        promotion.restore,
+        releases.promote,
+        releases.rollback,
+        releases.history,
+        releases.sync,
+        releases.audit,
+        releases.restore,
     ],
     "In service": [scanning.scan, scanning.serve, scanning.drift, scanning.export],
 }
