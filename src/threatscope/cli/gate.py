@@ -1,12 +1,13 @@
 """The gate as a command of its own, on results files."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from threatscope.cli import common
 from threatscope.cli.common import Json, print_json, print_lines, print_table
+from threatscope.cli.promotion import FirstCategory, Split, Truth
 from threatscope.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def gate(
-    truth: Annotated[str, typer.Argument(help="A COCO file, or a dataset in any format.")],
+    truth: Truth,
     candidate: Annotated[Path, typer.Argument(help="The candidate's COCO results file.")],
     alarm: Annotated[float, typer.Option(help="The score that raises an alarm. Do not choose it on this data.")],
     review: Annotated[float, typer.Option(help="The score that sends an image to review.")],
@@ -29,12 +30,8 @@ def gate(
         Path | None, typer.Option(help="A params.yaml, or a file with its `gate` and `package` sections.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="Whose criteria apply, if --params has several models.")] = None,
-    split: Annotated[
-        Literal["train", "val", "test"] | None, typer.Option(help="Judge on this supplied split only.")
-    ] = None,
-    first_category: Annotated[
-        int, typer.Option(help="The category_id of a dataset's first class, unless it is COCO.")
-    ] = 1,
+    split: Split = None,
+    first_category: FirstCategory = 1,
     context: common.Context = None,
     group: common.Group = None,
     slices: common.Slices = None,

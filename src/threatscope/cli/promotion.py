@@ -8,21 +8,20 @@ import typer
 from threatscope.cli import common
 from threatscope.cli.common import Json, Model, open_project, print_json, print_lines, print_table
 
+Truth = Annotated[str, typer.Argument(help="A COCO file, or a dataset in any format.")]
+Split = Annotated[Literal["train", "val", "test"] | None, typer.Option(help="Score only this supplied split.")]
+FirstCategory = Annotated[int, typer.Option(help="The category_id of a dataset's first class, unless it is COCO.")]
 Resamples = Annotated[int, typer.Option(min=200, max=100_000, help="Of the bootstrap.")]
 
 
 def score(
-    truth: Annotated[str, typer.Argument(help="A COCO file, or a dataset in any format.")],
+    truth: Truth,
     predictions: Annotated[Path, typer.Argument(help="A COCO results file.")],
     threshold: Annotated[
         float, typer.Option(min=0, max=1, help="The score that raises an alarm. Do not choose it on this data.")
     ] = 0.25,
-    split: Annotated[
-        Literal["train", "val", "test"] | None, typer.Option(help="Score only this supplied split.")
-    ] = None,
-    first_category: Annotated[
-        int, typer.Option(help="The category_id of a dataset's first class, unless it is COCO.")
-    ] = 1,
+    split: Split = None,
+    first_category: FirstCategory = 1,
     context: common.Context = None,
     group: common.Group = None,
     resamples: Resamples = 1000,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from threatscope.cli.common import Json, open_project, print_json, print_lines, print_table
+from threatscope.cli.gate import print_checks
 from threatscope.errors import UsageError
 
 if TYPE_CHECKING:
@@ -88,8 +89,8 @@ def _print_promotion(done: "Promotion") -> None:
         outcome = "was not promoted"
     images = ", on synthetic images" if judgement.test_set["synthetic"] else ""
     print(f"Verdict: {judgement.verdict}{images}. {done.candidate} {outcome}.\n")
-    print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in judgement.checks])
-    lines = ["", *judgement.notes]
+    print_checks(judgement)
+    lines = []
     if done.report:
         lines.append(f"The report is {done.report}")
     if done.entry:

@@ -178,9 +178,9 @@ def _ratio_bound(
     # The search stays near the centre, because far from it the integrand oscillates faster than its grid.
     centre = counts @ totals / (counts @ sizes)
     spread = np.sqrt(counts @ (totals - centre * sizes) ** 2) / (counts @ sizes)
-    low = max(worst, centre - 15 * spread)
+    low = max(worst, float(centre - 15 * spread))
     if excess_risk(low) >= 0:
-        return float(low)
+        return low
     return float(optimize.brentq(excess_risk, low, centre + 2 * spread, xtol=1e-9))
 
 

@@ -74,7 +74,7 @@ def verdict_sections(judgement: Judgement) -> VerdictSections:
 
 def _flattened(settings: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """The settings that have a value, by names such as `gate.floors.pd`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{prefix}.{key}")
