@@ -80,7 +80,8 @@ def test_the_walkthrough_works_in_an_odd_folder_with_no_git_identity(tmp_path, m
                         steps = min(model["train"]["steps"], 200 if name == "fer" else 2)
                         merge(model["train"], {"steps": steps, "image_size": 96, "batch": 8})
                         model["package"] = {"runtime": "torch"}
-                        model["gate"] = {"floors": {"map50": 0.1, "pd": 0.1}, "margins": {"overall": 0.5}}
+                        margins = dict.fromkeys(("overall", "classes", "slices"), 0.5)
+                        model["gate"] = {"floors": {"map50": 0.1, "pd": 0.1}, "margins": margins}
                 continue
             for line in text.replace(":8000", f":{port}").splitlines():
                 if line.startswith("cd "):

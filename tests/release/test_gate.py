@@ -76,6 +76,15 @@ def test_a_thin_class_that_does_not_fall_lets_the_model_pass(guns):
     assert "Too rare to count in the bounds of mAP50: gun." in judgement.notes[0]
 
 
+def test_a_rare_class_lowers_the_bound_of_map50_and_never_raises_it():
+    test = world(gun=1, knife=100)
+    gun_lost = judged(test, model(test, missed=[0]), criteria={"floors": {"map50": 0.1}})
+    assert check_named(gun_lost, "floor on mAP50").reason.startswith("0.500 on 101 threats (at least 0.485)")
+    assert check_named(gun_lost, "floor on Pd for class gun").reason.startswith("0.0% on 1 threat,")
+    gun_gained = judged(test, model(test, missed=range(1, 11)), model(test, missed=[0]))
+    assert blockers(gun_gained)["mAP50 against the champion"] == "inconclusive"
+
+
 def test_a_fall_of_exactly_the_margin_is_within_it():
     test = world(gun=20, knife=300)
     assert judged(test, model(test, reviewed=[0]), model(test)).verdict == "pass"

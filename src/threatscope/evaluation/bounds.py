@@ -108,6 +108,8 @@ class Resampled:
     ties: Ties  # Of the threats.
     weight: float  # The most that losing one threat takes from the figure.
     lowest: float = 0
+    # `value` minus the observed figure of what is resampled, if that leaves something out. It widens one bound.
+    offset: float = 0
 
     @property
     def count(self) -> int:
@@ -115,13 +117,16 @@ class Resampled:
 
     def minus(self, other: Self) -> Self:
         """Both must use the same resamples."""
-        return replace(self, value=self.value - other.value, draw=lambda: self.draw() - other.draw(), lowest=-1)
+        value, offset = self.value - other.value, self.offset - other.offset
+        return replace(self, value=value, draw=lambda: self.draw() - other.draw(), lowest=-1, offset=offset)
 
     def lower(self, confidence: float, scale: float = 1) -> float:
-        return min(self.value, self._bound(self._draws, self.lowest, confidence, scale))
+        draws = self._draws + min(self.offset, 0)
+        return min(self.value, self._bound(draws, self.lowest, confidence, scale))
 
     def upper(self, confidence: float, scale: float = 1) -> float:
-        return max(self.value, 0.0 - self._bound(-self._draws, -1, confidence, scale))
+        draws = self._draws + max(self.offset, 0)
+        return max(self.value, 0.0 - self._bound(-draws, -1, confidence, scale))
 
     @cached_property
     def _draws(self) -> Floats:

@@ -96,7 +96,11 @@ class Estimates:
         def draw() -> Floats:
             return over_classes(self._resampled_precisions(key.name if key.scope == "slice" else "")[:, common])
 
-        return Resampled(self.evidence.observed[key], draw, self.threat_ties(key), weight)
+        value, offset = self.evidence.observed[key], 0.0
+        if key.scope != "class" and not common.all():
+            members = self.evidence.slices[key.name][None] if key.scope == "slice" else None
+            offset = value - float(self.evidence.matches.average_precisions(members, ious=1)[0, common, 0].mean())
+        return Resampled(value, draw, self.threat_ties(key), weight, offset=offset)
 
     def _resampled_precisions(self, slice_name: str) -> Floats:
         """(resamples, classes): AP50 on one slice, or on all images."""

@@ -9,7 +9,7 @@ from threatscope.evaluation.evidence import Key
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.outcomes import Raised
 from threatscope.release.judgement import Check
-from threatscope.release.limits import Limit, Referee, shown
+from threatscope.release.limits import Limit, Referee, counted, shown
 
 NAMES = {"alarm": "false-alarm budget", "review": "review budget"}
 
@@ -61,7 +61,9 @@ def _raised(model: Estimates, decision: str) -> Raised:
 def _check(referee: Referee, name: str, estimate: Estimate, budget: float, metric: str, noun: str) -> Check:
     value, at_most = (shown(metric, figure) for figure in (estimate.value, estimate.upper(referee.confidence)))
     figure = f"Pfa is {value}" if metric == "pfa" else f"{value} false boxes an image"
-    finding = f"{figure} on {estimate.count:,} {noun} (at most {at_most}), against a budget of {shown(metric, budget)}"
+    finding = (
+        f"{figure} on {counted(estimate.count, noun)} (at most {at_most}), against a budget of {shown(metric, budget)}"
+    )
     # The thresholds were chosen to keep the budget with confidence. A second proof would refuse most good models.
     limit = Limit(budget, fails_past=budget, is_ceiling=True)
     check = referee.check(name, estimate, limit, finding, noun)

@@ -8,7 +8,7 @@ from threatscope.config.service import Margins
 from threatscope.evaluation.estimates import TITLES, Estimates
 from threatscope.evaluation.evidence import Key
 from threatscope.release.judgement import Check
-from threatscope.release.limits import Limit, Referee, shown, shown_change
+from threatscope.release.limits import Limit, Referee, counted, shown, shown_change
 
 PART_METRICS = ("map50", "pd", "pd_review")
 # Two models with the same Pd can clear different numbers of bags, if one spends its catches on fewer of them.
@@ -71,7 +71,7 @@ class Contest:
         change, limit = self.candidate.change_from(rival, key), self.limit(key)
         before, after = (shown(key.metric, model.of(key).value) for model in (rival, self.candidate))
         noun = f"{self.candidate.evidence.unit_noun} with a threat" if key.metric == "stopped" else "threats"
-        finding = f"from {before} to {after} on {change.count:,} {noun}"
+        finding = f"from {before} to {after} on {counted(change.count, noun)}"
         if limit.needs_proof:
             finding += f" (at worst {shown_change(key.metric, change.lower(self.referee.confidence))})"
         finding += f", against a margin of {shown_change(key.metric, limit.value).lstrip('+-')}"

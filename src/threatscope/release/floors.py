@@ -8,7 +8,7 @@ from threatscope.config.service import Floors, PartFloors
 from threatscope.evaluation.estimates import TITLES, Estimates
 from threatscope.evaluation.evidence import Key
 from threatscope.release.judgement import Check
-from threatscope.release.limits import Limit, Referee, shown
+from threatscope.release.limits import Limit, Referee, counted, shown
 
 UNIT_METRICS = {"pd": "pd_units", "pd_review": "pd_units_review"}
 
@@ -43,7 +43,7 @@ def floor_checks(
 
 def _check(referee: Referee, candidate: Estimates, key: Key, limit: Limit, noun: str = "threats") -> Check:
     estimate = candidate.of(key)
-    finding = f"{shown(key.metric, estimate.value)} on {estimate.count:,} {noun}"
+    finding = f"{shown(key.metric, estimate.value)} on {counted(estimate.count, noun)}"
     if limit.needs_proof and limit.is_kept_by(estimate.value):
         finding += f" (at least {shown(key.metric, estimate.lower(referee.confidence))})"
     finding += f", against a floor of {shown(key.metric, limit.value)}"

@@ -1,6 +1,7 @@
 """The one rule by which a figure is held against a floor, a margin or a budget."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -66,7 +67,7 @@ class Referee:
         if scale is None:
             return Check(name, "inconclusive", f"{finding}. {doubt}, and too close for more {noun} to settle", part)
         more = math.ceil((scale - 1) * estimate.count)
-        reason = f"{finding}. {doubt}: about {more:,} more {noun} would settle it"
+        reason = f"{finding}. {doubt}: about {counted(more, f'more {noun}')} would settle it"
         return Check(name, "inconclusive", reason, part, math.ceil((scale - 1) * self.threats))
 
 
@@ -79,6 +80,11 @@ def _least_scale(settles: Callable[[float], bool]) -> float | None:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if settles(middle) else (middle, high)
     return high
+
+
+def counted(count: int, noun: str) -> str:
+    """`noun` is in the plural, as in `3 images with a threat`."""
+    return f"{count:,} {noun}" if count != 1 else "1 " + re.sub(r"s\b", "", noun, count=1)
 
 
 def shown(metric: str, value: float) -> str:
