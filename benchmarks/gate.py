@@ -25,9 +25,9 @@ MOST_FALSE_PASSES, LEAST_PASSES = 0.05, 0.8
 
 def run(trials=200):
     gc.set_threshold(100_000)  # As the command line does. Matching boxes makes many small objects.
-    rng = np.random.default_rng(0)
-    confusion = _confusion_that_costs(rng, FALL)
-    by_size = {size: _whole_gate(rng, size, trials, confusion) for size in SIZES}
+    seeded = np.random.default_rng
+    confusion = _confusion_that_costs(seeded(0), FALL)
+    by_size = {size: _whole_gate(seeded(size), size, trials, confusion) for size in SIZES}
     worst = {
         f"groups of {tied}": {size: worst_false_pass_rate(size, tied) for size in SIZES if size // tied >= 20}
         for tied in (1, 5, 20)
@@ -35,9 +35,9 @@ def run(trials=200):
     result = {
         "passes": by_size,
         "worst_false_passes_of_the_pd_check": worst,
-        "equal_passes_at_1000": _other_settings(rng, trials // 2),
-        "chains": _chains(rng, trials // 10),
-        "within_both_budgets": {level: _within_budgets(rng, level) for level in (0.95, 0.99)},
+        "equal_passes_at_1000": _other_settings(seeded(1), trials // 2),
+        "chains": _chains(seeded(2), trials // 10),
+        "within_both_budgets": {level: _within_budgets(seeded(3), level) for level in (0.95, 0.99)},
     }
     false_passes = [rates[kind] for rates in by_size.values() for kind in ("worse Pd", "worse mAP50")]
     false_passes += worst["groups of 1"].values()

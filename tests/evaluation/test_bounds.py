@@ -64,6 +64,18 @@ def test_five_tied_threats_that_are_all_caught_count_as_one(ties):
         assert Estimates(evidence, 200).of(Key(metric)).lower(0.95) == pytest.approx(0.05 ** (1 / 30), abs=1e-6)
 
 
+def test_the_bounds_of_map50_do_not_let_interpolation_hide_a_confident_false_box():
+    evidence = World(np.repeat("gun", 2)).evidence(np.array([0.8, 0.7]), clean_scores=[0.9])
+    map50 = Estimates(evidence, 200).of(Key("map50"))
+    # Precision is 1/2 at the first hit and 2/3 at the second. Interpolation makes both 2/3.
+    assert (map50.value, map50.value - map50.offset) == pytest.approx((2 / 3, (51 / 2 + 50 * 2 / 3) / 101))
+
+
+def test_with_several_classes_the_unseen_error_is_a_wrong_class_which_costs_twice():
+    evidence = World(np.resize(["gun", "knife"], 100)).evidence(np.full(100, 0.9))
+    assert Estimates(evidence, 200).of(Key("map50")).lower(0.95) == pytest.approx(0.05 ** (1 / 50), abs=1e-6)
+
+
 def test_a_scale_gives_the_bound_of_a_larger_test_set():
     outcomes = np.repeat([-1.0, 1.0, 0.0], [4, 3, 43])
     tripled = Rate(np.tile(outcomes, 3), untied(150), lowest=-1)

@@ -20,6 +20,8 @@ from threatscope.data.geometry import Floats
 # number of threats could prove anything about a test set of a few dozen people.
 UNSEEN_ITEMS = 10
 UNSEEN_SHARE = 0.01
+# On few errors a bootstrap is too narrow. With this factor, mAP50's bound keeps its confidence in simulation.
+WIDENING = 1.2
 
 _STEP = 0.02
 _FREQUENCIES = np.exp(np.arange(-18, 12, _STEP))[:, None]
@@ -108,8 +110,9 @@ class Resampled:
     ties: Ties  # Of the threats.
     weight: float  # The most that losing one threat takes from the figure.
     lowest: float = 0
-    # `value` minus the observed figure of what is resampled, if that leaves something out. It widens one bound.
+    # `value` minus the observed figure of what is resampled, if that is another one. It widens one bound.
     offset: float = 0
+    least_unseen: float = 1  # The unseen observation costs at least as much as losing this many threats.
 
     @property
     def count(self) -> int:
@@ -135,8 +138,9 @@ class Resampled:
 
     def _bound(self, draws: Floats, worst: float, confidence: float, scale: float) -> float:
         """Each resample is moved towards `worst` by the unseen observation's share, which is Beta(1, size)."""
-        size = scale / (self.weight * self.ties.unseen_size(scale))
-        heights = np.maximum(draws.mean() + (draws - draws.mean()) / np.sqrt(scale) - worst, 1e-12)
+        size = scale / (self.weight * max(self.ties.unseen_size(scale), self.least_unseen))
+        deviations = WIDENING * (draws - draws.mean()) / np.sqrt(scale)
+        heights = np.maximum(draws.mean() + deviations - worst, 1e-12)
 
         def excess_risk(height: float) -> float:
             return float(np.mean(np.minimum(height / heights, 1) ** size)) - (1 - confidence)

@@ -30,7 +30,7 @@ class Estimates:
         self.evidence = evidence
         self.resamples = resamples
         self._estimates: dict[Key, Rate | Resampled] = {}
-        self._precisions: dict[str, Floats] = {}
+        self._draws: dict[str, Floats] = {}  # By slice, the resampled precisions of all classes.
 
     @cached_property
     def parts(self) -> list[tuple[str, str]]:
@@ -91,27 +91,31 @@ class Estimates:
         raise KeyError(key)
 
     def _map50(self, key: Key) -> Resampled:
+        """The bounds rest on precision that is not interpolated.
+
+        Interpolation flatters a model with confident false boxes, the more so the smaller the test set, and a
+        bootstrap cannot see that.
+        """
         common, weight = self.common_classes(key)
+        slice_name = key.name if key.scope == "slice" else ""
 
         def draw() -> Floats:
-            return over_classes(self._resampled_precisions(key.name if key.scope == "slice" else "")[:, common])
+            if slice_name not in self._draws:
+                pieces = self.evidence.resampling.weights(self.resamples)
+                self._draws[slice_name] = np.concatenate([self._precisions(weights, slice_name) for weights in pieces])
+            return over_classes(self._draws[slice_name][:, common])
 
-        value, offset = self.evidence.observed[key], 0.0
-        if key.scope != "class" and not common.all():
-            members = self.evidence.slices[key.name][None] if key.scope == "slice" else None
-            offset = value - float(self.evidence.matches.average_precisions(members, ious=1)[0, common, 0].mean())
-        return Resampled(value, draw, self.threat_ties(key), weight, offset=offset)
+        value = self.evidence.observed[key]
+        each_once = np.ones((1, len(self.evidence.truth.images)))
+        offset = value - float(self._precisions(each_once, slice_name)[0, common].mean())
+        # A wrong class is a miss in one class and a false box in another.
+        least_unseen = 2 if common.sum() > 1 else 1
+        return Resampled(value, draw, self.threat_ties(key), weight, offset=offset, least_unseen=least_unseen)
 
-    def _resampled_precisions(self, slice_name: str) -> Floats:
-        """(resamples, classes): AP50 on one slice, or on all images."""
-        if slice_name not in self._precisions:
-            members = self.evidence.slices[slice_name] if slice_name else 1
-            pieces = [
-                self.evidence.matches.average_precisions(weights * members, ious=1)[..., 0]
-                for weights in self.evidence.resampling.weights(self.resamples)
-            ]
-            self._precisions[slice_name] = np.concatenate(pieces)
-        return self._precisions[slice_name]
+    def _precisions(self, weights: Floats, slice_name: str) -> Floats:
+        """(R, classes): AP50 without interpolation for (R, images) weights, on one slice or on all images."""
+        members = self.evidence.slices[slice_name] if slice_name else 1
+        return self.evidence.matches.average_precisions(weights * members, ious=1, interpolated=False)[..., 0]
 
     def _ties(self, image_rows: Indexes) -> Ties:
         resampling = self.evidence.resampling

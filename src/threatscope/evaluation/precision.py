@@ -47,8 +47,11 @@ class ClassMatches:
         shape = special.sum() + 1, len(self.truths)
         return np.flatnonzero(special), sparse.csr_array((np.ones(len(runs), np.float32), (runs, self.images)), shape)
 
-    def precisions(self, weights: Floats, ious: int = IOUS) -> Floats:
-        """Interpolated precision at RECALLS. (images, R) weights give (R, ious, 101); NaN without objects."""
+    def precisions(self, weights: Floats, ious: int = IOUS, interpolated: bool = True) -> Floats:
+        """Interpolated precision at RECALLS. (images, R) weights give (R, ious, 101); NaN without objects.
+
+        If not `interpolated`, it is the precision at the hit that reaches each recall, not the best from there on.
+        """
         places, counts = self._runs
         seen, own = (counts @ weights)[:-1].cumsum(0), weights[self.images[places]]
         objects = (self.truths @ weights).astype(float)
@@ -57,6 +60,8 @@ class ClassMatches:
         needed = np.ceil(RECALLS * total) - 1
         needed += needed / total < RECALLS
         needed += needed / total < RECALLS
+        if not interpolated:
+            needed = np.maximum(needed, 1)
         # Each resample gets a range of its own, so that one search serves them all.
         resamples = np.arange(len(objects))[:, None]
         offsets = resamples * (objects.max() + 2)
@@ -70,7 +75,7 @@ class ClassMatches:
                 (len(caught) + 1, len(objects)), weights.dtype
             )  # The last is for recalls never reached.
             np.divide(caught, np.maximum(judged[hits], 1), out=precision[:-1])
-            envelope = np.maximum.accumulate(precision[::-1], 0)[::-1]
+            envelope = np.maximum.accumulate(precision[::-1], 0)[::-1] if interpolated else precision
             reached = (caught.T + offsets).ravel().searchsorted(needed + offsets) - resamples * len(caught)
             curves[:, step] = envelope[reached, resamples]
         curves[objects == 0] = np.nan
@@ -98,13 +103,15 @@ class Matches:
             if (own >= 0).any()
         }
 
-    def average_precisions(self, weights: NDArray[Any] | None = None, ious: int = IOUS) -> Floats:
+    def average_precisions(
+        self, weights: NDArray[Any] | None = None, ious: int = IOUS, interpolated: bool = True
+    ) -> Floats:
         """(R, classes, ious). Without weights, each image counts once."""
         weights = np.ones((1, self.images)) if weights is None else weights
         by_image = np.ascontiguousarray(weights.T, np.float32)  # Whole numbers, so their sums are exact.
         result = np.empty((len(weights), len(self.classes), ious))
         for column, matches in enumerate(self.classes.values()):
-            result[:, column] = matches.precisions(by_image, ious).mean(2)
+            result[:, column] = matches.precisions(by_image, ious, interpolated).mean(2)
         return result
 
     def mean_ap(self) -> tuple[float, float]:
