@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 import safetensors.torch
 from filelock import FileLock
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from threatscope.data.dataset import Dataset
 from threatscope.evaluation.operating_point import OperatingPoint
@@ -19,6 +20,7 @@ from projects import DATA_STAGES, command, editing, record_of, run_stages
 
 ODD = "<b>knife (folding)@1"
 GOOD, STRICT, LOOSE, SCISSORS_ONLY, NO_SCISSORS = range(1, 6)
+IMAGE = "data/raw/xray/images/bag_0001.jpg"
 NO_FLOORS = {"map50": 0.0, "pd": 0.0}
 WIDE_MARGINS = {"overall": 0.5, "classes": 0.5, "slices": 0.5}
 
@@ -80,11 +82,13 @@ def _register_five(project):
 
 
 def copy_of(project, folder):
+    _artifact_repos_cache.clear()  # MLflow remembers where a run's artifacts go by its id, which the copy shares.
     return Project(shutil.copytree(project.root, folder, symlinks=True))
 
 
 def reset(project):
     """Back to five versions, no record and a clean working folder."""
+    _artifact_repos_cache.clear()
     for folder in (project.releases, project.machine_releases):
         shutil.rmtree(folder, ignore_errors=True)
     project.git("checkout", "--", ".")

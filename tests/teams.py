@@ -153,13 +153,16 @@ class Team(ExitStack):
     def artifacts(self, run):
         return self.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
 
-    def mlflow(self, path, **body):
+    def mlflow(self, path, **query):
+        return self._call_mlflow("GET", path, params=query)
+
+    def mlflow_post(self, path, **body):
+        return self._call_mlflow("POST", path, json=body)
+
+    def _call_mlflow(self, method, path, **content):
         auth = self.env["MLFLOW_TRACKING_USERNAME"], self.env["MLFLOW_TRACKING_PASSWORD"]
         url = f"{self.env['MLFLOW_TRACKING_URI']}/api/2.0/mlflow/{path}"
-        response = (
-            httpx.post(url, json=body, auth=auth) if path == "runs/search" else httpx.get(url, params=body, auth=auth)
-        )
-        return response.raise_for_status().json()
+        return httpx.request(method, url, auth=auth, timeout=60, **content).raise_for_status().json()
 
     def versions(self, name="gema"):
         found = self.mlflow("model-versions/search", filter=f"name = '{name}'").get("model_versions", [])
@@ -167,7 +170,7 @@ class Team(ExitStack):
 
     def mlflow_runs(self):
         experiment = self.mlflow("experiments/get-by-name", experiment_name="threatscope")["experiment"]
-        return self.mlflow("runs/search", experiment_ids=[experiment["experiment_id"]]).get("runs", [])
+        return self.mlflow_post("runs/search", experiment_ids=[experiment["experiment_id"]]).get("runs", [])
 
     def keys(self, prefix):
         return [one["Key"] for one in self.s3.list_objects_v2(Bucket="threatscope", Prefix=prefix).get("Contents", [])]

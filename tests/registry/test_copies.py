@@ -28,6 +28,7 @@ from threatscope.release.entries import Entry
 from projects import command, put_in_service, record_of
 from registries import (
     GOOD,
+    IMAGE,
     LOOSE,
     NO_SCISSORS,
     SCISSORS_ONLY,
@@ -207,7 +208,7 @@ def test_a_fresh_clone_scans_reads_the_history_and_runs_the_gate(project, cli, t
     command(tmp_path, "git", "clone", "--quiet", "--config", "core.autocrlf=false", origin.root, clone.root)
     monkeypatch.chdir(clone.root)
     assert history(cli) == wanted
-    assert "Run `dvc pull`" in cli("scan", "gema", ".").err
+    assert "Run `dvc pull`" in cli("scan", "gema", origin.root / IMAGE).err
     dvc(clone, "pull", "--quiet")
     assert Detector.load("gema").bundle.sha256 == champion.bundle_sha256
     assert not clone.database.exists()
@@ -251,7 +252,7 @@ def test_an_edited_entry_is_refused_and_a_shortened_record_is_only_behind(projec
         (None, "000001.json is missing"),
     ):
         first.write_text(damage) if damage else first.unlink()
-        for done in (cli("scan", "gema", "."), cli("rollback", "gema")):
+        for done in (cli("scan", "gema", IMAGE), cli("rollback", "gema")):
             assert (done.status, words in done.err, "--keep machine" in done.err) == (1, True, True), done.err
     assert cli("sync", "gema", "--keep", "releases", "--reason", "no").status == 1
     assert cli("sync", "gema", "--keep", "machine", "--reason", "an edit").status == 0
@@ -267,7 +268,7 @@ def test_a_fork_is_refused_until_one_copy_is_kept_and_the_other_is_not_lost(proj
     ours = put_in_service(project, LOOSE)
     shutil.copy(other.machine_releases / "gema" / "000002.json", project.releases / "gema")  # As a merge would.
 
-    for done in (cli("scan", "gema", "."), cli("history", "gema"), cli("promote", "gema/1"), cli("sync")):
+    for done in (cli("scan", "gema", IMAGE), cli("history", "gema"), cli("promote", "gema/1"), cli("sync")):
         assert (done.status, "disagree from entry 2" in done.err) == (1, True)
     assert cli("sync", "gema", "--keep", "releases").status == 2
     assert cli("sync", "gema", "--keep", "releases", "--reason", "theirs is in the lanes").status == 0

@@ -23,6 +23,7 @@ from threatscope.release.lineage import commit_matches
 from projects import command, editing, put_in_service, record_of, run_stages
 from registries import (
     GOOD,
+    IMAGE,
     LOOSE,
     NO_FLOORS,
     NO_SCISSORS,
@@ -73,7 +74,7 @@ def test_each_bundle_of_one_training_has_its_own_run_and_report_also_after_regis
 def test_a_worse_model_is_refused_and_an_override_needs_a_reason(project, cli):
     verdict, failed = promote(cli, SCISSORS_ONLY)
     assert (verdict, "floor on mAP50" in failed) == ("fail", True)
-    assert "has no champion" in cli("scan", "gema", ".").err
+    assert "has no champion" in cli("scan", "gema", IMAGE).err
     assert promote(cli, GOOD, "--reason", "the first") == ("pass", set())
     set_gate(project, floors=NO_FLOORS)
     assert cli("promote", "gema/4", "--override").status == 2
@@ -180,7 +181,7 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
     assert Detector.load("gema").bundle.sha256 == gated
     assert store.client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == gated
     # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
-    assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", ".").err
+    assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", IMAGE).err
     assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256
 
 

@@ -19,6 +19,7 @@ from threatscope.registry.versions import create_version, versions
 from projects import free_port, put_in_service, record_of, started, wait_for
 from registries import (
     GOOD,
+    IMAGE,
     LOOSE,
     SCISSORS_ONLY,
     STRICT,
@@ -61,7 +62,7 @@ def test_a_refused_version_is_not_served_by_its_alias_and_is_judged_when_asked_f
 
 def test_an_alias_gives_no_first_champion_and_removing_it_withdraws_none(project, cli):
     move_alias(project, LOOSE)
-    assert "has no champion" in cli("scan", "gema", ".").err
+    assert "has no champion" in cli("scan", "gema", IMAGE).err
     assert (alias(project), actions(cli)) == (None, [("requested", LOOSE)])
     put_in_service(project, GOOD)
     put_in_service(project, STRICT)
@@ -75,6 +76,18 @@ def test_an_alias_gives_no_first_champion_and_removing_it_withdraws_none(project
     client.delete_model_version("gema", str(STRICT))
     assert (len(actions(cli)), Detector.load("gema").version) == (count, "gema/2")
     assert client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == champion
+
+
+def test_an_ungated_champion_is_judged_when_it_is_promoted(project, cli):
+    put_in_service(project, GOOD)
+    put_in_service(project, SCISSORS_ONLY, action="moved")  # As the migration enters it.
+    assert json.loads(cli("status", "--json").out)["models"]["gema"]["ungated"]
+    done = cli("promote", "gema@champion")
+    assert (done.status, "stays in service, ungated" in done.out) == (1, True)
+    assert [rival["name"] for rival in history(cli)["entries"][-1]["judgement"]["comparisons"]] == ["gema/1"]
+    put_in_service(project, STRICT)
+    assert (cli("rollback", "gema").status, alias(project)) == (0, GOOD)
+    assert "the champion already" in cli("promote", "gema@champion").out
 
 
 def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_like_any(project, cli):

@@ -20,7 +20,15 @@ from threatscope.project.stamps import PACKAGE
 
 from projects import DATA_STAGES, command, editing, run_stages, small_project
 
-KEPT = ("params.yaml", "data/derived/xray/split", "data/derived/xray/original", "mlflow.db", "mlruns", "expected.json")
+KEPT = (
+    "params.yaml",
+    "data/derived/xray/split",
+    "data/derived/xray/original",
+    "mlflow.db",
+    "mlruns",
+    "releases",
+    "expected.json",
+)
 COARSE_LEVELS = re.compile(r"model\.(1[6-9]|2[01]|22\.cv\d\.[12])\.")  # Silent, so their weights do not matter.
 
 

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import secrets
 import socket
 import sys
 import time
+from datetime import UTC, datetime
 
 import boto3
 import httpx
@@ -17,7 +19,7 @@ from threatscope.data.sample.folders import write_sample
 from threatscope.files import read_json, sha256_of
 from threatscope.project.layout import Project
 
-from projects import editing, started, wait_for
+from projects import editing, free_port, started, wait_for
 from teams import Team
 
 pytestmark = pytest.mark.team
@@ -175,18 +177,15 @@ def test_new_images_retrain_and_a_pass_waits_for_approval(team):
     team.finish(run)
     record = json.loads(team.shell("threatscope", "history", "gema", "--json").stdout)
     assert (record["champion"], record["entries"][0]["reason"]) == (2, "Approved by the shift lead.")
-
-
-@pytest.mark.long
-def test_a_version_that_was_taken_out_of_service_does_not_come_back_by_itself(team):
-    auth = team.env["MLFLOW_TRACKING_USERNAME"], team.env["MLFLOW_TRACKING_PASSWORD"]
-    moved = {"name": "gema", "alias": "champion", "version": "1"}
-    httpx.post(
-        f"{team.servers.urls['mlflow']}/api/2.0/mlflow/registered-models/alias", json=moved, auth=auth
-    ).raise_for_status()
-    team.finish(run := team.submit("retrain/team", may_promote=["gema"]))
-    assert json.loads(team.shell("threatscope", "history", "gema", "--json").stdout)["champion"] == 1
-    assert not [one for one in team.artifacts(run) if "gema/2" in one["description"]]
+    team.shell("git", "fetch", "--quiet")
+    assert (
+        json.loads(team.shell("git", "show", "origin/threatscope/main:releases/gema/000001.json").stdout)["version"]
+        == 2
+    )
+    tracked = team.shell(
+        "git", "show", f"origin/threatscope/main:releases/gema/versions/{record['bundle_sha256'][:12]}.dvc"
+    )
+    assert team.keys("dvc/files/md5/{}/{}".format(*re.search(r"md5: (\w\w)(\S+)", tracked.stdout).groups()))
 
 
 def test_a_fresh_clone_restores_the_data_and_bundle_of_any_version(team):
@@ -202,6 +201,96 @@ def test_a_fresh_clone_restores_the_data_and_bundle_of_any_version(team):
         assert got == wanted
         assert sha256_of(restored.model("gema").bundle / "bundle.json") == tags["bundle_sha256"]
         assert read_json(restored.model("gema").run / "run.json")["tags"]["data_sha256"] == tags["data_sha256"]
+
+
+def move_alias(team, version):
+    """As the UI does."""
+    team.mlflow_post("registered-models/alias", name="gema", alias="champion", version=str(version))
+
+
+def alias(team):
+    return int(team.mlflow("registered-models/alias", name="gema", alias="champion")["model_version"]["version"])
+
+
+@pytest.fixture
+def on_coordinator(team, cli, monkeypatch):
+    """Runs a command with `--json` in the worker's clone, which has the data."""
+    monkeypatch.chdir(team.coordinator)
+    for key in ("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD"):
+        monkeypatch.setenv(key, team.env[key])
+
+    def run(*arguments):
+        done = cli(*arguments, "--json")
+        assert done.out, done.err
+        return json.loads(done.out)
+
+    return run
+
+
+def test_a_lane_serves_only_what_the_record_names_whatever_is_done_in_mlflows_ui(team, on_coordinator):
+    reader = {"MLFLOW_TRACKING_USERNAME": "lane", "MLFLOW_TRACKING_PASSWORD": secrets.token_hex()}
+    team.mlflow_post("users/create", username="lane", password=reader["MLFLOW_TRACKING_PASSWORD"])
+    (lane := team.base / "lane").mkdir()
+    port, address = free_port(), {"MLFLOW_TRACKING_URI": team.env["MLFLOW_TRACKING_URI"]}
+
+    def log():
+        return (lane / "process.log").read_text()
+
+    def served():
+        image = (team.project.raw("xray") / "images" / "bag_0001.jpg").read_bytes()
+        return httpx.post(f"http://127.0.0.1:{port}/scan", content=image, timeout=120).json()["model"]
+
+    with started(lane, "threatscope", "serve", "gema", "--port", port, "--poll-seconds", 0.5, **address, **reader):
+        # The Promote button copies another model's version, and the alias is set on it.
+        original = {key: team.versions("other")[0][key] for key in ("run_id", "tags")}
+        copy = team.mlflow_post("model-versions/create", name="gema", source="models:/other/1", **original)
+        assert copy["model_version"]["version"] == "3"
+        wait_for(lambda: "Serving gema/2" in log(), pause=0.5)
+        move_alias(team, 3)
+        wait_for(lambda: "cannot be corrected from here" in log(), pause=0.5)
+        assert (served(), alias(team)) == ("gema/2", 3), "its account may only read"
+
+        judged = on_coordinator("promote", "gema")
+        assert (judged["version"], judged["promoted"], alias(team)) == (3, False, 2)
+        assert [rival["name"] for rival in judged["comparisons"]] == ["gema/2"]
+        tags = {tag["key"]: tag["value"] for tag in team.versions()[2]["tags"]}
+        assert (tags["verdict"], "Blocked by" in tags["verdict_why"]) == (judged["verdict"], True)
+
+        move_alias(team, 3)  # On the refused version.
+        moment = datetime.now(UTC).isoformat()
+        then = on_coordinator("history", "gema", "--at", moment)
+        assert (then["champion"], then["certain"], alias(team), served()) == (2, True, 2, "gema/2")
+        assert "is now" not in log()
+
+        assert on_coordinator("promote", "gema/1", "--override", "--reason", "A drill")["promoted"]
+        wait_for(lambda: served() == "gema/1", pause=0.5)
+        assert on_coordinator("rollback", "gema")["version"] == 2
+        wait_for(lambda: served() == "gema/2", pause=0.5)
+    assert [(entry["action"], entry["version"]) for entry in on_coordinator("history", "gema")["entries"]] == [
+        ("promote", 2),
+        ("requested", 3),
+        ("refused", 3),
+        ("requested", 3),
+        ("override", 1),
+        ("rollback", 2),
+    ]
+    assert ("gema/3" in log(), alias(team)) == (False, 2)
+
+
+@pytest.mark.long
+def test_the_nightly_flow_judges_a_request_and_leaves_a_withdrawn_challenger_alone(team, on_coordinator):
+    for version in (1, 2):
+        on_coordinator("promote", f"gema/{version}", "--override", "--reason", "A drill")
+    on_coordinator("rollback", "gema")
+    move_alias(team, 3)
+    team.finish(run := team.submit("retrain/team", may_promote=["gema"]))
+    record = on_coordinator("history", "gema")
+    assert [(entry["action"], entry["version"]) for entry in record["entries"][-2:]] == [
+        ("requested", 3),
+        ("refused", 3),
+    ]
+    assert (record["champion"], alias(team), record["entries"][-1]["reason"]) == (1, 1, "Requested in MLflow")
+    assert not [one for one in team.artifacts(run) if "gema/2" in one["description"]]
 
 
 def test_an_emptied_remote_is_an_error_that_notifies(team):

@@ -82,8 +82,7 @@ class Record:
         with self._writing():
             for _ in range(MOST_ROUNDS):
                 reading = self._read()
-                entries = self._agreed(reading)
-                if self._is_settled(reading, entries) or self._settle(reading, entries, runs):
+                if self._settle(reading, self._agreed(reading), runs):
                     return self._known
         raise self._too_busy()
 
@@ -128,7 +127,7 @@ class Record:
             if lost:
                 merged = self._completed(entry.model_copy(update={"set_aside": list(lost.values())}), kept)
                 kept = [*kept, merged]
-            if reading.store_copy and not reading.store_copy.write(kept, afresh="store" not in reading.copies):
+            if reading.store_copy and not reading.store_copy.write(kept, afresh=keep != "store"):
                 raise self._too_busy()
             for folder in self.catalogue.folders.values():
                 folder.write(kept)

@@ -81,7 +81,7 @@ class Store:
         try:
             yield
         except MlflowException as error:
-            said = f"MLflow at {self.uri}: {error.message.splitlines()[0][:300]}"
+            said = f"MLflow at {self.uri}: {' '.join(error.message.split())[:400]}"
             refused = error.get_http_status_code() in (401, 403)
             advice = "MLFLOW_TRACKING_USERNAME and _PASSWORD" if refused else "tracking.uri, and that the server is up"
             raise ThreatscopeError(without_credentials(said) + f"\nCheck {advice}.") from None
