@@ -21,8 +21,8 @@ from threatscope.data.geometry import Floats
 UNSEEN_ITEMS = 10
 UNSEEN_SHARE = 0.01
 
-_STEP = 0.05
-_FREQUENCIES = np.exp(np.arange(-20, 16, _STEP))[:, None]
+_STEP = 0.02
+_FREQUENCIES = np.exp(np.arange(-18, 12, _STEP))[:, None]
 
 
 class Estimate(Protocol):
@@ -178,9 +178,9 @@ def _ratio_bound(
     # The search stays near the centre, because far from it the integrand oscillates faster than its grid.
     centre = counts @ totals / (counts @ sizes)
     spread = np.sqrt(counts @ (totals - centre * sizes) ** 2) / (counts @ sizes)
-    low = max(worst, centre - 15 * spread)
+    low = max(worst, float(centre - 15 * spread))
     if excess_risk(low) >= 0:
-        return worst
+        return low
     return float(optimize.brentq(excess_risk, low, centre + 2 * spread, xtol=1e-9))
 
 
