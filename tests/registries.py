@@ -67,7 +67,8 @@ def _register_five(project):
         for level in range(3):
             tensors[f"model.22.cv3.{level}.2.bias"][blind] = -50
         Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
-        run_stages(project, "gema", "package")
+        if threshold == 0.3:  # The others have the weights of the first, and so its validation score.
+            run_stages(project, "gema", "package")
         # The model is too good for different budgets to give different thresholds.
         point = OperatingPoint(thresholds=dict.fromkeys(classes, threshold), basis="pfa", budget=0.05)
         Bundle.create(

@@ -21,7 +21,7 @@ from threatscope.project.pipeline import dvc
 from threatscope.project.stamps import sqlite_uri
 from threatscope.registry.donors import donor_of, tags_for_heirs
 from threatscope.registry.moving import move_record
-from threatscope.registry.store_copy import StoreCopy
+from threatscope.registry.store_copy import EXPERIMENT, StoreCopy
 from threatscope.registry.versions import versions
 from threatscope.release.entries import Entry
 
@@ -169,6 +169,17 @@ def test_a_server_without_a_clone_does_not_step_back_with_a_restored_store(proje
     assert served.latest().version == "gema/3"
 
 
+def test_a_store_that_has_lost_its_record_does_not_go_by_its_alias_again(project, shared, tmp_path):
+    put_in_service(project, GOOD, uri=shared)
+    client = store_of(project, shared).client
+    client.rename_experiment(client.get_experiment_by_name(EXPERIMENT).experiment_id, "gone")
+    move_alias(project, SCISSORS_ONLY, shared)
+    lane = record_of(Project(tmp_path), uri=shared)
+    assert lane.refresh() == []
+    record_of(project, uri=shared).sync()
+    assert [(entry.action, entry.version) for entry in lane.refresh()] == [("promote", 1), ("requested", 4)]
+
+
 def test_git_clean_and_an_older_checkout_lose_no_promotion(project, cli, tmp_path, monkeypatch):
     cleaned = copy_of(project, tmp_path / "cleaned")
     monkeypatch.chdir(cleaned.root)
@@ -246,7 +257,7 @@ def test_an_edited_entry_is_refused_and_a_shortened_record_is_only_behind(projec
 
     original = first.read_text()
     for damage, words in (
-        (original.replace('"test"', '"someone else"'), "000001.json has been edited"),
+        (original.replace('"test"', '"someone else"'), "000001.json: it has been edited"),
         (f"<<<<<<< HEAD\n{original}", "unresolved merge"),
         (second.read_text(), "entry 1 does not follow"),
         (None, "000001.json is missing"),

@@ -107,7 +107,7 @@ def test_a_worse_model_is_refused_and_an_override_needs_a_reason(project, cli):
     assert (pages[GOOD]["verdict_by"], pages[GOOD]["verdict_why"]) == (promotion["who"], "the first")
     assert pages[GOOD]["verdict_at"].startswith(promotion["when"][:10])
 
-    reports = sorted((project.releases / "gema" / "reports").iterdir())
+    reports = sorted((project.releases / "gema" / "reports").glob("*.html"))
     assert [path.stem.rpartition("-")[2] for path in reports] == ["2", "1", "3"], "one for each verdict"
     assert "mAP50 against the champion" in reports[2].read_text()
     in_mlflow = (artifacts_of(store, SCISSORS_ONLY) / "verdicts" / reports[2].name).read_text()

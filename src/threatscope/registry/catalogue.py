@@ -35,12 +35,13 @@ class Catalogue:
         """`project` may be any folder, as on a machine that only serves. Then the store is the only place."""
         self.project, self.settings, self.name = project, settings, name
         self.uri = uri or tracking_uri(project, settings)
-        database = database_of(self.uri)
-        self.is_shared = database is None or database.resolve() != project.database.resolve()
         self.folders: dict[str, RecordFolder] = {}
         if project.params.is_file() and (project.root / ".dvc").is_dir():
             self.folders["machine"] = RecordFolder(project.machine_releases / name, name)
             self.folders["releases"] = RecordFolder(project.releases / name, name)
+        database = database_of(self.uri)
+        # Any store but the project's own may have writers that these folders know nothing of.
+        self.is_shared = not (self.folders and database and database.resolve() == project.database.resolve())
 
     @cached_property
     def store(self) -> "Store":

@@ -42,7 +42,9 @@ def converted(store: Store, name: str, params: Mapping[str, str]) -> list[Entry]
 
     champion = history.champion(chain)
     aliased = known[alias].sha256 if alias in known else None
-    if aliased != (champion.bundle_sha256 if champion else None):
+    # Format 1 set no such tag. So this store has been migrated and has lost its record, and its alias proves nothing.
+    was_migrated = any("verdict" in version.tags for version in stored.values())
+    if not was_migrated and aliased != (champion.bundle_sha256 if champion else None):
         times = [datetime.fromisoformat(entry.when) for entry in chain[-1:]]
         if alias in stored:
             times.append(datetime.fromtimestamp(stored[alias].creation_timestamp / 1000, UTC))

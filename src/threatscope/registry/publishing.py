@@ -3,17 +3,13 @@
 from pathlib import Path
 
 from threatscope.files import write_whole
-from threatscope.project.layout import Project
 from threatscope.project.pipeline import repository
 from threatscope.registry.catalogue import MissingVersion, champions
 from threatscope.registry.record import Record
 from threatscope.release import history
 
 # DVC would otherwise list each version in a .gitignore, over which two clones' commits could conflict.
-_GITIGNORE = b"""# DVC holds the versions' files. Reports may hold pixels, so they stay on this machine.
-/*/versions/*/
-/*/reports/
-"""
+_GITIGNORE = b"# DVC holds the versions' files.\n/*/versions/*/\n"
 
 
 def publish(record: Record) -> None:
@@ -21,7 +17,8 @@ def publish(record: Record) -> None:
     if not (entries := record.write_releases()):
         return
     catalogue, folder = record.catalogue, record.catalogue.folders["releases"]
-    _ignore_files(record.project)
+    if not (gitignore := record.project.releases / ".gitignore").exists():
+        write_whole(gitignore, _GITIGNORE)
     needed = {entry.bundle_sha256 for entry in history.succession(entries)}
     for version in champions(entries):
         path = folder.version(str(version.sha256))
@@ -42,12 +39,7 @@ def publish(record: Record) -> None:
 
 def write_report(record: Record, name: str, page: str) -> Path:
     """Write a judged report. It lies outside `reports/`, which DVC would take for a change."""
-    _ignore_files(record.project)
     path = record.catalogue.folders["releases"].path / "reports" / name
+    write_whole(path.with_name(".gitignore"), b"# Reports show pictures, so they stay on this machine.\n*\n")
     write_whole(path, page.encode())
     return path
-
-
-def _ignore_files(project: Project) -> None:
-    if not (path := project.releases / ".gitignore").exists():
-        write_whole(path, _GITIGNORE)

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, Literal, Self
 
 import orjson
@@ -72,22 +73,30 @@ class Entry(Section):
     def encoded(self) -> bytes:
         return orjson.dumps(self.as_json(), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
-    @classmethod
-    def decode(cls, content: bytes, source: object) -> Self:
+    @staticmethod
+    def decode(content: bytes, source: object) -> "Entry":
         """Read an entry that came from `source`, and check its hash. Line ends and indentation do not count."""
         try:
-            fields = json.loads(content)
-        except (ValueError, RecursionError):
-            fields = None
-        if not isinstance(fields, dict):
-            raise DamagedRecord(f"{source} is not an entry of the record. It may hold an unresolved merge.")
-        refuse_newer_entry(fields.get("format"), source)
-        if fields.get("sha256") != _hash(fields):
-            raise DamagedRecord(f"{source} has been edited: its content does not have the hash that it states.")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError:
-            raise DamagedRecord(f"{source} does not have the fields of an entry.") from None
+            return _decoded(content)
+        except ThreatscopeError as error:
+            raise type(error)(f"{source}: {error}") from None
+
+
+@lru_cache(maxsize=4096)  # Most entries are read from two folders, and a server reads them every few seconds.
+def _decoded(content: bytes) -> Entry:
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise DamagedRecord("it is not an entry of the record. It may hold an unresolved merge.")
+    refuse_newer_entry(fields.get("format"), "it")
+    if fields.get("sha256") != _hash(fields):
+        raise DamagedRecord("it has been edited, because its content does not have the hash that it states.")
+    try:
+        return Entry.model_validate(fields)
+    except ValidationError:
+        raise DamagedRecord("it does not have the fields of an entry.") from None
 
 
 def refuse_newer_entry(found: object, source: object) -> None:
