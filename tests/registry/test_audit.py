@@ -50,7 +50,7 @@ def test_an_audit_tells_a_release_and_shows_any_alteration_offline(project, cli,
         "Its images are synthetic",
         "Version 1: Passed, and put into service",
     ]
-    assert (colour, [words for words in wanted if words not in text]) == ("caution", [])
+    assert (colour, [words for words in wanted if words not in text]) == ("inconclusive", [])
     assert cli("audit", "gema", folder).status == 2, "it is not empty"
 
     monkeypatch.chdir(tmp_path)
@@ -95,5 +95,5 @@ def test_a_version_that_is_not_in_service_is_never_green(project, cli, tmp_path)
     for version, words in ((STRICT, "Withdrawn from service"), (SCISSORS_ONLY, "has never judged it")):
         assert cli("audit", f"gema/{version}", tmp_path / str(version)).status == 0
         colour, text = read_page(tmp_path / str(version))
-        assert (colour, words in text) == ("caution", True)
+        assert (colour, words in text) == ("inconclusive", True)
     assert [cli("audit", *arguments).status for arguments in ([], ["gema"], ["--verify", tmp_path])] == [2, 2, 2]

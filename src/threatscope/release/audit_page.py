@@ -12,7 +12,7 @@ from threatscope.release.entries import Entry
 from threatscope.release.folders import BUNDLE, PROVENANCE
 from threatscope.release.judgement import Judgement
 from threatscope.release.lineage import training_selection
-from threatscope.release.report import judgement_html
+from threatscope.release.report import verdict_sections
 
 _ACTIONS = {
     "promote": "Passed, and put into service",
@@ -52,7 +52,8 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
         threats=[label for label in bundle.manifest.classes if label not in bundle.manifest.context],
         service=history.service_of(entries, bundle.sha256),
         verdict=verdict,
-        judgement=judgement and judgement_html(judgement),
+        # Without the gate's own answer, which would be green also for a version that has been withdrawn since.
+        checks=judgement and verdict_sections(judgement).grounds,
         figures=verdict.figures if verdict and verdict.figures else read_json(files / PROVENANCE / "metrics.json"),
         trained_on=tags.get("trained_on") or (train and training_selection(train)),
         only=train and train.get("only"),
