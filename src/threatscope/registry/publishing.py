@@ -9,7 +9,8 @@ from threatscope.registry.record import Record
 from threatscope.release import history
 
 # DVC would otherwise list each version in a .gitignore, over which two clones' commits could conflict.
-_GITIGNORE = b"# DVC holds the versions' files.\n/*/versions/*/\n"
+# The pattern is not `*/`, which DVC takes to match versions/ itself, and then it finds no .dvc file there.
+_GITIGNORE = b"# DVC holds the versions' files.\n/*/versions/????????????\n/*/versions/tmp*\n"
 
 
 def publish(record: Record) -> None:
