@@ -107,10 +107,10 @@ def test_of_promotions_at_once_exactly_one_wins(project, shared, tmp_path, place
 @pytest.mark.parametrize(
     ("is_shared", "call", "wanted"),
     [
-        (False, "log_text", STRICT),
+        (False, "log_batch", STRICT),
         (False, "set_registered_model_alias", STRICT),
-        (True, "log_text", GOOD),
-        (True, "log_batch", STRICT),
+        (True, "log_batch", GOOD),  # After the entry's text, and before its claim.
+        (True, "set_model_version_tag", STRICT),
         (True, "set_registered_model_alias", STRICT),
     ],
 )

@@ -174,9 +174,9 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
     put_in_service(project, STRICT)
     store, catalogue = store_of(project), record_of(project).catalogue
     worse = versions(store, "gema")[SCISSORS_ONLY - 1]
-    with catalogue.files(worse) as files:
-        store.client.delete_registered_model("gema")
-        assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
+    files = catalogue.files(worse)
+    store.client.delete_registered_model("gema")
+    assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
     assert cli("rollback", "gema").status == 0
     assert Detector.load("gema").bundle.sha256 == gated
     assert store.client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == gated
@@ -188,8 +188,9 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
 def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(project, cli, tmp_path):
     store = store_of(project)
     good = versions(store, "gema")[0]
-    with record_of(project).catalogue.files(good) as files:
-        shutil.copytree(files, tmp_path / "files")
+    catalogue = record_of(project).catalogue
+    files = catalogue.files(good)
+    shutil.copytree(files, tmp_path / "files")
     broken = Bundle.create(tmp_path / "files" / "bundle", b"no weights", **dict(Detector.load("gema/1").manifest))
     version = replace(good, number=6, tags={**good.tags, "bundle_sha256": broken.sha256})
     create_version(store, version, parent_run(store, "broken"), tmp_path / "files")
@@ -209,9 +210,10 @@ def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):
     command(project.root, "git", "commit", "--quiet", "--all", "--message", "Another model")
     try:
         store.client.set_model_version_tag("gema", "1", "commit", project.commit)
-        with record_of(project).catalogue.files(versions(store, "gema")[0]) as files:
-            commits = (trained_at, project.commit, "0" * 40, "none", "--help")
-            answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
+        catalogue = record_of(project).catalogue
+        files = catalogue.files(versions(store, "gema")[0])
+        commits = (trained_at, project.commit, "0" * 40, "none", "--help")
+        answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
         assert answers == [True, False, None, None, None]
         assert "does not hold its settings" in cli("promote", "gema/1").out
         assert "not-in-commit" in cli("history", "gema").out

@@ -94,8 +94,9 @@ def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_l
     put_in_service(project, GOOD)
     store = store_of(project)
     worse = versions(store, "gema")[SCISSORS_ONLY - 1]
-    with record_of(project).catalogue.files(worse) as files:
-        create_version(store, type(worse)("fer", 1, worse.tags), parent_run(store, "fer"), files)
+    catalogue = record_of(project).catalogue
+    files = catalogue.files(worse)
+    create_version(store, type(worse)("fer", 1, worse.tags), parent_run(store, "fer"), files)
     store.client.delete_model_version("gema", str(SCISSORS_ONLY))
     put_in_service(project, 1, "fer")
     copy = store.client.copy_model_version("models:/fer/1", "gema")

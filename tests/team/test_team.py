@@ -240,14 +240,19 @@ def test_a_lane_serves_only_what_the_record_names_whatever_is_done_in_mlflows_ui
         image = (team.project.raw("xray") / "images" / "bag_0001.jpg").read_bytes()
         return httpx.post(f"http://127.0.0.1:{port}/scan", content=image, timeout=120).json()["model"]
 
-    with started(lane, "threatscope", "serve", "gema", "--port", port, "--poll-seconds", 0.5, **address, **reader):
+    def logged(words):
+        wait_for(lambda: words in log() or server.poll() is not None, pause=0.5)
+        assert words in log(), log()
+
+    options = "--port", port, "--poll-seconds", 2
+    with started(lane, "threatscope", "serve", "gema", *options, **address, **reader) as server:
         # The Promote button copies another model's version, and the alias is set on it.
         original = {key: team.versions("other")[0][key] for key in ("run_id", "tags")}
         copy = team.mlflow_post("model-versions/create", name="gema", source="models:/other/1", **original)
         assert copy["model_version"]["version"] == "3"
-        wait_for(lambda: "Serving gema/2" in log(), pause=0.5)
+        logged("Serving gema/2")
         move_alias(team, 3)
-        wait_for(lambda: "cannot be corrected from here" in log(), pause=0.5)
+        logged("cannot be corrected from here")
         assert (served(), alias(team)) == ("gema/2", 3), "its account may only read"
 
         judged = on_coordinator("promote", "gema")

@@ -232,8 +232,8 @@ def audit(
         heading = f"{verify} has been altered." if result.problems else f"{verify} is whole."
     elif verify is None and model is not None and folder is not None:
         record, version = _resolved(model)
-        with record.catalogue.files(version) as files:
-            result = write_audit(folder, str(version), files, record.entries(with_store=False))
+        files = record.catalogue.files(version)
+        result = write_audit(folder, str(version), files, record.entries(with_store=False))
         heading = f"Wrote the audit of {version}. Open {folder / PAGE}"
     else:
         raise UsageError("Give a version and a new folder, or --verify and an audit's folder.")

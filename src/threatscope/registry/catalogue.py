@@ -4,9 +4,10 @@ MLflow is imported only when the store is needed, because that takes several tim
 """
 
 import re
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -113,19 +114,20 @@ class Catalogue:
         """The version's bundle, checked against its hash. With `from_store`, as a machine without a clone gets it."""
         bundle = None if from_store else self._kept(version)[1]
         if bundle is None:
-            with tempfile.TemporaryDirectory() as scratch:
-                bundle = self._downloaded(version, Path(scratch), [BUNDLE])
+            bundle = self._downloaded(version, [BUNDLE])
         return replace(bundle, folder=Path(str(version)))  # As messages should name it.
 
-    @contextmanager
-    def files(self, version: Version) -> Iterator[Path]:
-        """A folder with the version's BUNDLE and PROVENANCE, to be read only."""
+    def files(self, version: Version) -> Path:
+        """A folder with the version's BUNDLE and PROVENANCE, to be read only. It lasts as long as this object."""
         if folder := self._kept(version)[0]:
-            yield folder
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            self._downloaded(version, Path(scratch), [BUNDLE, PROVENANCE])
-            yield Path(scratch)
+            return folder
+        self._downloaded(version, [BUNDLE, PROVENANCE])
+        return self._download_folder(version)
+
+    def forget_downloads(self) -> None:
+        """Delete what has been downloaded. A server would otherwise gather every champion that it has followed."""
+        if "_downloads" in self.__dict__:
+            shutil.rmtree(self.__dict__.pop("_downloads"), ignore_errors=True)
 
     def is_kept(self, version: Version) -> bool:
         """Whether the version's files are here, outside the store."""
@@ -135,8 +137,7 @@ class Catalogue:
         """Put the version's files into one of `folders`, unless they are there and whole."""
         folder, sha256 = self.folders[place], str(version.sha256)
         if folder.bundle(sha256) is None:
-            with self.files(version) as files:
-                folder.keep(sha256, files)
+            folder.keep(sha256, self.files(version))
 
     def fill_store(self, entries: Sequence[Entry], runs: Mapping[str, str]) -> None:
         """Register the champions that the store lacks and that are kept here, under their own numbers.
@@ -158,19 +159,37 @@ class Catalogue:
                 return folder.version(version.sha256), bundle
         return None, None
 
-    def _downloaded(self, version: Version, folder: Path, parts: Sequence[str]) -> Bundle:
-        if version.sha256 is None:
+    @cached_property
+    def _downloads(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="threatscope-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    def _download_folder(self, version: Version) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", version.sha256 or ""):
             raise MissingVersion(f"{version} was not registered by threatscope: it names no bundle.")
+        return self._downloads / str(version.sha256)
+
+    def _download(self, version: Version, parts: Sequence[str]) -> None:
         if (stored := next((known for known in self.stored() if known.sha256 == version.sha256), None)) is None:
             raise MissingVersion(
-                f"The bundle of {version}, {version.sha256[:12]}, is neither in the store nor whole in releases/. "
+                f"The bundle of {version}, {str(version.sha256)[:12]}, is neither in the store nor whole in releases/. "
                 "Run `dvc pull`; or run `threatscope sync` in a clone that has it."
             )
         from threatscope.registry.versions import download
 
-        with self.store.speaking():
-            for part in parts:
-                download(self.store, stored, part, folder)
+        folder = self._download_folder(version)
+        folder.mkdir(exist_ok=True)
+        for part in parts:
+            with self.store.speaking(), tempfile.TemporaryDirectory(dir=self._downloads) as scratch:
+                download(self.store, stored, part, Path(scratch))
+                Path(scratch, part).rename(folder / part)
+
+    def _downloaded(self, version: Version, parts: Sequence[str]) -> Bundle:
+        """Download those of the parts that have not been, and return the bundle if it is the version's."""
+        folder = self._download_folder(version)
+        if missing := [part for part in parts if not (folder / part).is_dir()]:
+            self._download(version, missing)
         try:
             bundle = Bundle.load(folder / BUNDLE)
         except ThreatscopeError as error:
@@ -179,6 +198,7 @@ class Catalogue:
             if bundle.sha256 == version.sha256:
                 return bundle
             problem = "It has another hash than the one that was registered."
+        shutil.rmtree(folder)
         raise MissingVersion(
             f"The store's bundle of {version} cannot be used. {problem}\nRestore MLflow's artifacts; or, if it "
             "has been a champion, delete the version in MLflow and run `threatscope sync` in a clone that has it."

@@ -34,6 +34,7 @@ class Lookup:
         ):
             with suppress(OSError):  # A full disk must not stop a scan.
                 catalogue.keep(version)
+        catalogue.forget_downloads()
         return Answer(bundle, str(version))
 
     def asked(self, loaded: Bundle | None = None) -> Answer:
@@ -41,4 +42,7 @@ class Lookup:
         version = self.record.resolve(self.reference)
         if loaded and loaded.sha256 == version.sha256:
             return Answer(loaded, str(version))
-        return Answer(self.record.catalogue.bundle(version), str(version))
+        try:
+            return Answer(self.record.catalogue.bundle(version), str(version))
+        finally:
+            self.record.catalogue.forget_downloads()

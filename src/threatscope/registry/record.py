@@ -90,9 +90,12 @@ class Record:
         """Add an entry. A change of champion is refused if the champion is no longer the one of `basis`."""
         with self._writing():
             for _ in range(MOST_ROUNDS):
-                self.sync()
                 reading = self._read()
                 entries = self._agreed(reading)
+                if not self._is_settled(reading, entries):
+                    self.sync()
+                    reading = self._read()
+                    entries = self._agreed(reading)
                 self.refuse_away_from_its_store(entries)
                 if entry.action in history.CHANGES and history.changes(entries) != history.changes(basis):
                     raise ThreatscopeError(
@@ -237,8 +240,9 @@ class Record:
                     say(f"{self.name}: {request.reason} That is entered as a request, and the alias goes back.")
                 return False
             self.catalogue.fill_store(entries, runs)
-            reading.mirror.show(entries)
-        return self.entries() == entries  # Otherwise the alias may just have been set behind another writer's.
+            has_moved_alias = reading.mirror.show(entries)
+        # If the record has grown meanwhile, the alias may just have been set behind another writer's.
+        return not has_moved_alias or self.entries() == entries
 
     def _claim(self, reading: _Reading, entries: list[Entry], entry: Entry) -> Entry | None:
         """Write the next entry where it takes effect. None means that another writer came first."""

@@ -61,8 +61,8 @@ def restore(record: Record, version: Version, folder: Path) -> Project:
 
 def _fetch_files(record: Record, version: Version, folder: Path) -> Path:
     """Copy the version's bundle and provenance into `folder`, and return the latter."""
-    with record.catalogue.files(version) as files:
-        copy_version(files, folder)
+    files = record.catalogue.files(version)
+    copy_version(files, folder)
     return folder / PROVENANCE
 
 
