@@ -74,7 +74,8 @@ def create_version(store: Store, version: Version, run_id: str, files: Path) -> 
         mlflow.pyfunc.save_model(
             f"{scratch}/model",
             python_model=str(Path(__file__).with_name("pyfunc.py")),
-            artifacts={part: str(files / part) for part in (BUNDLE, PROVENANCE)},
+            # As addresses, because MLflow would decode a percent sign in a plain path.
+            artifacts={part: (files / part).resolve().as_uri() for part in (BUNDLE, PROVENANCE)},
             pip_requirements=[f"{package}=={metadata.version(package).partition('+')[0]}" for package in _REQUIRED],
         )
         client.log_artifacts(run_id, f"{scratch}/model", place)
