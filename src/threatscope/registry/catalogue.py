@@ -151,7 +151,9 @@ class Catalogue:
         for version in champions(entries):
             if version.sha256 not in present and (files := self._kept(version)[0]):
                 run_id = runs.get(str(version.sha256)) or parent_run(self.store, f"{version} {version.sha256}")
-                create_version(self.store, version, run_id, files)
+                # Without this tag it does not compete for `challenger`, which in a new store is the committed model.
+                tags = {key: value for key, value in version.tags.items() if key != "validation_sha256"}
+                create_version(self.store, replace(version, tags=tags), run_id, files)
 
     def _kept(self, version: Version) -> tuple[Path, Bundle] | tuple[None, None]:
         for folder in self.folders.values():
