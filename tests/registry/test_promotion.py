@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import mlflow
 import polars as pl
 import pytest
 
@@ -169,7 +170,7 @@ def test_three_champions_and_two_rollbacks_with_their_thresholds(project, cli):
     assert store_of(project).client.get_model_version("gema", str(LOOSE)).tags["service"] == "withdrawn"
 
 
-def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, tmp_path):
+def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, monkeypatch):
     gated = put_in_service(project, GOOD).bundle_sha256
     put_in_service(project, STRICT)
     store, catalogue = store_of(project), record_of(project).catalogue
@@ -179,7 +180,9 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
     assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
     assert cli("rollback", "gema").status == 0
     assert Detector.load("gema").bundle.sha256 == gated
-    assert store.client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == gated
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    through_mlflow = mlflow.pyfunc.load_model("models:/gema@champion").unwrap_python_model()
+    assert through_mlflow.detector.bundle.sha256 == gated
     # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
     assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", IMAGE).err
     assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256
