@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 import safetensors.torch
 from filelock import FileLock
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
 from threatscope.data.dataset import Dataset
 from threatscope.evaluation.operating_point import OperatingPoint
@@ -19,6 +20,7 @@ from projects import DATA_STAGES, command, editing, record_of, run_stages
 
 ODD = "<b>knife (folding)@1"
 GOOD, STRICT, LOOSE, SCISSORS_ONLY, NO_SCISSORS = range(1, 6)
+IMAGE = "data/raw/xray/images/bag_0001.jpg"
 NO_FLOORS = {"map50": 0.0, "pd": 0.0}
 WIDE_MARGINS = {"overall": 0.5, "classes": 0.5, "slices": 0.5}
 
@@ -65,7 +67,8 @@ def _register_five(project):
         for level in range(3):
             tensors[f"model.22.cv3.{level}.2.bias"][blind] = -50
         Bundle.create(folders.run, safetensors.torch.save(tensors), **manifest)
-        run_stages(project, "gema", "package")
+        if threshold == 0.3:  # The others have the weights of the first, and so its validation score.
+            run_stages(project, "gema", "package")
         # The model is too good for different budgets to give different thresholds.
         point = OperatingPoint(thresholds=dict.fromkeys(classes, threshold), basis="pfa", budget=0.05)
         Bundle.create(
@@ -80,11 +83,13 @@ def _register_five(project):
 
 
 def copy_of(project, folder):
+    _artifact_repos_cache.clear()  # MLflow remembers where a run's artifacts go by its id, which the copy shares.
     return Project(shutil.copytree(project.root, folder, symlinks=True))
 
 
 def reset(project):
     """Back to five versions, no record and a clean working folder."""
+    _artifact_repos_cache.clear()
     for folder in (project.releases, project.machine_releases):
         shutil.rmtree(folder, ignore_errors=True)
     project.git("checkout", "--", ".")

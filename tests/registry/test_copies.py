@@ -21,13 +21,14 @@ from threatscope.project.pipeline import dvc
 from threatscope.project.stamps import sqlite_uri
 from threatscope.registry.donors import donor_of, tags_for_heirs
 from threatscope.registry.moving import move_record
-from threatscope.registry.store_copy import StoreCopy
+from threatscope.registry.store_copy import EXPERIMENT, StoreCopy
 from threatscope.registry.versions import versions
 from threatscope.release.entries import Entry
 
 from projects import command, put_in_service, record_of
 from registries import (
     GOOD,
+    IMAGE,
     LOOSE,
     NO_SCISSORS,
     SCISSORS_ONLY,
@@ -106,10 +107,10 @@ def test_of_promotions_at_once_exactly_one_wins(project, shared, tmp_path, place
 @pytest.mark.parametrize(
     ("is_shared", "call", "wanted"),
     [
-        (False, "log_text", STRICT),
+        (False, "log_batch", STRICT),
         (False, "set_registered_model_alias", STRICT),
-        (True, "log_text", GOOD),
-        (True, "log_batch", STRICT),
+        (True, "log_batch", GOOD),  # After the entry's text, and before its claim.
+        (True, "set_model_version_tag", STRICT),
         (True, "set_registered_model_alias", STRICT),
     ],
 )
@@ -168,6 +169,17 @@ def test_a_server_without_a_clone_does_not_step_back_with_a_restored_store(proje
     assert served.latest().version == "gema/3"
 
 
+def test_a_store_that_has_lost_its_record_does_not_go_by_its_alias_again(project, shared, tmp_path):
+    put_in_service(project, GOOD, uri=shared)
+    client = store_of(project, shared).client
+    client.rename_experiment(client.get_experiment_by_name(EXPERIMENT).experiment_id, "gone")
+    move_alias(project, SCISSORS_ONLY, shared)
+    lane = record_of(Project(tmp_path), uri=shared)
+    assert lane.refresh() == []
+    record_of(project, uri=shared).sync()
+    assert [(entry.action, entry.version) for entry in lane.refresh()] == [("promote", 1), ("requested", 4)]
+
+
 def test_git_clean_and_an_older_checkout_lose_no_promotion(project, cli, tmp_path, monkeypatch):
     cleaned = copy_of(project, tmp_path / "cleaned")
     monkeypatch.chdir(cleaned.root)
@@ -207,7 +219,7 @@ def test_a_fresh_clone_scans_reads_the_history_and_runs_the_gate(project, cli, t
     command(tmp_path, "git", "clone", "--quiet", "--config", "core.autocrlf=false", origin.root, clone.root)
     monkeypatch.chdir(clone.root)
     assert history(cli) == wanted
-    assert "Run `dvc pull`" in cli("scan", "gema", ".").err
+    assert "Run `dvc pull`" in cli("scan", "gema", origin.root / IMAGE).err
     dvc(clone, "pull", "--quiet")
     assert Detector.load("gema").bundle.sha256 == champion.bundle_sha256
     assert not clone.database.exists()
@@ -245,13 +257,13 @@ def test_an_edited_entry_is_refused_and_a_shortened_record_is_only_behind(projec
 
     original = first.read_text()
     for damage, words in (
-        (original.replace('"test"', '"someone else"'), "000001.json has been edited"),
+        (original.replace('"test"', '"someone else"'), "000001.json: it has been edited"),
         (f"<<<<<<< HEAD\n{original}", "unresolved merge"),
         (second.read_text(), "entry 1 does not follow"),
         (None, "000001.json is missing"),
     ):
         first.write_text(damage) if damage else first.unlink()
-        for done in (cli("scan", "gema", "."), cli("rollback", "gema")):
+        for done in (cli("scan", "gema", IMAGE), cli("rollback", "gema")):
             assert (done.status, words in done.err, "--keep machine" in done.err) == (1, True, True), done.err
     assert cli("sync", "gema", "--keep", "releases", "--reason", "no").status == 1
     assert cli("sync", "gema", "--keep", "machine", "--reason", "an edit").status == 0
@@ -267,7 +279,7 @@ def test_a_fork_is_refused_until_one_copy_is_kept_and_the_other_is_not_lost(proj
     ours = put_in_service(project, LOOSE)
     shutil.copy(other.machine_releases / "gema" / "000002.json", project.releases / "gema")  # As a merge would.
 
-    for done in (cli("scan", "gema", "."), cli("history", "gema"), cli("promote", "gema/1"), cli("sync")):
+    for done in (cli("scan", "gema", IMAGE), cli("history", "gema"), cli("promote", "gema/1"), cli("sync")):
         assert (done.status, "disagree from entry 2" in done.err) == (1, True)
     assert cli("sync", "gema", "--keep", "releases").status == 2
     assert cli("sync", "gema", "--keep", "releases", "--reason", "theirs is in the lanes").status == 0

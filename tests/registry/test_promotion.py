@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import mlflow
 import polars as pl
 import pytest
 
@@ -23,6 +24,7 @@ from threatscope.release.lineage import commit_matches
 from projects import command, editing, put_in_service, record_of, run_stages
 from registries import (
     GOOD,
+    IMAGE,
     LOOSE,
     NO_FLOORS,
     NO_SCISSORS,
@@ -73,7 +75,7 @@ def test_each_bundle_of_one_training_has_its_own_run_and_report_also_after_regis
 def test_a_worse_model_is_refused_and_an_override_needs_a_reason(project, cli):
     verdict, failed = promote(cli, SCISSORS_ONLY)
     assert (verdict, "floor on mAP50" in failed) == ("fail", True)
-    assert "has no champion" in cli("scan", "gema", ".").err
+    assert "has no champion" in cli("scan", "gema", IMAGE).err
     assert promote(cli, GOOD, "--reason", "the first") == ("pass", set())
     set_gate(project, floors=NO_FLOORS)
     assert cli("promote", "gema/4", "--override").status == 2
@@ -106,7 +108,7 @@ def test_a_worse_model_is_refused_and_an_override_needs_a_reason(project, cli):
     assert (pages[GOOD]["verdict_by"], pages[GOOD]["verdict_why"]) == (promotion["who"], "the first")
     assert pages[GOOD]["verdict_at"].startswith(promotion["when"][:10])
 
-    reports = sorted((project.releases / "gema" / "reports").iterdir())
+    reports = sorted((project.releases / "gema" / "reports").glob("*.html"))
     assert [path.stem.rpartition("-")[2] for path in reports] == ["2", "1", "3"], "one for each verdict"
     assert "mAP50 against the champion" in reports[2].read_text()
     in_mlflow = (artifacts_of(store, SCISSORS_ONLY) / "verdicts" / reports[2].name).read_text()
@@ -168,27 +170,30 @@ def test_three_champions_and_two_rollbacks_with_their_thresholds(project, cli):
     assert store_of(project).client.get_model_version("gema", str(LOOSE)).tags["service"] == "withdrawn"
 
 
-def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, tmp_path):
+def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, monkeypatch):
     gated = put_in_service(project, GOOD).bundle_sha256
     put_in_service(project, STRICT)
     store, catalogue = store_of(project), record_of(project).catalogue
     worse = versions(store, "gema")[SCISSORS_ONLY - 1]
-    with catalogue.files(worse) as files:
-        store.client.delete_registered_model("gema")
-        assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
+    files = catalogue.files(worse)
+    store.client.delete_registered_model("gema")
+    assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
     assert cli("rollback", "gema").status == 0
     assert Detector.load("gema").bundle.sha256 == gated
-    assert store.client.get_model_version_by_alias("gema", "champion").tags["bundle_sha256"] == gated
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    through_mlflow = mlflow.pyfunc.load_model("models:/gema@champion").unwrap_python_model()
+    assert through_mlflow.detector.bundle.sha256 == gated
     # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
-    assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", ".").err
+    assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", IMAGE).err
     assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256
 
 
 def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(project, cli, tmp_path):
     store = store_of(project)
     good = versions(store, "gema")[0]
-    with record_of(project).catalogue.files(good) as files:
-        shutil.copytree(files, tmp_path / "files")
+    catalogue = record_of(project).catalogue
+    files = catalogue.files(good)
+    shutil.copytree(files, tmp_path / "files")
     broken = Bundle.create(tmp_path / "files" / "bundle", b"no weights", **dict(Detector.load("gema/1").manifest))
     version = replace(good, number=6, tags={**good.tags, "bundle_sha256": broken.sha256})
     create_version(store, version, parent_run(store, "broken"), tmp_path / "files")
@@ -208,9 +213,10 @@ def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):
     command(project.root, "git", "commit", "--quiet", "--all", "--message", "Another model")
     try:
         store.client.set_model_version_tag("gema", "1", "commit", project.commit)
-        with record_of(project).catalogue.files(versions(store, "gema")[0]) as files:
-            commits = (trained_at, project.commit, "0" * 40, "none", "--help")
-            answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
+        catalogue = record_of(project).catalogue
+        files = catalogue.files(versions(store, "gema")[0])
+        commits = (trained_at, project.commit, "0" * 40, "none", "--help")
+        answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
         assert answers == [True, False, None, None, None]
         assert "does not hold its settings" in cli("promote", "gema/1").out
         assert "not-in-commit" in cli("history", "gema").out

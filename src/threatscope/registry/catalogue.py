@@ -4,9 +4,10 @@ MLflow is imported only when the store is needed, because that takes several tim
 """
 
 import re
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -35,12 +36,13 @@ class Catalogue:
         """`project` may be any folder, as on a machine that only serves. Then the store is the only place."""
         self.project, self.settings, self.name = project, settings, name
         self.uri = uri or tracking_uri(project, settings)
-        database = database_of(self.uri)
-        self.is_shared = database is None or database.resolve() != project.database.resolve()
         self.folders: dict[str, RecordFolder] = {}
         if project.params.is_file() and (project.root / ".dvc").is_dir():
             self.folders["machine"] = RecordFolder(project.machine_releases / name, name)
             self.folders["releases"] = RecordFolder(project.releases / name, name)
+        database = database_of(self.uri)
+        # Any store but the project's own may have writers that these folders know nothing of.
+        self.is_shared = not (self.folders and database and database.resolve() == project.database.resolve())
 
     @cached_property
     def store(self) -> "Store":
@@ -112,19 +114,20 @@ class Catalogue:
         """The version's bundle, checked against its hash. With `from_store`, as a machine without a clone gets it."""
         bundle = None if from_store else self._kept(version)[1]
         if bundle is None:
-            with tempfile.TemporaryDirectory() as scratch:
-                bundle = self._downloaded(version, Path(scratch), [BUNDLE])
+            bundle = self._downloaded(version, [BUNDLE])
         return replace(bundle, folder=Path(str(version)))  # As messages should name it.
 
-    @contextmanager
-    def files(self, version: Version) -> Iterator[Path]:
-        """A folder with the version's BUNDLE and PROVENANCE, to be read only."""
+    def files(self, version: Version) -> Path:
+        """A folder with the version's BUNDLE and PROVENANCE, to be read only. It lasts as long as this object."""
         if folder := self._kept(version)[0]:
-            yield folder
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            self._downloaded(version, Path(scratch), [BUNDLE, PROVENANCE])
-            yield Path(scratch)
+            return folder
+        self._downloaded(version, [BUNDLE, PROVENANCE])
+        return self._download_folder(version)
+
+    def forget_downloads(self) -> None:
+        """Delete what has been downloaded. A server would otherwise gather every champion that it has followed."""
+        if "_downloads" in self.__dict__:
+            shutil.rmtree(self.__dict__.pop("_downloads"), ignore_errors=True)
 
     def is_kept(self, version: Version) -> bool:
         """Whether the version's files are here, outside the store."""
@@ -134,8 +137,7 @@ class Catalogue:
         """Put the version's files into one of `folders`, unless they are there and whole."""
         folder, sha256 = self.folders[place], str(version.sha256)
         if folder.bundle(sha256) is None:
-            with self.files(version) as files:
-                folder.keep(sha256, files)
+            folder.keep(sha256, self.files(version))
 
     def fill_store(self, entries: Sequence[Entry], runs: Mapping[str, str]) -> None:
         """Register the champions that the store lacks and that are kept here, under their own numbers.
@@ -149,7 +151,9 @@ class Catalogue:
         for version in champions(entries):
             if version.sha256 not in present and (files := self._kept(version)[0]):
                 run_id = runs.get(str(version.sha256)) or parent_run(self.store, f"{version} {version.sha256}")
-                create_version(self.store, version, run_id, files)
+                # Without this tag it does not compete for `challenger`, which in a new store is the committed model.
+                tags = {key: value for key, value in version.tags.items() if key != "validation_sha256"}
+                create_version(self.store, replace(version, tags=tags), run_id, files)
 
     def _kept(self, version: Version) -> tuple[Path, Bundle] | tuple[None, None]:
         for folder in self.folders.values():
@@ -157,19 +161,37 @@ class Catalogue:
                 return folder.version(version.sha256), bundle
         return None, None
 
-    def _downloaded(self, version: Version, folder: Path, parts: Sequence[str]) -> Bundle:
-        if version.sha256 is None:
+    @cached_property
+    def _downloads(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="threatscope-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    def _download_folder(self, version: Version) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", version.sha256 or ""):
             raise MissingVersion(f"{version} was not registered by threatscope: it names no bundle.")
+        return self._downloads / str(version.sha256)
+
+    def _download(self, version: Version, parts: Sequence[str]) -> None:
         if (stored := next((known for known in self.stored() if known.sha256 == version.sha256), None)) is None:
             raise MissingVersion(
-                f"The bundle of {version}, {version.sha256[:12]}, is neither in the store nor whole in releases/. "
+                f"The bundle of {version}, {str(version.sha256)[:12]}, is neither in the store nor whole in releases/. "
                 "Run `dvc pull`; or run `threatscope sync` in a clone that has it."
             )
         from threatscope.registry.versions import download
 
-        with self.store.speaking():
-            for part in parts:
-                download(self.store, stored, part, folder)
+        folder = self._download_folder(version)
+        folder.mkdir(exist_ok=True)
+        for part in parts:
+            with self.store.speaking(), tempfile.TemporaryDirectory(dir=self._downloads) as scratch:
+                download(self.store, stored, part, Path(scratch))
+                Path(scratch, part).rename(folder / part)
+
+    def _downloaded(self, version: Version, parts: Sequence[str]) -> Bundle:
+        """Download those of the parts that have not been, and return the bundle if it is the version's."""
+        folder = self._download_folder(version)
+        if missing := [part for part in parts if not (folder / part).is_dir()]:
+            self._download(version, missing)
         try:
             bundle = Bundle.load(folder / BUNDLE)
         except ThreatscopeError as error:
@@ -178,6 +200,7 @@ class Catalogue:
             if bundle.sha256 == version.sha256:
                 return bundle
             problem = "It has another hash than the one that was registered."
+        shutil.rmtree(folder)
         raise MissingVersion(
             f"The store's bundle of {version} cannot be used. {problem}\nRestore MLflow's artifacts; or, if it "
             "has been a champion, delete the version in MLflow and run `threatscope sync` in a clone that has it."

@@ -31,6 +31,6 @@ def donor_of(catalogue: Catalogue, heir: Version) -> tuple[Catalogue, Version] |
 
 def save_as_donor(catalogue: Catalogue, version: Version, folder: Path) -> None:
     """Its weights, and the images that it has seen: the gate counts those against its heirs too."""
-    with catalogue.files(version) as files:
-        Bundle.load(files / BUNDLE).changed({}).save(folder)
-        shutil.copyfile(files / PROVENANCE / "seen.parquet", folder / "seen.parquet")
+    files = catalogue.files(version)
+    Bundle.load(files / BUNDLE).changed({}).save(folder)
+    shutil.copyfile(files / PROVENANCE / "seen.parquet", folder / "seen.parquet")

@@ -125,8 +125,8 @@ class Assessment:
         return preconditions.validation(problem if has_changed else None)
 
     def _unseen(self, who: str, version: Version) -> Check:
-        with self.catalogue.files(version) as files:
-            seen = pl.read_parquet((files / PROVENANCE / "seen.parquet").read_bytes())
+        files = self.catalogue.files(version)
+        seen = pl.read_parquet((files / PROVENANCE / "seen.parquet").read_bytes())
         return preconditions.unseen(who, seen, self.dataset)
 
     def _as_packaged(self, scanner: Scanner) -> list[Check]:

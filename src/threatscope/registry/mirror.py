@@ -64,11 +64,11 @@ class Mirror:
             reason=f"The alias was {'moved' if self.alias else 'removed'} in MLflow, at some time before this.",
         )
 
-    def show(self, entries: Sequence[Entry]) -> None:
-        """Tag the versions and set the alias. If the store lacks the champion, the alias is removed."""
+    def show(self, entries: Sequence[Entry]) -> bool:
+        """Tag the versions, and set the alias or, lacking the champion, remove it. Returns whether it moved."""
         client, champion = self.store.client, history.champion(entries)
         if not (stored := stored_versions(self.store, self.name)):
-            return
+            return False
         holders = [
             int(version.version)
             for version in stored
@@ -86,6 +86,7 @@ class Mirror:
                 client.delete_model_version_tag(self.name, str(version.version), key)  # Copied from another model.
         if self._note != _note(entries, alias):
             client.set_registered_model_tag(self.name, MIRRORED_TAG, _note(entries, alias))
+        return alias != self.alias
 
     def _parsed_note(self) -> tuple[int, int | None]:
         """How many entries were mirrored, and where the alias was put."""

@@ -29,7 +29,7 @@ def move_record(own: Record, server: Record) -> Version | None:
         # By number, so that each can keep its own.
         for catalogue, version in sorted(wanted, key=lambda pair: pair[1].number):
             if with_bundle(store, version.name, version.sha256) is None:
-                with catalogue.files(version) as files:
-                    create_version(store, version, parent_run(store, f"{version} {version.sha256}"), files)
+                files = catalogue.files(version)
+                create_version(store, version, parent_run(store, f"{version} {version.sha256}"), files)
     champion = history.champion(server.sync())
     return Version.in_entry(champion) if champion else None

@@ -149,9 +149,9 @@ def _append(
     if action in history.CHANGES:
         record.catalogue.keep(version)  # Before the entry, so that the record never names a bundle that is not kept.
     if is_loadable:
-        with record.catalogue.files(version) as files:
-            fields["provenance"] = lineage.file_hashes(files / PROVENANCE)
-            fields["commit_matches"] = lineage.commit_matches(project, commit, version.name, files / PROVENANCE)
+        files = record.catalogue.files(version)
+        fields["provenance"] = lineage.file_hashes(files / PROVENANCE)
+        fields["commit_matches"] = lineage.commit_matches(project, commit, version.name, files / PROVENANCE)
     entry = Entry(
         model=version.name,
         action=action,

@@ -82,8 +82,7 @@ class Record:
         with self._writing():
             for _ in range(MOST_ROUNDS):
                 reading = self._read()
-                entries = self._agreed(reading)
-                if self._is_settled(reading, entries) or self._settle(reading, entries, runs):
+                if self._settle(reading, self._agreed(reading), runs):
                     return self._known
         raise self._too_busy()
 
@@ -91,9 +90,12 @@ class Record:
         """Add an entry. A change of champion is refused if the champion is no longer the one of `basis`."""
         with self._writing():
             for _ in range(MOST_ROUNDS):
-                self.sync()
                 reading = self._read()
                 entries = self._agreed(reading)
+                if not self._is_settled(reading, entries):
+                    self.sync()
+                    reading = self._read()
+                    entries = self._agreed(reading)
                 self.refuse_away_from_its_store(entries)
                 if entry.action in history.CHANGES and history.changes(entries) != history.changes(basis):
                     raise ThreatscopeError(
@@ -128,7 +130,7 @@ class Record:
             if lost:
                 merged = self._completed(entry.model_copy(update={"set_aside": list(lost.values())}), kept)
                 kept = [*kept, merged]
-            if reading.store_copy and not reading.store_copy.write(kept, afresh="store" not in reading.copies):
+            if reading.store_copy and not reading.store_copy.write(kept, afresh=keep != "store"):
                 raise self._too_busy()
             for folder in self.catalogue.folders.values():
                 folder.write(kept)
@@ -238,8 +240,9 @@ class Record:
                     say(f"{self.name}: {request.reason} That is entered as a request, and the alias goes back.")
                 return False
             self.catalogue.fill_store(entries, runs)
-            reading.mirror.show(entries)
-        return self.entries() == entries  # Otherwise the alias may just have been set behind another writer's.
+            has_moved_alias = reading.mirror.show(entries)
+        # If the record has grown meanwhile, the alias may just have been set behind another writer's.
+        return not has_moved_alias or self.entries() == entries
 
     def _claim(self, reading: _Reading, entries: list[Entry], entry: Entry) -> Entry | None:
         """Write the next entry where it takes effect. None means that another writer came first."""

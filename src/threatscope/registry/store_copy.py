@@ -1,27 +1,28 @@
-"""The copy of a record that the tracking store holds, in one run of the experiment `threatscope-promotions`.
+"""The copy of a record that the tracking store holds, in the experiment `threatscope-promotions`.
 
-An entry is an artifact, and its hash is a parameter. MLflow refuses to change a parameter, so of two writers who
-claim the next number only one wins. When a fork is resolved against the store, the whole chain is written again as
-a new generation, and the old one stays behind.
+Each entry's hash is a parameter of the experiment's first run. MLflow refuses to change a parameter, so of two writers
+who claim the next number only one wins. The entries' texts are parameters of another run, so that a server which asks
+for news does not fetch them, and one which starts gets them all in one call. When the store's copy has to be replaced,
+the whole chain is written again as a new generation, and the old one stays behind.
 """
 
+import json
 import re
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from itertools import count, takewhile
 
-import mlflow
 from mlflow.entities import Param, Run, ViewType
 from mlflow.exceptions import MlflowException
 
 from threatscope.registry import migration
 from threatscope.registry.names import REFERENCE
-from threatscope.registry.store import Store
+from threatscope.registry.store import Store, is_missing
 from threatscope.release.entries import FORMAT, DamagedRecord, Entry, check_chain, refuse_newer_entry
 
 EXPERIMENT = "threatscope-promotions"
 PATIENCE_SECONDS = 10.0  # How long to wait for the process that created the experiment to create its run.
+PIECE_CHARACTERS = 6000  # The most that a parameter holds.
 _FORMAT_KEY = "format"  # Once this parameter is set, no alias puts a version into service.
 
 
@@ -42,10 +43,13 @@ class StoreCopy:
             self._hashes.append(sha256)
 
     def read(self, known: Mapping[str, Entry]) -> list[Entry]:
-        """The entries. Those that are `known` by their hashes are not downloaded."""
+        """The entries. Their texts are not fetched if all of them are `known` by their hashes."""
         if not self.is_migrated:
             return migration.converted(self.store, self.name, self._params)
-        entries = [known.get(sha256) or self._downloaded(sha256) for sha256 in self._hashes]
+        texts = {}
+        if any(sha256 not in known for sha256 in self._hashes):
+            texts = self._texts()
+        entries = [known.get(sha256) or _entry_in(texts, sha256) for sha256 in self._hashes]
         check_chain(entries, self.name, "The record in MLflow")
         return entries
 
@@ -57,34 +61,65 @@ class StoreCopy:
         hashes = [entry.sha256 for entry in entries]
         if hashes == self._hashes and not afresh:
             return True
-        client, run_id = self.store.client, _writable_run(self.store).info.run_id
+        run = self._run if self._run and self._run.info.lifecycle_stage == "active" else _writable_run(self.store)
         is_extension = not afresh and hashes[: len(self._hashes)] == self._hashes
         generation = self._generation if is_extension else self._generation + 1
         new = entries[len(self._hashes) :] if is_extension else entries
-        for entry in new:
-            client.log_text(run_id, entry.encoded().decode(), self._artifact(entry.sha256))
-        if not _write_once(self.store, run_id, {self._key(generation, entry.number): entry.sha256 for entry in new}):
+        claims = {self._key(generation, entry.number): entry.sha256 for entry in new}
+
+        texts_key = self._texts_key(generation)
+        texts_run = self._params.get(texts_key) or self._create_texts_run(run)
+        _write_texts(self.store, texts_run, new)
+        # The first claims of a generation name its run of texts, so of two such runs only one comes to count.
+        if not _write_once(self.store, run.info.run_id, {texts_key: texts_run} | claims):
             return False
-        self._generation, self._hashes = generation, hashes
+        self._generation, self._hashes, self._params = generation, hashes, self._params | {texts_key: texts_run}
         return True
+
+    def _texts(self) -> dict[str, str]:
+        try:
+            return self.store.client.get_run(self._params.get(self._texts_key(self._generation), "none")).data.params
+        except MlflowException as error:
+            if is_missing(error):
+                raise DamagedRecord(f"The run with the entries of {self.name} is gone from MLflow.") from None
+            raise
 
     def _key(self, generation: int, number: int) -> str:
         return f"chain/{self.name}/{generation}/{number:06}"
 
-    def _artifact(self, sha256: str) -> str:
-        return f"{self.name}/{sha256}.json"
+    def _texts_key(self, generation: int) -> str:
+        return f"texts/{self.name}/{generation}"
 
-    def _downloaded(self, sha256: str) -> Entry:
-        source = f"The artifact {self._artifact(sha256)} of the record in MLflow"
-        if self._run is None or not re.fullmatch("[0-9a-f]{64}", sha256):
-            raise DamagedRecord(f"{source} is not named by a hash.")
-        address = f"{self._run.info.artifact_uri}/{self._artifact(sha256)}"
-        with tempfile.TemporaryDirectory() as scratch:
-            path = mlflow.artifacts.download_artifacts(address, dst_path=scratch, tracking_uri=self.store.uri)
-            entry = Entry.decode(Path(path).read_bytes(), source)
-        if entry.sha256 != sha256:
-            raise DamagedRecord(f"{source} has been replaced by another entry.")
-        return entry
+    def _create_texts_run(self, record_run: Run) -> str:
+        """It is dated after the record's run whatever this machine's clock says, because the first run is that one."""
+        client, started = self.store.client, max(round(1000 * time.time()), record_run.info.start_time + 1)
+        run_id = client.create_run(record_run.info.experiment_id, started, run_name=f"{self.name} entries").info.run_id
+        client.set_terminated(run_id)
+        return run_id
+
+
+def _write_texts(store: Store, run_id: str, entries: Sequence[Entry]) -> None:
+    pieces = {}
+    for entry in entries:
+        text = json.dumps(entry.as_json(), separators=(",", ":"))
+        for piece, start in enumerate(range(0, len(text), PIECE_CHARACTERS)):
+            pieces[f"{entry.sha256}/{piece}"] = text[start : start + PIECE_CHARACTERS]
+    try:
+        _write_once(store, run_id, pieces)
+    except MlflowException:
+        if store.client.get_run(run_id).info.lifecycle_stage == "active":
+            raise
+        store.client.restore_run(run_id)
+        _write_once(store, run_id, pieces)
+
+
+def _entry_in(texts: Mapping[str, str], sha256: str) -> Entry:
+    source = f"Entry {sha256[:12]} of the record in MLflow"
+    pieces = takewhile(bool, (texts.get(f"{sha256}/{piece}", "") for piece in count()))
+    entry = Entry.decode("".join(pieces).encode(), source)
+    if entry.sha256 != sha256:
+        raise DamagedRecord(f"{source} has been replaced by another entry.")
+    return entry
 
 
 def migrate(store: Store) -> None:
@@ -102,7 +137,8 @@ def migrate(store: Store) -> None:
             break
     for name in sorted(names):
         if entries := migration.converted(store, name, params):
-            StoreCopy(store, name, run).write(entries)
+            if not StoreCopy(store, name, run).write(entries):
+                return  # Another process is at it. The caller reads the store again.
             end_key = migration.old_key(name, len(migration.old_keys(name, params)) + 1)
             _write_once(store, run.info.run_id, {end_key: migration.END_MARK})
     _write_once(store, run.info.run_id, {_FORMAT_KEY: str(FORMAT)})
@@ -137,7 +173,8 @@ def _write_once(store: Store, run_id: str, values: Mapping[str, str]) -> bool:
         store.client.log_batch(run_id, params=[Param(*item) for item in values.items()], synchronous=True)
     except MlflowException:
         stored = store.client.get_run(run_id).data.params
-        if not values.keys() & stored.keys():
+        if any(stored.get(key, value) != value for key, value in values.items()):
+            return False
+        if not values.keys() <= stored.keys():
             raise
-        return values.items() <= stored.items()
     return True
