@@ -153,8 +153,8 @@ def test_an_overall_floor_must_be_proven():
 @pytest.mark.parametrize(
     ("named", "message"),
     [
-        ({"Pistol": 0.1}, "named has 'Pistol'.* gun, scanner=s0, scanner=s1"),
-        ({"scanner=S9": 0.1}, "named has 'scanner=S9'"),
+        ({"Pistol": 0.1}, "named has Pistol.* gun, scanner=s0, scanner=s1"),
+        ({"scanner=S9": 0.1}, "named has scanner=s9"),
         ({"gun": 0.1, "Gun": 0.2}, "both 'gun' and 'Gun'"),
     ],
 )

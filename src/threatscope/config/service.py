@@ -1,13 +1,18 @@
 """How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from threatscope.config.names import class_or_slice, with_keys
 from threatscope.config.section import Section, Share
 
 Score = Annotated[float, Field(ge=0, le=1)]
 Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+_NORMALISED_NAMES = AfterValidator(partial(with_keys, normalise=class_or_slice))
+# A score for each class, or each slice such as `difficulty=hard`.
+ByName = Annotated[dict[str, Score], _NORMALISED_NAMES]
 
 
 class Budget(Section):
@@ -75,14 +80,14 @@ class Floors(Section):
     classes: PartFloors = PartFloors()
     slices: PartFloors = PartFloors()
     units: UnitFloors = UnitFloors()
-    named: dict[str, PartFloors] = {}
+    named: Annotated[dict[str, PartFloors], _NORMALISED_NAMES] = {}
 
 
 class Margins(Section):
     overall: Score = 0.05
     classes: Score = 0.05
     slices: Score = 0.05
-    named: dict[str, Score] = {}
+    named: ByName = {}
 
 
 class Gate(Section):

@@ -16,6 +16,8 @@ FORMAT = 1
 SPLITS = ("train", "val", "test")
 CORNERS = ["x1", "y1", "x2", "y2"]
 SLICE = "slice:"  # The prefix of the columns of `images` that are slices.
+# The values of `model_role`. The labels of an image that a model only chose were changed or confirmed by a person.
+CHOSEN, MODEL_LABELLED = "chosen", "labelled"
 
 IMAGES = pl.Schema(
     {
@@ -26,10 +28,14 @@ IMAGES = pl.Schema(
         "supplied_split": pl.String,
         "group": pl.String,  # Images of one person or recording.
         "unit": pl.String,  # Images that get one decision, such as the views of a bag.
+        "fingerprint": pl.String,  # Knows the picture again when its file is saved anew. Null for a blank one.
         "copies": pl.String,  # Shared by an image and its copies.
+        "framing": pl.String,  # Shared by the copies that are not mirrored, turned or cropped against each other.
+        "sequence": pl.String,  # Shared by consecutive frames of a video. Null for any other image.
+        "model_role": pl.String,  # Null unless a model chose or labelled the image.
         "set_aside": pl.String,  # The rule that took the image out of use.
         "split": pl.String,
-        "cluster": pl.Int32,  # Shared by images that a copy, group or unit ties together.
+        "cluster": pl.Int32,  # Shared by images that a copy, sequence, group or unit ties together.
         "uses": pl.Int32,  # How often an epoch shows the image.
     }
 )
@@ -43,6 +49,8 @@ BOXES = pl.Schema(
         "mask": pl.String,  # COCO's `segmentation`, as JSON.
         "file": pl.String,
         "line": pl.Int32,
+        "area": pl.Float64,  # In pixels, where the labels state it, as COCO's do. It may be a mask's.
+        "difficult": pl.Boolean,  # Marked so by whoever labelled it, as in Pascal VOC.
     }
 )
 
@@ -62,6 +70,12 @@ class Finding(NamedTuple):
 
 
 FINDINGS = pl.Schema({**dict.fromkeys(Finding._fields, pl.String), "line": pl.Int32})
+TABLES = {"images": IMAGES, "boxes": BOXES, "findings": FINDINGS}
+
+
+def with_all_columns(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """The table with the schema's columns first. One that it lacks, such as one added since it was stored, is null."""
+    return pl.concat([schema.to_frame(), table], how="diagonal")
 
 
 def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
@@ -95,12 +109,15 @@ class Dataset:
             raise ThreatscopeError(f"{folder} holds no dataset. Run `dvc repro`, or `dvc pull`.")
         about = read_json(folder / "dataset.json")
         refuse_newer(folder, about["format"], FORMAT)
-        tables = (pl.read_parquet(folder / f"{name}.parquet", glob=False) for name in ("images", "boxes", "findings"))
-        return cls(About.parse(about, folder), *tables)
+        tables = {
+            name: with_all_columns(pl.read_parquet(folder / f"{name}.parquet", glob=False), schema)
+            for name, schema in TABLES.items()
+        }
+        return cls(About.parse(about, folder), **tables)
 
     def save(self, folder: Path) -> None:
         write_json(folder / "dataset.json", self.about.model_dump())
-        for name in ("images", "boxes", "findings"):
+        for name in TABLES:
             # One chunk, so that equal tables give equal bytes however they were computed.
             getattr(self, name).rechunk().write_parquet(folder / f"{name}.parquet")
 

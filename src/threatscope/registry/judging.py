@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import polars as pl
-
 from threatscope.config.params import ModelSettings
 from threatscope.data.dataset import Dataset
+from threatscope.data.ledger import read_ledger
+from threatscope.data.seen import ledger_of_version, read_seen
 from threatscope.data.shards import Shards
 from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.evidence import Evidence
@@ -125,9 +125,11 @@ class Assessment:
         return preconditions.validation(problem if has_changed else None)
 
     def _unseen(self, who: str, version: Version) -> Check:
-        files = self.catalogue.files(version)
-        seen = pl.read_parquet((files / PROVENANCE / "seen.parquet").read_bytes())
-        return preconditions.unseen(who, seen, self.dataset)
+        provenance = self.catalogue.files(version) / PROVENANCE
+        ledger_now = read_ledger(self.catalogue.project.ledger(self.settings.train.dataset))
+        # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
+        ledger_then = ledger_of_version(provenance) if version is self.candidate else None
+        return preconditions.unseen(who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then)
 
     def _as_packaged(self, scanner: Scanner) -> list[Check]:
         """The checks on the candidate's budgets, its device and its speed."""

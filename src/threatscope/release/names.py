@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from threatscope.data.formats.labels import attribute_name
-from threatscope.data.formats.tree import fold
+from threatscope.config.names import class_or_slice, fold
 from threatscope.errors import ThreatscopeError, listing
 
 Value = TypeVar("Value")
@@ -26,7 +25,7 @@ def by_part(
         if not meant:
             known = listing([part[1] for part in parts], 30)
             raise ThreatscopeError(
-                f"{setting} has {name!r}, but the test set's threat classes and slices are {known}. "
+                f"{setting} has {name}, but the test images' classes and slices are {known}. "
                 "Correct the name, or remove it."
             )
         for part in meant:
@@ -36,6 +35,4 @@ def by_part(
 
 
 def _plain(name: str) -> str:
-    """A slice's name as ingestion writes it: `Scanner ID = B` is `scanner_id=b`."""
-    column, equals, value = name.partition("=")
-    return f"{attribute_name(column)}={fold(value.strip())}" if equals else fold(name)
+    return fold(class_or_slice(name))

@@ -6,7 +6,7 @@ import polars as pl
 
 from threatscope.config.service import Package
 from threatscope.data.dataset import Dataset
-from threatscope.errors import listing
+from threatscope.data.seen import exposure
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.release.judgement import Check
 
@@ -15,18 +15,10 @@ def validation(problem: str | None) -> Check:
     return Check.of("data validation", problem is None, problem or "today's data passed")
 
 
-def unseen(who: str, seen: pl.DataFrame, dataset: Dataset) -> Check:
-    """`seen` has the `sha256`, `group` and `unit` of the images that a model was trained and tuned on."""
-    known = pl.col("sha256").is_in(seen["sha256"].implode())
-    ties = [pl.col("copies").is_in(dataset.images.filter(known)["copies"].implode())]
-    ties += [pl.col(tie).is_in(seen[tie].drop_nulls().implode()) for tie in ("group", "unit")]
-    leaked = dataset.part("test").images.filter(pl.any_horizontal(ties))["name"]
-    reason = f"it has seen {len(leaked)} test images, their copies or their groups: {listing(leaked, 3)}"
-    return Check.of(
-        f"{who} has not seen the test set",
-        leaked.is_empty(),
-        reason if len(leaked) else "no image, copy or group in common",
-    )
+def unseen(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
+    """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `exposure`."""
+    name, found = f"{who} has not seen the test set", exposure(seen, dataset, *ledgers)
+    return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.in_words())
 
 
 def budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) -> list[Check]:
