@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, evaluate, models, projects, promotion, scanning, studies, team
+from threatscope.cli import datasets, evaluate, gate, models, projects, promotion, releases, scanning, studies, team
 from threatscope.errors import ThreatscopeError
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -20,10 +20,13 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
         evaluate.evaluate,
         promotion.score,
         promotion.compare,
-        promotion.promote,
-        promotion.rollback,
-        promotion.history,
-        promotion.restore,
+        gate.gate,
+        releases.promote,
+        releases.rollback,
+        releases.history,
+        releases.sync,
+        releases.audit,
+        releases.restore,
     ],
     "In service": [scanning.scan, scanning.serve, scanning.drift, scanning.export],
 }

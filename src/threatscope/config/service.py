@@ -1,17 +1,18 @@
 """How a trained model is put to work and judged: its false-alarm budget, its report and its gate."""
 
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from threatscope.config.names import class_or_slice, with_keys
 from threatscope.config.section import Section, Share
 
 Score = Annotated[float, Field(ge=0, le=1)]
 Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+_NORMALISED_NAMES = AfterValidator(partial(with_keys, normalise=class_or_slice))
 # A score for each class, or each slice such as `difficulty=hard`.
-ByName = Annotated[dict[str, Score], AfterValidator(partial(with_keys, normalise=class_or_slice))]
+ByName = Annotated[dict[str, Score], _NORMALISED_NAMES]
 
 
 class Budget(Section):
@@ -54,9 +55,32 @@ class Evaluate(Section):
     blur: bool = True
 
 
+class UnitFloors(Section):
+    """Floors on the share of threats or units caught. One that is not set is the overall one."""
+
+    pd: Score | None = None
+    pd_review: Score | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_a_floor_on_pd(cls, given: Any) -> Any:
+        return {"pd": given} if isinstance(given, int | float) else given
+
+
+class PartFloors(UnitFloors):
+    """The floors of a class or a slice."""
+
+    map50: Score | None = None
+
+
 class Floors(Section):
     map50: Score = 0.5
-    pd: Score = 0.5
+    pd: Score = 0.5  # At the alarm threshold.
+    pd_review: Score | None = None  # Whatever raises an alarm is reviewed, so `pd` is a floor on this too.
+    classes: PartFloors = PartFloors()
+    slices: PartFloors = PartFloors()
+    units: UnitFloors = UnitFloors()
+    named: Annotated[dict[str, PartFloors], _NORMALISED_NAMES] = {}
 
 
 class Margins(Section):

@@ -1,6 +1,6 @@
 """Anyone's predictions in COCO's results format, and the truth that their ids refer to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from threatscope.config.names import attribute_name
 from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.data.boxes import box_row
@@ -55,22 +56,13 @@ def score(
     group: str | None,
     resamples: int,
 ) -> Figures:
-    truth = _truth(source, first_category, group)
-    about = truth.dataset.about
-    if unknown := [name for name in context if name not in about.classes]:
-        raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
     document = _json(results)
+    truth, dataset = load_truth(source, split, first_category, context, group)
     if is_from_scan(document):  # What is context to the model is no threat.
         known = set(map(fold, document["info"].get("context", [])))
-        context = list(dict.fromkeys([*context, *(name for name in about.classes if fold(name) in known)]))
-    dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
-    dataset = dataset.where(pl.col("supplied_split") == split) if split else dataset
-    predictions = _predictions(document, results, truth)
-    covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
-    if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
-        raise UsageError(
-            f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
-        )
+        context = list(dict.fromkeys([*context, *(name for name in dataset.about.classes if fold(name) in known)]))
+        dataset = replace(dataset, about=dataset.about.model_copy(update={"context": context}))
+    predictions = _covering(document, results, truth, dataset)
     rule = DecisionRule.shared(dataset.about.threats, threshold)
     points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
     notes = cut_note(document, predictions, threshold)
@@ -80,6 +72,44 @@ def score(
             notes.append(f"The scan did not read {left_out:,} of the truth's {total:,} images. They are left out.")
     figures = measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
     return figures | {"notes": [*notes, *figures["notes"]]}
+
+
+def load_truth(
+    source: str,
+    split: str | None,
+    first_category: int,
+    context: list[str],
+    group: str | None,
+    slices: Sequence[str] = (),
+) -> tuple[Truth, Dataset]:
+    """The whole truth, which gives the ids their meaning, and the part of it to score on."""
+    truth = _truth(source, first_category, group, slices)
+    about = truth.dataset.about
+    if unknown := [name for name in context if name not in about.classes]:
+        raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
+    dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
+    return truth, dataset.where(pl.col("supplied_split") == split) if split else dataset
+
+
+def results_covering(results: Path, truth: Truth, dataset: Dataset) -> pl.DataFrame:
+    """The predictions in `results`, which must be of all of `dataset`, as far as the file lets us tell."""
+    document = _json(results)
+    if is_from_scan(document) and (unread := len(dataset.images) - len(_only_scanned(dataset, document).images)):
+        raise ThreatscopeError(
+            f"{results} is of a scan that did not read {unread:,} of the test images. Scan them all."
+        )
+    return _covering(document, results, truth, dataset)
+
+
+def _covering(document: Any, results: Path, truth: Truth, dataset: Dataset) -> pl.DataFrame:
+    """The predictions in `document`, which must not leave out a whole split of `dataset`."""
+    predictions = _predictions(document, results, truth)
+    covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
+    if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
+        raise UsageError(
+            f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
+        )
+    return predictions
 
 
 def _only_scanned(dataset: Dataset, document: dict[str, Any]) -> Dataset:
@@ -93,11 +123,26 @@ def _only_scanned(dataset: Dataset, document: dict[str, Any]) -> Dataset:
     return dataset.where(pl.col("name").is_in([name for name in names if name]))
 
 
-def _truth(source: str, first_category: int, group: str | None) -> Truth:
+def _sliced_coco_truth(path: Path, group: str | None, slices: Sequence[str]) -> Truth:
+    """Each of `slices` is a key of the file's images, and so is `group`."""
+    truth = truth_of_coco_file(path, group or "group")
+    entries = list(coco.by_id(_json(path)["images"], "images", str(path)).values()) if slices or group else []
+    for key in filter(None, [group, *slices]):
+        if all(entry.get(key) is None for entry in entries):
+            known = sorted({name for entry in entries for name in entry})
+            raise UsageError(f"The images of {path} have no {key!r} to group or slice by. They have: {listing(known)}.")
+    images = truth.dataset.images
+    for key in slices:
+        values = [None if entry.get(key) is None else fold(str(entry[key])) for entry in entries]
+        images = images.with_columns(pl.Series(SLICE + attribute_name(key), values, pl.String))
+    return replace(truth, dataset=replace(truth.dataset, images=images))
+
+
+def _truth(source: str, first_category: int, group: str | None, slices: Sequence[str]) -> Truth:
     """A folder in COCO's format has ids of its own. Any other is numbered as `convert --to coco` numbers it."""
     if source.lower().endswith(".json"):
-        return truth_of_coco_file(Path(source), group or "group")
-    with checked(source, {"group": group}) as (folder, dataset):
+        return _sliced_coco_truth(Path(source), group, slices)
+    with checked(source, {"group": group, "slices": list(slices)}) as (folder, dataset):
         stop_on_errors(dataset, lambda _: "convert the dataset with --set-aside, and score that")
         if dataset.about.read_as == ["coco"]:
             tree = Tree(folder, list_files(folder), source)
@@ -107,7 +152,7 @@ def _truth(source: str, first_category: int, group: str | None) -> Truth:
                     f"{source} should have one COCO file of objects, since each has its own ids. "
                     f"Give one of: {listing(files)}."
                 )
-            truth = truth_of_coco_file(folder / files[0], group or "group")
+            truth = _sliced_coco_truth(folder / files[0], group, slices)
             return replace(truth, dataset=_without_doubted(truth.dataset, dataset, files[0]))
     names = dataset.in_use().images["name"].to_list()
     ids: dict[str, str | None] = {str(number): name for number, name in enumerate(names, 1)}

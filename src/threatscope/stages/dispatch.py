@@ -56,7 +56,7 @@ def _run(project: Project, stage: str, target: str) -> None:
             module.run(project, folders, model.train.dataset, model.package)
             project.drop_checkpoint(folders)
         else:
-            module.run(project, folders, model.train.dataset, model.evaluate, model.gate)
+            module.run(project, folders, model.train.dataset, model.evaluate)
 
 
 def _check_gate(project: Project, name: str, model: ModelSettings, table: str) -> None:

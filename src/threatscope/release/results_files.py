@@ -1,0 +1,123 @@
+"""The gate on COCO results files: a vendor's model, or ours in a CI job. It needs no project and no registry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from threatscope.config.params import load_params, read_yaml
+from threatscope.config.section import Section
+from threatscope.config.service import Budget, Evaluate, Gate, Package
+from threatscope.core.decision import DecisionRule
+from threatscope.data.dataset import Dataset
+from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.model_report import model_report
+from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.results_file import Truth, results_covering
+from threatscope.release.gate import Rival, judge
+from threatscope.release.report import verdict_sections
+
+
+class Criteria(Section):
+    """The sections of a model's settings that a judgement depends on."""
+
+    gate: Gate = Gate()
+    package: Package = Package()
+    evaluate: Evaluate = Evaluate()
+
+
+@dataclass(frozen=True)
+class Results:
+    """One model's results file, and the thresholds at which it is to be served."""
+
+    path: Path
+    alarm: float
+    review: float
+
+
+def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
+    """The criteria in a project's params.yaml or in a file of their own, and the context classes that it names."""
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist.")
+    document = read_yaml(path)
+    if not isinstance(document, dict) or "models" not in document:
+        if model:
+            raise UsageError(f"--model is {model}, but {path} has no `models`. Leave --model out.")
+        return Criteria.parse(document, path), []
+
+    models = document["models"]
+    if not isinstance(models, dict) or not all(isinstance(settings, dict) for settings in models.values()):
+        raise ThreatscopeError(f"{path}: `models` should be a map from names to settings.")
+    if model is None and len(models) == 1:
+        (model,) = models
+    if model not in models:
+        raise UsageError(f"Say whose criteria in {path} apply, with --model: {listing(models)}.")
+    settings = dict(models[model])
+    settings.pop("train", None)
+    criteria = Criteria.parse(settings, f"{path}, models.{model}")
+    if "datasets" not in document:
+        return criteria, []
+    params = load_params(path)
+    return criteria, params.dataset(params.model(str(model)).train.dataset).ingest.context
+
+
+class Trial:
+    """One candidate's results before the gate.
+
+    `test` is the part of `truth` to judge on. `champions` has the current one first, and is empty for a first model.
+    """
+
+    def __init__(
+        self, truth: Truth, test: Dataset, candidate: Results, champions: Sequence[Results], criteria: Criteria
+    ) -> None:
+        self.truth, self.test, self.criteria = truth, test, criteria
+        self.candidate = candidate
+        self.evidence = self._evidence(candidate)
+        self.points = {decision: self._point(decision) for decision in ("alarm", "review")}
+        rivals = [self._rival(results) for results in champions]
+        self.judgement = judge(
+            self.evidence,
+            self.points,
+            criteria.gate,
+            champion=rivals[0] if rivals else None,
+            earlier=rivals[1:],
+            budgets=criteria.package,
+            resamples=criteria.evaluate.resamples,
+        )
+
+    def report(self) -> str:
+        figures = measure(self.evidence, self.points, self.criteria.evaluate)
+        facts = {
+            "Results": str(self.candidate.path),
+            "Test set": self.test.about.shown_as,
+        }
+        verdict = verdict_sections(self.judgement)
+        return model_report(self.candidate.path.name, self.evidence, figures, facts, None, verdict=verdict)
+
+    def _evidence(self, results: Results) -> Evidence:
+        rule = DecisionRule.shared(self.test.about.threats, results.alarm, results.review)
+        return Evidence(self.test, results_covering(results.path, self.truth, self.test), rule)
+
+    def _rival(self, results: Results) -> Rival:
+        evidence = self._evidence(results)
+        if not evidence.review.threats.any():  # Any candidate would beat it.
+            raise ThreatscopeError(
+                f"{results.path} catches no threat at {results.review:g}, so it cannot stand for a champion. "
+                "Check that it is of these images and its thresholds are right, or leave it out."
+            )
+        return Rival(str(results.path), evidence)
+
+    def _point(self, decision: str) -> OperatingPoint:
+        """The candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
+        budget: Budget = getattr(self.criteria.package, decision)
+        threats, thresholds = self.test.about.threats, dict(getattr(self.evidence.rule, decision))
+        if unknown := [name for name in budget.pfa_by_class if name not in threats]:
+            raise ThreatscopeError(
+                f"package.{decision}.pfa_by_class has {listing(unknown)}, but the threat classes are "
+                f"{listing(threats, 30)}. Correct the name, or remove it."
+            )
+        if not self.evidence.outcomes.clean_units.any():
+            return OperatingPoint(thresholds=thresholds, basis="false-boxes", budget=budget.false_boxes)
+        total = min(1.0, sum(pfa for _, pfa in budget.shares(threats)))
+        return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total)
