@@ -5,7 +5,6 @@ made from those files alone. SHA256SUMS lists every file, and its own hash is th
 """
 
 import re
-import tempfile
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +16,7 @@ from threatscope.config.section import Section
 from threatscope.errors import ThreatscopeError, UsageError, refuse_newer
 from threatscope.files import read_json, refuse_filled, sha256_of, write_json, write_whole
 from threatscope.inference.bundle import Bundle
+from threatscope.project.drafts import move_into_place, scratch_beside
 from threatscope.release import history
 from threatscope.release.audit_page import audit_page
 from threatscope.release.entries import Entry
@@ -47,9 +47,8 @@ def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry
     """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record."""
     refuse_filled(folder)
     folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch) / "audit"
+    with scratch_beside(folder) as scratch:
+        draft = scratch / "audit"
         copy_version(files, draft)
         RecordFolder(draft / RECORD, version.partition("/")[0]).write(entries)
         about = About(
@@ -66,7 +65,7 @@ def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry
         result = verify_audit(draft)
         if result.problems:
             raise ThreatscopeError(f"The files of {version} do not fit its record. {result.problems[0]}")
-        draft.replace(folder)
+        move_into_place(draft, folder)
     return result
 
 
