@@ -53,7 +53,7 @@ def evaluate(
     )
     settings = Evaluate(prevalence=prevalence, resamples=resamples)
     detector = Detector.load(model)
-    seen = seen_by(detector.version, detector.bundle.folder)
+    seen = seen_by(detector.version, detector.bundle)
     figures = evaluate_on(detector, source, options, settings, split, set_aside or [], seen)
     if as_json:
         print_json(figures)

@@ -1,6 +1,5 @@
 """Finds the list of images that a loaded model was trained and tuned on. A bundle itself does not hold it."""
 
-import tempfile
 from pathlib import Path
 
 import polars as pl
@@ -8,16 +7,20 @@ import polars as pl
 from threatscope.config.params import load_params
 from threatscope.config.tracking import Tracking
 from threatscope.data.seen import read_seen
+from threatscope.inference.bundle import Bundle
 from threatscope.project.layout import Project
+from threatscope.registry.catalogue import Catalogue
+from threatscope.registry.names import Version
+from threatscope.release.folders import PROVENANCE
 
 SEEN_FILE = "seen.parquet"
 
 
-def seen_by(version: str, bundle_folder: Path) -> pl.DataFrame | None:
+def seen_by(version: str, bundle: Bundle) -> pl.DataFrame | None:
     """`version` is a detector's: NAME/VERSION, or a folder's name. None for a folder outside a project's `models/`."""
     if "/" in version:
-        return _of_registered(version)
-    folder = bundle_folder.resolve()
+        return _of_registered(version, bundle.sha256)
+    folder = bundle.folder.resolve()
     if (project := Project.around(folder)) is None:
         return None
     folders = project.model(folder.name)
@@ -25,12 +28,10 @@ def seen_by(version: str, bundle_folder: Path) -> pl.DataFrame | None:
     return read_seen(path) if folders.bundle == folder and path.is_file() else None
 
 
-def _of_registered(version: str) -> pl.DataFrame:
-    # Imported here, because MLflow takes seconds to load and a folder does without it.
-    from threatscope.registry.store import Store
-    from threatscope.registry.versions import fetch, resolve
-
+def _of_registered(label: str, sha256: str) -> pl.DataFrame:
+    """It is found by the bundle's hash, because the store may number it differently than the record does."""
     project = Project.around(Path.cwd())
-    store = Store(project or Project(Path.cwd()), load_params(project.params).tracking if project else Tracking())
-    with store.speaking(), tempfile.TemporaryDirectory() as scratch:
-        return read_seen(fetch(store, resolve(store, version), "provenance", Path(scratch)) / SEEN_FILE)
+    tracking = load_params(project.params).tracking if project else Tracking()
+    name, _, number = label.partition("/")
+    catalogue = Catalogue(project or Project(Path.cwd()), tracking, name)
+    return read_seen(catalogue.files(Version(name, int(number), {"bundle_sha256": sha256})) / PROVENANCE / SEEN_FILE)
