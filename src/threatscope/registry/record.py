@@ -67,7 +67,8 @@ class Record:
         except (ThreatscopeError, OSError) as error:
             self.warn(
                 f"MLflow's alias or a copy of the record of {self.name} is out of date, and cannot be corrected from "
-                f"here. What is served follows the record. {error}"
+                f"here. What is served follows the record. {error}",
+                occasion=f"{len(entries)} entries, alias on {reading.mirror and reading.mirror.alias}",
             )
             return self._known
 
@@ -155,10 +156,10 @@ class Record:
                 "Set MLFLOW_TRACKING_URI to it; or, to go on without it, set tracking.uri to sqlite:///mlflow.db."
             )
 
-    def warn(self, message: str) -> None:
-        """Once for each message, because a server asks again every few seconds."""
-        if message not in self._warned:
-            self._warned.add(message)
+    def warn(self, message: str, occasion: str | None = None) -> None:
+        """Once for each occasion, by default each message, because a server asks again every few seconds."""
+        if (key := occasion or message) not in self._warned:
+            self._warned.add(key)
             say(message)
 
     def _read(self, with_store: bool = True, trusted: str | None = None) -> _Reading:
