@@ -17,17 +17,18 @@ def by_part(
     A name that means nothing would leave a class unguarded that its owner takes for guarded, so it is an error.
     """
     parts = [("class", name) for name in threats] + [("slice", name) for name in slices]
+    meanings = {
+        name: [part for part in parts if part[1] == name] or [part for part in parts if _plain(part[1]) == _plain(name)]
+        for name in named
+    }
+    if unknown := [name for name, meant in meanings.items() if not meant]:
+        known = listing([name for _, name in parts], 30)
+        raise ThreatscopeError(
+            f"{setting} has {listing(unknown)}, but the test images' classes and slices are {known}. "
+            "Correct the name, or remove it."
+        )
     written_as: dict[tuple[str, str], str] = {}
-    for name in named:
-        meant = [part for part in parts if part[1] == name] or [
-            part for part in parts if _plain(part[1]) == _plain(name)
-        ]
-        if not meant:
-            known = listing([part[1] for part in parts], 30)
-            raise ThreatscopeError(
-                f"{setting} has {name}, but the test images' classes and slices are {known}. "
-                "Correct the name, or remove it."
-            )
+    for name, meant in meanings.items():
         for part in meant:
             if written_as.setdefault(part, name) != name:
                 raise ThreatscopeError(f"{setting} has both {written_as[part]!r} and {name!r}. Remove one.")
