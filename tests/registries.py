@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 import safetensors.torch
+from bs4 import BeautifulSoup
 from filelock import FileLock
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
@@ -126,6 +127,13 @@ def promote(cli, version, *options):
     result = json.loads(done.out)
     assert done.status == (0 if result["promoted"] or result["verdict"] == "pass" else 1)
     return result["verdict"], {check["name"] for check in result["checks"] if check["result"] == "fail"}
+
+
+def audit_words(cli, version, folder):
+    """The words of a new audit's page."""
+    done = cli("audit", f"gema/{version}", folder)
+    assert done.status == 0, done.err
+    return " ".join(BeautifulSoup((folder / "index.html").read_text(), "html.parser").get_text().split())
 
 
 def history(cli, *options):

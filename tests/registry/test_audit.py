@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -10,10 +11,12 @@ import pytest
 from bs4 import BeautifulSoup
 
 from threatscope.release.audit import verify_audit
+from threatscope.release.audit_page import audit_page
+from threatscope.release.entries import Entry
 from threatscope.release.lineage import file_hashes
 
 from projects import put_in_service
-from registries import GOOD, NO_FLOORS, ODD, SCISSORS_ONLY, STRICT, promote, set_gate
+from registries import GOOD, NO_FLOORS, ODD, SCISSORS_ONLY, STRICT, audit_words, promote, set_gate
 
 REASON = "<script>alert(1)</script> The lane's scanner changed"
 
@@ -33,7 +36,10 @@ def list_again(folder):
 def test_an_audit_tells_a_release_and_shows_any_alteration_offline(project, cli, tmp_path, monkeypatch):
     assert promote(cli, GOOD, "--reason", "The first")[0] == "pass"
     assert cli("audit", "gema", tmp_path / "first").status == 0
-    assert read_page(tmp_path / "first")[0] == "pass"
+    colour, text = read_page(tmp_path / "first")
+    likely, proven = re.search(r"likely ([\d.]+)%", text), re.search(r"floor on Pd\d.*?at least ([\d.]+)%", text)
+    assert (colour, float(likely[1]) < float(proven[1])) == ("pass", True)
+    assert re.search(r"seen \d+ images\. The fingerprint of its training data is \w{64}.* xray, of [\d,]+ files", text)
     set_gate(project, floors=NO_FLOORS | {"map50": 0.0123})
     promote(cli, SCISSORS_ONLY, "--override", "--reason", REASON)
     written = json.loads(cli("audit", f"gema/{SCISSORS_ONLY}", folder := tmp_path / "audit", "--json").out)
@@ -86,6 +92,27 @@ def test_an_audit_tells_a_release_and_shows_any_alteration_offline(project, cli,
         list_again(folder)
         assert words in verify_audit(folder).problems[0]
         (folder / name).write_bytes(content)
+
+    # Naming another maker spoils no sound audit, and excuses no altered page.
+    about = json.loads((folder / "audit.json").read_text())
+    (folder / "audit.json").write_text(json.dumps(about | {"renderer": "threatscope 0.0.1"}))
+    list_again(folder)
+    assert cli("audit", "--verify", folder).status == 0
+    (folder / "index.html").write_text((folder / "index.html").read_text().replace("by override", ""))
+    list_again(folder)
+    done = cli("audit", "--verify", folder, "--json")
+    assert (done.status, json.loads(done.out)["verified"], "index.html is not" in done.out) == (1, False, True)
+
+
+def test_a_page_does_not_give_the_promoters_reason_as_the_gates_nor_guess_at_unknown_settings(project, cli, tmp_path):
+    promote(cli, SCISSORS_ONLY, "--reason", "second")
+    text = audit_words(cli, SCISSORS_ONLY, tmp_path / "audit")
+    assert re.search(r"The gate's first objection: floor on .* put it forward with the reason: “second”", text)
+    copied = audit_page("another/1", tmp_path / "audit", [], "today")
+    assert ("from scratch" in text, "from scratch" in copied, "likely" in copied) == (True, False, False)
+    entry = Entry.decode((tmp_path / "audit" / "record" / "000001.json").read_bytes(), "it")
+    from_another = entry.model_copy(update={"tags": entry.tags | {"registered_as": "another"}})
+    assert "from scratch" not in audit_page("gema/4", tmp_path / "audit", [from_another], "today")
 
 
 def test_a_version_that_is_not_in_service_is_never_green(project, cli, tmp_path):

@@ -232,6 +232,13 @@ def test_a_fresh_clone_scans_reads_the_history_and_runs_the_gate(project, cli, t
     numbers = [version.number for version in versions(store_of(clone), "gema")]
     assert (numbers, alias(clone), history(cli)) == ([GOOD, STRICT, NO_SCISSORS], STRICT, wanted)
     assert clone.git("status", "--porcelain") == ""
+
+    # After a promotion, the committed model is the champion. The gate runs all the same, even after an override.
+    put_in_service(clone, NO_SCISSORS, action="override")
+    done = cli("promote", "gema", "--dry-run", "--json")
+    again = json.loads(done.out)
+    assert (done.status, again["version"], again["champion"], again["verdict"]) == (1, NO_SCISSORS, NO_SCISSORS, "fail")
+    assert (again["checks"], again["comparisons"]) == (result["checks"], result["comparisons"])
     assert sorted(path.name for path in tmp_path.iterdir()) == [clone.root.name, "origin", "remote"]
 
 

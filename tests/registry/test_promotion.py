@@ -35,6 +35,7 @@ from registries import (
     WIDE_MARGINS,
     actions,
     alias,
+    audit_words,
     copy_of,
     history,
     promote,
@@ -206,6 +207,32 @@ def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(proje
     put_in_service(project, GOOD)
     done = cli("rollback", "gema")
     assert (done.status, "gema/6 cannot be loaded" in done.err, history(cli)["champion"]) == (1, True, GOOD)
+
+
+def test_a_missing_file_is_not_the_models_failure_nor_a_use_of_the_test_set(project, cli):
+    put_in_service(project, STRICT, action="refused")  # The record knows it, and then the store loses it.
+    shutil.rmtree(project.machine_releases / "gema" / "versions")
+    store_of(project).client.delete_model_version("gema", str(STRICT))
+    assert promote(cli, STRICT, "--override", "--reason", "try") == ("inconclusive", set())
+    record = history(cli)
+    entry = record["entries"][-1]
+    assert (record["champion"], entry["action"], entry["test_sha256"]) == (None, "refused", None)
+    assert json.loads(cli("promote", "gema/1", "--dry-run", "--json").out)["test_set_uses"] == 0
+
+
+def test_a_withdrawn_version_comes_back_only_by_its_name_and_its_withdrawal_stays_on_show(project, cli, tmp_path):
+    set_gate(project, margins=WIDE_MARGINS)
+    put_in_service(project, GOOD)
+    put_in_service(project, LOOSE)
+    cli("rollback", "gema", "--reason", "misses guns in lane 4")
+    for name in ("gema", "gema@challenger"):
+        done = cli("promote", name)
+        assert (done.status, "misses guns in lane 4" in done.err, "promote gema/3" in done.err) == (1, True, True)
+    assert len(actions(cli)) == 3
+    done = cli("promote", "gema/3")
+    assert (done.status, "gema/3 was withdrawn" in done.out, alias(project)) == (0, True, LOOSE)
+    summary = audit_words(cli, LOOSE, tmp_path / "audit").partition("What it is for")[0]
+    assert ("It was withdrawn from service" in summary, "misses guns in lane 4" in summary) == (True, True)
 
 
 def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):

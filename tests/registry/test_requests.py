@@ -110,7 +110,7 @@ def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_l
 
     stranger = store.client.create_model_version("gema", str(project.root / "nothing"))
     move_alias(project, stranger.version)
-    assert promote(cli, None) == ("fail", {"the candidate can be loaded"})
+    assert promote(cli, None) == ("inconclusive", set())
     assert actions(cli)[-2:] == [("requested", 7), ("refused", 7)]
 
 

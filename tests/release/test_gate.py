@@ -228,6 +228,17 @@ def test_the_threats_that_it_asks_for_do_settle_the_verdict():
     assert (with_copies(copies - 1).verdict, with_copies(copies).verdict) == ("inconclusive", "pass")
 
 
+def test_the_threats_that_it_asks_for_must_settle_every_check_that_blocks():
+    def needed(threats, clean):
+        test = world(gun=threats, clean=clean)
+        judgement = judged(test, model(test), model(test))
+        return judgement.verdict, judgement.more_threats_needed
+
+    assert needed(50, 3) == ("inconclusive", 284), "in this mix, 17 more clean images come with 284 threats"
+    assert needed(334, 20) == ("pass", None)
+    assert needed(50, 0) == ("inconclusive", None), "no number of threats brings a clean image"
+
+
 def test_threats_lost_by_whole_groups_weigh_more_than_as_many_scattered_ones():
     test = world(gun=1000, ties={"per_group": 10})
     assert judged(test, model(test, reviewed=range(0, 1000, 50)), model(test)).verdict == "pass"

@@ -64,6 +64,46 @@ def test_the_champion_has_thresholds_of_its_own(files, cli):
     assert "Pd against the champion" in gate(cli, "worse.json", "--champion", "timid.json", "--champion-alarm", 0.35)
 
 
+def test_a_champion_on_another_scale_is_not_sold_short_by_the_candidates_thresholds(files, cli):
+    check = "comparison with timid.json at its best thresholds"
+    assert gate(cli, "worse.json", "--champion", "worse.json") == set(), "though both could catch more at 0.1"
+    assert gate(cli, "good.json", "--champion", "timid.json") == set()
+    write(files, {"worse.json": results(lambda image: 0.9 if image > 40 else 0.3)})
+    write(files, {"timid.json": results(lambda _: 0.4, false_alarms=1)})
+    assert gate(cli, "worse.json", "--champion", "timid.json") == {check}
+    assert gate(cli, "worse.json", "--champion", "worse.json", "--earlier", "timid.json") == {check}
+    assert gate(cli, "worse.json", "--champion", "timid.json", "--champion-alarm", 0.5) == set()
+    said = " ".join(cli("gate", "truth.json", "worse.json", *THRESHOLDS, "--champion", "timid.json").out.split())
+    wanted = [
+        "from 100.0% to 80.0%",
+        "--champion-alarm",
+        "candidate worse.json was scored with alarm at 0.5 and review at 0.3",
+        "champion timid.json was scored with alarm at 0.5 and review at 0.3",
+    ]
+    assert [words for words in wanted if words not in said] == []
+
+
+def test_raising_the_threshold_step_by_step_loses_no_more_than_one_margin(files, cli):
+    write(files, {"a.json": results(lambda image: 0.35 if image <= 3 else 0.45 if image <= 6 else 0.9)})
+    chain = "--champion", "a.json", "--champion-alarm", 0.4
+    assert gate(cli, "a.json", *chain) == set()
+    found = gate(cli, "a.json", *chain, "--earlier", "a.json", "--earlier-alarm", 0.3)
+    assert "Pd against the earlier champion a.json" in found
+
+
+def test_one_file_can_be_several_earlier_champions(files, cli):
+    earlier = "--earlier", "timid.json", "--earlier-alarm", 0.35, "--earlier", "timid.json", "--earlier-alarm", 0.5
+    found = gate(cli, "worse.json", "--champion", "worse.json", *earlier)
+    assert "Pd against the earlier champion timid.json" in found
+
+
+def test_labels_that_a_model_made_cannot_judge_one(files, cli):
+    truth = json.loads((files / "truth.json").read_text())
+    write(files, {"truth.json": truth | {"info": {"description": "Model-labelled by a scan"}}})
+    done = cli("gate", "truth.json", "good.json", *THRESHOLDS)
+    assert (done.status, done.out, "labels are a model's" in done.err) == (1, "", True)
+
+
 def test_slices_come_from_the_keys_of_the_images(files, cli):
     assert gate(cli, "blind on B.json") == set()
     assert "floor on Pd for slice scanner=b" in gate(cli, "blind on B.json", "--slice", "Scanner")
@@ -100,6 +140,8 @@ def test_the_verdict_in_words_and_as_a_report(files, cli):
         (["--alarm", "nan"], 2, "from 0 to 1"),
         (["--champion", "good.json", "--champion-alarm", 0.1], 2, "--champion-review is 0.3"),
         (["--earlier", "good.json"], 2, "need --champion"),
+        (["--champion", "good.json", "--champion-alarm", 0.4, "--earlier", "good.json"], 2, "0 --earlier-alarm"),
+        (["--champion", "good.json", "--earlier-review", 0.2], 2, "0 --earlier and 1 --earlier-review"),
         (["--champion", "absent.json"], 2, "absent.json does not exist"),
         (["--champion", "empty.json"], 1, "cannot stand for a champion"),
         (["--params", "absent.yaml"], 2, "absent.yaml does not exist"),

@@ -82,7 +82,8 @@ def test_the_longest_copy_is_the_record_unless_copies_have_forked():
         ("promote a, override b, promote c", "c", "b", "cb", False),
         ("promote a, override b, rollback a", "a", "", "a", False),
         ("promote a, moved b", "b", "a", "ba", True),
-        ("promote a, moved b, promote c", "c", "a", "ca", False),
+        ("promote a, moved b, promote c", "c", "a", "cba", False),
+        ("moved a, promote b", "b", "", "ba", False),
         ("promote a, moved b, promote b", "b", "a", "ba", False),
         # Rollbacks of format 1: to a version that an alias had put into service, and to one registered anew.
         ("moved a, promote b, rollback a", "a", "", "a", True),
@@ -96,6 +97,25 @@ def test_what_a_record_adds_up_to(steps, champion, way_back, rivals, ungated):
     assert bundles(history.rivals(entries, "z")) == rivals
     assert bundles(history.rivals(entries, champion)) == rivals[1:]
     assert history.is_ungated(entries) == ungated
+
+
+def test_a_champion_by_override_still_has_the_rivals_that_it_was_overridden_against():
+    entries = chain("promote a", "promote b", "override c")
+    assert (bundles(history.rivals(entries, "c")), bundles(history.rivals(entries, "z"))) == ("ba", "c")
+
+
+def test_a_withdrawal_lasts_until_the_version_returns_and_is_remembered_after():
+    entries = chain("promote a", "promote b", "rollback a", "refused b", "promote c")
+    assert [history.withdrawal(entries, bundle) for bundle in "abc"] == [None, entries[2], None]
+    entries = chain("promote b", "promote d", start=entries)
+    assert (history.withdrawal(entries, "b"), history.withdrawals(entries, "b")) == (None, [entries[2]])
+
+
+def test_every_scored_verdict_is_a_use_of_the_test_set_whatever_its_hash_and_no_other_displaces_one():
+    entries = []
+    for facts in ({"format": 1}, {"figures": {}, "test_sha256": "old"}, {"figures": {}, "test_sha256": "grown"}, {}):
+        entries.append(Entry(model="m", action="refused", bundle_sha256="a", who="test", **facts).following(entries))
+    assert (history.uses_of_test_set(entries), history.last_verdict(entries, "a")) == (3, entries[2])
 
 
 @pytest.mark.parametrize(

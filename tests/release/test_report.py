@@ -17,6 +17,7 @@ from threatscope.evaluation.metrics import measure, rate
 from threatscope.evaluation.mistakes import find_mistakes, missed_threats
 from threatscope.evaluation.model_report import model_report
 from threatscope.release.gate import Judgement, Rival, judge
+from threatscope.release.ranges import with_gate_bounds
 from threatscope.release.report import judgement_html, verdict_sections
 
 ODD = "<b>knife_with_a_very_long_name</b>"
@@ -71,6 +72,18 @@ def test_a_stored_judgement_is_enough_for_its_part_of_a_page():
     words = words_of(str(judgement_html(Judgement.model_validate(stored))))
     assert "No: it failed the gate" in words
     assert "gate.margins.overall 0.05" in words
+
+
+@pytest.mark.parametrize("per_image", [1, 2])
+def test_the_ranges_beside_a_verdict_allow_for_threats_that_share_an_image(per_image):
+    test = World(np.repeat("gun", 120), per_image=per_image, scanners=2)
+    evidence = test.evidence(np.full(120, 0.9))
+    figures = with_gate_bounds(measure(evidence, test.points(), Evaluate(resamples=200)), evidence, 200)
+    lowest = 0.025 ** (per_image / 120)  # Clopper and Pearson's, for that many images without a miss.
+    for row in (*figures["decisions"], *figures["classes"]):
+        assert row["pd"]["interval"] == pytest.approx([lowest, 1], abs=1e-4)
+    assert figures["intervals"]["map50"][0] < 0.98
+    assert f"catches 100.0% of threats ({lowest:.1%} to 100.0%)" in words_of(page_of(evidence, **figures))
 
 
 def test_every_miss_is_named():

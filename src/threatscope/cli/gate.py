@@ -22,10 +22,9 @@ def gate(
     champion: Annotated[Path | None, typer.Option(help="The champion's results on the same images.")] = None,
     champion_alarm: Annotated[float | None, typer.Option(help="The champion's own. By default, --alarm.")] = None,
     champion_review: Annotated[float | None, typer.Option(help="The champion's own. By default, --review.")] = None,
-    earlier: Annotated[
-        list[Path] | None,
-        typer.Option(help="An earlier champion's results, at the champion's thresholds. Repeat for more."),
-    ] = None,
+    earlier: Annotated[list[Path] | None, typer.Option(help="An earlier champion's results. Repeat for more.")] = None,
+    earlier_alarm: Annotated[list[float] | None, typer.Option(help="One for each --earlier, in order.")] = None,
+    earlier_review: Annotated[list[float] | None, typer.Option(help="One for each --earlier, in order.")] = None,
     params: Annotated[
         Path | None, typer.Option(help="A params.yaml, or a file with its `gate` and `package` sections.")
     ] = None,
@@ -45,21 +44,29 @@ def gate(
         raise UsageError("--model needs --params. Give the file that has this model's criteria.")
     if report and report.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--report is {report}, but should end in .html.")
-    thresholds = _thresholds(alarm, review, "--")
-    champion_thresholds = _thresholds(
-        alarm if champion_alarm is None else champion_alarm,
-        review if champion_review is None else champion_review,
-        "--champion-",
-    )
+    _check_thresholds(alarm, review, "--")
+    earlier = earlier or []
+    earlier_alarms = _one_each(earlier_alarm, len(earlier), champion_alarm, "alarm")
+    earlier_reviews = _one_each(earlier_review, len(earlier), champion_review, "review")
 
     from threatscope.evaluation.results_file import load_truth
     from threatscope.files import write_whole
     from threatscope.release.results_files import Criteria, Results, Trial, read_criteria
 
+    def rival(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> Results:
+        given = {"alarm": its_alarm, "review": its_review}
+        assumed = tuple(decision for decision, threshold in given.items() if threshold is None)
+        results = Results(
+            path, alarm if its_alarm is None else its_alarm, review if its_review is None else its_review, assumed
+        )
+        _check_thresholds(results.alarm, results.review, prefix)
+        return results
+
+    champions = [rival(champion, champion_alarm, champion_review, "--champion-")] if champion else []
+    champions += [rival(*given, "--earlier-") for given in zip(earlier, earlier_alarms, earlier_reviews, strict=True)]
     criteria, context_in_params = read_criteria(params, model) if params else (Criteria(), [])
     labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
-    champions = [Results(path, *champion_thresholds) for path in [champion, *(earlier or [])] if path]
-    trial = Trial(labels, test, Results(candidate, *thresholds), champions, criteria)
+    trial = Trial(labels, test, Results(candidate, alarm, review), champions, criteria)
     if report:
         write_whole(report, trial.report().encode())
     if as_json:
@@ -82,10 +89,21 @@ def print_checks(judgement: "Judgement") -> None:
     print_lines([*lines, *judgement.notes])
 
 
-def _thresholds(alarm: float, review: float, prefix: str) -> tuple[float, float]:
+def _one_each(given: list[float] | None, files: int, of_champion: float | None, decision: str) -> list[float | None]:
+    """The earlier champions' thresholds. If the champion has one of its own, they cannot be assumed to share any."""
+    if not given and of_champion is None:
+        return [None] * files
+    if len(given or []) != files:
+        raise UsageError(
+            f"There are {files} --earlier and {len(given or [])} --earlier-{decision}. "
+            "Give each earlier champion the threshold that it was served at, in the same order."
+        )
+    return list(given or [])
+
+
+def _check_thresholds(alarm: float, review: float, prefix: str) -> None:
     if not 0 <= review <= alarm <= 1:
         raise UsageError(
             f"{prefix}alarm is {alarm:g} and {prefix}review is {review:g}. "
             "Both should be from 0 to 1, and the review threshold no higher than the alarm's."
         )
-    return alarm, review

@@ -37,7 +37,7 @@ def promote(
     ],
     reason: Reason = None,
     override: Annotated[bool, typer.Option("--override", help="Promote even without a pass. Needs --reason.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Give the verdict, and enter nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Judge even the champion; enter nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run the gate, and make the model the champion if it passes."""
@@ -83,6 +83,8 @@ def _print_promotion(done: "Promotion") -> None:
         return
     if done.is_promoted:
         outcome = "is now the champion" if judgement.verdict == "pass" else "is now the champion, by override"
+    elif service_of(done.entries, done.candidate.sha256) == "champion":
+        outcome = "is the champion already, and a dry run does not change that"
     elif service_of(done.entries, done.candidate.sha256) == "champion, ungated":
         outcome = "was not promoted, and stays in service, ungated, until it is replaced or rolled back"
     else:
@@ -229,7 +231,7 @@ def audit(
 
     if verify is not None and model is None:
         result = verify_audit(verify)
-        heading = f"{verify} has been altered." if result.problems else f"{verify} is whole."
+        heading = f"{verify} does not verify." if result.problems else f"{verify} is whole."
     elif verify is None and model is not None and folder is not None:
         record, version = _resolved(model)
         files = record.catalogue.files(version)

@@ -17,12 +17,14 @@ from threatscope.inference.scoring import evidence_on, latency_on
 from threatscope.progress import say
 from threatscope.project.pipeline import stale_stages
 from threatscope.registry.catalogue import Catalogue
-from threatscope.registry.loading import load
+from threatscope.registry.loading import DoesNotRun, load
 from threatscope.registry.names import Version
 from threatscope.release import history, preconditions
 from threatscope.release.entries import Entry
 from threatscope.release.folders import PROVENANCE
-from threatscope.release.gate import Check, Judgement, Rival, judge
+from threatscope.release.gate import Check, Judgement, Rival, judge, verdict
+from threatscope.release.judgement import Result
+from threatscope.release.ranges import with_gate_bounds
 from threatscope.release.report import bundle_report
 
 
@@ -66,17 +68,21 @@ class Assessment:
         )
 
     def _judge(self, entries: Sequence[Entry]) -> Judgement:
-        settings, uses = self.settings, history.uses_of_test_set(entries, self.test_sha256)
+        settings, uses = self.settings, history.uses_of_test_set(entries)
         try:
             scanner = load(self.catalogue, self.candidate)
+            self.catalogue.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
             self.is_loadable = True
             unseen = self._unseen("the candidate", self.candidate)
             evidence = evidence_on(scanner, self.test, self.original)
         except ThreatscopeError as error:  # A verdict, not an error, so that a request for such a version is answered.
             name = "the candidate can be scored" if self.is_loadable else "the candidate can be loaded"
+            # A missing or damaged file says nothing about the model.
+            result: Result = "fail" if isinstance(error, DoesNotRun) else "inconclusive"
+            checks = [Check(name, result, " ".join(str(error).split()))]
             return Judgement(
-                verdict="fail",
-                checks=[Check(name, "fail", " ".join(str(error).split()))],
+                verdict=verdict(checks),
+                checks=checks,
                 criteria=settings.gate.model_dump(mode="json"),
                 test_set={
                     "images": len(self.test.images),
@@ -84,9 +90,11 @@ class Assessment:
                     "synthetic": self.test.about.synthetic,
                 },
                 test_set_uses=uses,
+                notes=["Nothing was scored, so this does not count as a use of the test set."],
             )
         points = scanner.bundle.points
-        self.scored = Scored(scanner.bundle, evidence, measure(evidence, points, settings.evaluate))
+        figures = with_gate_bounds(measure(evidence, points, settings.evaluate), evidence, settings.evaluate.resamples)
+        self.scored = Scored(scanner.bundle, evidence, figures)
         checks = [self._validation(), unseen, *self._as_packaged(scanner)]
 
         champion, earlier = None, []
@@ -105,6 +113,7 @@ class Assessment:
                 earlier.append(rival)
             else:
                 champion = rival
+        withdrawals = history.withdrawals(entries, self.candidate.sha256)
         return judge(
             evidence,
             points,
@@ -113,6 +122,7 @@ class Assessment:
             earlier=earlier,
             budgets=scanner.manifest.package,
             other_checks=checks,
+            other_notes=[history.withdrawal_in_words(str(self.candidate), entry) for entry in withdrawals],
             test_set_uses=uses,
             resamples=settings.evaluate.resamples,
         )

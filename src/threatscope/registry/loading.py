@@ -8,6 +8,10 @@ from threatscope.registry.catalogue import Catalogue
 from threatscope.registry.names import Version
 
 
+class DoesNotRun(ThreatscopeError):
+    """The version's files are whole, and the fault is its own."""
+
+
 def load(catalogue: Catalogue, version: Version, as_served: bool = True) -> Scanner:
     """Fetch the bundle, build its network and run it once.
 
@@ -20,5 +24,5 @@ def load(catalogue: Catalogue, version: Version, as_served: bool = True) -> Scan
         scanner = Scanner(bundle)
         list(scanner.find([np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8)]))
     except Exception as error:  # Each runtime has errors of its own.
-        raise ThreatscopeError(f"{version} does not run: {' '.join(str(error).split())[:300]}") from error
+        raise DoesNotRun(f"{version} does not run: {' '.join(str(error).split())[:300]}") from error
     return scanner

@@ -101,7 +101,11 @@ def verdict_tags(entries: Sequence[Entry], sha256: str | None) -> dict[str, str]
     """The tags that tell a version's page its verdict, who asked for it, when and why."""
     tags = UNJUDGED | {"service": history.service_of(entries, sha256)}
     if entry := history.last_verdict(entries, sha256):
-        why = [entry.reason or "No reason was given.", *(f"Blocked by {blocker}" for blocker in entry.blocked_by)]
+        why = [f"Blocked by {blocker}" for blocker in entry.blocked_by]
+        if entry.action != "refused":
+            why.insert(0, entry.reason or "No reason was given.")
+        elif entry.reason:
+            why.append(f"It was put forward with the reason: {entry.reason}")
         tags |= {
             "verdict": f"{entry.verdict}, overridden" if entry.action == "override" else str(entry.verdict),
             "verdict_by": entry.who,

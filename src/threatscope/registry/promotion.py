@@ -29,7 +29,7 @@ _FIGURES = ("map50", "map50_95", "pd", "pfa", "images", "synthetic", "intervals"
 class Promotion:
     candidate: Version
     entries: list[Entry]  # The record afterwards.
-    judgement: Judgement | None = None  # None if the candidate is the champion already.
+    judgement: Judgement | None = None  # None if the candidate is the champion already, unless in a dry run.
     entry: Entry | None = None  # None for a dry run too.
     report: Path | None = None
 
@@ -54,8 +54,10 @@ def promote(
     if not dry_run:
         record.refuse_away_from_its_store(entries)
     candidate = _candidate(record, reference, entries, override)
-    if history.service_of(entries, candidate.sha256) == "champion":
-        return Promotion(candidate, entries)
+    if not dry_run:
+        if history.service_of(entries, candidate.sha256) == "champion":
+            return Promotion(candidate, entries)
+        _refuse_unnamed_return(reference, candidate, entries)
     assessment = Assessment(record.catalogue, candidate, entries, settings)
     entry = None if dry_run else _enter_verdict(record, assessment, entries, reason, override)
     report = None
@@ -111,6 +113,18 @@ def _candidate(record: Record, reference: Reference, entries: list[Entry], overr
     return requested
 
 
+def _refuse_unnamed_return(reference: Reference, candidate: Version, entries: list[Entry]) -> None:
+    """A withdrawn version is often still the challenger, and would pass the gate as it did before."""
+    is_named_by_hash = (
+        reference.alias and len(reference.alias) >= 8 and str(candidate.sha256).startswith(reference.alias)
+    )
+    if reference.number is None and not is_named_by_hash and (entry := history.withdrawal(entries, candidate.sha256)):
+        raise ThreatscopeError(
+            f"{history.withdrawal_in_words(str(candidate), entry)}\n"
+            f"To put it back all the same, name it: `threatscope promote {candidate} --reason ...`."
+        )
+
+
 def _enter_verdict(
     record: Record, assessment: "Assessment", entries: list[Entry], reason: str | None, override: bool
 ) -> Entry:
@@ -132,7 +146,7 @@ def _enter_verdict(
         blocked_by=blockers[:MOST_BLOCKERS],
         judgement=judgement.model_dump(mode="json"),
         figures={key: assessment.scored.figures[key] for key in _FIGURES} if assessment.scored else None,
-        test_sha256=assessment.test_sha256,
+        test_sha256=assessment.test_sha256 if assessment.scored else None,
     )
 
 

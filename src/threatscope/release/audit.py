@@ -7,17 +7,18 @@ made from those files alone. SHA256SUMS lists every file, and its own hash is th
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import orjson
+from pydantic import Field
 
 from threatscope.config.section import Section
 from threatscope.errors import ThreatscopeError, UsageError, refuse_newer
-from threatscope.files import read_json, refuse_filled, sha256_of, write_json, write_whole
+from threatscope.files import read_json, refuse_filled, write_json, write_whole
 from threatscope.inference.bundle import Bundle
 from threatscope.project.drafts import move_into_place, scratch_beside
-from threatscope.release import history
 from threatscope.release.audit_page import audit_page
 from threatscope.release.entries import Entry
 from threatscope.release.folders import BUNDLE, PROVENANCE, RecordFolder, copy_version
@@ -30,11 +31,11 @@ _BROWSING_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left behind by lo
 
 class About(Section):
     format: int = FORMAT
-    version: str  # NAME/VERSION
+    version: Annotated[str, Field(pattern=r"^[^/]+/\d+$")]  # NAME/VERSION
     bundle_sha256: str
     last_entry_sha256: str | None
-    made: str
-    renderer: str  # A hash of the code that made the page.
+    made: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d \d\d:\d\d UTC$")]
+    renderer: str  # What made the page. Anyone could have written this, so it excuses no check.
 
 
 class Verification(NamedTuple):
@@ -107,20 +108,24 @@ def _check_evidence(folder: Path) -> list[str]:
         raise ThreatscopeError(f"{BUNDLE}/ is not the bundle that {ABOUT} names.")
 
     notes = []
-    verdict = history.last_verdict(entries, about.bundle_sha256)
-    if verdict is None or not verdict.provenance:
+    vouching = [entry for entry in entries if entry.bundle_sha256 == about.bundle_sha256 and entry.provenance]
+    if not vouching:
         notes.append(f"No entry holds the hashes of {PROVENANCE}/, so only the digest vouches for it.")
     else:
+        verdict = vouching[-1]
         present = file_hashes(folder / PROVENANCE)
         if changed := [name for name, digest in verdict.provenance.items() if present.get(name) != digest]:
             raise ThreatscopeError(f"{PROVENANCE}/{changed[0]} is not the file that entry {verdict.number} names.")
-    if about.renderer != _renderer():
-        notes.append(f"Another version of threatscope made {PAGE}, so only the digest vouches for its wording.")
-    elif (folder / PAGE).read_bytes() != audit_page(about.version, folder, entries, about.made).encode():
+    if (folder / PAGE).read_bytes() == audit_page(about.version, folder, entries, about.made).encode():
+        return notes
+    if about.renderer == _renderer():
         raise ThreatscopeError(f"{PAGE} does not say what the other files say.")
-    return notes
+    raise ThreatscopeError(
+        f"{PAGE} is not the page that {_renderer()} makes from the other files, in which no fault was found. "
+        f"Either it has been altered, or it is worded as by {about.renderer!r}, which {ABOUT} names as its maker. "
+        "Do not rely on the page until that version verifies it."
+    )
 
 
 def _renderer() -> str:
-    package = Path(__file__).parent
-    return sha256_of(*sorted([*package.glob("*.py"), *package.glob("*.html"), *package.parent.glob("pages.*")]))
+    return f"threatscope {metadata.version('threatscope')}"

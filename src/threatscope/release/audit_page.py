@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from threatscope.config.params import read_yaml
+from threatscope.data.seen import read_seen
 from threatscope.files import read_json
 from threatscope.inference.bundle import Bundle
 from threatscope.pages import render
@@ -38,12 +39,14 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
     judgement = Judgement.model_validate(verdict.judgement) if verdict and verdict.judgement else None
 
     params = read_yaml(files / PROVENANCE / "params.yaml")
-    # A version that the UI has copied from another model keeps that model's settings, and its name is not known.
-    train = params["models"].get(name, {}).get("train")
     tags = next((entry.tags for entry in reversed(about_it) if entry.tags), {})
-    if train and tags.get("dataset", train["dataset"]) != train["dataset"]:
+    # A version that the UI has copied from another model has that model's settings. Without tags, its name is unknown.
+    train = params["models"].get(tags.get("registered_as", name), {}).get("train")
+    data_file = min((files / PROVENANCE).glob("*.dvc"), default=None)
+    dataset_name = tags.get("dataset") or (data_file and data_file.stem) or (train and train["dataset"])
+    if train and train["dataset"] != dataset_name:
         train = None
-    dataset = params["datasets"].get(tags.get("dataset") or (train and train["dataset"]), {})
+    dataset = params["datasets"].get(dataset_name, {})
     return render(
         __file__,
         version=version,
@@ -52,10 +55,17 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
         threats=[label for label in bundle.manifest.classes if label not in bundle.manifest.context],
         service=history.service_of(entries, bundle.sha256),
         verdict=verdict,
+        was_scored=verdict and history.was_scored(verdict),
+        withdrawals=history.withdrawals(entries, bundle.sha256),
         # Without the gate's own answer, which would be green also for a version that has been withdrawn since.
         checks=judgement and verdict_sections(judgement).grounds,
         figures=verdict.figures if verdict and verdict.figures else read_json(files / PROVENANCE / "metrics.json"),
         trained_on=tags.get("trained_on") or (train and training_selection(train)),
+        has_settings=train is not None,
+        images_seen=len(read_seen(files / PROVENANCE / "seen.parquet")),
+        dataset_name=dataset_name,
+        raw_data=data_file and read_yaml(data_file)["outs"][0],
+        data_sha256=tags.get("data_sha256"),
         only=train and train.get("only"),
         started_from=tags.get("donor") or (train and train.get("weights")),
         terms=dataset.get("terms"),

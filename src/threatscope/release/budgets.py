@@ -1,5 +1,6 @@
 """False alarms against their budgets. Without these checks, a model could buy its Pd with false alarms."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from threatscope.config.service import Budget, Package
@@ -69,5 +70,6 @@ def _check(referee: Referee, name: str, estimate: Estimate, budget: float, metri
     check = referee.check(name, estimate, limit, finding, noun)
     missing = referee.least_threats - estimate.count
     if check.result == "pass" and missing > 0:
-        return Check(name, "inconclusive", f"{finding}. That is too few to judge: it takes {missing} more")
+        reason = f"{finding}. That is too few to judge: it takes {missing} more"
+        return Check(name, "inconclusive", reason, more_threats=math.ceil(referee.threats * missing / estimate.count))
     return check

@@ -37,6 +37,7 @@ def judge(
     earlier: Sequence[Rival] = (),
     budgets: Package | None = None,
     other_checks: Sequence[Check] = (),
+    other_notes: Sequence[str] = (),
     test_set_uses: int | None = None,
     resamples: int = 1000,
 ) -> Judgement:
@@ -46,8 +47,8 @@ def judge(
     `budgets` is the `package` section that they were chosen for, which may give classes budgets of their own.
     `champion` is None for a first model. `earlier` has the other versions that were in service and still set the
     standard: all of them, because which is the best depends on the figure. `other_checks` are those that need more
-    than evidence (see `preconditions`), and count in the verdict. `test_set_uses` is the number of earlier
-    judgements on this test set.
+    than evidence (see `preconditions`), and count in the verdict. `other_notes` go before the gate's own.
+    `test_set_uses` is the number of earlier judgements on this test set or an earlier state of it.
 
     Raises ThreatscopeError if `criteria` names a class or slice that the test set does not have.
     """
@@ -78,7 +79,8 @@ def judge(
         comparisons.append({"name": name, "role": "earlier", "figures": contest.figures(rival)})
 
     result = verdict(checks)
-    needs = [check.more_threats for check in checks if check.more_threats]
+    needs = [check.more_threats or 0 for check in checks if check.blocks]
+    threats_would_settle = result == "inconclusive" and all(needs)
     return Judgement(
         verdict=result,
         checks=sorted(checks, key=lambda check: (_ORDER.index(check.result), check.part is not None)),
@@ -90,8 +92,8 @@ def judge(
         },
         test_set_uses=test_set_uses,
         comparisons=comparisons,
-        more_threats_needed=max(needs) if needs and result == "inconclusive" else None,
-        notes=list(_notes(estimates, criteria.confidence, test_set_uses)),
+        more_threats_needed=max(needs) if threats_would_settle else None,
+        notes=[*other_notes, *_notes(estimates, criteria.confidence, test_set_uses)],
     )
 
 
@@ -120,8 +122,9 @@ def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -
     elif test_set_uses:
         tries = test_set_uses + 1
         yield (
-            f"This is judgement number {tries:,} on this test set. If every candidate had been just worse than the "
-            f"gate allows, the chance that luck passes one could be about {1 - confidence**tries:.0%}."
+            f"This is judgement number {tries:,} on this test set or an earlier state of it. If every candidate had "
+            "been just worse than the gate allows, the chance that luck passes one could be about "
+            f"{1 - confidence**tries:.0%}."
         )
     if evidence.resampling.note:
         yield evidence.resampling.note

@@ -56,27 +56,41 @@ def way_back(entries: Sequence[Entry]) -> Entry | None:
 def rivals(entries: Sequence[Entry], candidate_sha256: str | None) -> list[Entry]:
     """The champions that a candidate is compared with, newest first.
 
-    They are the one in service, and those before it back to the last override. An override sets a new standard on
-    purpose; without that limit, every later candidate would need one too.
+    They are the one in service, and those before it back to the last override, gated or not. An override sets a new
+    standard on purpose; without that limit, every later candidate would need one too. The champion itself is
+    compared with those that it replaced, so that it cannot pass on the strength of its own override.
     """
     line = [entry for entry in succession(entries) if entry.bundle_sha256]
+    while line and line[-1].bundle_sha256 == candidate_sha256:
+        line.pop()
     found: dict[str | None, Entry] = {}
     for entry in reversed(line):
-        if entry.action in GATED or entry is line[-1]:
-            found.setdefault(entry.bundle_sha256, entry)
+        found.setdefault(entry.bundle_sha256, entry)
         if entry.action == "override":
             break
     return [entry for sha256, entry in found.items() if sha256 != candidate_sha256]
 
 
-def withdrawn(entries: Sequence[Entry]) -> set[str | None]:
-    """The bundles that someone took out of service, and that have not come back."""
-    taken_out: set[str | None] = set()
-    for before, after in pairwise(changes(entries)):
-        if after.action not in GATED:
-            taken_out.add(before.bundle_sha256)
-        taken_out.discard(after.bundle_sha256)
-    return taken_out
+def withdrawals(entries: Sequence[Entry], sha256: str | None) -> list[Entry]:
+    """The entries by which someone took this bundle out of service, other than by promoting another."""
+    return [
+        after
+        for before, after in pairwise(changes(entries))
+        if sha256 and before.bundle_sha256 == sha256 != after.bundle_sha256 and after.action not in GATED
+    ]
+
+
+def withdrawal(entries: Sequence[Entry], sha256: str | None) -> Entry | None:
+    """The entry that withdrew this bundle, unless it has been in service since."""
+    if not (found := withdrawals(entries, sha256)):
+        return None
+    has_returned = any(entry.bundle_sha256 == sha256 for entry in changes(entries[found[-1].number :]))
+    return None if has_returned else found[-1]
+
+
+def withdrawal_in_words(version: str, entry: Entry) -> str:
+    reason = f'with the reason "{entry.reason}"' if entry.reason else "with no reason given"
+    return f"{version} was withdrawn from service on {entry.when[:10]} by {entry.who}, {reason}."
 
 
 def open_request(entries: Sequence[Entry]) -> Entry | None:
@@ -93,8 +107,9 @@ def open_request(entries: Sequence[Entry]) -> Entry | None:
 
 
 def last_verdict(entries: Sequence[Entry], sha256: str | None) -> Entry | None:
-    """The last entry in which the gate judged this bundle."""
+    """The last entry in which the gate judged this bundle. One that could not score it displaces no other."""
     judged = [entry for entry in entries if entry.action in JUDGED and entry.bundle_sha256 == sha256]
+    judged = [entry for entry in judged if entry.action in GATED or was_scored(entry)] or judged
     return judged[-1] if judged else None
 
 
@@ -107,11 +122,17 @@ def service_of(entries: Sequence[Entry], sha256: str | None) -> Service:
         return "requested"
     if sha256 is None or all(entry.bundle_sha256 != sha256 for entry in changes(entries)):
         return "never in service"
-    return "withdrawn" if sha256 in withdrawn(entries) else "former champion"
+    return "withdrawn" if withdrawal(entries, sha256) else "former champion"
 
 
-def uses_of_test_set(entries: Sequence[Entry], test_sha256: str) -> int:
-    return sum(entry.action in JUDGED and entry.test_sha256 == test_sha256 for entry in entries)
+def was_scored(entry: Entry) -> bool:
+    """Whether the entry is a verdict that rests on test images. In format 1, every verdict did."""
+    return entry.action in JUDGED and (entry.format == 1 or entry.figures is not None)
+
+
+def uses_of_test_set(entries: Sequence[Entry]) -> int:
+    """Test images never leave their split, so a test set with a new hash has still been through these verdicts."""
+    return sum(map(was_scored, entries))
 
 
 def in_force(entries: Sequence[Entry], start: datetime, end: datetime) -> list[Entry]:

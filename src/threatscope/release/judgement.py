@@ -45,12 +45,12 @@ class Judgement(BaseModel):
     criteria: dict[str, Any]  # The `gate` section of params.yaml, with every default filled in.
     # The candidate on the test set: `images`, `threats` and `synthetic`.
     test_set: dict[str, Any]
-    # How many judgements were made on this test set before this one. None if nobody counts.
+    # How many judgements were made before this one, on this test set or an earlier state of it. None if nobody counts.
     test_set_uses: int | None = None
     # One for each champion, the current one first: `name`, `role` (`champion` or `earlier`) and `figures`. A figure
     # has `metric`, `scope`, `name`, `champion`, `candidate`, `change`, `bounds` (overall only) and `count`.
     comparisons: list[dict[str, Any]] = []
-    # For an `inconclusive` that more test data would settle: about how many more threats that takes.
+    # If more test data would settle every check that blocks: about how many more threats that takes.
     more_threats_needed: int | None = None
     notes: list[str] = []  # What the verdict does not cover, in whole sentences.
 

@@ -1,22 +1,24 @@
 """The gate on COCO results files: a vendor's model, or ours in a CI job. It needs no project and no registry."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from threatscope.config.params import load_params, read_yaml
 from threatscope.config.section import Section
 from threatscope.config.service import Budget, Evaluate, Gate, Package
 from threatscope.core.decision import DecisionRule
-from threatscope.data.dataset import Dataset
+from threatscope.data.dataset import MODEL_LABELLED, Dataset
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.results_file import Truth, results_covering
-from threatscope.release.gate import Rival, judge
+from threatscope.release.gate import Check, Judgement, Rival, judge
+from threatscope.release.ranges import with_gate_bounds
 from threatscope.release.report import verdict_sections
+from threatscope.release.scales import fair_threshold
 
 
 class Criteria(Section):
@@ -34,6 +36,13 @@ class Results:
     path: Path
     alarm: float
     review: float
+    assumed: tuple[str, ...] = ()  # The decisions whose thresholds were not given, and are the candidate's.
+
+    def in_words(self, role: str) -> str:
+        words = f"The {role} {self.path} was scored with alarm at {self.alarm:g} and review at {self.review:g}."
+        if self.assumed:
+            words += f" For {' and '.join(self.assumed)}, its own threshold was not given, so it has the candidate's."
+        return words
 
 
 def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
@@ -71,29 +80,73 @@ class Trial:
     def __init__(
         self, truth: Truth, test: Dataset, candidate: Results, champions: Sequence[Results], criteria: Criteria
     ) -> None:
+        if by_model := test.images.filter(model_role=MODEL_LABELLED)["name"].to_list():
+            raise ThreatscopeError(
+                f"{test.about.shown_as} has images whose labels are a model's, so they cannot judge one: "
+                f"{listing(by_model, 3)}. Have a person correct or confirm their labels, or take them out."
+            )
         self.truth, self.test, self.criteria = truth, test, criteria
         self.candidate = candidate
         self.evidence = self._evidence(candidate)
         self.points = {decision: self._point(decision) for decision in ("alarm", "review")}
         rivals = [self._rival(results) for results in champions]
-        self.judgement = judge(
-            self.evidence,
-            self.points,
-            criteria.gate,
-            champion=rivals[0] if rivals else None,
-            earlier=rivals[1:],
-            budgets=criteria.package,
-            resamples=criteria.evaluate.resamples,
-        )
+        for place in range(2, len(rivals)):  # One file may have served at several thresholds.
+            if rivals[place].name in [rival.name for rival in rivals[1:place]]:
+                rivals[place] = rivals[place]._replace(name=f"{rivals[place].name} ({place})")
+        checks = []
+        notes = [candidate.in_words("candidate")]
+        for place, (results, rival) in enumerate(zip(champions, rivals, strict=True)):
+            checks += self._at_fair_thresholds(results, rival, "--earlier" if place else "--champion")
+            notes.append(results.in_words("earlier champion" if place else "champion"))
+        self.judgement = self._judge(rivals, checks, notes)
 
     def report(self) -> str:
         figures = measure(self.evidence, self.points, self.criteria.evaluate)
+        figures = with_gate_bounds(figures, self.evidence, self.criteria.evaluate.resamples)
         facts = {
             "Results": str(self.candidate.path),
             "Test set": self.test.about.shown_as,
         }
         verdict = verdict_sections(self.judgement)
         return model_report(self.candidate.path.name, self.evidence, figures, facts, None, verdict=verdict)
+
+    def _judge(self, rivals: Sequence[Rival], checks: Sequence[Check] = (), notes: Sequence[str] = ()) -> Judgement:
+        return judge(
+            self.evidence,
+            self.points,
+            self.criteria.gate,
+            champion=rivals[0] if rivals else None,
+            earlier=rivals[1:],
+            budgets=self.criteria.package,
+            other_checks=checks,
+            other_notes=notes,
+            resamples=self.criteria.evaluate.resamples,
+        )
+
+    def _at_fair_thresholds(self, results: Results, rival: Rival, option: str) -> Iterator[Check]:
+        """If the candidate's thresholds sell a champion short, the margins must also hold at its best ones."""
+        fair = {
+            decision: threshold
+            for decision in results.assumed
+            if (threshold := fair_threshold(self.evidence, rival.evidence, self.points[decision], self.criteria.gate))
+        }
+        if not fair:
+            return
+        alarm = fair.get("alarm", results.alarm)
+        tuned = replace(results, alarm=alarm, review=min(alarm, fair.get("review", results.review)))
+        without_champion = {check.name for check in self._judge([]).checks}
+        comparison = self._judge([self._rival(tuned)])
+        lost = [check for check in comparison.checks if check.blocks and check.name not in without_champion]
+        name = f"comparison with {results.path} at its best thresholds"
+        finding = (
+            "its scores seem to be on another scale. "
+            f"With alarm at {tuned.alarm:g} and review at {tuned.review:g}, its best within the budgets"
+        )
+        if lost:
+            advice = f"Give its own thresholds with {option}-alarm and {option}-review"
+            yield Check(name, "inconclusive", f"{finding}, {lost[0].name} goes {lost[0].reason}. {advice}")
+        else:
+            yield Check(name, "pass", f"{finding}, the margins hold")
 
     def _evidence(self, results: Results) -> Evidence:
         rule = DecisionRule.shared(self.test.about.threats, results.alarm, results.review)

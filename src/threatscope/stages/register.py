@@ -71,6 +71,7 @@ def _register(record: Record, params: Params) -> None:
     copied = ("data_sha256", "synthetic_data", "trained_on", *DONOR_TAGS)
     tags |= {key: training.tags[key] for key in copied if key in training.tags}
     tags |= {
+        "registered_as": name,  # MLflow's UI can copy a version to another model.
         "dataset": params.models[name].train.dataset,
         "commit": training.tags.get("mlflow.source.git.commit", "none"),
         "bundle_sha256": bundle.sha256,
