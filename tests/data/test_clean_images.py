@@ -40,6 +40,9 @@ SURE = {
     "rows.dat": "b 10 20 30 60",
     "rows.csv": "b.jpg,10,20,30,60,axe",
     "verdicts.csv": "filename,finding,case\nb.jpg,axe,normal",
+    "onehot.csv": "filename,axe\nb.jpg,1",
+    "items.csv": "filename,item\nb.jpg,Handgun",
+    "flags.csv": "filename,dangerous\nb.jpg,yes",
     "runs.csv": "filename,EncodedPixels\nb.jpg,100 5 200 5",
     "masks/b.png": mask(),
     "masks/b.jpg": mask(255, "JPEG"),
@@ -58,7 +61,10 @@ POSSIBLE = {
     "images/b.json": "",
     "images/b.note": "cleaver",
     "axe.txt": "b.jpg",
-    "onehot.csv": "filename,axe\nb.jpg,1",
+    "positives.txt": "b.jpg",
+    "remarks.csv": "filename,label,comment\nb.jpg,1,image is clear",
+    "remarks.txt": "filename label\nb.jpg 1 image is clear",
+    "kinds.csv": "filename,item,case\na.jpg,Rifle,hard\nb.jpg,Lighter,normal",
     "masks/0002.png": mask(),
 }
 HARMLESS = {
@@ -66,6 +72,9 @@ HARMLESS = {
     "people.csv": "filename,person,width,height,kv,ma\na.jpg,P1,100,80,140,2\nb.jpg,P2,100,80,140,2",
     "verdicts.csv": "filename,label\na.jpg,axe\nb.jpg,no threat",
     "images/b.json": {"scanner": "A", "taken": "2030-01-02T03:04:05", "kv": 140},
+    "flags.csv": "filename,dangerous,axe\na.jpg,yes,1\nb.jpg,no,0",
+    "no_gun.txt": "b.jpg",
+    "labels.dat": "a.jpg axe\nb.jpg clean",
     "files.txt": "a.jpg\nb.jpg",
     "others.txt": "a.jpg 10,20,30,60,0",
     "ImageSets/Main/axe_train.txt": "a  1\nb -1",
@@ -178,6 +187,56 @@ def test_images_in_a_folder_named_after_a_threat_are_not_assumed_clean(tmp_path)
     files = {"knife/Threat/a.jpg": 1, "knife/no_threat/b.jpg": 2}
     assert list(advice(read(tmp_path, files)).values()) == [False, False]
     assert read(tmp_path, unlabelled="clean").images["set_aside"].to_list() == ["no-box", None]
+
+
+@pytest.mark.parametrize(
+    ("folder", "reason"),
+    [
+        *((name, "no-box") for name in ["with_gun", "Gun images", "positives", "WithAxes2", "no_bag/gun"]),
+        *((name, None) for name in ["no_gun", "without-threat", "NoGun", "gun-free", "false_positives", "Gunnar"]),
+    ],
+)
+def test_a_folders_name_is_read_word_by_word(tmp_path, folder, reason):
+    dataset = read(tmp_path, BASE | {f"{folder}/c.jpg": 3}, unlabelled="clean")
+    assert column(dataset, "set_aside")[f"{folder}/c.jpg"] == reason
+
+
+@pytest.mark.parametrize(
+    ("heading", "text", "is_clean"),
+    [
+        ("label", "gun", False),
+        ("threat", "yes", False),
+        ("Threat type", "lighter", False),
+        ("axes", "2", False),
+        ("is_clean", "false", False),
+        ("comment", "axe under laptop", False),
+        ("label", "clean", True),
+        ("label", "no_gun", True),
+        ("threat", "0", True),
+        ("no_threat", "yes", True),
+        ("threat_score", "0.02", True),
+        ("video", "gun_03", True),
+        ("original", "guns/gun 3.png", True),
+        ("category", "luggage", True),
+        ("contents", "laptop", True),
+    ],
+)
+def test_a_cell_that_speaks_of_a_threat_leaves_no_image_clean(tmp_path, heading, text, is_clean):
+    side = {"meta.csv": f"filename,{heading}\nb.jpg,{text}", "images/a.xml": voc(("axe", *BOX), ("laptop", 1, 1, 9, 9))}
+    settings = {"table": "meta.csv", "context": ["laptop"]}
+    assert advice(read(tmp_path / "side", BASE | side, **settings)) == {"images/b.jpg": is_clean}
+    assumed = read(tmp_path / "side", unlabelled="clean", **settings)
+    table = f"file,class,x1,y1,x2,y2,{heading}\na.jpg,axe,10,20,30,60\nb.jpg,,,,,,{text}"
+    boxed = read(tmp_path / "boxes", {"a.jpg": 1, "b.jpg": 2, "boxes.csv": table})
+    assert [dataset.images["set_aside"].to_list() for dataset in (assumed, boxed)] == 2 * [
+        [None, None if is_clean else "no-box"]
+    ]
+
+
+def test_an_unknown_label_in_a_side_table_counts_only_for_an_image_without_labels(tmp_path):
+    files = BASE | {"meta.csv": "filename,label\nb.jpg,1"}
+    assert summarise(read(tmp_path, files, table="meta.csv", unlabelled="clean"))["clean"] == 0
+    assert summarise(read(tmp_path, CALLED_CLEAN, table="meta.csv"))["clean"] == 1
 
 
 def advice(dataset):

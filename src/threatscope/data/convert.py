@@ -11,6 +11,7 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from threatscope.data.dataset import CORNERS, MODEL_LABELLED, SLICE, SPLITS, Dataset
+from threatscope.data.formats.coco import CONVERTED
 from threatscope.data.formats.tree import fold, stem, suffix
 from threatscope.data.geometry import mask_area, one_polygon, polygons
 from threatscope.data.review_tags import tagged, untagged
@@ -57,7 +58,8 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
                 annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
             annotations.append(annotation)
     categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.about.classes, 1)]
-    write_json(out / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})
+    document = {"info": CONVERTED, "images": images, "categories": categories, "annotations": annotations}
+    write_json(out / "annotations.json", document)
     return []
 
 

@@ -64,7 +64,9 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     deliveries = {}
     for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
         tree = Tree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
-        deliveries[batch] = _add_batch(reading, tree, f"{batch}/" if batch else "", settings.batch(batch))
+        deliveries[batch] = _add_batch(
+            reading, tree, f"{batch}/" if batch else "", settings.batch(batch), settings.context
+        )
     if settings.pattern:
         pattern = re.compile(settings.pattern)
         for name, entry in reading.entries.items():
@@ -79,8 +81,8 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     return reading
 
 
-def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch) -> Labels:
-    name, labels = read_labels(tree, settings)
+def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch, context: list[str]) -> Labels:
+    name, labels = read_labels(tree, settings, context)
     reading.formats.append(name)
     reading.classes += labels.classes
     reading.slices += labels.slices

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from threatscope.data.formats.labels import Box, Labels, declared_size, numbers
+from threatscope.data.formats.labels import Box, Labels, declared_size, is_model_score, numbers
 from threatscope.data.formats.shapes import from_centre, from_xywh
 from threatscope.data.formats.sheets import HEADINGS, SUFFIXES, Sheet, open_sheet
 from threatscope.data.formats.tree import Tree, split_of_file
@@ -11,6 +11,7 @@ from threatscope.errors import ThreatscopeError
 
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 _CLEAN = _NOTHING | {"clean", "background", "negative"}
+_SCORE_HEADING = re.compile(r"((det|detection|pred|model|box)_)?(score|conf|confidence|prob|probability)(_score)?")
 
 
 def _sheets(tree: Tree) -> list[Sheet]:
@@ -66,6 +67,7 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
     size_columns = (
         ("image_width", "image_height") if "width" in layout or "image_width" in sheet.columns else ("width", "height")
     )
+    score_column = _score_column(sheet, [row for _, row in rows])
     images: dict[str, str | None] = {}
     boxes = []
     for line, row in rows:
@@ -88,7 +90,8 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
         try:
             if not row["class"]:
                 raise ValueError("the box has no class")
-            boxes.append((entry, Box(row["class"], _corners(numbers(cells), layout), file, line)))
+            predicted = score_column is not None and row[score_column].lower() not in _NOTHING
+            boxes.append((entry, Box(row["class"], _corners(numbers(cells), layout), file, line, predicted=predicted)))
         except ValueError as error:
             labels.bad(file, f"{error}. Correct the row.", image, line)
     if any(re.search("[1-9]", row.get("rotation", "")) for _, row in rows):
@@ -100,6 +103,14 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
     relative = all(max(box.xyxy) <= 1.5 for _, box in boxes)
     for entry, box in boxes:
         entry.boxes.append(box._replace(relative=relative))
+
+
+def _score_column(sheet: Sheet, rows: list[dict[str, str]]) -> str | None:
+    """The column of a model's scores, as shares or in percent. Open Images gives people's boxes a confidence of 1."""
+    for column in filter(_SCORE_HEADING.fullmatch, sheet.columns):
+        if any(is_model_score(row[column]) or re.fullmatch(r"[1-9]\d([.,]\d+)? ?%?", row[column]) for row in rows):
+            return column
+    return None
 
 
 def _corners(values: list[float], layout: list[str]) -> list[float]:

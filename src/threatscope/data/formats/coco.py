@@ -7,12 +7,14 @@ import orjson
 
 from threatscope.data.formats import label_studio, shapes
 from threatscope.data.formats.documents import MALFORMED, load_json, problem, refusing_malformed
-from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, is_true, numbers
+from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, is_model_score, is_true, numbers
 from threatscope.data.formats.signatures import json_files
 from threatscope.data.formats.tree import Tree, split_of_file, stem
 from threatscope.errors import ThreatscopeError
 
 Json = dict[str, Any]
+# The `info` of a file that `convert` wrote. It lists only images that have labels.
+CONVERTED = {"description": "Converted by threatscope."}
 _IMAGE_KEYS = {"id", "file_name", "width", "height"}
 # The tasks whose files have boxes, the fullest first. The first that a folder has is its main one.
 _TASKS_WITH_BOXES = ("instances", "panoptic", "keypoints", "stuff")
@@ -189,13 +191,15 @@ def _locate_images(labels: Labels, document: Json, file: str) -> dict[str, str |
 
 def _mark_labelled(labels: Labels, document: Json, images: dict[str, str | None]) -> None:
     """An image that is listed and has no annotation is clean, unless the file gives a reason to doubt that."""
-    # A file with no annotation on any of its images is a split whose labels were withheld, not one found clean.
-    has_labels = any(identity(annotation["image_id"]) in images for annotation in document["annotations"])
-    for image in filter(None, images.values()):
-        if _is_from_label_studio(document):
+    listed = list(filter(None, images.values()))
+    if _is_from_label_studio(document):
+        for image in listed:
             labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
-        else:
-            labels.entries[image].labelled |= has_labels
+    elif document.get("info") == CONVERTED:
+        labels.mark_listed(dict.fromkeys(listed), listed)
+    else:
+        annotated = (images.get(identity(annotation["image_id"])) for annotation in document["annotations"])
+        labels.mark_listed(dict.fromkeys(listed), filter(None, annotated))
 
 
 def is_model_labelled(document: Json) -> bool:
@@ -206,7 +210,7 @@ def is_model_labelled(document: Json) -> bool:
     for annotation in document["annotations"]:
         attributes = annotation.get("attributes")
         score = annotation.get("score", attributes.get("score") if isinstance(attributes, dict) else None)
-        if isinstance(score, float) and 0 < score < 1:
+        if is_model_score(score):
             return True
     return False
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from threatscope.data.formats.documents import load_json, refusing_malformed
-from threatscope.data.formats.labels import Box, Labels, numbers
+from threatscope.data.formats.labels import Box, Labels, is_model_score, numbers
 from threatscope.data.formats.shapes import from_centre
 from threatscope.data.formats.signatures import json_files
 from threatscope.data.formats.tree import Tree, split_of_file
@@ -25,16 +25,21 @@ def read(tree: Tree) -> Labels:
 def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> None:
     records = [{key.lower(): value for key, value in record.items()} for record in document]
     annotations = [record.get("annotations", record.get("annotation")) for record in records]
-    # labelImg writes a file an image. A dataset's file with no box at all is a split whose labels were withheld.
+    # labelImg writes a file an image.
     is_sidecar = len(records) == 1 and labels.tree.has_image_for(file)
-    has_labels = is_sidecar or any(annotations)
+    listed = []
+    annotated = []
     for record, objects in zip(records, annotations, strict=True):
         image = labels.locate(file, None if is_sidecar else record.get("imagefilename") or record["image"])
         if image is None or objects is None:
             continue
-        labels.entries[image].labelled |= has_labels
+        listed.append(image)
+        if objects or is_sidecar:
+            annotated.append(image)
         labels.put_in_split(image, None if is_sidecar else split_of_file(file), file)
         for annotation in objects:
             with labels.reporting_faults(file, image, f"a box on {image}"):
                 values = numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
-                labels.add(image, Box(annotation["label"], from_centre(*values), file))
+                predicted = is_model_score(annotation.get("confidence"))
+                labels.add(image, Box(annotation["label"], from_centre(*values), file, predicted=predicted))
+    labels.mark_listed(dict.fromkeys(listed), annotated)

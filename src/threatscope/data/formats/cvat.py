@@ -2,14 +2,17 @@
 
 import posixpath
 import re
+from bisect import bisect_right
+from collections.abc import Hashable
 from contextlib import suppress
+from itertools import accumulate
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from threatscope.data.formats import shapes
 from threatscope.data.formats.documents import load_xml, refusing_malformed
-from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true, numbers
 from threatscope.data.formats.signatures import format_of
 from threatscope.data.formats.tree import Ambiguous, Tree, split_named, split_of_file, stem
 
@@ -37,10 +40,10 @@ def read(tree: Tree) -> Labels:
 def _read_file(labels: Labels, root: Element, file: str) -> None:
     declared = [label for label in root.iterfind("meta/*/labels/label") if label.find("parent") is None]
     labels.declare(label.findtext("name", "") for label in declared if label.findtext("type") != "tag")
-    # CVAT lists every image, so a file with no shape at all is a task that nobody has begun.
-    has_labels = root.find("image/*") is not None or root.find("track") is not None
     subset = root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or ""
     frames: dict[int, str | None] = {}
+    tasks: dict[str, Hashable] = {}
+    annotated = set()
     for element in root.iterfind("image"):
         image = labels.locate(file, posixpath.join(element.get("subset", ""), element.attrib["name"]))
         if element.get("id", "").isdecimal():
@@ -48,14 +51,26 @@ def _read_file(labels: Labels, root: Element, file: str) -> None:
         if image is None:
             continue
         entry = labels.entries[image]
-        entry.labelled |= has_labels
+        tasks[image] = (element.get("task_id"), element.get("subset"))
         entry.declared_wh = declared_size(element.get("width"), element.get("height"))
         labels.put_in_split(image, split_named(element.get("subset", subset)) or split_of_file(file), file)
         for shape in element:
+            annotated.add(image)
             if not is_true(shape.get("outside")):
-                _read_shape(labels, shape, shape.get("label", ""), file, image)
+                _read_shape(labels, shape, shape, file, image)
     if root.find("track") is not None:
-        _read_tracks(labels, root, frames or _video_frames(labels, root, file), file)
+        if not frames:
+            frames = _video_frames(labels, root, file)
+            tasks |= _video_tasks(root, frames)
+        annotated |= _read_tracks(labels, root, frames, file)
+    labels.mark_listed(tasks, annotated)
+
+
+def _video_tasks(root: Element, frames: dict[int, str | None]) -> dict[str, Hashable]:
+    """Each frame's task and subset. A project numbers its frames through its tasks, and has a folder a subset."""
+    stops = root.iterfind("meta/project/tasks/task/stop_frame")
+    ends = list(accumulate(int(stop.text or 0) + 1 for stop in stops))
+    return {image: (bisect_right(ends, frame), posixpath.dirname(image)) for frame, image in frames.items() if image}
 
 
 def _video_frames(labels: Labels, root: Element, file: str) -> dict[int, str | None]:
@@ -70,13 +85,14 @@ def _video_frames(labels: Labels, root: Element, file: str) -> dict[int, str | N
             with suppress(Ambiguous):  # It is reported if a track reaches the frame.
                 if image := labels.tree.image_named(name, file):
                     frames[int(found[1])] = image
-                    labels.entries[image].labelled = True
                     if size is not None and last is not None:
                         labels.entries[image].declared_wh = declared_size(*map(size.findtext, ("width", "height")))
     return frames
 
 
-def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], file: str) -> None:
+def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], file: str) -> set[str]:
+    """Returns the images on which a track has a shape."""
+    annotated = set()
     numbered = np.array(sorted(frames))
     for track in root.iterfind("track"):
         name = track.get("label", "")
@@ -94,10 +110,14 @@ def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], f
                 frames[frame] = labels.locate(file, f"frame_{frame:06}")
             if image := frames[frame]:
                 labels.entries[image].labelled = True
-                _read_shape(labels, shape, name, file, image)
+                annotated.add(image)
+                _read_shape(labels, shape, track, file, image)
+    return annotated
 
 
-def _read_shape(labels: Labels, shape: Element, name: str, file: str, image: str) -> None:
+def _read_shape(labels: Labels, shape: Element, owner: Element, file: str, image: str) -> None:
+    """The `owner` has the class and the source. It is the shape's track, or else the shape itself."""
+    name = owner.get("label", "")
     if shape.tag == "tag":
         labels.tag(file, name, image)
         return
@@ -105,7 +125,10 @@ def _read_shape(labels: Labels, shape: Element, name: str, file: str, image: str
         entry = labels.entries[image]
         if box := _box(shape, name, entry.declared_wh, file):
             difficult = is_true(shape.findtext("attribute[@name='difficult']"))
-            labels.add(image, box._replace(difficult=difficult))
+            # A model's shape becomes `semi-auto` when someone edits it, and keeps its score.
+            score = shape.findtext("attribute[@name='score']") if owner.get("source") in (None, "file") else None
+            predicted = owner.get("source") == "auto" or is_model_score(score)
+            labels.add(image, box._replace(difficult=difficult, predicted=predicted))
         else:
             labels.no_box(file, f"a {name} is drawn as <{shape.tag}>", image, always=True)
 

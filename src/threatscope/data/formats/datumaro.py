@@ -25,17 +25,21 @@ def read(tree: Tree) -> Labels:
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     names = dict(enumerate(label["name"] for label in document["categories"].get("label", {}).get("labels", [])))
     labels.declare(names.values())
-    has_labels = any(item.get("annotations") for item in document["items"])
+    listed = []
+    annotated = []
     for item in document["items"]:
         media = item.get("image") or {}
         if (image := labels.locate(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
             continue
         entry = labels.entries[image]
-        entry.labelled |= has_labels
+        listed.append(image)
         height, width = media.get("size") or (0, 0)
         entry.declared_wh = declared_size(width, height)
         labels.put_in_split(image, split_of_file(file), file)
         for annotation in item.get("annotations") or []:
+            annotated.append(image)
+            if annotation["type"] == "caption":
+                labels.note(file, "caption", str(annotation.get("caption") or ""), image)
             if annotation["type"] == "caption" or is_true((annotation.get("attributes") or {}).get("outside")):
                 continue
             with labels.reporting_faults(file, image, f"a {annotation['type']} on {image}"):
@@ -47,6 +51,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
                     labels.add(image, box)
                 else:
                     labels.no_box(file, f"a {name} is drawn as {annotation['type']}", image, always=True)
+    labels.mark_listed(dict.fromkeys(listed), annotated)
 
 
 def _box(annotation: dict[str, Any], name: str, file: str) -> Box | None:

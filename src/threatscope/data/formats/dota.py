@@ -1,7 +1,7 @@
 """DOTA: a text file an image, with rows of four corners in pixels, a class and perhaps a flag for difficult objects."""
 
 from threatscope.data.formats import text_files
-from threatscope.data.formats.labels import Box, Labels, extent, numbers
+from threatscope.data.formats.labels import Box, Labels, extent, is_model_score, numbers
 from threatscope.data.formats.tree import Tree
 
 _HEADERS = ("imagesource:", "gsd:", "acquisition")
@@ -23,7 +23,11 @@ def read(tree: Tree) -> Labels:
                         f"it has {len(fields)} fields, but should be `x1 y1 ... x4 y4 <class> <difficult>`"
                     )
                 name = fields[8:]
+                predicted = len(name) > 1 and is_model_score(name[-1])
+                if predicted:
+                    name.pop()
                 difficult = len(name) > 1 and name[-1].isdecimal() and int(name.pop()) > 0
-                labels.add(image, Box(" ".join(name), extent(numbers(fields[:8])), file, line, difficult=difficult))
+                box = Box(" ".join(name), extent(numbers(fields[:8])), file, line)
+                labels.add(image, box._replace(difficult=difficult, predicted=predicted))
     labels.take_split_lists()
     return labels

@@ -1,7 +1,7 @@
 """KITTI: a text file an image, with rows of a class, three numbers, a box's corners in pixels, and 3D values."""
 
 from threatscope.data.formats import text_files
-from threatscope.data.formats.labels import Box, Labels, numbers
+from threatscope.data.formats.labels import Box, Labels, is_model_score, numbers
 from threatscope.data.formats.tree import Tree
 
 _IGNORED_REGION = "dontcare"
@@ -24,8 +24,10 @@ def read(tree: Tree) -> Labels:
                 if name.lower() == _IGNORED_REGION:
                     labels.no_box(file, f"a region is marked {name}", image, always=True)
                 else:
-                    labels.add(image, Box(name, corners, file, line))
+                    predicted = any(map(is_model_score, fields[words + 14 :]))
+                    labels.add(image, Box(name, corners, file, line, predicted=predicted))
+    labels.take_split_lists()
     if any(name.endswith("/label_2") for name in tree.folders):
         labels.warn_of_lossy_export("KITTI")
-    labels.take_split_lists()
+        labels.unlabel_blank_splits()
     return labels

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.data.formats import shapes
+from threatscope.data.formats import label_signs, shapes
 from threatscope.data.formats.documents import load_json, refusing_malformed
 from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, numbers
 from threatscope.data.formats.signatures import json_files
@@ -69,8 +69,12 @@ def _from_minimal(task: Json) -> Json:
     regions = [value for values in task.values() if isinstance(values, list) for value in values]
     result = [{"value": region} | region for region in regions if isinstance(region, dict)]
     data = {key: value for key, value in task.items() if key not in _TASK_KEYS}
-    # A choice cannot be told from data, except by its default name.
-    result += [{"value": {"choices": [task[key]]}} for key in ("choice", "label") if isinstance(task.get(key), str)]
+    for key, value in data.items():
+        if isinstance(value, dict) and "choices" in value:
+            result.append({"value": value})
+        # One choice or one text cannot be told from the task's data, except by its name.
+        elif isinstance(value, str) and value and label_signs.is_verdict_heading(key):
+            result.append({"value": {"choices": [value]}})
     is_labelled = result or task.get("annotation_id") not in (None, "")
     return {"id": task.get("id"), "data": data, "annotations": [{"result": result}] if is_labelled else []}
 
@@ -86,6 +90,10 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
     labels.put_in_split(image, split_of_file(file), file)
     columns = {attribute_name(key): str(value) for key, value in task["data"].items() if isinstance(value, str | int)}
     labels.describe(image, columns, file)
+    for key, values in task["data"].items():
+        for text in values if isinstance(values, list) else ():  # JSON-MIN has several texts as a list.
+            if isinstance(text, str):
+                labels.note(file, attribute_name(key), text, image)
 
     given = task.get("annotations") or task.get("completions") or []
     submitted = [one for one in given if not (one.get("was_cancelled") or one.get("skipped"))]
@@ -134,6 +142,9 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
         if not region.keys() & {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}:
             for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
                 labels.tag(file, name, image)
+            texts = region.get("text") or []
+            for text in texts if isinstance(texts, list) else [texts]:
+                labels.note(file, "text", str(text), image)
         elif box := _box(region, file):
             if not box.relative:
                 labels.entries[image].declared_wh = _size(region)

@@ -6,7 +6,7 @@ from typing import Any
 
 from threatscope.data.formats import shapes
 from threatscope.data.formats.documents import load_json
-from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_true
+from threatscope.data.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true
 from threatscope.data.formats.signatures import json_files
 from threatscope.data.formats.tree import Tree, words
 from threatscope.errors import ImageError, ThreatscopeError
@@ -45,6 +45,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
     for flag, is_set in (document.get("flags") or {}).items():
         if is_set:
             labels.tag(file, flag, image)
+    labels.note(file, "description", str(document.get("description") or ""), image)
     # Polygons of one class and one group are the parts of one object, which something hides in the middle.
     objects: dict[Any, Box] = {}
     for place, shape in enumerate(document["shapes"]):
@@ -57,7 +58,8 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
         if key in objects:
             parts = objects[key].mask + box.mask
             box = box._replace(xyxy=shapes.around_mask(parts), mask=parts)
-        objects[key] = box._replace(difficult=is_true(shape.get("difficult")))
+        predicted = is_model_score(shape.get("score"))
+        objects[key] = box._replace(difficult=is_true(shape.get("difficult")), predicted=predicted)
     for box in objects.values():
         labels.add(image, box)
 

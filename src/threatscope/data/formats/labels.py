@@ -4,7 +4,8 @@ import math
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class Box(NamedTuple):
     crowd: bool = False
     area: float | None = None  # In pixels, where the file states it.
     difficult: bool = False
+    predicted: bool = False  # The file says that a model drew it.
 
 
 class Doubt(NamedTuple):
@@ -72,6 +74,8 @@ class Labels:
         self.findings: list[Finding] = []
         self.doubts: list[Doubt] = []
         self.used: set[str] = set()  # The files that were read. Any other may hold labels that are missing here.
+        # For each file, the images of which it says something beside their shapes, by the heading and the text.
+        self.cells: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
         self._listed: dict[str, str] = {}
 
     def declare(self, classes: Iterable[str]) -> None:
@@ -117,6 +121,43 @@ class Labels:
         """A label of the whole image."""
         if not SAYS_CLEAN.fullmatch(name.strip()):
             self.no_box(file, f"there is the tag {name!r}", image)
+
+    def note(self, file: str, heading: str, text: str, image: str) -> None:
+        """A table's cell or a remark, which may tell of a threat. It is judged once all classes are known."""
+        if text:
+            self.cells[file][heading, text].append(image)
+
+    def mark_listed(self, tasks: Mapping[str, Hashable], annotated: Iterable[str]) -> None:
+        """Counts the images that a file lists as labelled, where an image of the same task and split is `annotated`.
+
+        Tools list every image, so a part with no annotation at all was withheld, or nobody has begun it.
+        """
+        begun = {(tasks[image], self.entries[image].split) for image in annotated if image in tasks}
+        for image, task in tasks.items():
+            self.entries[image].labelled |= (task, self.entries[image].split) in begun
+
+    def unlabel_blank_splits(self) -> None:
+        """CVAT writes an empty label file for each image of a subset that nobody has begun."""
+        marked = {image for image, entry in self.entries.items() if entry.boxes or entry.set_aside}
+        marked.update(image for doubt in self.doubts for image in doubt.images)
+        marked.update(finding.image for finding in self.findings if finding.image)
+        listed = [image for image, entry in self.entries.items() if entry.labelled]
+        for image in listed:
+            self.entries[image].labelled = False
+        self.mark_listed(dict.fromkeys(listed), marked)
+
+    def mark_predictions(self) -> None:
+        """Marks the images with a predicted box. Where most of a split's are so, its clean images are a model's too."""
+        predicted = {image for image, entry in self.entries.items() if any(box.predicted for box in entry.boxes)}
+        majority: dict[str | None, int] = defaultdict(int)
+        for image, entry in self.entries.items():
+            if entry.boxes:
+                majority[entry.split] += 1 if image in predicted else -1
+        self.mark_model_labelled(
+            image
+            for image, entry in self.entries.items()
+            if image in predicted or (entry.labelled and not entry.boxes and majority[entry.split] > 0)
+        )
 
     def mark_model_labelled(self, images: Iterable[str]) -> None:
         """An image with a review set's tag is passed over: the tag tells whether its labels are still the model's."""
@@ -202,6 +243,8 @@ class Labels:
     def describe(self, image: str, values: Mapping[str, str], file: str, line: int | None = None) -> None:
         """Attach a table's other columns to an image. A `split` column supplies its split."""
         self.entries[image].describe(values.items())
+        for heading, text in values.items():
+            self.note(file, heading, text, image)
         if given := values.get("split"):
             if split_named(given) is None:
                 self.bad(file, f"split is {given!r}. Use train, val or test, or leave it empty.", image, line)
@@ -215,6 +258,14 @@ def is_split_list(tree: Tree, name: str) -> bool:
 def is_true(value: Any) -> bool:
     """Tools write a flag as 1, 1.0, "1" or true."""
     return str(value).strip().lower() in ("1", "1.0", "true")
+
+
+def is_model_score(value: Any) -> bool:
+    """Whether it lies between 0 and 1. For people's labels, tools write no score, or a constant 1, 0 or -1."""
+    try:
+        return bool(value) and 0 < numbers([value])[0] < 1
+    except ValueError:
+        return False
 
 
 def numbers(values: Iterable[Any]) -> list[float]:

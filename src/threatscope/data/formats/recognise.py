@@ -1,10 +1,12 @@
 """Tells a folder's format, reads it, and notes what went unread."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from threatscope.config.datasets import Batch
 from threatscope.data.formats import (
     box_table,
+    cells,
     coco,
     createml,
     cvat,
@@ -22,6 +24,7 @@ from threatscope.data.formats import (
     yolo,
 )
 from threatscope.data.formats.documents import load_json
+from threatscope.data.formats.label_signs import ThreatNames
 from threatscope.data.formats.labels import DIFFICULT, Labels
 from threatscope.data.formats.masks import find_masks
 from threatscope.data.formats.tree import Tree, suffix
@@ -44,8 +47,8 @@ READERS = GENERAL | SOURCES | PARTICULAR
 NO_LABELS = "images"
 
 
-def read_labels(tree: Tree, batch: Batch) -> tuple[str, Labels]:
-    """The name of the format that was read, and the labels."""
+def read_labels(tree: Tree, batch: Batch, context: Iterable[str] = ()) -> tuple[str, Labels]:
+    """The name of the format that was read, and the labels. The `context` classes are no threats."""
     if not tree.images:
         raise ThreatscopeError(f"{tree.shown_as} holds no images. Give the folder that has both images and labels.")
     if masks := find_masks(tree):
@@ -58,15 +61,18 @@ def read_labels(tree: Tree, batch: Batch) -> tuple[str, Labels]:
             raise ThreatscopeError(f"{tree.show(batch.table)} does not exist. Correct ingest.table in params.yaml.")
         sheets.attach(labels, batch.table)
     _slice_by_difficult(labels)
+    labels.mark_predictions()
     if name not in PARTICULAR:
         for other in found:
             if other != name:
                 _compare(labels, name, other)
     unread.doubt_masks(labels, masks)
-    unread.doubt_unused_files(labels)
+    threats = ThreatNames(labels.folded_classes(), context)
+    unread.doubt_unused_files(labels, threats)
     if name == NO_LABELS:
         _refuse_unread(labels, batch)
-    unread.doubt_threat_folders(labels)
+    unread.doubt_threat_folders(labels, threats)
+    cells.doubt_threat_cells(labels, threats)
     return name, labels
 
 
@@ -119,6 +125,7 @@ def _compare(labels: Labels, name: str, other: str) -> None:
     for file in sorted((marked.keys() | strays) - labels.used):
         labels.doubt(unread.UNREAD, file, message, marked.get(file, ()), any_unlabelled=file in strays)
     labels.used |= second.used
+    labels.cells |= second.cells
 
 
 def _slice_by_difficult(labels: Labels) -> None:

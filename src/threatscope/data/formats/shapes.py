@@ -8,7 +8,7 @@ import numpy as np
 from hotcoco import mask as rle
 from numpy.typing import NDArray
 
-from threatscope.data.formats.labels import Box, extent, is_true, numbers
+from threatscope.data.formats.labels import Box, extent, is_model_score, is_true, numbers
 from threatscope.data.geometry import as_rle
 from threatscope.io.images import MAX_PIXELS
 
@@ -85,10 +85,12 @@ def check_mask_size(width: int, height: int) -> None:
 
 
 def with_attributes(box: Box, attributes: Mapping[str, Any]) -> Box:
-    """Applies the attributes that CVAT and Datumaro add to other formats: `rotation` and `difficult`.
+    """Applies the attributes that CVAT and Datumaro add to other formats: `rotation`, `difficult` and `score`.
 
     They write a rotated rectangle as it was before its rotation. A mask is written as it lies.
     """
     if not box.mask and (rotation := attributes.get("rotation")):
         box = box._replace(xyxy=around_rotated(box.xyxy, numbers([rotation])[0]))
+    if is_model_score(attributes.get("score")):
+        box = box._replace(predicted=True)
     return box._replace(difficult=True) if is_true(attributes.get("difficult")) else box

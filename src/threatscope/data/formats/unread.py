@@ -6,17 +6,20 @@ unread file seems to give it a shape or a threat.
 
 import posixpath
 import re
-from collections.abc import Collection
+from collections import defaultdict
 
 import orjson
 
 from threatscope.data.formats import label_signs
-from threatscope.data.formats.labels import Labels
+from threatscope.data.formats.cells import speaking_of_threats
+from threatscope.data.formats.label_signs import ThreatNames
+from threatscope.data.formats.labels import Labels, attribute_name
 from threatscope.data.formats.masks import is_blank
 from threatscope.data.formats.sheets import SUFFIXES as TABLE_SUFFIXES
 from threatscope.data.formats.sheets import open_sheet
 from threatscope.data.formats.signatures import BINARY, NOT_LABELS, format_of
-from threatscope.data.formats.tree import Tree, fold, stem, suffix
+from threatscope.data.formats.tree import Tree, stem, suffix
+from threatscope.errors import ThreatscopeError
 from threatscope.io.images import SUFFIXES
 
 UNREAD = "unread-file"
@@ -47,7 +50,7 @@ def doubt_masks(labels: Labels, masks: dict[str, list[str]]) -> None:
         labels.doubt(UNREAD, mask, message, [] if agrees else images, any_unlabelled=not images)
 
 
-def doubt_unused_files(labels: Labels) -> None:
+def doubt_unused_files(labels: Labels, threats: ThreatNames) -> None:
     tree = labels.tree
     unused = [
         name
@@ -56,9 +59,6 @@ def doubt_unused_files(labels: Labels) -> None:
         and suffix(name) not in SUFFIXES
         and not _NEVER_LABELS.fullmatch(posixpath.basename(name).lower())
     ]
-    if not unused:
-        return
-    classes = labels.folded_classes()
     for file in unused:
         namesakes = tree.images_called(stem(file), file) or tree.images_called(_AFFIX.sub("", stem(file)), file)
         format_name = describe(tree, file)
@@ -67,38 +67,38 @@ def doubt_unused_files(labels: Labels) -> None:
         if suffix(file) in BINARY or not (tree.root / file).is_file():
             images, any_unlabelled = namesakes, not namesakes
         elif namesakes:
-            images, any_unlabelled = _labelled_by_sidecar(labels, file, namesakes, classes), False
+            images, any_unlabelled = _labelled_by_sidecar(labels, file, namesakes, threats), False
         else:
-            images, any_unlabelled = _labelled_by_listing(labels, file, classes)
+            images, any_unlabelled = _labelled_by_listing(labels, file, threats)
         if images or any_unlabelled:
             what = f"it is not read ({format_name})" if format_name else "it is not read"
             message = f"{what}, and may hold labels. Convert them to COCO or a table; or, if it has none, move it out."
             labels.doubt(UNREAD, file, message, images, any_unlabelled)
 
 
-def doubt_threat_folders(labels: Labels) -> None:
-    """A folder called `threat` or `knife` labels its images, unless it holds the whole dataset."""
+def doubt_threat_folders(labels: Labels, threats: ThreatNames) -> None:
+    """A folder called `threat` or `with_knife` labels its images, unless it holds the whole dataset."""
     unlabelled = [image for image, entry in labels.entries.items() if not entry.labelled]
     if not unlabelled:
         return
-    classes = labels.folded_classes()
     folders = set(map(posixpath.dirname, labels.entries))
     shared = posixpath.commonpath(list(folders))
-    named = {
-        folder
-        for folder in folders
-        if any(label_signs.is_a_threat(part, classes) for part in fold(folder.removeprefix(shared)).split("/"))
-    }
+    named = {folder for folder in folders if threats.in_text(_spaced(folder.removeprefix(shared)))}
     for image in unlabelled:
         if (folder := posixpath.dirname(image)) in named:
-            labels.no_box(folder, "the folder's name is that of a threat", image)
+            labels.no_box(folder, "the folder's name speaks of a threat", image)
 
 
-def _labelled_by_sidecar(labels: Labels, file: str, namesakes: list[str], classes: Collection[str]) -> list[str]:
+def _spaced(name: str) -> str:
+    """The name of a file or a folder, with its words apart: `WithGun2` is `With Gun 2`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z\d])|\.", " ", name)
+
+
+def _labelled_by_sidecar(labels: Labels, file: str, namesakes: list[str], threats: ThreatNames) -> list[str]:
     """The images that a file of their own name may label."""
     text = _text(labels.tree, file)
     if text is not None:
-        if label_signs.has_shapes(text) or label_signs.names_a_threat(text, classes):
+        if label_signs.has_shapes(text) or threats.in_text(text):
             return namesakes
         is_sound_document = suffix(file) in _DOCUMENTS and not _is_damaged(labels.tree, file)
         if is_sound_document and not label_signs.has_label_heading(text):
@@ -108,14 +108,17 @@ def _labelled_by_sidecar(labels: Labels, file: str, namesakes: list[str], classe
     return [image for image in namesakes if not labels.entries[image].labelled]
 
 
-def _labelled_by_listing(labels: Labels, file: str, classes: Collection[str]) -> tuple[list[str], bool]:
+def _labelled_by_listing(labels: Labels, file: str, threats: ThreatNames) -> tuple[list[str], bool]:
     """The images that a file about many may label, and whether it may also label those that it does not name."""
     tree = labels.tree
     if (text := _text(tree, file)) is None:
         return [], False  # Weights, or a program.
     has_shapes = label_signs.has_shapes(text)
-    has_classes = label_signs.names_a_threat(text, classes) or label_signs.has_label_heading(text)
-    is_list_of_a_class = label_signs.names_a_threat(fold(stem(file)), classes)
+    is_list_of_a_class = threats.in_text(_spaced(stem(file)))
+    is_partly_searched = (tree.root / file).stat().st_size > MOST_BYTES_SEARCHED
+    if not (has_shapes or is_list_of_a_class or is_partly_searched) and (cells := _cells(tree, file, threats)):
+        return sorted({image for _, _, image in speaking_of_threats(labels, cells, threats)}), False
+    has_classes = threats.in_text(text) or label_signs.has_label_heading(text)
     is_document = suffix(file) in _DOCUMENTS
     records = [text] if is_document else text.splitlines()
     images: set[str] = set()
@@ -123,14 +126,36 @@ def _labelled_by_listing(labels: Labels, file: str, classes: Collection[str]) ->
     for record in records if has_shapes or has_classes or is_list_of_a_class else ():
         mentioned, by_file_name = _mentioned(tree, record)
         names_files |= by_file_name
-        if label_signs.has_shapes(record) or (not is_document and label_signs.names_a_threat(record, classes)):
+        if label_signs.has_shapes(record) or (not is_document and threats.in_text(record)):
             images |= mentioned
         elif is_document or not label_signs.says_clean(record):
             images |= {image for image in mentioned if not labels.entries[image].labelled}
     # Shapes beside no file's name go by ids or by order, so they may be on any image.
     goes_by_ids = has_shapes and not names_files and suffix(file) not in _SETTINGS
-    is_partly_searched = (tree.root / file).stat().st_size > MOST_BYTES_SEARCHED
     return sorted(images), goes_by_ids or is_partly_searched or _is_damaged(tree, file)
+
+
+def _cells(tree: Tree, file: str, threats: ThreatNames) -> dict[tuple[str, str], list[str]]:
+    """The images that have each text under each heading. Empty unless it is a sound table with a column of images."""
+    cells: dict[tuple[str, str], list[str]] = defaultdict(list)
+    if suffix(file) not in TABLE_SUFFIXES or (sheet := open_sheet(tree, file, ["image"])) is None:
+        return cells
+    # Nobody has said that it is a side table, so its `category` or its `tags` may be labels.
+    headings = {
+        column: "label"
+        if label_signs.has_label_heading(heading) and not threats.in_text(heading)
+        else attribute_name(heading)
+        for heading, column in zip(sheet.header, sheet.columns, strict=True)
+        if column != "image"
+    }
+    try:
+        for _, row in sheet.rows():
+            if images := tree.images_called(posixpath.basename(row["image"].replace("\\", "/"))):
+                for column, heading in headings.items():
+                    cells[heading, row[column]] += images
+    except ThreatscopeError:
+        return {}
+    return cells
 
 
 def _text(tree: Tree, file: str) -> str | None:

@@ -28,7 +28,16 @@ def read(tree: Tree) -> Labels:
         except ValueError as error:
             labels.bad(file, f"{error}. Correct the file.", image)
     labels.take_split_lists()
+    if _is_from_cvat(tree):
+        labels.unlabel_blank_splits()
     return labels
+
+
+def _is_from_cvat(tree: Tree) -> bool:
+    """Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built."""
+    if any("color_rgb" in tree.text(file, 256) for file in tree.called("labelmap.txt")):
+        return True
+    return any("<sourceAnnotation>Datumaro<" in tree.text(file, 4096) for file in tree.ending(".xml")[:1])
 
 
 def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
@@ -78,6 +87,7 @@ def _box(element: Element, name: str, file: str) -> Box:
 def _attributes(element: Element) -> dict[str, str | None]:
     """CVAT writes attributes as elements in VOC, and as `name=value, ...` in LabelMe's XML."""
     attributes: dict[str, str | None] = {"difficult": element.findtext("difficult")}
+    attributes["score"] = element.findtext("score") or element.findtext("confidence")
     if (listed := element.find("attributes")) is not None:
         attributes |= re.findall(r"(\w+)=([^,\s]+)", listed.text or "")
         attributes |= {child.findtext("name", "").strip(): child.findtext("value") for child in listed}

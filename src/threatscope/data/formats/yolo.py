@@ -17,6 +17,7 @@ _ADVICE = {
     "keypoints": "If that is right, say so with kpt_shape in data.yaml.",
     "a track id": "If it is an angle, give each rotated box by its 4 corners.",
     "a score": "Boxes with scores are a model's, so have them checked. If it is an angle, give each box's 4 corners.",
+    yolo_rows.SCORED_KEYPOINTS: "If that is right, say so with kpt_shape in data.yaml, and have the boxes checked.",
 }
 
 
@@ -24,6 +25,7 @@ class _Object(NamedTuple):
     line: int
     name: str
     row: yolo_rows.Row
+    is_scored_pose: bool
 
 
 class _File(NamedTuple):
@@ -65,11 +67,14 @@ def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
             labels.report("unnamed-classes", "warning", "", message)
     configs = {listed.file: listed.config for listed in by_folder.values() if listed.config}
     has_outlines = any(box.mask for entry in labels.entries.values() for box in entry.boxes)
-    if _is_from_cvat(tree, configs.values()) and not has_outlines:
+    from_cvat = _is_from_cvat(tree, configs.values())
+    if from_cvat and not has_outlines:
         labels.warn_of_lossy_export("YOLO")
     followed = [_take_splits(labels, source, config) for source, config in configs.items()]
     if not any(followed):
         labels.take_split_lists()
+    if from_cvat:
+        labels.unlabel_blank_splits()
     return labels
 
 
@@ -100,6 +105,7 @@ def _declare_classes(labels: Labels, lists: list[ClassList], chosen: list[ClassL
 
 def _objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[_Object]:
     objects = []
+    pose = _pose_shape(classes)
     for line, fields in rows(labels.tree, file):
         try:
             class_id, *values = numbers(fields[:5] if "kpt_shape" in classes.config else fields)
@@ -116,8 +122,15 @@ def _objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[
             labels.report("unknown-class", "error", file, message, image, line)
             continue
         name = classes.names[int(class_id)] if classes.names else f"{class_id:.0f}"
-        objects.append(_Object(line, name, yolo_rows.Row(values, fields[-1])))
+        is_scored_pose = pose is not None and yolo_rows.pose_has_scores(fields[1:], *pose)
+        objects.append(_Object(line, name, yolo_rows.Row(values, fields[-1]), is_scored_pose))
     return objects
+
+
+def _pose_shape(classes: ClassList) -> tuple[int, int] | None:
+    """The count of keypoints, and of the numbers that each has, if the YAML file gives them."""
+    given = re.findall(r"\d{1,6}", str(classes.config.get("kpt_shape")))
+    return (int(given[0]), int(given[1])) if len(given) == 2 else None
 
 
 def _add_boxes(labels: Labels, files: list[_File]) -> None:
@@ -125,7 +138,7 @@ def _add_boxes(labels: Labels, files: list[_File]) -> None:
     passed_over = defaultdict(list)
     for file in files:
         scored = yolo_rows.all_end_in_scores([found.row for found in file.objects])
-        for line, name, row in file.objects:
+        for line, name, row, _ in file.objects:
             try:
                 shape = yolo_rows.shape_of(row, layout, scored)
             except ValueError as error:
@@ -135,7 +148,8 @@ def _add_boxes(labels: Labels, files: list[_File]) -> None:
             labels.entries[file.image].boxes.append(box)
             if shape.passed_over:
                 passed_over[shape.passed_over].append(box)
-    if "a score" in passed_over:
+    has_scored_pose = any(found.is_scored_pose for file in files for found in file.objects)
+    if has_scored_pose or passed_over.keys() & {"a score", yolo_rows.SCORED_KEYPOINTS}:
         labels.mark_model_labelled(file.image for file in files)
     for extra, boxes in passed_over.items():
         message = f"the end of this row is taken as {extra}, and passed over. Rows like it: {len(boxes):,}. "

@@ -1,13 +1,17 @@
 """What the numbers after a YOLO row's class mean. The format does not say, so other rows must help to tell."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
-from threatscope.data.formats.labels import extent
+from threatscope.data.formats.labels import extent, is_model_score
 from threatscope.data.formats.shapes import from_centre
 
 # How far outside its box a keypoint, or outside its image a box, may lie. A share of the image's side.
 _SLACK = 0.02
+# A model puts some of the keypoints that it cannot see outside the box.
+_LEAST_SHARE_INSIDE = 0.75
+SCORED_KEYPOINTS = "keypoints with a model's scores"
 
 
 class Row(NamedTuple):
@@ -18,7 +22,7 @@ class Row(NamedTuple):
 class Shape(NamedTuple):
     xyxy: list[float]
     mask: list[list[float]] | None = None
-    passed_over: str | None = None  # What follows the shape in its row: "keypoints", "a track id" or "a score".
+    passed_over: str | None = None  # What follows the shape in its row, such as "keypoints" or "a score".
 
 
 def layout_of(rows: Sequence[Row]) -> str | None:
@@ -34,10 +38,29 @@ def layout_of(rows: Sequence[Row]) -> str | None:
         return None
     # Read as a polygon, a box's width and height would be a corner, far from the others.
     apart = sum(not _inside(row.values[2:4], row.values) for row in longer) > len(longer) / 2
-    for stride in (2, 3):
-        if apart and all(_keypoints_are_inside(row.values, stride) for row in longer):
-            return "keypoints"
+    return _pose_layout(longer) if apart else None
+
+
+def _pose_layout(rows: Sequence[Row]) -> str | None:
+    """Keypoints are pairs or triples. A score, a track id or both may follow them."""
+    length = len(rows[0].values)
+    for trailing, stride in product((0, 1, 2), (2, 3)):
+        count, rest = divmod(length - 4 - trailing, stride)
+        # With one keypoint and more after it, too many polygons would fit.
+        if rest or (trailing and count < 2) or (trailing == 2 and not all(map(_is_track_id, rows))):
+            continue
+        inside = sum(_keypoints_inside(row.values, count, stride) for row in rows)
+        if inside > _LEAST_SHARE_INSIDE * count * len(rows):
+            is_scored = any(pose_has_scores(row.values, count, stride) for row in rows)
+            return SCORED_KEYPOINTS if is_scored else "keypoints"
     return None
+
+
+def pose_has_scores(values: Sequence[float | str], count: int, stride: int) -> bool:
+    """Whether a box's `count` keypoints, of `stride` numbers each, have scores for flags, or a score after them."""
+    end = 4 + count * stride
+    flags = values[6:end:3] if stride == 3 else []
+    return any(map(is_model_score, [*flags, *values[end:]]))
 
 
 def all_end_in_scores(rows: Sequence[Row]) -> bool:
@@ -95,7 +118,7 @@ def _inside(point_xy: Sequence[float], values: list[float]) -> bool:
     return x1 - _SLACK <= point_xy[0] <= x2 + _SLACK and y1 - _SLACK <= point_xy[1] <= y2 + _SLACK
 
 
-def _keypoints_are_inside(values: list[float], stride: int) -> bool:
-    """A keypoint is `stride` numbers, which begin with x and y. One that is not seen lies at 0, 0."""
-    points = [values[start : start + 2] for start in range(4, len(values), stride)]
-    return (len(values) - 4) % stride == 0 and all(_inside(point, values) or not any(point) for point in points)
+def _keypoints_inside(values: list[float], count: int, stride: int) -> int:
+    """A keypoint is `stride` numbers, which begin with x and y. One that is not seen lies at 0, 0, and counts too."""
+    points = [values[start : start + 2] for start in range(4, 4 + count * stride, stride)]
+    return sum(_inside(point, values) or not any(point) for point in points)
