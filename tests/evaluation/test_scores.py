@@ -116,6 +116,23 @@ def test_names_in_results_outrank_their_ids(tmp_path, cli):
     assert "Only the predictions have weapons" in json.loads(score(shifted).out)["notes"][-1]
 
 
+@pytest.mark.parametrize(
+    ("file", "more"),
+    [("annotations/instances_val.json", {}), ("valid/set.json", {}), ("instances_test.json", {"split": "Valid"})],
+)
+def test_a_coco_truths_split_is_its_images_or_else_its_files(tmp_path, cli, file, more):
+    box = {"image_id": 1, "category_id": 1, "bbox": [10, 20, 50, 30]}
+    truth = {
+        "images": [{"id": 1, "file_name": "a.jpg"} | more],
+        "categories": [{"id": 1, "name": "gun"}],
+        "annotations": [box],
+    }
+    write(tmp_path, {f"set/{file}": truth, "set/a.jpg": 1, "results.json": [box | {"score": 0.9}]})
+    for source in (tmp_path / "set", tmp_path / "set" / file):
+        result = cli("score", source, tmp_path / "results.json", "--split", "val", "--json", "--resamples", 200)
+        assert json.loads(result.out)["map50"] == 1
+
+
 def test_difficult_threats_count_and_the_figures_say_so(tmp_path, cli):
     plain, hard = ("gun", 10, 20, 30, 60), ("gun", 60, 20, 80, 60)
     marked = voc(plain, hard).replace("</object></annotation>", "<difficult>1</difficult></object></annotation>")

@@ -17,7 +17,7 @@ from threatscope.data.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About
 from threatscope.data.formats import coco, label_studio
 from threatscope.data.formats.documents import MALFORMED, load_json, problem
 from threatscope.data.formats.labels import DIFFICULT, numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, stem
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file, stem
 from threatscope.data.formats.unread import UNREAD
 from threatscope.data.model_labels import labels_by_image
 from threatscope.data.outside import checked
@@ -189,7 +189,8 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         images, categories = (coco.by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
         classes = _distinct({key: str(entry["name"]) for key, entry in categories.items()})
         names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
-        rows = [_image_row(names[key], entry, group) for key, entry in images.items()]
+        split = split_of_file(f"{path.parent.name}/{path.name}")
+        rows = [_image_row(names[key], entry, group, split) for key, entry in images.items()]
         boxes = []
         from_cvat = coco.is_from_cvat(document)
         for annotation in document["annotations"]:
@@ -217,12 +218,15 @@ def _with_model_roles(dataset: Dataset, is_model_labelled: bool) -> Dataset:
     return replace(dataset, images=dataset.images.with_columns(model_role=role))
 
 
-def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
-    keys = {"group": group, "unit": "unit", "supplied_split": "split", SLICE + DIFFICULTY: DIFFICULTY}
+def _image_row(name: str, entry: dict[str, Any], group: str, file_split: str | None) -> dict[str, Any]:
+    """The image's own `split` outranks the one that its file's name gives."""
+    split = fold(str(entry.get("split") or ""))
+    keys = {"group": group, "unit": "unit", SLICE + DIFFICULTY: DIFFICULTY}
     keys[SLICE + DIFFICULT] = DIFFICULT
     sides = {side: int(float(entry.get(side) or 0)) or None for side in ("width", "height")}
     return {
         "name": name,
+        "supplied_split": split_named(split) or split or file_split,
         **sides,
         **{column: fold(str(entry[key])) for column, key in keys.items() if entry.get(key) is not None},
     }
