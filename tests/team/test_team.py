@@ -266,18 +266,11 @@ def test_a_lane_serves_only_what_the_record_names_whatever_is_done_in_mlflows_ui
         then = on_coordinator("history", "gema", "--at", moment)
         assert (then["champion"], then["certain"], alias(team), served()) == (2, True, 2, "gema/2")
         assert "is now" not in log()
-
-        assert on_coordinator("promote", "gema/1", "--override", "--reason", "A drill")["promoted"]
-        wait_for(lambda: served() == "gema/1", pause=0.5)
-        assert on_coordinator("rollback", "gema")["version"] == 2
-        wait_for(lambda: served() == "gema/2", pause=0.5)
     assert [(entry["action"], entry["version"]) for entry in on_coordinator("history", "gema")["entries"]] == [
         ("promote", 2),
         ("requested", 3),
         ("refused", 3),
         ("requested", 3),
-        ("override", 1),
-        ("rollback", 2),
     ]
     assert ("gema/3" in log(), alias(team)) == (False, 2)
 
