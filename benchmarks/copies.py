@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
@@ -19,10 +19,11 @@ from threatscope.data.ingest import ingest
 from threatscope.io.images import decode
 
 # The share of each kind that must be found. Every copy is also resized and saved as a JPEG.
-LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_each_edge": 0.9}
+LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_each_edge": 0.9, "padded": 0.9}
 MOST_JOINED = 0.001
 PLANTED = 200  # Of each kind.
 SCALES, QUALITIES = (0.25, 0.4, 0.5, 0.75, 1.0, 1.0, 1.3), (30, 50, 75, 90)
+BAR_LEVELS = (0, 114, 255)  # Roboflow pads with black or white, and Ultralytics with grey.
 # Pairs of the sets' own files that differ in their bytes, but show one picture when viewed side by side.
 # This list is model-labelled.
 TRUE_COPIES = {
@@ -44,12 +45,15 @@ def run():
 
 def _planted_in(source):
     rng, files = np.random.default_rng(2027), sorted(source.rglob("*.jpg"))
-    kinds = np.repeat(list(LEAST_FOUND), PLANTED).tolist()
+    kinds = np.repeat([kind for kind in LEAST_FOUND if kind != "padded"], PLANTED).tolist()
     origins = {file.name: (file.name, None) for file in files}
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:
             shutil.copyfile(file, Path(scratch) / file.name)
-        for kind, place in zip(kinds, rng.choice(len(files), len(kinds), replace=False), strict=True):
+        places = rng.choice(len(files), len(kinds), replace=False).tolist()
+        # Drawn apart, so that a set need not have an image for each copy.
+        places += np.random.default_rng(2028).choice(len(files), PLANTED, replace=False).tolist()
+        for kind, place in zip(kinds + ["padded"] * PLANTED, places, strict=True):
             name = f"{rng.bytes(8).hex()}.jpg"
             origins[name] = (files[place].name, kind)
             (Path(scratch) / name).write_bytes(_copy_of(files[place], kind, rng))
@@ -107,12 +111,21 @@ def _copy_of(file, kind, rng):
     if kind.startswith("cropped"):
         left, top, right, bottom = _margins(kind, rng) * np.tile(image.size, 2)
         image = image.crop((round(left), round(top), round(image.width - right), round(image.height - bottom)))
+    if kind == "padded":
+        image = _letterboxed(image, int(rng.choice(BAR_LEVELS)))
     if kind == "turned" or (kind.startswith("cropped") and rng.random() < 0.5):
         image = image.transpose(int(rng.choice(list(Image.Transpose))))
     scale, resampling, saved = rng.choice(SCALES), rng.choice(list(Image.Resampling)), io.BytesIO()
     image = image.resize([max(1, round(side * scale)) for side in image.size], int(resampling))
     image.save(saved, "JPEG", quality=int(rng.choice(QUALITIES)))
     return saved.getvalue()
+
+
+def _letterboxed(image, level):
+    """Padded to a square, or to 4:3 if it is nearly square."""
+    side = max(image.size)
+    size = (side, side) if min(image.size) < 0.9 * side else (side * 4 // 3, side)
+    return ImageOps.pad(image.convert("RGB"), size, color=(level,) * 3)
 
 
 def _margins(kind, rng):

@@ -47,7 +47,7 @@ def search_seconds(count):
         {"name": [f"{number:06}.jpg" for number in range(count)], "sha256": [rng.bytes(32).hex() for _ in range(count)]}
     )
     started = time.process_time()
-    images, _ = find_ties(images, thumbnails, False, "set")
+    images, _ = find_ties(images, thumbnails, {}, False, "set")
     searched = time.process_time() - started
     assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(copies), "the search has missed its copies"
 

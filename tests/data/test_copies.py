@@ -1,8 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from threatscope.config.datasets import Validate
 from threatscope.data.checks import validate
@@ -12,6 +14,7 @@ from threatscope.data.duplicates.search import near_duplicates
 from threatscope.data.expectations import run_directly
 from threatscope.data.sample import scenes
 from threatscope.io.images import THUMBNAIL
+from threatscope.io.letterbox import inside_bars
 
 from builders import column, encoded, picture, read, rules, voc
 
@@ -30,7 +33,7 @@ def thumbnails(images):
 
 
 def sets_among(images):
-    return components(len(images), near_duplicates(thumbnails(images)).copies)
+    return components(len(images), near_duplicates(thumbnails(images), {}).copies)
 
 
 def noisy(image, rng, sigma):
@@ -75,6 +78,32 @@ def test_any_crop_of_up_to_a_tenth_aligns_in_any_orientation_and_either_order(se
     assert found.distance[:2].max() < 0.002
     assert found.distance[2] > 0.1
     assert not found.same_framing[:2].any()
+
+
+@pytest.mark.parametrize("count", [1, 24])
+def test_letterboxed_copies_are_found_with_bars_of_any_level_on_either_side(tmp_path, count):
+    files = {}
+    for number in range(count):
+        image = picture(number, (200, 120) if number % 2 else (140, 200))
+        files[f"{number}.png"] = encoded(image)
+        for level in (0, 114, 255):
+            padded = ImageOps.pad(image, (256, 256), color=(level,) * 3)
+            files[f"{number}-{level}.jpg"] = encoded(padded, "JPEG", quality=80)
+    dataset = read(tmp_path, files)
+    copies, framing = column(dataset, "copies"), column(dataset, "framing")
+    assert [name for name in files if copies[name] != copies[re.sub(r"-\d+\.jpg", ".png", name)]] == []
+    assert len(set(copies.values())) == count
+    assert framing["0.png"] != framing["0-0.jpg"]  # Its boxes lie elsewhere, which is no disagreement.
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 20), st.integers(0, 20), st.integers(0, 255))
+def test_what_lies_inside_the_bars_is_never_empty(height, width, rows, columns, level):
+    inner = np.full((height, width), (level + 128) % 256, np.uint8)
+    padded = np.pad(inner, ((rows, rows), (columns, columns)), constant_values=level)
+    left, top, right, bottom = inside_bars(padded) or (0, 0, *padded.shape[::-1])
+    assert padded[top:bottom, left:right].size
+    assert left <= columns + 1
+    assert top <= rows + 1
 
 
 def test_two_crops_are_joined_without_their_original():

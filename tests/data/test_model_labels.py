@@ -1,10 +1,12 @@
 """A model's labels, and the images that it chose, stay out of validation and test data."""
 
+import hashlib
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ImageOps
 
 from threatscope.config.datasets import Split
 from threatscope.data.convert import convert
@@ -13,14 +15,15 @@ from threatscope.data.review_tags import has_tag, matches_tag, tagged, untagged
 from threatscope.data.split import split
 from threatscope.data.summary import in_words
 
-from builders import boxes_of, column, read, rules, voc, write
+from builders import HEIGHT, WIDTH, boxes_of, column, encoded, picture, read, rules, voc, write
 
 GUN, MOVED = ("gun", 10, 10, 40, 40), ("gun", 10, 10, 45, 40)
 
 
-def review(name, *boxes):
-    """The name that a review set gives an image in which the model found `boxes`."""
-    return tagged(name, [(label, xyxy) for label, *xyxy in boxes])
+def review(name, seed, *boxes):
+    """The name that a review set gives the picture of this `seed`, in which the model found `boxes`."""
+    sha256 = hashlib.sha256(encoded(picture(seed), "PNG" if name.endswith(".png") else "JPEG")).hexdigest()
+    return tagged(name, [(label, xyxy) for label, *xyxy in boxes], (WIDTH, HEIGHT), sha256)
 
 
 def labelled(name, seed, *boxes):
@@ -55,8 +58,8 @@ boxes = st.lists(st.tuples(st.sampled_from(["gun", "épée"]), st.tuples(corner,
 
 @given(boxes, st.floats(-0.4, 0.4))
 def test_a_tag_survives_rounding_and_order_but_not_a_correction(labels, noise):
-    name = tagged("lane 3/bag.v2.png", labels)
-    assert (has_tag(name), untagged(name), tagged(name, labels)) == (True, "lane 3/bag.v2.png", name)
+    name = tagged("lane 3/bag.v2.png", labels, (9, 9), "ab" * 32)
+    assert (has_tag(name), untagged(name), tagged(name, labels, (9, 9), "ab" * 32)) == (True, "lane 3/bag.v2.png", name)
     assert matches_tag(name, [(label.upper(), [value + noise for value in xyxy]) for label, xyxy in labels[::-1]])
     assert not matches_tag(name, [*labels, ("gun", (-5, 0, 9, 9))])
 
@@ -64,12 +67,12 @@ def test_a_tag_survives_rounding_and_order_but_not_a_correction(labels, noise):
 @pytest.mark.parametrize("info", [None, "Model-labelled by gema/1."], ids=["through CVAT", "edited in place"])
 def test_only_the_labels_that_nobody_changed_are_model_labelled(tmp_path, info):
     images = {
-        review("same.png", GUN): [GUN],
-        review("still-clean.png"): [],
-        review("moved.png", GUN): [MOVED],
-        review("other-class.png", GUN): [("knife", *GUN[1:])],
-        review("deleted.png", GUN): [],
-        review("found.png"): [GUN],
+        review("same.png", 0, GUN): [GUN],
+        review("still-clean.png", 1): [],
+        review("moved.png", 2, GUN): [MOVED],
+        review("other-class.png", 3, GUN): [("knife", *GUN[1:])],
+        review("deleted.png", 4, GUN): [],
+        review("found.png", 5): [GUN],
     }
     files = {name: seed for seed, name in enumerate(images)} | {"labels.json": coco(images, info)}
     dataset = read(tmp_path, files)
@@ -79,15 +82,54 @@ def test_only_the_labels_that_nobody_changed_are_model_labelled(tmp_path, info):
     assert roles(read(tmp_path, rename={"*": "threat"}))["same.png"] == "labelled"
 
 
+@pytest.mark.parametrize(
+    ("change", "box"),
+    [
+        (lambda image: image.resize((2 * WIDTH, 2 * HEIGHT)), ("gun", 20, 20, 80, 80)),
+        (ImageOps.mirror, ("gun", WIDTH - 40, 10, WIDTH - 10, 40)),
+    ],
+    ids=["resized", "mirrored"],
+)
+def test_boxes_that_moved_with_their_image_are_no_correction(tmp_path, change, box):
+    name = review("a.png", 1, GUN).replace(".png", "_png.rf.01ab.png")
+    dataset = read(tmp_path / "in", {name: encoded(change(picture(1))), "labels.json": coco({name: [box]})})
+    assert list(roles(dataset).values()) == ["labelled"]
+    assert "--labels confirmed" in dataset.found("warning")[0].message
+    for labels, role in ((None, "labelled"), ("confirmed", "chosen")):
+        convert(read(tmp_path / "in", labels=labels), tmp_path / "in", tmp_path / role, "coco")
+        assert list(roles(read(tmp_path / role)).values()) == [role]
+
+
+@pytest.mark.parametrize(("scale", "is_noted"), [(1, False), (2, True)])
+def test_score_knows_a_resized_review_set_without_its_images(tmp_path, cli, scale, is_noted):
+    images = {review("a.png", 1, GUN): [MOVED]}
+    truth = coco(images)
+    truth["images"][0] |= {"width": scale * WIDTH, "height": scale * HEIGHT}
+    write(tmp_path, {"truth.json": truth, "scan.json": coco(images, score=0.9)})
+    notes = json.loads(cli("score", tmp_path / "truth.json", tmp_path / "scan.json", "--json").out)["notes"]
+    assert any("are a model's" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize(("kept", "rule"), [([], "threat-removed"), ([MOVED], "superseded")])
+def test_a_review_set_that_drops_a_persons_threat_is_reported(tmp_path, kept, rule):
+    before, ledger = split(read(tmp_path, ordinary()), Split(), LEDGER.to_frame())
+    name = before.part("train").images["name"][0]
+    seed = int(name.removesuffix(".jpg"))
+    files = labelled("added-002/" + review(name, seed, ("gun", 50, 50, 70, 70)), seed, *kept)
+    after, _ = split(read(tmp_path, files), Split(), ledger)
+    assert [found.rule for found in after.found() if found.image == name] == [rule]
+    assert column(after, "set_aside")[name] == "superseded"
+
+
 @pytest.mark.parametrize("to", ["coco", "yolo"])
 def test_the_mark_survives_convert_even_if_a_class_is_renamed(tmp_path, to):
-    files = labelled(review("a.png", GUN), 1, GUN) | labelled(review("b.png", GUN), 2, MOVED)
+    files = labelled(review("a.png", 1, GUN), 1, GUN) | labelled(review("b.png", 2, GUN), 2, MOVED)
     convert(read(tmp_path / "in", files, rename={"gun": "firearm"}), tmp_path / "in", tmp_path / "out", to)
     assert roles(read(tmp_path / "out")) == {"images/a.png": "labelled", "images/b.png": "chosen"}
 
 
 def test_tables_and_patterns_see_a_name_without_its_tag(tmp_path):
-    files = labelled(review("bag_7.png", GUN), 1, GUN) | {"side.csv": "image,person\nbag_7.png,ann\n"}
+    files = labelled(review("bag_7.png", 1, GUN), 1, GUN) | {"side.csv": "image,person\nbag_7.png,ann\n"}
     dataset = read(tmp_path, files, table="side.csv", group="person", pattern=r"(?P<bag>\d+)\.png$", unit="bag")
     assert dataset.images.select("group", "unit").rows() == [("ann", "7")]
 
@@ -123,7 +165,7 @@ def test_an_image_keeps_its_role_when_it_comes_again_without_any_sign(tmp_path):
 def test_they_go_to_training_whatever_split_they_came_in(tmp_path, folder):
     files = ordinary()
     for seed in range(100, 140):
-        files |= labelled(f"added-002/{folder}" + review(f"{seed}.png", GUN), seed, GUN if seed % 2 else MOVED)
+        files |= labelled(f"added-002/{folder}" + review(f"{seed}.png", seed, GUN), seed, GUN if seed % 2 else MOVED)
     dataset = read(tmp_path, files)
 
     def splits(role, **settings):
@@ -153,7 +195,7 @@ def test_test_data_stays_as_it_was_when_a_review_set_has_its_images_or_its_peopl
     ]
     files = {"added-002/who.csv": "image,person\n" + "".join(f"{name}.jpg,p{person}\n" for name, _, person, _ in later)}
     for name, seed, _, box in later:
-        files |= labelled("added-002/" + review(f"{name}.jpg", ("gun", 50, 50, 70, 70)), seed, box)
+        files |= labelled("added-002/" + review(f"{name}.jpg", seed, ("gun", 50, 50, 70, 70)), seed, box)
     dataset = read(tmp_path, files, **settings)
     after, ledger = split(dataset, Split(), ledger)
 
@@ -175,7 +217,7 @@ def test_one_that_a_ledger_holds_in_test_is_set_aside_and_never_moved(tmp_path):
 
 
 def test_score_says_when_its_truth_is_a_models_and_passes_over_a_scans_context(tmp_path, cli):
-    name = review("a.png", GUN, ("knife", 50, 50, 70, 70))
+    name = review("a.png", 1, GUN, ("knife", 50, 50, 70, 70))
     truth = coco({name: [GUN, ("knife", 50, 50, 70, 70)], "b.png": []})
     scan = coco({name: [GUN], "b.png": []}, score=0.9) | {
         "info": {"description": "Model-labelled by a.", "context": ["knife"]}

@@ -19,11 +19,11 @@ def table(*images):
 
 @pytest.fixture
 def add(tmp_path, monkeypatch, cli):
-    """Puts files into one inbox and adds it. Gives the dataset as `ingest` then reads it."""
+    """Puts files into a folder and adds it. Gives the dataset as `ingest` then reads it."""
     monkeypatch.chdir((project := copy_template(tmp_path / "project")).root)
 
-    def run(files, *options):
-        done = cli("add", "lane", write(tmp_path / "inbox", files), *options)
+    def run(files, *options, folder="inbox"):
+        done = cli("add", "lane", write(tmp_path / folder, files), *options)
         assert done.status == 0, done.err
         return ingest(project.raw("lane"), load_params(project.params).datasets["lane"].ingest, "raw")
 
@@ -70,6 +70,54 @@ def test_an_inbox_that_says_less_does_not_take_the_earlier_ones_place(add, later
     dataset = add(later, *options)
     assert ("a.jpg", *GUN) in boxes_of(dataset)
     assert column(dataset, "slice:scanner")["a.jpg"] == "a"
+
+
+def deliveries(dataset):
+    return sorted({name.rpartition("/")[0] for name in dataset.images["name"]})
+
+
+def test_a_context_box_does_not_make_up_for_a_lost_threat(add):
+    bag = ("bag", 1, 1, 70, 70)
+    add({"a.jpg": 1, "a.xml": voc(GUN, bag), "b.jpg": 2, "b.xml": voc(GUN)}, "--context", "bag")
+    dataset = add({"b.xml": voc(bag), "c.jpg": 3, "c.xml": voc(GUN)})
+    assert [(found.rule, found.image) for found in dataset.found("warning")] == [("threat-removed", "b.jpg")]
+    assert ("b.jpg", *GUN) in boxes_of(dataset)
+
+
+@pytest.mark.parametrize(("right", "wrong"), [([GUN], []), ([], [GUN])], ids=["a threat", "clean"])
+def test_labels_that_are_changed_back_hold_again(add, right, wrong):
+    add({"a.jpg": 1, "a.xml": voc(GUN)}, folder="first")
+    add({"b.jpg": 2, "b.xml": voc(*right), "c.jpg": 3}, "--unlabelled", "clean")
+    add({"d.jpg": 4, "d.xml": voc(GUN)}, folder="other")
+    add({"b.jpg": 2, "b.xml": voc(*wrong), "c.jpg": 3, "e.jpg": 5, "e.xml": voc(GUN)}, folder="copy of the inbox")
+    dataset = add({})
+    assert {("b.jpg", bool(right)), ("c.jpg", False)} <= set(armed(dataset))
+    assert add({}).images.equals(dataset.images)
+
+
+def test_so_do_those_of_the_first_delivery(add):
+    for boxes in ([GUN], [], [GUN]):
+        dataset = add({"a.jpg": 1, "a.xml": voc(GUN), "b.jpg": 2, "b.xml": voc(*boxes)})
+    assert armed(dataset) == [("a.jpg", True), ("b.jpg", True)]
+
+
+@pytest.mark.parametrize("at_first", [[], [GUN]], ids=["corrected", "repeated"])
+def test_a_threat_in_a_grown_folder_is_not_overruled_by_a_delivery_in_between(add, at_first):
+    add({"a.jpg": 1, "a.xml": voc(GUN)}, folder="first")
+    add({"b.jpg": 2, "b.xml": voc(*at_first)})
+    add({"renamed.jpg": 2, "renamed.xml": voc()}, folder="other")
+    dataset = add({"b.xml": voc(GUN), "c.jpg": 3, "c.xml": voc(GUN)})
+    assert armed(dataset) == [("a.jpg", True), ("b.jpg", True), ("c.jpg", True)]
+
+
+def test_a_nightly_inbox_neither_undoes_a_correction_nor_is_stored_again_for_it(add):
+    add({"a.jpg": 1, "a.xml": voc(GUN)}, folder="first")
+    add({"b.jpg": 2, "b.xml": voc(), "c.jpg": 3, "c.xml": voc(GUN)})
+    add({"b.jpg": 2, "b.xml": voc(GUN)}, folder="correction")
+    for files in ({"d.jpg": 4, "d.xml": voc(GUN)}, {}):
+        dataset = add(files)
+        assert deliveries(dataset) == ["", "added-002", "added-003"]
+        assert armed(dataset) == [(f"{name}.jpg", True) for name in "abcd"]
 
 
 def test_an_image_that_comes_after_its_labels_is_not_taken_as_clean(add):

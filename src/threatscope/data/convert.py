@@ -118,7 +118,8 @@ def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, li
         target = posixpath.join(folder, name + suffix(image["name"]))
         if image["model_role"]:  # No format has a place for it, but each keeps the name.
             labels = [(box["class"], [box[corner] for corner in CORNERS]) for box in boxes.get(image["name"], [])]
-            target = tagged(target, labels if image["model_role"] == MODEL_LABELLED else None)
+            from_model = labels if image["model_role"] == MODEL_LABELLED else None
+            target = tagged(target, from_model, (image["width"], image["height"]), image["sha256"])
         (out / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / image["name"], out / target)
         yield image, boxes.get(image["name"], []), target

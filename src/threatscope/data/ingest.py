@@ -68,7 +68,7 @@ def _read_images(
     writer = ShardWriter(pixels) if pixels else None
     thumbnails = np.zeros((len(names), THUMBNAIL, THUMBNAIL), np.uint8)
     images: list[tuple[Any, ...]] = []
-    boxes, whites = [], {}
+    boxes, whites, unpadded = [], {}, {}
     for place, result in enumerate(in_threads(read, names, "Reading images")):
         name, entry = names[place], reading.entries[names[place]]
         if isinstance(result, ImageError):
@@ -83,6 +83,8 @@ def _read_images(
         if writer:
             writer.add(sha256, encoded)
         thumbnails[place] = facts.thumbnail
+        if facts.unpadded is not None:
+            unpadded[place] = facts.unpadded
         if facts.white:
             whites[name] = facts.white
         for box in place_boxes(name, entry, facts, about.context, reading):
@@ -94,7 +96,7 @@ def _read_images(
 
     known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
     table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
-    table, findings = find_ties(table, thumbnails, bool(settings.group), reading.shown_as)
+    table, findings = find_ties(table, thumbnails, unpadded, bool(settings.group), reading.shown_as)
     reading.findings += findings
     return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
 

@@ -12,7 +12,13 @@ from threatscope.config.datasets import Ingest
 from threatscope.data.dataset import CHOSEN, CORNERS, MODEL_LABELLED, Dataset, Finding
 from threatscope.data.formats.labels import LABELLED_BY, Entry
 from threatscope.data.reading import Reading, batch_number, batch_of
-from threatscope.data.review_tags import has_tag, labels_hash, matches_tag
+from threatscope.data.review_tags import has_tag, is_altered, labels_hash, matches_tag
+
+_UNCHANGED = "its labels are a model's, and nobody has changed or confirmed them. It is used for training only."
+_ALTERED = (
+    "it was resized or saved again after a model labelled it, so nothing shows whether a person corrected its labels. "
+    "It is used for training only. If they were checked, add it with `--labels confirmed`."
+)
 
 
 def is_from_model(name: str, entry: Entry) -> bool:
@@ -28,8 +34,9 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
     all_labels = labels_by_image(dataset)
     roles: dict[str, str] = {}
     first_seen: dict[str, tuple[str, str]] = {}  # By an image's hash, its first name and its labels' hash there.
-    images = dataset.images.drop_nulls("sha256").select("name", "sha256").rows()
-    for name, sha256 in sorted(images, key=lambda image: batch_number(image[0])):
+    images = dataset.images.drop_nulls("sha256").select("name", "sha256", "width", "height").rows()
+    altered = {name for name, sha256, width, height in images if is_altered(name, (width, height), sha256)}
+    for name, sha256, *_ in sorted(images, key=lambda image: batch_number(image[0])):
         entry = reading.entries[name]
         if not entry.labelled:
             continue
@@ -39,15 +46,14 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
         repeats_model = roles.get(first_name) == MODEL_LABELLED and first_labels == labels_hash(labels)
         is_declared = said[name] == "model" or _names_a_model(entry)
         is_unchanged = repeats_model or matches_tag(name, labels, compare_classes=not settings.rename)
-        if (is_declared or is_unchanged) and said[name] != "confirmed":
+        if (is_declared or is_unchanged or name in altered) and said[name] != "confirmed":
             roles[name] = MODEL_LABELLED
         elif is_declared or has_tag(name) or first_name in roles:
             roles[name] = CHOSEN
 
     role = pl.col("name").replace_strict(roles, default=None, return_dtype=pl.String)
-    message = "its labels are a model's, and nobody has changed or confirmed them. It is used for training only."
     return replace(dataset, images=dataset.images.with_columns(model_role=role)).noting(
-        Finding("model-labelled", "warning", reading.show(name), message, name)
+        Finding("model-labelled", "warning", reading.show(name), _ALTERED if name in altered else _UNCHANGED, name)
         for name in roles
         if roles[name] == MODEL_LABELLED
     )

@@ -103,14 +103,18 @@ def _better(version: Version, versions: list[Version]) -> Version | None:
 
 
 def _superseded(version: Version, better: Version, reading: Reading) -> Finding:
-    shown = reading.show(version.name)
-    if version.authority == BY_PERSON and better.threats < version.threats:
+    threats = version.threats if version.authority == BY_PERSON else 0
+    return superseded(reading.show(version.name), version.name, threats, better.name, better.threats)
+
+
+def superseded(shown: str, name: str, threats: int, newer: str, newer_threats: int) -> Finding:
+    """The finding for an image whose labels give way to those of `newer`. A person saw `threats` in it."""
+    if newer_threats < threats:
         message = (
-            f"it has {version.threats} threats here, but {better.threats} in the newer labels of {better.name}, "
-            "and those are used."
+            f"it has {threats} threats here, but {newer_threats} in the newer labels of {newer}, and those are used."
         )
-        return Finding("threat-removed", "warning", shown, message, version.name)
-    return Finding("superseded", "info", shown, f"it is also {better.name}, whose labels are used.", version.name)
+        return Finding("threat-removed", "warning", shown, message, name)
+    return Finding("superseded", "info", shown, f"it is also {newer}, whose labels are used.", name)
 
 
 def _set_aside_late_images(dataset: Dataset, reading: Reading) -> Dataset:

@@ -1,5 +1,6 @@
 """Keeps the images that a model chose or labelled out of validation and test data."""
 
+from collections import Counter
 from dataclasses import replace
 
 import polars as pl
@@ -7,6 +8,7 @@ import polars as pl
 from threatscope.config.datasets import Split
 from threatscope.data.dataset import CHOSEN, MODEL_LABELLED, Dataset, Finding
 from threatscope.data.reading import batch_number
+from threatscope.data.superseding import superseded
 
 
 def is_training_only(settings: Split) -> pl.Expr:
@@ -26,24 +28,25 @@ def keep_to_training(dataset: Dataset, settings: Split) -> Dataset:
     for name, split in misplaced.select("name", "split").rows():
         message = f"a model chose or labelled it, but it, its group or a copy belongs to {split}. It is set aside."
         findings.append(Finding("training-only", "warning", f"{dataset.about.shown_as}/{name}", message, name))
-    return _with_corrections(_without(dataset, findings))
+    return _with_corrections(_without(dataset, findings, "training-only"))
 
 
 def _with_corrections(dataset: Dataset) -> Dataset:
     in_use = dataset.images.drop_nulls("split")
     corrections = dict(in_use.filter(model_role=CHOSEN).select("sha256", "name").rows())
     repeated = in_use.filter(pl.col("model_role").is_null(), pl.col("sha256").is_in(list(corrections)))
+    threats = Counter(dataset.threat_boxes["image"])
     findings = []
     for name, sha256 in repeated.select("name", "sha256").rows():
-        if batch_number(name) < batch_number(corrections[sha256]):
-            message = f"it is also {corrections[sha256]}, whose labels are used."
-            findings.append(Finding("superseded", "info", f"{dataset.about.shown_as}/{name}", message, name))
-    return _without(dataset, findings)
+        newer = corrections[sha256]
+        if batch_number(name) < batch_number(newer):
+            findings.append(superseded(f"{dataset.about.shown_as}/{name}", name, threats[name], newer, threats[newer]))
+    return _without(dataset, findings, "superseded")
 
 
-def _without(dataset: Dataset, findings: list[Finding]) -> Dataset:
+def _without(dataset: Dataset, findings: list[Finding], reason: str) -> Dataset:
     """Sets aside the image of each finding, and takes it out of its split."""
-    reasons = {str(finding.image): finding.rule for finding in findings}
+    reasons = {str(finding.image): reason for finding in findings}
     is_kept = ~pl.col("name").is_in(list(reasons))
     images = dataset.images.with_columns(
         split=pl.when(is_kept).then("split"),

@@ -21,7 +21,7 @@ from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, ste
 from threatscope.data.formats.unread import UNREAD
 from threatscope.data.model_labels import labels_by_image
 from threatscope.data.outside import checked
-from threatscope.data.review_tags import TAG, has_tag, matches_tag
+from threatscope.data.review_tags import TAG, has_tag, is_altered, matches_tag
 from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
@@ -210,8 +210,9 @@ def _with_model_roles(dataset: Dataset, is_model_labelled: bool) -> Dataset:
     labels = labels_by_image(dataset.where(pl.col("name").str.contains(TAG)))
     names = [
         name
-        for name in dataset.images["name"]
+        for name, width, height in dataset.images.select("name", "width", "height").rows()
         if (matches_tag(name, labels.get(name, [])) if has_tag(name) else is_model_labelled)
+        or (width and height and is_altered(name, (width, height), None))
     ]
     role = pl.when(pl.col("name").is_in(names)).then(pl.lit(MODEL_LABELLED))
     return replace(dataset, images=dataset.images.with_columns(model_role=role))

@@ -18,6 +18,7 @@ from threatscope.io.alpha import without_alpha
 from threatscope.io.depth import own_white, to_eight_bits
 from threatscope.io.formats import pillow
 from threatscope.io.formats.detection import open_picture
+from threatscope.io.letterbox import inside_bars
 from threatscope.io.limits import (
     MAX_FILE_BYTES,
     MAX_PIXELS,
@@ -61,6 +62,7 @@ class Facts:
     orientation: int
     white: float | None  # For more than 8 bits: the top of the bit depth that its values use.
     thumbnail: Pixels
+    unpadded: Pixels | None  # If the image is letterboxed, a thumbnail of what lies between the bars.
 
 
 def memory_needed(encoded: bytes) -> int:
@@ -103,12 +105,18 @@ def inspect(encoded: bytes) -> Facts:
         width, height = picture.upright_wh
         reduction = min(width, height) // (2 * THUMBNAIL) if picture.orientation == 1 else 1
         pixels, white = _decoded(encoded, picture, None, strict=False, reduction=reduction, inspecting=True)
-    image = Image.fromarray(upright(grey(pixels), picture.orientation))
+    levels = upright(grey(pixels), picture.orientation)
+    image = Image.fromarray(levels)
     # A reduced JPEG is rounded up to whole pixels; `extent` is the part of it that is picture.
     factor = round(width / image.width)
     extent = (0, 0, width / factor, height / factor)
-    thumbnail = image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, extent)
-    return Facts(width, height, picture.orientation, white, np.asarray(thumbnail))
+    inside = inside_bars(levels)
+    unpadded = _thumbnail(image, inside) if inside else None
+    return Facts(width, height, picture.orientation, white, _thumbnail(image, extent), unpadded)
+
+
+def _thumbnail(image: Image.Image, extent: tuple[float, float, float, float]) -> Pixels:
+    return np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, extent))
 
 
 def from_array(values: NDArray[Any], window: Sequence[float] | None = None) -> Pixels:

@@ -25,7 +25,16 @@ from threatscope.progress import shown
 from threatscope.project.gitignore import untrack_outputs
 from threatscope.project.layout import Project
 from threatscope.project.pipeline import track
-from threatscope.project.replacing import Deliveries, deliveries_in, identical_delivery, loses_nothing, replaceable
+from threatscope.project.replacing import (
+    Deliveries,
+    deliveries_in,
+    entries_of,
+    identical_delivery,
+    is_overruled,
+    later_than,
+    loses_nothing,
+    replaceable,
+)
 from threatscope.project.transaction import changing, transaction
 
 GROUP_COLUMNS = ("group", "person", "person_id", "subject", "subject_id", "recording")
@@ -65,7 +74,10 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
 
         same = identical_delivery(raw, deliveries, work.draft)
         if same is not None and has_entry:
-            return _add_again(project, name, same, before, options)
+            if not _corrects_later(raw, deliveries, same, before, project.show(raw)):
+                return _add_again(project, name, same, before, options)
+            options = before.batch(same).model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
+            deliveries = later_than(same, deliveries)
         if deliveries and not has_entry and (same is None or len(deliveries) > 1):
             raise ThreatscopeError(
                 f"{project.show(raw)} holds other files, and params.yaml has no entry that says how to read them. "
@@ -75,6 +87,15 @@ def add(project: Project, name: str, source: str, options: dict[str, Any]) -> Ad
         retuned = _edited(project, name, settings, is_sample)[1]
         work.commit(name, batch, lambda: _edited(project, name, settings, is_sample)[0], drop_ledger=is_sample)
     return Added(reading, settings, (settings.classes or [])[len(before.classes or []) :], retuned)
+
+
+def _corrects_later(raw: Path, deliveries: Deliveries, batch: str, settings: Ingest, shown_as: str) -> bool:
+    """Whether files that the dataset has already, as its `batch`, come again to correct a later delivery."""
+    if not later_than(batch, deliveries):
+        return False
+    dataset = read_folder(raw, settings, shown_as)
+    again = Reading(raw / batch, shown_as, entries_of(dataset, batch))
+    return is_overruled(dataset, deliveries, batch, again, settings.context)
 
 
 def _add_again(project: Project, name: str, batch: str, before: Ingest, options: dict[str, Any]) -> Added:
@@ -95,7 +116,7 @@ def _place(
 ) -> tuple[str, Reading, Ingest]:
     """The delivery's folder in the dataset, its labels, and the dataset's settings with it.
 
-    It takes the place of an earlier delivery if that loses nothing, and gets the next number otherwise.
+    It takes the place of an earlier delivery if that loses or hides nothing, and gets the next number otherwise.
     """
     candidates = replaceable(deliveries, draft)
     dataset = read_folder(raw, before, source) if candidates else None
@@ -105,7 +126,12 @@ def _place(
         inherited = earlier.model_dump(include={"format", "table"}, exclude_defaults=True)
         with suppress(ThreatscopeError):  # If it cannot be read as that delivery was, it is another one.
             reading, settings = _read(draft, source, before, inherited | options, batch)
-            if dataset and settings.batch(batch).labels == earlier.labels and loses_nothing(dataset, batch, reading):
+            if (
+                dataset
+                and settings.batch(batch).labels == earlier.labels
+                and loses_nothing(dataset, batch, reading)
+                and not is_overruled(dataset, deliveries, batch, reading, settings.context)
+            ):
                 return batch, reading, settings
     if not deliveries:  # The user may have written the entry before adding any data.
         given = before.model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options

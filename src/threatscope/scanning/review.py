@@ -1,5 +1,6 @@
 """The images that the model is least sure of, with its boxes, as a COCO dataset in CVAT's layout."""
 
+import hashlib
 import heapq
 import math
 import posixpath
@@ -61,7 +62,8 @@ class ReviewSet:
                 taken.add(fold(stem(name)))
                 detections = [_on_whole_pixels(detection) for detection in result.detections]
                 detections = [detection for detection in detections if _has_area(detection)]
-                name = tagged(name, [(detection.name, detection.box_xyxy) for detection in detections])
+                boxes = [(detection.name, detection.box_xyxy) for detection in detections]
+                name = tagged(name, boxes, result.size_wh, hashlib.sha256(content).hexdigest())
                 with new_file(self._folder / "images" / "default", name) as file:
                     file.write(content)
                 coco.add(replace(result, source=name, detections=detections))

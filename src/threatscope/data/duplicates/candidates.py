@@ -19,18 +19,23 @@ _TRAINING_CROPS = 2048
 _LARGEST_CROP = 0.1  # Of a side, at each edge.
 
 
-def embed(thumbnails: Pixels, rng: Generator) -> Floats:
-    """(N, 64) unit vectors that are near for copies. They compare only with others from the same call."""
+def embed(thumbnails: Pixels, further: Pixels, rng: Generator) -> tuple[Floats, Floats]:
+    """(N, 64) unit vectors that are near for copies. They compare only with others from the same call.
+
+    The `further` thumbnails get vectors too, but have no say in the directions.
+    """
     spectra = in_chunks(_spectra, thumbnails)
     sample = np.resize(rng.permutation(len(thumbnails)), min(_TRAINING_CROPS, 16 * len(thumbnails)))
     changes = spectra[sample] - _spectra(np.stack([_random_crop(thumbnails[index], rng) for index in sample]))
     within = (changes.T @ changes).astype(np.float64) / len(changes)
     within += np.diag(0.01 * within.diagonal() + 1e-6)
 
-    spectra -= spectra.mean(0)
+    mean = spectra.mean(0)
+    spectra -= mean
     whitening = np.linalg.inv(np.linalg.cholesky(within))
     directions = np.linalg.eigh(whitening @ (spectra.T @ spectra) @ whitening.T).eigenvectors[:, -_DIMENSIONS:]
-    return unit_vectors(spectra @ (whitening.T @ directions).astype(np.float32))
+    projection = (whitening.T @ directions).astype(np.float32)
+    return unit_vectors(spectra @ projection), unit_vectors((in_chunks(_spectra, further) - mean) @ projection)
 
 
 def without_transposition(squares: Floats) -> Floats:

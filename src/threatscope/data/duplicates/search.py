@@ -1,5 +1,6 @@
-"""Which thumbnails show one picture: saved again, resized, mirrored, turned, cropped, or with other noise."""
+"""Which thumbnails show one picture: saved again, resized, mirrored, turned, cropped, padded, or with other noise."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.random import Generator
 from threatscope.data.duplicates.alignment import Floats, Indexes, Mask, match
 from threatscope.data.duplicates.candidates import embed
 from threatscope.data.duplicates.neighbours import components, in_chunks, nearest
-from threatscope.io.images import Pixels
+from threatscope.io.images import THUMBNAIL, Pixels
 
 # Distances are those of `alignment.Match`. The closest two real scans of one person, seconds apart, are 0.0028 apart.
 ALWAYS_A_COPY = 0.002
@@ -29,13 +30,29 @@ class Links(NamedTuple):
     same_framing: Indexes  # Those of them that are not mirrored, turned or cropped against each other.
 
 
-def near_duplicates(thumbnails: Pixels) -> Links:
-    """Search the (N, THUMBNAIL, THUMBNAIL) thumbnails."""
-    count, rng = len(thumbnails), np.random.default_rng(0)
-    if count <= _CROWD_NEIGHBOURS:  # So few are all compared, and need no vectors to choose among them.
-        return _confirmed(thumbnails, np.zeros((count, 1), np.float32), np.column_stack(np.triu_indices(count, 1)))
+def near_duplicates(thumbnails: Pixels, unpadded: Mapping[int, Pixels]) -> Links:
+    """Search the (N, THUMBNAIL, THUMBNAIL) thumbnails.
 
-    vectors = embed(thumbnails, rng)
+    `unpadded` has a second thumbnail, without the bars, for the index of each letterboxed image. Those are looked up
+    afterwards, so that they only ever add links.
+    """
+    count, rng = len(thumbnails), np.random.default_rng(0)
+    further = np.array(list(unpadded.values()), np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL)
+    if count <= _CROWD_NEIGHBOURS:  # So few are all compared, and need no vectors to choose among them.
+        vectors = np.ones((count + len(further), 1), np.float32)
+        links = _confirmed(thumbnails, vectors[:count], np.column_stack(np.triu_indices(count, 1)))
+    else:
+        vectors = np.vstack(embed(thumbnails, further, rng))
+        links = _search(thumbnails, vectors[:count], rng)
+    if not unpadded:
+        return links
+    image_of = np.array([*range(count), *unpadded], np.int64)
+    copies = _with_padded(links.copies, np.concatenate([thumbnails, further]), vectors, image_of, rng)
+    return Links(copies, links.same_framing)
+
+
+def _search(thumbnails: Pixels, vectors: Floats, rng: Generator) -> Links:
+    count = len(thumbnails)
     links = found = _confirmed(thumbnails, vectors, _candidates(vectors, np.ones(count, bool), rng))
     # An image's neighbours may all be its closest copies, and hide others. So each set that has grown looks again.
     while len(found.copies):
@@ -45,6 +62,32 @@ def near_duplicates(thumbnails: Pixels) -> Links:
         found = _confirmed(thumbnails, vectors, leaders[_candidates(vectors[leaders], has_grown, rng)])
         links = Links(*map(np.concatenate, zip(links, found, strict=True)))
     return links
+
+
+def _with_padded(copies: Indexes, thumbnails: Pixels, vectors: Floats, image_of: Indexes, rng: Generator) -> Indexes:
+    """`copies` with the links that show once bars are cut off.
+
+    `thumbnails` has those of the whole images, and then those without bars. `image_of` gives the image of each.
+    """
+    count = int(image_of.max()) + 1
+    neighbours = nearest(vectors, _NEIGHBOURS if count > _CROWD_NEIGHBOURS else len(vectors), rng)[count:]
+    pairs = np.column_stack([np.repeat(np.arange(count, len(vectors)), neighbours.shape[1]), neighbours.ravel()])
+    pairs = pairs[in_chunks(lambda part: np.einsum("id,id->i", *vectors[part.T]), pairs) >= _LEAST_COSINE]
+    while True:
+        sets = components(count, copies)[image_of]
+        pairs = pairs[sets[pairs[:, 0]] != sets[pairs[:, 1]]]
+        # Many images have a plain margin, so each tries only its nearest, and goes on only if that was a copy.
+        is_tried = np.full(len(pairs), count <= _CROWD_NEIGHBOURS)
+        is_tried[np.unique(pairs[:, 0], return_index=True)[1]] = True
+        tried = pairs[is_tried]
+        distances = match(thumbnails, tried).distance
+        is_copy = distances <= ALWAYS_A_COPY
+        is_doubtful = ~is_copy & (distances <= DAMAGED_COPY)
+        is_copy[is_doubtful] = _stand_out(thumbnails[:count], vectors[:count], image_of[tried[is_doubtful]])
+        if not is_copy.any():
+            return copies
+        copies = np.concatenate([copies, image_of[tried[is_copy]]])
+        pairs = pairs[np.isin(pairs[:, 0], tried[is_copy])]
 
 
 def _candidates(vectors: Floats, is_asking: Mask, rng: Generator) -> Indexes:

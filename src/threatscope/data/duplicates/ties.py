@@ -19,18 +19,20 @@ _SAME_SCENE = 0.15
 
 
 def find_ties(
-    images: pl.DataFrame, thumbnails: Pixels, has_groups: bool, shown_as: str
+    images: pl.DataFrame, thumbnails: Pixels, unpadded: dict[int, Pixels], has_groups: bool, shown_as: str
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """`images` with the columns `fingerprint`, `copies`, `framing` and `sequence`, and what there is to report.
 
     `images` needs `name` and `sha256`, which is null for an unreadable file. `thumbnails` has one for each row.
+    `unpadded` has a second thumbnail, without the bars, for the row of each letterboxed image.
     Groups say which frames belong together, so a dataset that `has_groups` gets no sequences.
     """
     rows = images.with_row_index("row").drop_nulls("sha256")
     # In the order of their hashes, so that the files' names do not steer the search.
     distinct = rows.unique("sha256", keep="first").sort("sha256")["row"].to_numpy().astype(np.int64)
     pictures = thumbnails[distinct]
-    similar, same_bytes = near_duplicates(pictures), same_value(rows, "sha256")
+    without_bars = {place: unpadded[row] for place, row in enumerate(distinct.tolist()) if row in unpadded}
+    similar, same_bytes = near_duplicates(pictures, without_bars), same_value(rows, "sha256")
     frames = np.empty((0, 2), np.int64) if has_groups else consecutive_frames(rows, thumbnails)
     images = images.with_columns(
         fingerprint=fingerprints(thumbnails),
