@@ -19,7 +19,7 @@ from threatscope.data.ingest import ingest
 from threatscope.io.images import decode
 
 # The share of each kind that must be found. Every copy is also resized and saved as a JPEG.
-LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_each_edge": 0.9, "padded": 0.9}
+LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_each_edge": 0.9}
 MOST_JOINED = 0.001
 PLANTED = 200  # Of each kind.
 SCALES, QUALITIES = (0.25, 0.4, 0.5, 0.75, 1.0, 1.0, 1.3), (30, 50, 75, 90)
@@ -45,13 +45,13 @@ def run():
 
 def _planted_in(source):
     rng, files = np.random.default_rng(2027), sorted(source.rglob("*.jpg"))
-    kinds = np.repeat([kind for kind in LEAST_FOUND if kind != "padded"], PLANTED).tolist()
+    kinds = np.repeat(list(LEAST_FOUND), PLANTED).tolist()
     origins = {file.name: (file.name, None) for file in files}
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:
             shutil.copyfile(file, Path(scratch) / file.name)
         places = rng.choice(len(files), len(kinds), replace=False).tolist()
-        # Drawn apart, so that a set need not have an image for each copy.
+        # Padded copies have no target, and may be of an image that has another copy.
         places += np.random.default_rng(2028).choice(len(files), PLANTED, replace=False).tolist()
         for kind, place in zip(kinds + ["padded"] * PLANTED, places, strict=True):
             name = f"{rng.bytes(8).hex()}.jpg"

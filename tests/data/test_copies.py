@@ -13,7 +13,7 @@ from threatscope.data.duplicates.neighbours import components, nearest
 from threatscope.data.duplicates.search import near_duplicates
 from threatscope.data.expectations import run_directly
 from threatscope.data.sample import scenes
-from threatscope.io.images import THUMBNAIL
+from threatscope.io.images import THUMBNAIL, inspect
 from threatscope.io.letterbox import inside_bars
 
 from builders import column, encoded, picture, read, rules, voc
@@ -94,6 +94,17 @@ def test_letterboxed_copies_are_found_with_bars_of_any_level_on_either_side(tmp_
     assert [name for name in files if copies[name] != copies[re.sub(r"-\d+\.jpg", ".png", name)]] == []
     assert len(set(copies.values())) == count
     assert framing["0.png"] != framing["0-0.jpg"]  # Its boxes lie elsewhere, which is no disagreement.
+
+
+def test_bars_do_not_make_copies_of_look_alikes(tmp_path):
+    files = {}
+    for number in range(2):
+        image = picture(0, (100, 240)).convert("L").point(lambda level: level // 4)
+        image.paste(70, (20, 50 + 100 * number, 28, 58 + 100 * number))
+        files[f"{number}.png"] = encoded(ImageOps.pad(image, (240, 240), color=255))
+    whole = np.array([inspect(file).thumbnail for file in files.values()])
+    assert len(near_duplicates(whole, {}).copies) == 1
+    assert read(tmp_path, files).images["copies"].n_unique() == 2
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 20), st.integers(0, 20), st.integers(0, 255))

@@ -17,6 +17,8 @@ ALWAYS_A_COPY = 0.002
 DAMAGED_COPY, LOOK_ALIKE = 0.008, 0.07
 # Frames of a still camera can be further off yet. Their difference is spread evenly, which that of an object is not.
 NOISY_FRAME, NOISE_KURTOSIS = 0.05, 3.8
+# Letterboxed look-alikes are this many times further apart without their bars, whose edges outweigh the picture.
+_BARS_FACTOR = 3
 
 _NEIGHBOURS = 4
 _LEAST_COSINE = 0.75  # Beyond an image's nearest neighbour, only those whose vectors are this near are aligned.
@@ -34,7 +36,7 @@ def near_duplicates(thumbnails: Pixels, unpadded: Mapping[int, Pixels]) -> Links
     """Search the (N, THUMBNAIL, THUMBNAIL) thumbnails.
 
     `unpadded` has a second thumbnail, without the bars, for the index of each letterboxed image. Those are looked up
-    afterwards, so that they only ever add links.
+    afterwards, so that they do not steer the search among the whole images.
     """
     count, rng = len(thumbnails), np.random.default_rng(0)
     further = np.array(list(unpadded.values()), np.uint8).reshape(-1, THUMBNAIL, THUMBNAIL)
@@ -47,6 +49,7 @@ def near_duplicates(thumbnails: Pixels, unpadded: Mapping[int, Pixels]) -> Links
     if not unpadded:
         return links
     image_of = np.array([*range(count), *unpadded], np.int64)
+    links = Links(*(pairs[~_alike_by_bars(thumbnails, unpadded, pairs)] for pairs in links))
     copies = _with_padded(links.copies, np.concatenate([thumbnails, further]), vectors, image_of, rng)
     return Links(copies, links.same_framing)
 
@@ -64,6 +67,20 @@ def _search(thumbnails: Pixels, vectors: Floats, rng: Generator) -> Links:
     return links
 
 
+def _alike_by_bars(thumbnails: Pixels, unpadded: Mapping[int, Pixels], pairs: Indexes) -> Mask:
+    """For each pair, whether it shows two look-alikes that passed for copies only because both are letterboxed."""
+    is_by_bars = np.isin(pairs[:, 0], list(unpadded)) & np.isin(pairs[:, 1], list(unpadded))
+    padded = pairs[is_by_bars]
+    pictures = np.array([unpadded[image] for image in padded.ravel().tolist()], np.uint8)
+    inside = match(pictures, np.arange(padded.size).reshape(-1, 2))
+    limit = np.maximum(ALWAYS_A_COPY, _BARS_FACTOR * match(thumbnails, padded).distance)
+    # A pair that was given up had its bars cut differently, which says nothing of the pictures.
+    is_by_bars[np.flatnonzero(is_by_bars)] = (
+        (limit < inside.distance) & (inside.distance < 1) & (inside.kurtosis > NOISE_KURTOSIS)
+    )
+    return is_by_bars
+
+
 def _with_padded(copies: Indexes, thumbnails: Pixels, vectors: Floats, image_of: Indexes, rng: Generator) -> Indexes:
     """`copies` with the links that show once bars are cut off.
 
@@ -76,7 +93,7 @@ def _with_padded(copies: Indexes, thumbnails: Pixels, vectors: Floats, image_of:
     while True:
         sets = components(count, copies)[image_of]
         pairs = pairs[sets[pairs[:, 0]] != sets[pairs[:, 1]]]
-        # Many images have a plain margin, so each tries only its nearest, and goes on only if that was a copy.
+        # A whole dataset may be letterboxed, so each image tries its nearest, and goes on only if that was a copy.
         is_tried = np.full(len(pairs), count <= _CROWD_NEIGHBOURS)
         is_tried[np.unique(pairs[:, 0], return_index=True)[1]] = True
         tried = pairs[is_tried]
