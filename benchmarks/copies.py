@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
@@ -23,6 +23,7 @@ LEAST_FOUND = {"saved_again": 0.99, "turned": 0.98, "cropped": 0.9, "cropped_at_
 MOST_JOINED = 0.001
 PLANTED = 200  # Of each kind.
 SCALES, QUALITIES = (0.25, 0.4, 0.5, 0.75, 1.0, 1.0, 1.3), (30, 50, 75, 90)
+BAR_LEVELS = (0, 114, 255)  # Roboflow pads with black or white, and Ultralytics with grey.
 # Pairs of the sets' own files that differ in their bytes, but show one picture when viewed side by side.
 # This list is model-labelled.
 TRUE_COPIES = {
@@ -49,7 +50,10 @@ def _planted_in(source):
     with tempfile.TemporaryDirectory() as scratch:
         for file in files:
             shutil.copyfile(file, Path(scratch) / file.name)
-        for kind, place in zip(kinds, rng.choice(len(files), len(kinds), replace=False), strict=True):
+        places = rng.choice(len(files), len(kinds), replace=False).tolist()
+        # Padded copies have no target, and may be of an image that has another copy.
+        places += np.random.default_rng(2028).choice(len(files), PLANTED, replace=False).tolist()
+        for kind, place in zip(kinds + ["padded"] * PLANTED, places, strict=True):
             name = f"{rng.bytes(8).hex()}.jpg"
             origins[name] = (files[place].name, kind)
             (Path(scratch) / name).write_bytes(_copy_of(files[place], kind, rng))
@@ -107,12 +111,21 @@ def _copy_of(file, kind, rng):
     if kind.startswith("cropped"):
         left, top, right, bottom = _margins(kind, rng) * np.tile(image.size, 2)
         image = image.crop((round(left), round(top), round(image.width - right), round(image.height - bottom)))
+    if kind == "padded":
+        image = _letterboxed(image, int(rng.choice(BAR_LEVELS)))
     if kind == "turned" or (kind.startswith("cropped") and rng.random() < 0.5):
         image = image.transpose(int(rng.choice(list(Image.Transpose))))
     scale, resampling, saved = rng.choice(SCALES), rng.choice(list(Image.Resampling)), io.BytesIO()
     image = image.resize([max(1, round(side * scale)) for side in image.size], int(resampling))
     image.save(saved, "JPEG", quality=int(rng.choice(QUALITIES)))
     return saved.getvalue()
+
+
+def _letterboxed(image, level):
+    """Padded to a square, or to 4:3 if it is nearly square."""
+    side = max(image.size)
+    size = (side, side) if min(image.size) < 0.9 * side else (side * 4 // 3, side)
+    return ImageOps.pad(image.convert("RGB"), size, color=(level,) * 3)
 
 
 def _margins(kind, rng):
