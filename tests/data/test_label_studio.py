@@ -35,7 +35,10 @@ def test_label_studio_json(tmp_path):
         task("https://host.example/not_begun.jpg?signature=1", annotations=[]),
         task("s3://bucket/predicted.jpg", annotations=[], predictions=[{"result": [RECTANGLE]}]),
         task("skipped.jpg", annotations=[{"result": [], "was_cancelled": True}]),
-        task("twice.jpg", annotations=[{"result": [RECTANGLE]}, {"result": [], "updated_at": "2030"}]),
+        task(
+            "twice.jpg",
+            annotations=[{"result": [RECTANGLE]}, {"result": [region(choices=["clean"])], "updated_at": "2030"}],
+        ),
     ]
     names = ["a b", "clean", "not_begun", "predicted", "skipped", "twice"]
     dataset = read(tmp_path, {f"{name}.jpg": seed for seed, name in enumerate(names)} | {"project-3.json": tasks})

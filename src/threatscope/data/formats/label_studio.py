@@ -19,6 +19,7 @@ Json = dict[str, Any]
 # Why its YOLO and COCO exports cannot say that an image is clean.
 EXPORTS_UNLABELLED_TASKS = "Label Studio exports a task that nobody has labelled just as it does a clean one."
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
+_SHAPE_KEYS = {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}
 _TASK_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"}
 
 
@@ -113,9 +114,11 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
         _read_result(labels, chosen["result"], file, image)
 
 
-def _precedence(annotation: Json) -> tuple[bool, bool, str]:
+def _precedence(annotation: Json) -> tuple[bool, bool, bool, str]:
     changed = annotation.get("updated_at") or annotation.get("created_at") or ""
-    return bool(annotation.get("ground_truth")), bool(annotation.get("result")), str(changed)
+    result = annotation.get("result") or []
+    has_regions = any(_SHAPE_KEYS.intersection(item.get("value") or ()) for item in result)
+    return bool(annotation.get("ground_truth")), has_regions, bool(result), str(changed)
 
 
 def _path(address: str) -> str:
@@ -139,7 +142,7 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
             regions.setdefault(key, {}).update(item["value"] | sizes)
     for region in regions.values():
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
-        if not region.keys() & {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}:
+        if not region.keys() & _SHAPE_KEYS:
             for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
                 labels.tag(file, name, image)
             texts = region.get("text") or []
