@@ -11,6 +11,7 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from threatscope.data.dataset import CORNERS, MODEL_LABELLED, SLICE, SPLITS, Dataset
+from threatscope.data.formats.coco import CONVERTED
 from threatscope.data.formats.tree import fold, stem, suffix
 from threatscope.data.geometry import mask_area, one_polygon, polygons
 from threatscope.data.review_tags import tagged, untagged
@@ -57,7 +58,8 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
                 annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
             annotations.append(annotation)
     categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.about.classes, 1)]
-    write_json(out / "annotations.json", {"images": images, "categories": categories, "annotations": annotations})
+    document = {"info": CONVERTED, "images": images, "categories": categories, "annotations": annotations}
+    write_json(out / "annotations.json", document)
     return []
 
 
@@ -118,7 +120,8 @@ def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, li
         target = posixpath.join(folder, name + suffix(image["name"]))
         if image["model_role"]:  # No format has a place for it, but each keeps the name.
             labels = [(box["class"], [box[corner] for corner in CORNERS]) for box in boxes.get(image["name"], [])]
-            target = tagged(target, labels if image["model_role"] == MODEL_LABELLED else None)
+            from_model = labels if image["model_role"] == MODEL_LABELLED else None
+            target = tagged(target, from_model, (image["width"], image["height"]), image["sha256"])
         (out / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / image["name"], out / target)
         yield image, boxes.get(image["name"], []), target

@@ -17,11 +17,11 @@ from threatscope.data.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About
 from threatscope.data.formats import coco, label_studio
 from threatscope.data.formats.documents import MALFORMED, load_json, problem
 from threatscope.data.formats.labels import DIFFICULT, numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, stem
+from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file, stem
 from threatscope.data.formats.unread import UNREAD
 from threatscope.data.model_labels import labels_by_image
 from threatscope.data.outside import checked
-from threatscope.data.review_tags import TAG, has_tag, matches_tag
+from threatscope.data.review_tags import TAG, has_tag, is_altered, matches_tag
 from threatscope.data.slices import DIFFICULTY
 from threatscope.errors import ThreatscopeError, UsageError, listing
 from threatscope.evaluation.evidence import Evidence
@@ -189,7 +189,8 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         images, categories = (coco.by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
         classes = _distinct({key: str(entry["name"]) for key, entry in categories.items()})
         names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
-        rows = [_image_row(names[key], entry, group) for key, entry in images.items()]
+        split = split_of_file(f"{path.parent.name}/{path.name}")
+        rows = [_image_row(names[key], entry, group, split) for key, entry in images.items()]
         boxes = []
         from_cvat = coco.is_from_cvat(document)
         for annotation in document["annotations"]:
@@ -210,19 +211,23 @@ def _with_model_roles(dataset: Dataset, is_model_labelled: bool) -> Dataset:
     labels = labels_by_image(dataset.where(pl.col("name").str.contains(TAG)))
     names = [
         name
-        for name in dataset.images["name"]
+        for name, width, height in dataset.images.select("name", "width", "height").rows()
         if (matches_tag(name, labels.get(name, [])) if has_tag(name) else is_model_labelled)
+        or (width and height and is_altered(name, (width, height), None))
     ]
     role = pl.when(pl.col("name").is_in(names)).then(pl.lit(MODEL_LABELLED))
     return replace(dataset, images=dataset.images.with_columns(model_role=role))
 
 
-def _image_row(name: str, entry: dict[str, Any], group: str) -> dict[str, Any]:
-    keys = {"group": group, "unit": "unit", "supplied_split": "split", SLICE + DIFFICULTY: DIFFICULTY}
+def _image_row(name: str, entry: dict[str, Any], group: str, file_split: str | None) -> dict[str, Any]:
+    """The image's own `split` outranks the one that its file's name gives."""
+    split = fold(str(entry.get("split") or ""))
+    keys = {"group": group, "unit": "unit", SLICE + DIFFICULTY: DIFFICULTY}
     keys[SLICE + DIFFICULT] = DIFFICULT
     sides = {side: int(float(entry.get(side) or 0)) or None for side in ("width", "height")}
     return {
         "name": name,
+        "supplied_split": split_named(split) or split or file_split,
         **sides,
         **{column: fold(str(entry[key])) for column, key in keys.items() if entry.get(key) is not None},
     }

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.data.formats import shapes
+from threatscope.data.formats import label_signs, shapes
 from threatscope.data.formats.documents import load_json, refusing_malformed
 from threatscope.data.formats.labels import Box, Labels, attribute_name, declared_size, numbers
 from threatscope.data.formats.signatures import json_files
@@ -19,6 +19,7 @@ Json = dict[str, Any]
 # Why its YOLO and COCO exports cannot say that an image is clean.
 EXPORTS_UNLABELLED_TASKS = "Label Studio exports a task that nobody has labelled just as it does a clean one."
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
+_SHAPE_KEYS = {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}
 _TASK_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"}
 
 
@@ -69,8 +70,12 @@ def _from_minimal(task: Json) -> Json:
     regions = [value for values in task.values() if isinstance(values, list) for value in values]
     result = [{"value": region} | region for region in regions if isinstance(region, dict)]
     data = {key: value for key, value in task.items() if key not in _TASK_KEYS}
-    # A choice cannot be told from data, except by its default name.
-    result += [{"value": {"choices": [task[key]]}} for key in ("choice", "label") if isinstance(task.get(key), str)]
+    for key, value in data.items():
+        if isinstance(value, dict) and "choices" in value:
+            result.append({"value": value})
+        # One choice or one text cannot be told from the task's data, except by its name.
+        elif isinstance(value, str) and value and label_signs.is_verdict_heading(key):
+            result.append({"value": {"choices": [value]}})
     is_labelled = result or task.get("annotation_id") not in (None, "")
     return {"id": task.get("id"), "data": data, "annotations": [{"result": result}] if is_labelled else []}
 
@@ -86,6 +91,10 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
     labels.put_in_split(image, split_of_file(file), file)
     columns = {attribute_name(key): str(value) for key, value in task["data"].items() if isinstance(value, str | int)}
     labels.describe(image, columns, file)
+    for key, values in task["data"].items():
+        for text in values if isinstance(values, list) else ():  # JSON-MIN has several texts as a list.
+            if isinstance(text, str):
+                labels.note(file, attribute_name(key), text, image)
 
     given = task.get("annotations") or task.get("completions") or []
     submitted = [one for one in given if not (one.get("was_cancelled") or one.get("skipped"))]
@@ -105,9 +114,11 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
         _read_result(labels, chosen["result"], file, image)
 
 
-def _precedence(annotation: Json) -> tuple[bool, bool, str]:
+def _precedence(annotation: Json) -> tuple[bool, bool, bool, str]:
     changed = annotation.get("updated_at") or annotation.get("created_at") or ""
-    return bool(annotation.get("ground_truth")), bool(annotation.get("result")), str(changed)
+    result = annotation.get("result") or []
+    has_regions = any(_SHAPE_KEYS.intersection(item.get("value") or ()) for item in result)
+    return bool(annotation.get("ground_truth")), has_regions, bool(result), str(changed)
 
 
 def _path(address: str) -> str:
@@ -131,9 +142,12 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
             regions.setdefault(key, {}).update(item["value"] | sizes)
     for region in regions.values():
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
-        if not region.keys() & {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}:
+        if not region.keys() & _SHAPE_KEYS:
             for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
                 labels.tag(file, name, image)
+            texts = region.get("text") or []
+            for text in texts if isinstance(texts, list) else [texts]:
+                labels.note(file, "text", str(text), image)
         elif box := _box(region, file):
             if not box.relative:
                 labels.entries[image].declared_wh = _size(region)
