@@ -93,7 +93,7 @@ class Trial:
         for place in range(2, len(rivals)):  # One file may have served at several thresholds.
             if rivals[place].name in [rival.name for rival in rivals[1:place]]:
                 rivals[place] = rivals[place]._replace(name=f"{rivals[place].name} ({place})")
-        checks = []
+        checks: list[Check] = []
         notes = [candidate.in_words("candidate")]
         for place, (results, rival) in enumerate(zip(champions, rivals, strict=True)):
             checks += self._at_fair_thresholds(results, rival, "--earlier" if place else "--champion")
