@@ -227,4 +227,4 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert page.count('type="checkbox"') == page.count("<img") > 0
     assert "data:image" not in bare
-    assert page.index("Not judged yet images") < page.index("<svg")
+    assert page.index("Not judged yet") < page.index("<svg")

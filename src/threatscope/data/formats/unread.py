@@ -26,8 +26,8 @@ UNREAD = "unread-file"
 MOST_BYTES_SEARCHED = 16 << 20
 
 _NEVER_LABELS = re.compile(
-    r"(readme|licen[cs]e|citation|changelog|requirements|labelmap|label_colors|class-descriptions|(md5|sha\d+)sums).*"
-    r"|obj\.data|images\.meta"
+    r"(readme|licen[cs]e|citation|changelog|requirements|class-descriptions|(md5|sha\d+)sums).*"
+    r"|(labelmap|label_colors)\.txt|obj\.data|images\.meta"
     r"|.*\.(md|rst|html?|pdf|docx?|py|ipynb|sh|bat|cfg|log|cache|dvc|md5|sha\d+|xmp|pbtxt|names|mp4|avi|mov|mkv|raw)"
 )
 _SETTINGS = (".yaml", ".yml", ".toml")
