@@ -44,6 +44,8 @@ def dense_regions(rgb: Pixels, largest_sides: Mapping[str, float]) -> list[Dense
     regions = []
     for kind, largest_side in largest_sides.items():
         centres = (highest <= DENSITIES[kind].level) & (spread <= DENSITIES[kind].spread)
+        if step * math.sqrt(_SQUARE.size * np.count_nonzero(centres)) <= largest_side:
+            continue  # Too few even if no two squares overlap, as in most bags.
         dense = cv2.dilate(centres.view(np.uint8), _SQUARE)
         if step * math.sqrt(cv2.countNonZero(dense)) <= largest_side:
             continue
