@@ -24,7 +24,8 @@ HEADER = "filename,class,xmin,ymin,xmax,ymax,who\n"
 
 
 def scans(folder, people, threat="gun"):
-    rows = "".join(f"{person}.jpg,{threat},9,9,30,30,{person}\n" for person in people)
+    """The first two people always have guns, so an inbox that has grown loses no label and replaces its delivery."""
+    rows = "".join(f"{person}.jpg,{'gun' if person <= 2 else threat},9,9,30,30,{person}\n" for person in people)
     return write(folder, {f"{person}.jpg": person for person in people} | {"boxes.csv": HEADER + rows})
 
 
