@@ -199,7 +199,8 @@ def test_under_load_a_promotion_a_rollback_and_an_outage_lose_nothing(project, i
             place, bad = turn % len(uploads), turn % 10 == 7
             answer = client.post("/scan", content=uploads[place][: 700 if bad else None])
             said = answer.json()
-            wanted = "error" if bad else expected[place]["decision"] if said["model"] == "gema/1" else "clear"
+            when_deaf = "review" if expected[place]["reasons"] else "clear"
+            wanted = "error" if bad else expected[place]["decision"] if said["model"] == "gema/1" else when_deaf
             tally[answer.status_code, said["model"], said["decision"] == wanted, bad] += 1
 
     try:
