@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -77,6 +78,17 @@ def test_variants_are_compared_on_a_panel_and_thresholds_come_from_all_images(tr
     finished, map50 = few.finished(few.reference)
     assert map50 == pytest.approx(whole["val_map50"], abs=1e-3)
     assert finished.manifest.alarm != few.reference.scanner.manifest.alarm
+
+
+def test_a_validation_image_that_the_window_refuses_does_not_stop_packaging(trained, bundle):
+    dataset, original = Dataset.load(trained.derived("xray", "split")), Shards(trained.derived("xray", "original"))
+    clipped = dataset.part("val").images["sha256"][1]
+    deep = cv2.imencode(".png", original.pixels(clipped).astype(np.uint16) * 257)[1].tobytes()
+    shards = SimpleNamespace(encoded=lambda sha256: deep if sha256 == clipped else original.encoded(sha256))
+    steps = bundle.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
+    variants = Variants(bundle.changed({}, preprocessing=steps), dataset, shards)
+    finished, _ = variants.finished(variants.reference)
+    assert len(json.loads(finished.files["drift.json"])["score"]["all"]) == len(variants.validation.images) - 1
 
 
 def test_a_variant_that_clears_more_threats_does_not_keep_up(variants):

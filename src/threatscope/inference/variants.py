@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import polars as pl
 
 from threatscope.data.dataset import Dataset
 from threatscope.data.shards import Shards
+from threatscope.errors import ThreatscopeError
 from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.outcomes import Outcomes, Referrals
 from threatscope.evaluation.panel import panel
@@ -119,8 +120,12 @@ class Variants:
             chosen = self._scored(scanner, self.validation)
         chosen = _calibrated(scanner, self.validation, chosen.predictions, {**(chosen.referrals or {}), **referrals})
         images, bundle = self.validation.images, chosen.scanner.bundle
-        seen = [result.statistics for result in chosen.scanner.stream(map(self.original.encoded, images["sha256"]))]
-        clean = images.select(~self.validation.has_threat()).to_series().to_list()
+        results = list(chosen.scanner.stream(map(self.original.encoded, images["sha256"])))
+        is_read = [not result.error for result in results]  # An image that the window refuses has no statistics.
+        seen = [result.statistics for result in compress(results, is_read)]
+        if not seen:
+            raise ThreatscopeError(f"A scan refuses every validation image. Of the first, it says: {results[0].error}.")
+        clean = list(compress(images.select(~self.validation.has_threat()).to_series(), is_read))
         return bundle.changed({**bundle.files, **checks.to_files(), DRIFT: reference(seen, clean)}), chosen.map50
 
     def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
