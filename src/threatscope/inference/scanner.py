@@ -212,7 +212,9 @@ class Scanner:
             )
 
         detections = [detection(at) for at in np.flatnonzero(listed).tolist()]
-        unlisted = np.flatnonzero(self._is_threat[found.class_ids] & ~listed).tolist()
+        unlisted = None
+        if faint:
+            unlisted = [detection(at) for at in np.flatnonzero(self._is_threat[found.class_ids] & ~listed).tolist()]
         decision = decide(levels, found.reasons)
         seen = image_statistics(given.rgb, given.original_wh) | {
             "score": top_score,
@@ -227,7 +229,7 @@ class Scanner:
             statistics=seen,
             reasons=list(found.reasons),
             score=top_score,
-            faint=[detection(at) for at in unlisted] if faint else None,
+            faint=unlisted,
             opaque_boxes_xyxy=[
                 np.multiply(box, to_original).round(2).tolist() for box in given.doubts.opaque_boxes_xyxy
             ],

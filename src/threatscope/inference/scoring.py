@@ -20,9 +20,10 @@ def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> tuple[p
     found = list(shown(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(names)))
     table = predictions_table(names, found, scanner.manifest.classes)
     referrals = {name: image.reasons for name, image in zip(names, found, strict=True) if image.reasons}
-    return table.filter(
-        ~pl.col("class").is_in(scanner.manifest.context)
-    ), referrals if referrals or scanner.checks else None
+    threats = table.filter(~pl.col("class").is_in(scanner.manifest.context))
+    if not (referrals or scanner.checks):
+        return threats, None
+    return threats, referrals
 
 
 def evidence_on(scanner: Scanner, part: Dataset, original: Shards) -> Evidence:
