@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.train import Race
-from threatscope.training.mosaics import Mosaics
+from threatscope.training.augmentation.mosaic import Mosaics
 from threatscope.training.recipes import WINDOWS
 from threatscope.training.run import train
 

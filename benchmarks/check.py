@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import interleaved, real_data, timed
-from threatscope.files import read_json, write_json
+from threatscope.core.files import read_json, write_json
 
 TARGET = 2
 PEER = """

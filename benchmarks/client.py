@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import contextmanager
 
-from threatscope.project.pipeline import stage_environment
+from threatscope.pipeline.dvc import stage_environment
 
 CONNECTIONS = 60
 

@@ -3,6 +3,7 @@
 The large set holds each scan in ten poses, so it serves for timing only.
 """
 
+import logging
 import shutil
 import sys
 import tempfile
@@ -16,7 +17,9 @@ import numpy as np
 from benchmarks.client import requests_for, send, serving
 from benchmarks.timing import real_data, timed
 from threatscope.config.params import dumped, editable
-from threatscope.progress import in_threads, say
+from threatscope.core.progress import map_in_threads
+
+logger = logging.getLogger(__name__)
 
 MOST_HELP_SECONDS, MOST_GB = 0.5, 4
 SIZES = {"small": (10, 1), "large": (1, 10)}  # Every so-manyth scan, in so many poses.
@@ -42,7 +45,7 @@ def _walk(folder, scans):
 
     def clock(name, *command, **options):
         times[name] = timed(project if project.exists() else folder, *command, **options)
-        say(f"{name}: {times[name]}")
+        logger.info(f"{name}: {times[name]}")
 
     def threatscope(name, *arguments, **options):
         clock(name, "threatscope", name.split()[0].rstrip(","), *arguments, **options)
@@ -106,5 +109,5 @@ def _posed(folder, step, poses):
     for split, kind in product(("train", "valid", "test"), ("images", "labels")):
         (folder / split / kind).mkdir(parents=True)
     shutil.copyfile(source / "data.yaml", folder / "data.yaml")
-    list(in_threads(write, product(sorted(source.glob("*/images/*"))[::step], list(enumerate(linears)))))
+    list(map_in_threads(write, product(sorted(source.glob("*/images/*"))[::step], list(enumerate(linears)))))
     return folder

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
-from threatscope.data.duplicates.fingerprint import recognise
-from threatscope.data.ingest import ingest
+from threatscope.datasets.ingestion.ingest import ingest
+from threatscope.datasets.splitting.duplicates.fingerprint import recognise
 from threatscope.io.images import decode
 
 # The share of each kind that must be found. Every copy is also resized and saved as a JPEG.

@@ -8,10 +8,10 @@ from scipy import optimize, stats
 
 from benchmarks.simulated import World, clean_scores, threat_scores
 from threatscope.config.service import Gate, Package
+from threatscope.evaluation.average_precision import match
 from threatscope.evaluation.bounds import Rate, Ties
-from threatscope.evaluation.precision import match
-from threatscope.evaluation.thresholds import threshold_for_pfa
-from threatscope.release.gate import Rival, judge
+from threatscope.packaging.calibration import threshold_for_pfa
+from threatscope.release.gate.judge import Rival, judge
 
 SIZES = (20, 50, 100, 300, 1000)
 CLASSES = ("gun", "knife", "scissors")

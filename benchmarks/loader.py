@@ -15,9 +15,9 @@ from benchmarks.models import job_of
 from benchmarks.stock import write_yolo
 from benchmarks.timing import interleaved
 from threatscope.config.training import Train
+from threatscope.training.augmentation.training_image import Moment
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Moment
 
 TARGET, BATCH, STEPS, ROUNDS = 2, 16, 8, 5
 

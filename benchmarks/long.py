@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.train import Race
-from threatscope.environment import cores
+from threatscope.core.environment import cores
 
 TARGET_MAP50 = 0.75
 

@@ -11,11 +11,11 @@ import polars as pl
 from benchmarks.timing import interleaved
 from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
-from threatscope.data.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure
-from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.evaluation.result import EvaluationResult
 
 TARGET = 10
 COUNT, FOUND, RESAMPLES = 9_000, 50, 1_000
@@ -42,12 +42,12 @@ def run():
     tables, scores = [_table(model) for model in models], {}
 
     def one_model():
-        scores["ours"] = measure(Evidence(truth, tables[0], rule), {"alarm": point}, Evaluate(resamples=RESAMPLES))[
-            "map50_95"
-        ]
+        scores["ours"] = measure(
+            EvaluationResult(truth, tables[0], rule), {"alarm": point}, Evaluate(resamples=RESAMPLES)
+        )["map50_95"]
 
     def paired():
-        Comparison.of(*(Evidence(truth, table, rule) for table in tables), RESAMPLES).as_json()
+        Comparison.of(*(EvaluationResult(truth, table, rule) for table in tables), RESAMPLES).as_json()
 
     def peer(resamples):
         coco = hotcoco.COCO(_document(labels))

@@ -9,13 +9,13 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import real_data, timed
+from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
-from threatscope.data.sample.marker import is_untouched_sample
-from threatscope.project.create import create
-from threatscope.project.layout import Project
-from threatscope.registry.store import Store
-from threatscope.stages.dispatch import run_stage
-from threatscope.stages.train import job_for
+from threatscope.datasets.sample.marker import is_untouched_sample
+from threatscope.pipeline.project.create import create
+from threatscope.pipeline.stages.dispatch import run_stage
+from threatscope.pipeline.stages.train import job_for
+from threatscope.release.registry.store import Store
 
 FULL_SIZE_WH = 1225, 954  # OPIXray's own. The set at hand was squeezed to 416 x 416.
 MODELS = {
@@ -31,7 +31,7 @@ _OPTIONS = {"body": ["--group", "person", "--context", "HUMAN", "--rename", "*=o
 def prepared(dataset):
     """The project, with the dataset split."""
     folder = Path(os.environ.get("THREATSCOPE_BENCHMARK_PROJECT") or Path(os.environ["YOLO_CONFIG_DIR"]) / "benchmarks")
-    project = Project(folder) if (folder / "params.yaml").exists() else create(folder, 50)
+    project = ProjectPaths(folder) if (folder / "params.yaml").exists() else create(folder, 50)
     if not project.raw(dataset).exists() or is_untouched_sample(project.raw(dataset)):
         source = _enlarged(project) if dataset == "xray-full-size" else real_data() / dataset
         timed(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))

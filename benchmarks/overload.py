@@ -22,8 +22,8 @@ import httpx
 import numpy as np
 
 from benchmarks.client import server_process
-from threatscope.data.pictures import encoded
-from threatscope.data.sample.scenes import bag
+from threatscope.datasets.sample.scenes import bag
+from threatscope.io.drawing import encoded
 
 MOST_SECONDS, CAP_GB = 2, 4
 LONGEST_LOAD_SECONDS = 120

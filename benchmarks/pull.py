@@ -17,7 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from benchmarks.timing import generated, timed
 from threatscope.config.datasets import Ingest
-from threatscope.data.ingest import ingest
+from threatscope.datasets.ingestion.ingest import ingest
 
 TARGET = 10
 IMAGES = 20_000

@@ -10,11 +10,11 @@ from benchmarks.faults import NOT_TUNED_TO, PLATES, TUNED_TO
 from benchmarks.models import files_of, packaged, prepared
 from benchmarks.timing import interleaved, real_data
 from threatscope import Detector
-from threatscope.data.dataset import CORNERS, Dataset
-from threatscope.data.shards import Shards
-from threatscope.inference.preprocess import resized
-from threatscope.inference.scanner import Scanner
+from threatscope.core.preprocessing import resized
+from threatscope.datasets.dataset import CORNERS, Dataset
+from threatscope.datasets.storage import Shards
 from threatscope.packaging.fit_checks import fit_checks
+from threatscope.runtime.scanner import Scanner
 
 MOST_CLEAR, MOST_OWN, MOST_NEW_PEOPLE, MOST_COST = 0.03, 0.03, 0.05, 0.1
 SPOILED = 100  # Images for each fault.

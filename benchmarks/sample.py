@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import timed
-from threatscope.files import read_json
-from threatscope.project.create import create
+from threatscope.core.files import read_json
+from threatscope.pipeline.project.create import create
 
 MOST_SECONDS, MOST_IDLE_SECONDS, LEAST_MAP50 = 600, 15, 0.6
 

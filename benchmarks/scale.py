@@ -10,10 +10,10 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import generated, timed
-from threatscope.data.duplicates.fingerprint import fingerprints, recognise
-from threatscope.data.duplicates.ties import find_ties
+from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, recognise
+from threatscope.datasets.splitting.duplicates.ties import find_ties
 from threatscope.io.images import THUMBNAIL
-from threatscope.project.create import copy_template
+from threatscope.pipeline.project.create import copy_template
 
 MOST_GROWTH, MOST_GB = 12, 2
 STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise", "report")

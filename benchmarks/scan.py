@@ -22,13 +22,14 @@ import torch
 from benchmarks.models import MODELS, files_of, packaged, without_remainder
 from benchmarks.timing import interleaved
 from threatscope import Detector
-from threatscope.data.dataset import Dataset
-from threatscope.data.wiener import wiener
-from threatscope.evaluation.precision import match
-from threatscope.evaluation.predictions import MOST_BOXES, SCORE_FLOOR, Found, predictions_table
-from threatscope.inference.bundle import WEIGHTS
-from threatscope.inference.selection import NMS_IOU
-from threatscope.nn.networks import build
+from threatscope.core.detections import MAX_DETECTIONS, SCORE_FLOOR, Detections
+from threatscope.core.wiener import wiener
+from threatscope.datasets.dataset import Dataset
+from threatscope.evaluation.average_precision import match
+from threatscope.evaluation.predictions import predictions_table
+from threatscope.models.ultralytics.networks import build
+from threatscope.runtime.bundle import WEIGHTS
+from threatscope.runtime.postprocessing import NMS_IOU
 
 TARGET, MOST_LOSS = 2, 0.005
 BATCH, ROUNDS, CALIBRATION, TIMED_ALONE = 8, 5, 128, 40
@@ -130,14 +131,20 @@ class Peer:
             sources = [str(self.folder / "files.txt")]
         else:
             sources = files
-        settings = {"conf": threshold, "iou": NMS_IOU, "max_det": MOST_BOXES, "imgsz": self.size, "batch": self.batch}
+        settings = {
+            "conf": threshold,
+            "iou": NMS_IOU,
+            "max_det": MAX_DETECTIONS,
+            "imgsz": self.size,
+            "batch": self.batch,
+        }
         rows = [
             (result.path, result.boxes.data.float().cpu().numpy())
             for source in sources
             for result in self.model.predict(source, stream=True, verbose=False, **settings, **self.precision)
         ]
         ordered = [own for _, own in rows] if self.wiener else map(dict(rows).get, map(str, files))
-        return [Found(own[:, :4], own[:, 4], own[:, 5].astype(int)) for own in ordered]
+        return [Detections(own[:, :4], own[:, 4], own[:, 5].astype(int)) for own in ordered]
 
     def _filtered(self, file):
         return cv2.cvtColor(wiener(cv2.imread(str(file), cv2.IMREAD_GRAYSCALE), self.wiener), cv2.COLOR_GRAY2BGR)

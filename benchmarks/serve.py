@@ -8,7 +8,7 @@ from benchmarks.client import requests_for, send, serving
 from benchmarks.models import files_of, packaged
 from benchmarks.timing import interleaved, timed
 from threatscope import Detector
-from threatscope.data.dataset import Dataset
+from threatscope.datasets.dataset import Dataset
 
 TARGET, MOST_COLD_SECONDS = 0.85, 2
 ROUNDS = 7

@@ -8,10 +8,10 @@ import polars as pl
 from scipy import special
 
 from threatscope.core.decision import DecisionRule
-from threatscope.data.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
-from threatscope.evaluation.evidence import Evidence
-from threatscope.evaluation.operating_point import OperatingPoint
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.evaluation.predictions import PREDICTIONS
+from threatscope.evaluation.result import EvaluationResult
 
 ALARM, REVIEW = 0.5, 0.3
 PFA, REVIEW_PFA = 0.025, 0.1  # The detectors' true rates: half of each default budget.
@@ -63,7 +63,7 @@ class World:
 
     def evidence(self, scores, clean_scores=(), named=None, referrals=None):
         rule = DecisionRule.shared(self.names, ALARM, REVIEW)
-        return Evidence(self.truth, self.predictions(scores, clean_scores, named), rule, referrals)
+        return EvaluationResult(self.truth, self.predictions(scores, clean_scores, named), rule, referrals)
 
     def points(self, basis="pfa", budgets=(0.05, 0.2)):
         return {

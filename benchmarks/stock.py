@@ -10,8 +10,8 @@ import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.nn.tasks import DetectionModel
 
-from threatscope.data.dataset import CORNERS
-from threatscope.environment import cores
+from threatscope.core.environment import cores
+from threatscope.datasets.dataset import CORNERS
 
 WARMUP_STEPS = 50
 ON_CPU = {"device": "cpu", "batch": 8, "nbs": 8}

@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from threatscope.project.pipeline import stage_environment
+from threatscope.pipeline.dvc import stage_environment
 
 
 def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

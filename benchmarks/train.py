@@ -3,6 +3,7 @@
 Each side's time runs from its files to its weights. Ours includes validation, and the peer does none.
 """
 
+import logging
 import statistics
 import sys
 import tempfile
@@ -17,15 +18,16 @@ from benchmarks.models import job_of, prepared
 from benchmarks.stock import Stock, write_yolo
 from threatscope.config.training import Train
 from threatscope.core.decision import DecisionRule
-from threatscope.data.dataset import Dataset
-from threatscope.environment import cores
+from threatscope.core.environment import cores
+from threatscope.datasets.dataset import Dataset
 from threatscope.evaluation import curves
-from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.inference.scanner import Scanner
-from threatscope.inference.scoring import predictions_on
-from threatscope.progress import say
+from threatscope.evaluation.result import EvaluationResult, MetricKey
+from threatscope.evaluation.scoring import predictions_on
+from threatscope.runtime.scanner import Scanner
 from threatscope.training.engine import first_model
 from threatscope.training.run import train
+
+logger = logging.getLogger(__name__)
 
 TARGET = 2
 SIZES = {"xray": 416, "body": 640, "photos": 320}
@@ -93,12 +95,12 @@ class Race:
     def scored(self, who, seconds, weights):
         about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
         predictions, _ = predictions_on(Scanner(bundle), self.test, self.job.shards)
-        evidence = Evidence(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
+        evidence = EvaluationResult(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
         roc = curves.roc(evidence)
         false_boxes = {
             str(rate): min((round(one["false_boxes_per_image"], 3) for one in roc if one["pd"] >= rate), default=None)
             for rate in DETECTION_RATES
         }
-        result = {"seconds": round(seconds, 1), "map50": round(evidence.observed[Key("map50")], 3)}
-        say(f"{self.job.label}, {who}: {result}, false boxes an image by Pd {false_boxes}")
+        result = {"seconds": round(seconds, 1), "map50": round(evidence.observed[MetricKey("map50")], 3)}
+        logger.info(f"{self.job.label}, {who}: {result}, false boxes an image by Pd {false_boxes}")
         return result | {"false_boxes_at_pd": false_boxes}

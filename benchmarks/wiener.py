@@ -4,7 +4,7 @@ import numpy as np
 from scipy import signal
 
 from benchmarks.timing import interleaved
-from threatscope.data.wiener import wiener
+from threatscope.core.wiener import wiener
 
 TARGET = 20
 SIZES_WH = {"640x640": (640, 640), "335x880": (335, 880), "2000x1040": (2000, 1040)}

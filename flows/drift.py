@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from threatscope.errors import ThreatscopeError, UsageError, listing
-from threatscope.inference.drift import as_rows
-from threatscope.team.events import announce
-from threatscope.team.summary import show_table
+from threatscope.core.errors import ThreatscopeError, UsageError, format_list
+from threatscope.orchestration.events import announce
+from threatscope.orchestration.summary import show_table
+from threatscope.runtime.drift import as_rows
 
 # isort: split
 
@@ -21,14 +21,14 @@ def drift(servers: list[str] | None = None, model: str | None = None, sources: l
         raise UsageError("Give `servers`, or a `model` with its `sources`, in prefect.yaml.")
     reports = {server: _asked(server) for server in servers or []}
     if model and sources:
-        from threatscope.api import Detector
-        from threatscope.scanning.run import drift_in
+        from threatscope.runtime.detector import Detector
+        from threatscope.serving.scanning.run import drift_in
 
         reports[model] = drift_in(Detector.load(model), sources)
     for where, report in reports.items():
         show_table(f"Drift at {where}", as_rows(report))
         if report["drifted"]:
-            lines = [f"{source}: {listing(report['sources'][source]['drifted'])}" for source in report["drifted"]]
+            lines = [f"{source}: {format_list(report['sources'][source]['drifted'])}" for source in report["drifted"]]
             announce(f"Drift at {where}", "\n".join([f"Unlike the validation images of {report['model']}:", *lines]))
 
 

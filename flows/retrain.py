@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-from threatscope.config.section import Name
-from threatscope.project.inbox import fingerprint, is_taken, note_taken, refuse_guessing
-from threatscope.team.events import announce
-from threatscope.team.pipeline import Pipeline
-from threatscope.team.summary import show_table
-from threatscope.team.verdicts import open_cases
-from threatscope.team.working_copy import working_copy
+from threatscope.core.settings import Name
+from threatscope.orchestration.events import announce
+from threatscope.orchestration.pipeline import Pipeline
+from threatscope.orchestration.summary import show_table
+from threatscope.orchestration.verdicts import open_cases
+from threatscope.orchestration.working_copy import working_copy
+from threatscope.pipeline.project.inbox import fingerprint, is_taken, note_taken, refuse_guessing
 
 # isort: split
 

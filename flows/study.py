@@ -3,8 +3,8 @@
 from typing import Any
 
 from threatscope.config.params import load_params
-from threatscope.team.summary import show_table
-from threatscope.team.working_copy import working_copy
+from threatscope.orchestration.summary import show_table
+from threatscope.orchestration.working_copy import working_copy
 
 # isort: split
 
@@ -20,9 +20,9 @@ def study(
     seeds: int = 3,
 ) -> None:
     """One of the papers' tables, or your own grid: as `threatscope study`."""
-    from threatscope.studies.results import as_table
-    from threatscope.studies.study import run_study
-    from threatscope.studies.tables import chosen
+    from threatscope.pipeline.studies.results import as_table
+    from threatscope.pipeline.studies.study import run_study
+    from threatscope.pipeline.studies.tables import chosen
 
     with working_copy() as pipeline:
         params = load_params(pipeline.project.params)

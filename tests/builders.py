@@ -9,8 +9,8 @@ import polars as pl
 from PIL import Image
 
 from threatscope.config.datasets import Ingest
-from threatscope.data.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
-from threatscope.data.ingest import ingest
+from threatscope.datasets.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.datasets.ingestion.ingest import ingest
 from threatscope.evaluation.predictions import PREDICTIONS
 
 WIDTH, HEIGHT = 100, 80

@@ -22,7 +22,7 @@ PRELOADED = [
     "scmrepo.git.backend.dulwich",
     "dulwich.porcelain",
     "threatscope.cli.main",
-    "threatscope.project.adding",
+    "threatscope.pipeline.project.adding",
 ]
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
 
@@ -70,6 +70,6 @@ def _main(folder, arguments, kill_at, every_change):
 def _our_calls():
     calls, frame = [], sys._getframe()
     while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("threatscope.project."):
+        if frame.f_globals.get("__name__", "").startswith("threatscope.pipeline.project."):
             calls.append((frame.f_code.co_name, frame.f_lineno))
     return tuple(calls)

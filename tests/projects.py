@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from filelock import FileLock
 from ruamel.yaml import YAML
 
+from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
-from threatscope.project.create import create
-from threatscope.project.layout import Project
-from threatscope.project.pipeline import stage_environment
-from threatscope.registry.names import Reference
-from threatscope.registry.record import Record
-from threatscope.release.entries import Entry
-from threatscope.stages.dispatch import run_stage
+from threatscope.pipeline.dvc import stage_environment
+from threatscope.pipeline.project.create import create
+from threatscope.pipeline.stages.dispatch import run_stage
+from threatscope.release.audit_log.entries import Entry
+from threatscope.release.registry.names import Reference
+from threatscope.release.registry.record import Record
 
 DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
 
@@ -35,7 +35,7 @@ def command(folder, *arguments, check=True, **environment):
 
 
 def shell_environment(**more):
-    from threatscope.environment import OFFLINE
+    from threatscope.core.environment import OFFLINE
 
     plain = {
         key: value for key, value in stage_environment().items() if not key.startswith("PYTEST") and key not in OFFLINE
@@ -80,7 +80,7 @@ def run_stages(project, target, *stages):
 
 
 def train_once(base):
-    project = Project(base / "trained")
+    project = ProjectPaths(base / "trained")
     with FileLock(base / "trained.lock"):
         if not (project.model("gema").report / "report.html").exists():
             small_project(

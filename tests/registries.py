@@ -10,12 +10,12 @@ from bs4 import BeautifulSoup
 from filelock import FileLock
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 
-from threatscope.data.dataset import Dataset
-from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.inference.bundle import WEIGHTS, Bundle
-from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc
-from threatscope.registry.versions import aliases
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.datasets.dataset import Dataset
+from threatscope.pipeline.dvc import dvc
+from threatscope.release.registry.versions import aliases
+from threatscope.runtime.bundle import WEIGHTS, Bundle
 
 from projects import DATA_STAGES, command, editing, record_of, run_stages
 
@@ -28,7 +28,7 @@ WIDE_MARGINS = {"overall": 0.5, "classes": 0.5, "slices": 0.5}
 
 def register_once(trained):
     """Images that show only scissors are `hard`, and knives have an odd name. Workers share one such project."""
-    project = Project(trained.root.with_name("registered"))
+    project = ProjectPaths(trained.root.with_name("registered"))
     with FileLock(f"{project.root}.lock"):
         if not (project.root / ".git" / "unpromoted.db").exists():
             shutil.rmtree(project.root, ignore_errors=True)
@@ -85,7 +85,7 @@ def _register_five(project):
 
 def copy_of(project, folder):
     _artifact_repos_cache.clear()  # MLflow remembers where a run's artifacts go by its id, which the copy shares.
-    return Project(shutil.copytree(project.root, folder, symlinks=True))
+    return ProjectPaths(shutil.copytree(project.root, folder, symlinks=True))
 
 
 def reset(project):

@@ -16,7 +16,7 @@ import boto3
 import httpx
 import psutil
 
-from threatscope.team.servers import Servers
+from threatscope.orchestration.servers import Servers
 
 from projects import command, editing, small_project, started, wait_for
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from threatscope.environment import stay_offline
+from threatscope.core.environment import stay_offline
 
 if TYPE_CHECKING:
-    from threatscope.api import Detector
+    from threatscope.runtime.detector import Detector
 
 __all__ = ["Detector"]
 
@@ -15,7 +15,7 @@ stay_offline()
 
 def __getattr__(name: str) -> Any:
     if name == "Detector":
-        from threatscope.api import Detector
+        from threatscope.runtime.detector import Detector
 
         return Detector
     raise AttributeError(f"module 'threatscope' has no attribute {name!r}")

@@ -5,7 +5,7 @@ import pytest
 from threatscope.config.overrides import overridden
 from threatscope.config.params import Params, load_params, read_yaml
 from threatscope.config.training import Train
-from threatscope.errors import ThreatscopeError
+from threatscope.core.errors import ThreatscopeError
 
 PARAMS = Path(__file__).parents[2] / "params.yaml"
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from threatscope.config.service import Package
 from threatscope.core.decision import ALARM, REVIEW, DecisionRule, decide
-from threatscope.evaluation.outcomes import Outcomes
-from threatscope.evaluation.thresholds import choose
+from threatscope.evaluation.matches import Matches
+from threatscope.packaging.calibration import choose_thresholds
 
 from builders import in_memory, predicted
 
@@ -35,7 +35,7 @@ def test_scanning_and_evaluation_decide_as_a_plain_loop_does(images):
         for class_id, score in found
     ]
     referrals = {str(place): ["blank"] for place, (_, referred) in enumerate(images) if referred}
-    outcomes = Outcomes(truth, predicted(rows), referrals)
+    outcomes = Matches(truth, predicted(rows), referrals)
     assert outcomes.raised(RULE, ALARM).images.tolist() == [decision == "alarm" for decision in wanted]
     assert outcomes.raised(RULE, REVIEW).images.tolist() == [decision != "clear" for decision in wanted]
 
@@ -46,8 +46,8 @@ def calibrated(referred, clean=True):
     labels = [(name, "gun", 500, 500, 600, 600) for name in (["armed"] if clean else [*names, "armed"])]
     truth = in_memory([{"name": name} for name in [*names, "armed"]], labels)
     found = predicted([(name, "gun", (1 + int(name)) / 500, 0, 0, 9, 9) for name in names])
-    outcomes = Outcomes(truth, found, dict.fromkeys(names[:referred], ("unfamiliar",)))
-    alarm, review = choose(outcomes, Package())
+    outcomes = Matches(truth, found, dict.fromkeys(names[:referred], ("unfamiliar",)))
+    alarm, review = choose_thresholds(outcomes, Package())
     # The threshold goes halfway up to the next threat, so count what it could have allowed.
     highest_passed = 2 * review.thresholds["gun"] - 1
     return alarm, review, int((outcomes.scores > highest_passed + 1e-9).sum())
@@ -68,7 +68,7 @@ def test_referrals_beyond_the_budget_are_said_and_what_alarms_is_still_reviewed(
 
 def test_a_threat_in_a_referred_image_is_caught_at_review_only():
     truth = in_memory([{"name": "a"}, {"name": "b"}], [(name, "gun", 0, 0, 9, 9) for name in "ab"])
-    outcomes = Outcomes(truth, predicted([]), {"a": ["opaque"]})
+    outcomes = Matches(truth, predicted([]), {"a": ["opaque"]})
     assert outcomes.raised(RULE, REVIEW).threats.tolist() == [True, False]
     assert not outcomes.raised(RULE, ALARM).threats.any()
     assert outcomes.false_boxes(outcomes.raised(RULE, REVIEW)) == 1

@@ -10,27 +10,27 @@ import torch
 from threatscope import Detector
 from threatscope.config.datasets import Ingest, Split
 from threatscope.config.networks import NETWORKS
+from threatscope.config.paths import ProjectPaths
 from threatscope.config.service import Evaluate, Gate, Package
 from threatscope.config.training import Train
-from threatscope.data.dataset import Dataset
-from threatscope.data.ingest import ingest
-from threatscope.data.ledger import LEDGER
-from threatscope.data.sample.folders import write_sample
-from threatscope.data.shards import Shards
-from threatscope.data.split import split
-from threatscope.errors import ThreatscopeError
-from threatscope.files import read_json, write_json
-from threatscope.inference.explain import Explainer
-from threatscope.project.layout import Project
-from threatscope.stages import evaluate, package
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.files import read_json, write_json
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.ingestion.ingest import ingest
+from threatscope.datasets.sample.folders import write_sample
+from threatscope.datasets.splitting.ledger import LEDGER
+from threatscope.datasets.splitting.split import split
+from threatscope.datasets.storage import Shards
+from threatscope.models.heat_maps import Explainer
+from threatscope.pipeline.stages import evaluate, package
+from threatscope.training.augmentation.training_image import Moment
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Moment
+from threatscope.training.cuda_graphs import Replayed
 from threatscope.training.engine import Engine
 from threatscope.training.forward import Losses
 from threatscope.training.job import Job
 from threatscope.training.optimisers import orthogonalised
-from threatscope.training.replay import Replayed
 from threatscope.training.run import train
 
 pytestmark = pytest.mark.cuda
@@ -39,7 +39,7 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     assert torch.cuda.is_available(), "these tests need a GPU"
-    project = Project(tmp_path_factory.mktemp("cuda"))
+    project = ProjectPaths(tmp_path_factory.mktemp("cuda"))
     write_sample("xray", project.raw("xray"), 400)
     dataset = ingest(project.raw("xray"), Ingest(), "raw", project.derived("xray", "original"))
     split(dataset, Split(), LEDGER.to_frame())[0].save(project.derived("xray", "split"))

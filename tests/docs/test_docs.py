@@ -13,10 +13,10 @@ from ruamel.yaml import YAML
 from threatscope import Detector
 from threatscope.cli.main import app
 from threatscope.config.params import ModelSettings
-from threatscope.data.sample.folders import write_sample
-from threatscope.data.sample.marker import MARKER
-from threatscope.inference.bundle import WEIGHTS
-from threatscope.project.layout import Project
+from threatscope.config.paths import ProjectPaths
+from threatscope.datasets.sample.folders import write_sample
+from threatscope.datasets.sample.marker import MARKER
+from threatscope.runtime.bundle import WEIGHTS
 
 from projects import command, editing, free_port, started
 
@@ -74,7 +74,7 @@ def test_the_walkthrough_works_in_an_odd_folder_with_no_git_identity(tmp_path, m
     with ExitStack() as servers:
         for kind, text in BLOCK.findall((ROOT / "docs" / "walkthrough.md").read_text()):
             if kind == "yaml":
-                with editing(Project(folder)) as params:
+                with editing(ProjectPaths(folder)) as params:
                     merge(params, YAML(typ="safe").load(text))
                     for name, model in params["models"].items():  # Smaller, and with a gate to match.
                         steps = min(model["train"]["steps"], 200 if name == "fer" else 2)

@@ -11,7 +11,7 @@ from benchmarks.simulated import World
 from threatscope.evaluation.bounds import EventRate, Rate, Resampled, Ties
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.estimates import Estimates
-from threatscope.evaluation.evidence import Key
+from threatscope.evaluation.result import MetricKey
 
 
 def untied(count):
@@ -52,7 +52,7 @@ def test_bounds_do_not_collapse_when_two_models_never_disagree(threats):
 
 def test_compare_does_not_claim_that_two_models_are_exactly_alike():
     evidence = World(np.repeat("gun", 20)).evidence(np.full(20, 0.9))
-    for key in (Key("pd"), Key("map50"), Key("pd", "class", "gun")):
+    for key in (MetricKey("pd"), MetricKey("map50"), MetricKey("pd", "class", "gun")):
         interval = Comparison.of(evidence, evidence, 200).differences[key].interval()
         assert interval == pytest.approx([-0.168, 0.168], abs=1e-3)
 
@@ -61,19 +61,19 @@ def test_compare_does_not_claim_that_two_models_are_exactly_alike():
 def test_five_tied_threats_that_are_all_caught_count_as_one(ties):
     evidence = World(np.repeat("gun", 150), **ties).evidence(np.full(150, 0.9))
     for metric in ("pd", "map50"):
-        assert Estimates(evidence, 200).of(Key(metric)).lower(0.95) == pytest.approx(0.05 ** (1 / 30), abs=1e-6)
+        assert Estimates(evidence, 200).of(MetricKey(metric)).lower(0.95) == pytest.approx(0.05 ** (1 / 30), abs=1e-6)
 
 
 def test_the_bounds_of_map50_do_not_let_interpolation_hide_a_confident_false_box():
     evidence = World(np.repeat("gun", 2)).evidence(np.array([0.8, 0.7]), clean_scores=[0.9])
-    map50 = Estimates(evidence, 200).of(Key("map50"))
+    map50 = Estimates(evidence, 200).of(MetricKey("map50"))
     # Precision is 1/2 at the first hit and 2/3 at the second. Interpolation makes both 2/3.
     assert (map50.value, map50.value - map50.offset) == pytest.approx((2 / 3, (51 / 2 + 50 * 2 / 3) / 101))
 
 
 def test_with_several_classes_the_unseen_error_is_a_wrong_class_which_costs_twice():
     evidence = World(np.resize(["gun", "knife"], 100)).evidence(np.full(100, 0.9))
-    assert Estimates(evidence, 200).of(Key("map50")).lower(0.95) == pytest.approx(0.05 ** (1 / 50), abs=1e-6)
+    assert Estimates(evidence, 200).of(MetricKey("map50")).lower(0.95) == pytest.approx(0.05 ** (1 / 50), abs=1e-6)
 
 
 def test_a_scale_gives_the_bound_of_a_larger_test_set():

@@ -8,13 +8,13 @@ from pycocotools.cocoeval import COCOeval
 
 from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
+from threatscope.core.thresholds import OperatingPoint
 from threatscope.evaluation import curves
-from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.average_precision import match
 from threatscope.evaluation.metrics import measure
 from threatscope.evaluation.mistakes import find_mistakes
 from threatscope.evaluation.model_report import model_report
-from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.evaluation.precision import match
+from threatscope.evaluation.result import EvaluationResult
 
 from builders import in_memory, predicted, voc, write
 from simulation import detect, scene
@@ -188,7 +188,7 @@ def by_hand():
             ("empty", "person", 0.99, *off),
         ]
     )
-    return Evidence(truth, found, DecisionRule.shared(["gun", "knife"], 0.5))
+    return EvaluationResult(truth, found, DecisionRule.shared(["gun", "knife"], 0.5))
 
 
 def test_rates_by_hand(by_hand):

@@ -6,12 +6,12 @@ from scipy import stats
 
 from threatscope.config.service import Package
 from threatscope.core.decision import ALARM, DecisionRule
+from threatscope.evaluation.average_precision import match
 from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.evidence import Evidence, Key
 from threatscope.evaluation.intervals import Resampling, bootstrap_interval, exact_interval
-from threatscope.evaluation.outcomes import Outcomes
-from threatscope.evaluation.precision import match
-from threatscope.evaluation.thresholds import choose, threshold_for_pfa
+from threatscope.evaluation.matches import Matches
+from threatscope.evaluation.result import EvaluationResult, MetricKey
+from threatscope.packaging.calibration import choose_thresholds, threshold_for_pfa
 
 from simulation import CLASSES, detect, scene
 
@@ -34,7 +34,7 @@ def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
     for _ in range(400):
         truth, eases = scene(rng, 100, 5)
         low, high = bootstrap_interval(
-            Evidence(truth, detect(rng, truth, eases, skill=0.5), RULE).resampled(300)[Key("map50")]
+            EvaluationResult(truth, detect(rng, truth, eases, skill=0.5), RULE).resampled(300)[MetricKey("map50")]
         )
         covered.append(low <= true <= high)
     print(f"covered {np.mean(covered):.1%}")
@@ -62,7 +62,7 @@ def test_a_threshold_keeps_to_its_budget_on_new_data(clean, budget):
 
 
 def chosen(truth, found, **settings):
-    return choose(Outcomes(truth, found), Package.parse(settings, "test"))
+    return choose_thresholds(Matches(truth, found), Package.parse(settings, "test"))
 
 
 def test_budgets_by_class_too_few_clean_images_and_none():
@@ -77,7 +77,7 @@ def test_budgets_by_class_too_few_clean_images_and_none():
 
     no_clean = truth.where(truth.has_threat())
     alarm, _ = chosen(no_clean, found)
-    outcomes = Outcomes(no_clean, found)
+    outcomes = Matches(no_clean, found)
     assert (alarm.basis, alarm.notes[0][:22]) == ("false-boxes", "Pfa cannot be measured")
     assert (
         0.05
@@ -91,7 +91,7 @@ def test_an_equal_model_is_rarely_called_better():
     rng, better = np.random.default_rng(0), []
     for _ in range(200):
         truth, eases = scene(rng, 1000, 1)
-        first, second = (Evidence(truth, detect(rng, truth, eases), RULE) for _ in range(2))
+        first, second = (EvaluationResult(truth, detect(rng, truth, eases), RULE) for _ in range(2))
         better.append(Comparison.of(first, second, 200).better == "second")
     print(f"called better {np.mean(better):.1%}")
     assert np.mean(better) <= 0.05

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.images import decode, from_array, from_pillow
 
 from image_files import GUN, PLAIN, deep, png, saved, tiff, with_alpha

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from threatscope import Detector
-from threatscope.errors import ImageError
-from threatscope.files import read_json, write_json
+from threatscope.core.errors import ImageError
+from threatscope.core.files import read_json, write_json
 from threatscope.io.images import decode, memory_needed
 
 from image_files import ENCODINGS, PLAIN, deep, grey, png, png_chunk, saved, tiff

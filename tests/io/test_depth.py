@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.images import decode, from_array, from_pillow, inspect
 
 from image_files import PLAIN, deep, grey, netpbm, packed_tiff, saved, tiff

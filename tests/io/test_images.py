@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from threatscope.data.geometry import upright
-from threatscope.errors import ImageError
+from threatscope.core.boxes import upright
+from threatscope.core.errors import ImageError
 from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, inspect, memory_needed
 from threatscope.io.limits import read_image_file
 

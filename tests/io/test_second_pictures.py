@@ -7,7 +7,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.images import decode, decode_reduced, from_pillow, inspect
 
 from builders import encoded

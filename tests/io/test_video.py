@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.video import VideoWriter, frames
 
 from image_files import PLAIN, saved

@@ -7,13 +7,13 @@ import polars as pl
 import pytest
 
 from threatscope.config.datasets import Split, Validate
-from threatscope.data.checks import validate, validate_derived
-from threatscope.data.dataset import Dataset
-from threatscope.data.ledger import LEDGER
-from threatscope.data.split import split
-from threatscope.files import read_json
-from threatscope.project.create import create
-from threatscope.project.pipeline import dvc_command
+from threatscope.core.files import read_json
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.splitting.ledger import LEDGER
+from threatscope.datasets.splitting.split import split
+from threatscope.datasets.validation.checks import validate, validate_derived
+from threatscope.pipeline.dvc import dvc_command
+from threatscope.pipeline.project.create import create
 
 from builders import in_memory
 from projects import command

@@ -4,10 +4,10 @@ import pytest
 
 from threatscope.config.service import Gate
 from threatscope.config.training import Train
-from threatscope.data.slices import in_slices
-from threatscope.errors import ThreatscopeError
-from threatscope.project.create import copy_template
-from threatscope.stages.names import check_gate_names
+from threatscope.core.errors import ThreatscopeError
+from threatscope.datasets.slices import in_slices
+from threatscope.pipeline.project.create import copy_template
+from threatscope.pipeline.stages.names import check_gate_names
 
 from builders import in_memory, read
 from projects import editing, run_stages

@@ -14,12 +14,12 @@ from mlflow import MlflowClient
 from PIL import Image
 
 from threatscope import Detector
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.files import read_json, sha256_of
-from threatscope.project.create import create
-from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc_command
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.files import read_json, sha256_of
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.storage import Shards
+from threatscope.pipeline.dvc import dvc_command
+from threatscope.pipeline.project.create import create
 
 from builders import encoded
 from projects import DATA_STAGES, command, run_stages, whole_project
@@ -143,7 +143,7 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
     assert listed == alone == table[:1] == [result.as_json() for result in detector.scan(image.read_bytes())]
     assert table[1]["decision"] == "error"
 
-    from threatscope.inference.preprocess import resized
+    from threatscope.core.preprocessing import resized
 
     sha256 = Dataset.load(run.project.derived("body", "split")).images["sha256"][0]
     trained_on, raw = (
@@ -177,7 +177,7 @@ def copy(run, tmp_path):
         symlinks=True,
         ignore=shutil.ignore_patterns("mlflow.db*", "mlruns", "local", "tmp"),
     )
-    return Project(tmp_path / "copy")
+    return ProjectPaths(tmp_path / "copy")
 
 
 def test_a_new_store_is_filled_from_files_without_training(copy):
@@ -223,7 +223,7 @@ def test_a_bad_setting_stops_the_run_before_any_work(copy):
 
 
 def test_a_change_in_nn_retrains_without_redoing_data(copy, tmp_path):
-    from threatscope.project.stamps import PACKAGE
+    from threatscope.pipeline.fingerprints import PACKAGE
 
     code = shutil.copytree(
         PACKAGE, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")

@@ -3,8 +3,8 @@ import json
 import pytest
 from mlflow import MlflowClient
 
-from threatscope.project.pipeline import dvc_command
-from threatscope.studies.tables import TABLES
+from threatscope.pipeline.dvc import dvc_command
+from threatscope.pipeline.studies.tables import TABLES
 
 from projects import DATA_STAGES, command, editing, run_stages, small_project, whole_project
 
@@ -41,7 +41,7 @@ def test_a_grid_is_cached_grouped_and_summed_up(project, cli, monkeypatch):
 
 def test_a_search_prunes_continues_and_never_sees_test_data(project, trained, cli, monkeypatch):
     monkeypatch.chdir(project.root)
-    monkeypatch.setattr("threatscope.studies.search.UNPRUNED_TRIALS", 1)
+    monkeypatch.setattr("threatscope.pipeline.studies.search.UNPRUNED_TRIALS", 1)
     # From weights that are good already, so that a large learning rate is soon seen to do harm.
     start = ["network=gema-seg", "switches.gelan=neck", f"weights={trained.model('gema').bundle}", "epochs=2"]
     search = [

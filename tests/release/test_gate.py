@@ -10,10 +10,10 @@ import pytest
 from benchmarks import gate as simulation
 from benchmarks.simulated import World
 from threatscope.config.service import Gate, Package
-from threatscope.errors import ThreatscopeError
-from threatscope.evaluation.evidence import Evidence
-from threatscope.release import preconditions
-from threatscope.release.gate import Check, Judgement, Rival, judge
+from threatscope.core.errors import ThreatscopeError
+from threatscope.evaluation.result import EvaluationResult
+from threatscope.release.gate import preconditions
+from threatscope.release.gate.judge import Check, Judgement, Rival, judge
 
 from builders import in_memory
 
@@ -175,7 +175,7 @@ def test_a_margin_by_name_applies_whatever_its_letter_case():
 def test_a_class_with_no_test_threat_is_listed_and_blocks_if_it_has_a_floor_by_name():
     test = world(gun=50)
     truth = replace(test.truth, about=test.truth.about.model_copy(update={"classes": ["gun", "bomb"]}))
-    candidate = Evidence(truth, test.predictions(scores(test)), model(test).rule)
+    candidate = EvaluationResult(truth, test.predictions(scores(test)), model(test).rule)
     assert check_named(judged(test, candidate), "class bomb").result == "unjudged"
     judgement = judged(test, candidate, criteria={"floors": {"named": {"bomb": 0.5}}})
     assert blockers(judgement) == {"class bomb": "inconclusive"}
@@ -306,7 +306,7 @@ def test_without_clean_images_the_budget_is_in_false_boxes(false, expected):
     test = world(gun=100, clean=0)
     boxes = test.predictions(scores(test))
     elsewhere = boxes.head(false).with_columns(pl.col("y1", "y2") + 500, score=0.6)
-    candidate = Evidence(test.truth, pl.concat([boxes, elsewhere]), model(test).rule)
+    candidate = EvaluationResult(test.truth, pl.concat([boxes, elsewhere]), model(test).rule)
     assert blockers(judged(test, candidate, points=test.points("false-boxes", (0.1, 0.5)))) == expected
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from threatscope.errors import ThreatscopeError
-from threatscope.release import history
-from threatscope.release.entries import DamagedRecord, Entry, covers, most_complete
-from threatscope.release.folders import RecordFolder
+from threatscope.core.errors import ThreatscopeError
+from threatscope.release.audit_log import history
+from threatscope.release.audit_log.entries import DamagedRecord, Entry, covers, most_complete
+from threatscope.release.audit_log.folders import RecordFolder
 
 
 def chain(*steps, start=()):

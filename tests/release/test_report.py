@@ -12,13 +12,13 @@ import pytest
 
 from benchmarks.simulated import World
 from threatscope.config.service import Evaluate, Gate
-from threatscope.evaluation.evidence import Evidence
 from threatscope.evaluation.metrics import measure, rate
 from threatscope.evaluation.mistakes import find_mistakes, missed_threats
 from threatscope.evaluation.model_report import model_report
-from threatscope.release.gate import Judgement, Rival, judge
-from threatscope.release.ranges import with_gate_bounds
-from threatscope.release.report import judgement_html, verdict_sections
+from threatscope.evaluation.result import EvaluationResult
+from threatscope.release.gate.judge import Judgement, Rival, judge
+from threatscope.release.gate.ranges import with_gate_bounds
+from threatscope.release.gate.report import judgement_html, verdict_sections
 
 ODD = "<b>knife_with_a_very_long_name</b>"
 TEST = World(np.resize(["gun", ODD], 120), scanners=2)
@@ -96,7 +96,7 @@ def test_the_two_ways_of_counting_by_hand():
     test = World(np.repeat("gun", 6), per_unit=2)
     boxes = test.predictions(np.array([0.9, 0.0, 0.4, 0.0, 0.1, 0.0]))
     loose = boxes.with_columns(x2=pl.when(image="0.png").then(200).otherwise("x2"))  # An IoU of 0.4.
-    evidence = Evidence(test.truth, loose, test.evidence(np.zeros(6)).rule)
+    evidence = EvaluationResult(test.truth, loose, test.evidence(np.zeros(6)).rule)
     rows = missed_threats(evidence, find_mistakes(evidence))
     assert [(row.image, row.caught_at, row.is_matched, row.decision) for row in rows] == [
         ("5.png", "clear", False, "clear"),

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, spatial
 
-from threatscope.data.dataset import SLICE
-from threatscope.data.sample import scenes
+from threatscope.datasets.dataset import SLICE
+from threatscope.datasets.sample import scenes
 from threatscope.packaging.fit_checks import fit_checks, upper_limit
 from threatscope.runtime.dense_regions import dense_regions
 from threatscope.runtime.familiarity import LEAST_SPACING, NEIGHBOURS, KnownImages

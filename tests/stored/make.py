@@ -14,9 +14,9 @@ sys.path.append(str(Path(__file__).parent.parent))
 import safetensors.torch
 import torch
 
-from threatscope.inference.bundle import WEIGHTS, Bundle
-from threatscope.project.pipeline import dvc
-from threatscope.project.stamps import PACKAGE
+from threatscope.pipeline.dvc import dvc
+from threatscope.pipeline.fingerprints import PACKAGE
+from threatscope.runtime.bundle import WEIGHTS, Bundle
 
 from projects import DATA_STAGES, command, editing, run_stages, small_project
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from threatscope.inference.bundle import Bundle
+from threatscope.runtime.bundle import Bundle
 
 from projects import command
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from threatscope import Detector
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.data.summary import summarise
-from threatscope.errors import ThreatscopeError
-from threatscope.files import read_json, write_json
-from threatscope.inference.bundle import Variant
-from threatscope.project.layout import Project
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.files import read_json, write_json
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.storage import Shards
+from threatscope.datasets.summary import summarise
+from threatscope.runtime.bundle import Variant
 
 from projects import command
 
@@ -27,7 +27,7 @@ def project(request, tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     (tmp_path / ".dvc").mkdir()
     monkeypatch.chdir(tmp_path)
-    return Project(tmp_path)
+    return ProjectPaths(tmp_path)
 
 
 def test_its_dataset_record_and_champion_are_what_they_were(project, cli):

@@ -19,13 +19,13 @@ from ultralytics.data.augment import RandomHSV
 
 from benchmarks.stock import write_yolo
 from threatscope.config.training import Train
-from threatscope.data.shards import Shards, ShardWriter
+from threatscope.datasets.storage import Shards, ShardWriter
+from threatscope.training.augmentation.mosaic import Mosaics, recolour
+from threatscope.training.augmentation.training_image import Canvas, Labelled, Moment
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Canvas, Labelled, Moment
+from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
-from threatscope.training.mining import worst_false_alarm
-from threatscope.training.mosaics import Mosaics, recolour
 
 from builders import encoded, in_memory, picture
 

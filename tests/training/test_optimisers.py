@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from ultralytics.engine.trainer import BaseTrainer
 
 from threatscope.config.networks import SIZES, Network, network_values
-from threatscope.nn.levels import keep_finest_level
-from threatscope.nn.networks import build
-from threatscope.nn.outputs import candidates
+from threatscope.models.ultralytics.levels import keep_finest_level
+from threatscope.models.ultralytics.networks import build
+from threatscope.models.ultralytics.outputs import candidates
 from threatscope.training.optimisers import Muon, optimisers, orthogonalised
 from threatscope.training.recipes import Plan
 

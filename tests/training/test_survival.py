@@ -7,11 +7,11 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
+from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
-from threatscope.files import read_json
-from threatscope.project.layout import Project
-from threatscope.project.pipeline import dvc_command
-from threatscope.registry.store import Store
+from threatscope.core.files import read_json
+from threatscope.pipeline.dvc import dvc_command
+from threatscope.release.registry.store import Store
 
 from projects import (
     DATA_STAGES,
@@ -61,14 +61,14 @@ def test_a_kill_while_the_store_is_made_leaves_none_that_is_broken(tmp_path):
     script = (
         "import os, pathlib, threatscope, alembic.op\n"
         "from threatscope.config.tracking import Tracking\n"
-        "from threatscope.project.layout import Project\n"
-        "from threatscope.registry.store import Store\n"
+        "from threatscope.config.paths import Project\n"
+        "from threatscope.release.registry.store import Store\n"
         "add = alembic.op.add_column\n"
         "alembic.op.add_column = lambda *given, **named: (add(*given, **named), os._exit(9))\n"
         "Store(Project(pathlib.Path.cwd()), Tracking()).client"
     )
     assert command(tmp_path, sys.executable, "-c", script, check=False).returncode == 9
-    assert Store(Project(tmp_path), Tracking()).experiment()[1]
+    assert Store(ProjectPaths(tmp_path), Tracking()).experiment()[1]
 
 
 def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):

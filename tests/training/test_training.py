@@ -15,14 +15,14 @@ from ultralytics.nn.tasks import DetectionModel
 from threatscope.config.networks import SIZES, Network
 from threatscope.config.overrides import overridden
 from threatscope.config.training import Train
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.errors import ThreatscopeError
+from threatscope.core.errors import ThreatscopeError
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.storage import Shards
 from threatscope.training.cache import ImageCache
-from threatscope.training.donors import build_from, read_donor
 from threatscope.training.downloads import downloaded
 from threatscope.training.engine import Engine
 from threatscope.training.job import Job
+from threatscope.training.pretrained import build_from, read_donor
 from threatscope.training.run import train
 
 from projects import DATA_STAGES, run_stages, small_project

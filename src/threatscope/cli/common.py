@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import orjson
 import typer
 
-from threatscope.errors import UsageError, listing
+from threatscope.core.errors import UsageError, format_list
 
 if TYPE_CHECKING:
     from threatscope.config.params import Params
-    from threatscope.project.layout import Project
+    from threatscope.config.paths import ProjectPaths
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Model = Annotated[str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")]
@@ -50,7 +50,7 @@ Labels = Annotated[
 def ingest_options(rename: list[str] | None, **given: Any) -> dict[str, Any]:
     """The `ingest` settings that the user gave."""
     from threatscope.config.datasets import Ingest
-    from threatscope.errors import ThreatscopeError
+    from threatscope.core.errors import ThreatscopeError
 
     options = {key: value for key, value in (given | {"rename": pairs(rename, "--rename")}).items() if value}
     try:
@@ -66,15 +66,15 @@ def pairs(given: list[str] | None, option: str) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in given or [])
 
 
-def open_project() -> tuple["Project", "Params"]:
+def open_project() -> tuple["ProjectPaths", "Params"]:
     """Also undoes an interrupted `add`, and tells DVC if the code or the store is another than last time."""
     from threatscope.config.params import load_params
-    from threatscope.project.gitignore import ignore_outputs
-    from threatscope.project.layout import Project
-    from threatscope.project.stamps import forget_other_store, link_package, tracking_uri
-    from threatscope.project.transaction import undo_interrupted_add
+    from threatscope.config.paths import ProjectPaths
+    from threatscope.pipeline.fingerprints import forget_other_store, link_package, tracking_uri
+    from threatscope.pipeline.project.gitignore import ignore_outputs
+    from threatscope.pipeline.project.transaction import undo_interrupted_add
 
-    project = Project.here()
+    project = ProjectPaths.here()
     undo_interrupted_add(project)
     ignore_outputs(project)
     params = load_params(project.params)
@@ -88,7 +88,7 @@ def dataset_for(params: "Params", given: str | None, classes: Iterable[str]) -> 
     fitting = [name for name, own in params.datasets.items() if known <= set(own.ingest.classes or known)]
     fitting = [given] if given else fitting or list(params.datasets)
     if len(fitting) != 1:
-        raise UsageError(f"Say which dataset to score on, with --dataset: {listing(fitting)}.")
+        raise UsageError(f"Say which dataset to score on, with --dataset: {format_list(fitting)}.")
     params.dataset(fitting[0])
     return fitting[0]
 

@@ -7,8 +7,8 @@ import typer
 
 from threatscope.cli import common
 from threatscope.cli.common import Json, Source, open_project, print_json, print_lines, print_table
-from threatscope.errors import UsageError
-from threatscope.files import refuse_filled, write_whole
+from threatscope.core.errors import UsageError
+from threatscope.core.files import refuse_filled, write_atomically
 
 
 def check(
@@ -27,9 +27,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read and validate any dataset, and look for copies and leaks."""
-    from threatscope.data.dataset_report import dataset_report
-    from threatscope.data.outside import checked
-    from threatscope.data.summary import findings_in_words, in_words, summarise
+    from threatscope.datasets.external import checked
+    from threatscope.datasets.report import dataset_report
+    from threatscope.datasets.summary import findings_in_words, in_words, summarise
     from threatscope.io.images import decode, read_image_file
 
     options = common.ingest_options(
@@ -49,7 +49,7 @@ def check(
             page = dataset_report(
                 source, dataset, lambda image: decode(read_image_file(folder / image["name"]), strict=False)
             )
-            write_whole(report, page.encode())
+            write_atomically(report, page.encode())
     summary = summarise(dataset)
     if as_json:
         print_json(
@@ -86,9 +86,9 @@ def convert(
     label_format: common.Format = None,
 ) -> None:
     """Write any dataset as COCO or YOLO, with its splits."""
-    from threatscope.data.convert import convert
-    from threatscope.data.outside import checked, refuse_errors
-    from threatscope.data.summary import findings_in_words, in_words
+    from threatscope.datasets.convert import convert
+    from threatscope.datasets.external import checked, refuse_errors
+    from threatscope.datasets.summary import findings_in_words, in_words
 
     options = common.ingest_options(
         rename,
@@ -118,11 +118,11 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show what changed between two versions of a dataset."""
-    from threatscope.data.dataset import Dataset
-    from threatscope.data.diff import diff
-    from threatscope.data.outside import read
-    from threatscope.errors import listing
-    from threatscope.project.revisions import dataset_at
+    from threatscope.core.errors import format_list
+    from threatscope.datasets.dataset import Dataset
+    from threatscope.datasets.diff import diff
+    from threatscope.datasets.external import read
+    from threatscope.pipeline.project.revisions import dataset_at
 
     def in_project(given: str) -> Dataset:
         project, params = open_project()
@@ -144,11 +144,11 @@ def diff(
     classes, context = changes.pop("classes"), changes.pop("context", None)
     lines = [
         f"{kind.replace('_', ' ')} ({len(own):,}): "
-        + listing((one if isinstance(one, str) else f"{one['image']} (was {one['was']})" for one in own), 5)
+        + format_list((one if isinstance(one, str) else f"{one['image']} (was {one['was']})" for one in own), 5)
         for kind, own in changes.items()
         if own
     ]
     lines += [f"class {name}: {counts['was']:,} boxes, now {counts['now']:,}" for name, counts in classes.items()]
     if context:
-        lines.append(f"context: {listing(context['was'])}, now {listing(context['now'])}")
+        lines.append(f"context: {format_list(context['was'])}, now {format_list(context['now'])}")
     print_lines(lines or ["No differences."])

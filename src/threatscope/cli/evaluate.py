@@ -34,10 +34,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model, at its own thresholds, on any labelled dataset."""
-    from threatscope.api import Detector
     from threatscope.config.service import Evaluate
-    from threatscope.inference.outside import evaluate_on
-    from threatscope.registry.seen import seen_by
+    from threatscope.evaluation.external_dataset import evaluate_on_folder
+    from threatscope.release.registry.seen import seen_by
+    from threatscope.runtime.detector import Detector
 
     options = common.ingest_options(
         rename,
@@ -54,7 +54,7 @@ def evaluate(
     settings = Evaluate(prevalence=prevalence, resamples=resamples)
     detector = Detector.load(model)
     seen = seen_by(detector.version, detector.bundle)
-    figures = evaluate_on(detector, source, options, settings, split, set_aside or [], seen)
+    figures = evaluate_on_folder(detector, source, options, settings, split, set_aside or [], seen)
     if as_json:
         print_json(figures)
         return

@@ -8,10 +8,10 @@ import typer
 from threatscope.cli import common
 from threatscope.cli.common import Json, print_json, print_lines, print_table
 from threatscope.cli.promotion import FirstCategory, Split, Truth
-from threatscope.errors import UsageError
+from threatscope.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from threatscope.release.judgement import Judgement
+    from threatscope.release.gate.judgement import Judgement
 
 
 def gate(
@@ -49,9 +49,9 @@ def gate(
     earlier_alarms = _one_each(earlier_alarm, len(earlier), champion_alarm, "alarm")
     earlier_reviews = _one_each(earlier_review, len(earlier), champion_review, "review")
 
+    from threatscope.core.files import write_atomically
     from threatscope.evaluation.results_file import load_truth
-    from threatscope.files import write_whole
-    from threatscope.release.results_files import Criteria, Results, Trial, read_criteria
+    from threatscope.release.gate.results_files import Criteria, Results, Trial, read_criteria
 
     def rival(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> Results:
         given = {"alarm": its_alarm, "review": its_review}
@@ -68,7 +68,7 @@ def gate(
     labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
     trial = Trial(labels, test, Results(candidate, alarm, review), champions, criteria)
     if report:
-        write_whole(report, trial.report().encode())
+        write_atomically(report, trial.report().encode())
     if as_json:
         print_json(trial.judgement.model_dump(mode="json"))
     else:

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import typer
 
 from threatscope.cli import datasets, evaluate, gate, models, projects, promotion, releases, scanning, studies, team
-from threatscope.errors import ThreatscopeError
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.logs import logging_to_stderr
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.ui, projects.stage],
@@ -49,7 +50,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
-        app()
+        with logging_to_stderr():
+            app()
     except ThreatscopeError as error:
         print(error, file=sys.stderr)
         sys.exit(error.status)

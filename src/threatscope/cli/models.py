@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from threatscope.cli.common import Json, Model, pairs, print_json, print_lines, print_table
-from threatscope.errors import ImageError, ThreatscopeError, UsageError
-from threatscope.files import write_whole
+from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
+from threatscope.core.files import write_atomically
 
 
 def model(
@@ -30,8 +30,8 @@ def model(
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 
-    from threatscope.nn.cost import gflops, layers, parameters
-    from threatscope.nn.networks import build
+    from threatscope.models.cost import gflops, layers, parameters
+    from threatscope.models.ultralytics.networks import build
 
     built = build(described, classes)
     cost = {"parameters": parameters(built), "gflops": gflops(built, image_size)}
@@ -57,9 +57,9 @@ def explain(
     ] = None,
 ) -> None:
     """Draw a Grad-CAM++ heat map for each detection in an image, or layers' feature maps."""
-    from threatscope.api import Detector
-    from threatscope.data.pictures import encoded
-    from threatscope.inference.explain import Explainer, heat_picture
+    from threatscope.io.drawing import encoded
+    from threatscope.models.heat_maps import Explainer, heat_picture
+    from threatscope.runtime.detector import Detector
 
     detector = Detector.load(model)
     try:
@@ -72,7 +72,7 @@ def explain(
         for number, one in enumerate(explainer.explain(pixels, detections), 1)
     }
     for name, (picture, caption) in pictures.items():
-        write_whole(path := out / f"{image.stem}-{name}.png", encoded(picture, ".png"))
+        write_atomically(path := out / f"{image.stem}-{name}.png", encoded(picture, ".png"))
         print_lines([f"{path}{caption}"])
     if not pictures:
         print("Nothing was detected, so there is nothing to explain.")

@@ -22,7 +22,7 @@ def init(
     images: Images = 800,
 ) -> None:
     """Make a project: git, DVC, the pipeline, its settings and a generated sample."""
-    from threatscope.project.create import create
+    from threatscope.pipeline.project.create import create
 
     create(folder, images, only or [])
     print(
@@ -33,7 +33,7 @@ def init(
 
 def sample(images: Images = 800) -> None:
     """Generate those of the sample's datasets that the project lacks."""
-    from threatscope.project.create import add_missing_samples
+    from threatscope.pipeline.project.create import add_missing_samples
 
     print_lines(f"Generated the synthetic dataset {name}." for name in add_missing_samples(open_project()[0], images))
 
@@ -55,8 +55,8 @@ def add(
     label_format: common.Format = None,
 ) -> None:
     """Copy a dataset in, track it with DVC and write its entry in params.yaml."""
-    from threatscope.data.model_labels import is_from_model
-    from threatscope.project.adding import add
+    from threatscope.datasets.ingestion.model_labels import is_from_model
+    from threatscope.pipeline.project.adding import add
 
     options = common.ingest_options(
         rename,
@@ -103,12 +103,12 @@ def add(
 
 def status(as_json: Json = False) -> None:
     """Show the datasets, the stale stages, and each model's versions, challenger and champion."""
-    from threatscope.data.dataset import Dataset
-    from threatscope.data.summary import in_words, summarise
-    from threatscope.project.pipeline import stale_stages
-    from threatscope.project.stamps import forget_other_store
-    from threatscope.registry.record import Record
-    from threatscope.registry.standing import notices, standing
+    from threatscope.datasets.dataset import Dataset
+    from threatscope.datasets.summary import in_words, summarise
+    from threatscope.pipeline.dvc import stale_stages
+    from threatscope.pipeline.fingerprints import forget_other_store
+    from threatscope.release.registry.record import Record
+    from threatscope.release.registry.standing import notices, standing
 
     project, params = open_project()
     folders = {name: project.derived(name, "split") for name in params.datasets}
@@ -147,7 +147,7 @@ def status(as_json: Json = False) -> None:
 
 def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
     """Open MLflow's pages on the project's runs and models: on loopback, and with its telemetry off."""
-    from threatscope.registry.ui import show_ui
+    from threatscope.release.registry.ui import show_ui
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that MLflow's server is ended too.
     with suppress(KeyboardInterrupt):
@@ -156,6 +156,6 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
 
 def stage(name: str, target: Annotated[str, typer.Argument(help="A dataset or a model.")] = "") -> None:
     """Run one stage of the pipeline. `dvc repro` calls this."""
-    from threatscope.stages.dispatch import run_stage
+    from threatscope.pipeline.stages.dispatch import run_stage
 
     run_stage(open_project()[0], name, target)

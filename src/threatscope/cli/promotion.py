@@ -56,12 +56,12 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare two models on the same test images, and list the threats that only one catches."""
-    from threatscope.api import Detector
-    from threatscope.data.dataset import Dataset
-    from threatscope.data.shards import Shards
+    from threatscope.datasets.dataset import Dataset
+    from threatscope.datasets.storage import Shards
     from threatscope.evaluation.comparison import Comparison
     from threatscope.evaluation.estimates import TITLES
-    from threatscope.inference.scoring import evidence_on
+    from threatscope.evaluation.scoring import evaluate_on
+    from threatscope.runtime.detector import Detector
 
     project, params = open_project()
     detectors = Detector.load(first), Detector.load(second)
@@ -70,7 +70,7 @@ def compare(
         Dataset.load(project.derived(dataset, "split")).part("test"),
         Shards(project.derived(dataset, "original")),
     )
-    before, after = (evidence_on(detector, test, original) for detector in detectors)
+    before, after = (evaluate_on(detector, test, original) for detector in detectors)
     result = Comparison.of(before, after, resamples).as_json()
     result.update(first=first, second=second, dataset=dataset)
     if as_json:

@@ -8,13 +8,13 @@ import typer
 
 from threatscope.cli.common import Json, open_project, print_json, print_lines, print_table
 from threatscope.cli.gate import print_checks
-from threatscope.errors import UsageError
+from threatscope.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from threatscope.registry.names import Version
-    from threatscope.registry.promotion import Promotion
-    from threatscope.registry.record import Record
-    from threatscope.release.entries import Entry
+    from threatscope.pipeline.promotion.promote import Promotion
+    from threatscope.release.audit_log.entries import Entry
+    from threatscope.release.registry.names import Version
+    from threatscope.release.registry.record import Record
 
 MOST_REASON_CHARACTERS = 2000
 TO_SHARE = "To share it, commit releases/ and run `dvc push`."
@@ -44,11 +44,11 @@ def promote(
     if override and not (reason or "").strip():
         raise UsageError("An override needs a reason. Give it with --reason.")
 
-    from threatscope.registry.names import Reference
-    from threatscope.registry.promotion import promote
-    from threatscope.registry.record import Record
-    from threatscope.release.history import champion
-    from threatscope.stages.register import register_in_new_store
+    from threatscope.pipeline.promotion.promote import promote
+    from threatscope.pipeline.stages.register import register_in_new_store
+    from threatscope.release.audit_log.history import champion
+    from threatscope.release.registry.names import Reference
+    from threatscope.release.registry.record import Record
 
     project, params = open_project()
     reference = Reference.parse(model)
@@ -76,7 +76,7 @@ def promote(
 
 
 def _print_promotion(done: "Promotion") -> None:
-    from threatscope.release.history import service_of
+    from threatscope.release.audit_log.history import service_of
 
     if (judgement := done.judgement) is None:
         print(f"{done.candidate} is the champion already.")
@@ -112,7 +112,7 @@ def _git_notes(entry: "Entry") -> list[str]:
 
 def rollback(name: str, reason: Reason = None, as_json: Json = False) -> None:
     """Put the last champion before this one that met the gate back into service, with its thresholds."""
-    from threatscope.registry.promotion import rollback
+    from threatscope.pipeline.promotion.promote import rollback
 
     entry = rollback(_record(name), reason)
     if as_json:
@@ -136,8 +136,8 @@ def history(
     """Show the record: who promoted what, when and why."""
     span = _span(at) if at else None
 
-    from threatscope.registry.standing import notices
-    from threatscope.release import history
+    from threatscope.release.audit_log import history
+    from threatscope.release.registry.standing import notices
 
     record = _record(name)
     whole = record.refresh()
@@ -199,10 +199,10 @@ def sync(
     if keep and not (name and (reason or "").strip()):
         raise UsageError("--keep needs a model's name, and a reason. Give that with --reason.")
 
-    from threatscope.registry.promotion import merge
-    from threatscope.registry.publishing import publish
-    from threatscope.registry.standing import models_with_records, notices
-    from threatscope.release.history import champion
+    from threatscope.pipeline.promotion.promote import merge
+    from threatscope.pipeline.promotion.publishing import publish
+    from threatscope.release.audit_log.history import champion
+    from threatscope.release.registry.standing import models_with_records, notices
 
     for model in [name] if name else models_with_records(*open_project()):
         record = _record(model)
@@ -251,7 +251,7 @@ def restore(
     model: Named, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]
 ) -> None:
     """Make a project with the very data, settings and bundle behind a version."""
-    from threatscope.registry.restore import restore
+    from threatscope.pipeline.project.restore import restore
 
     record, version = _resolved(model)
     restore(record, version, folder)
@@ -262,14 +262,14 @@ def restore(
 
 
 def _record(name: str) -> "Record":
-    from threatscope.registry.record import Record
+    from threatscope.release.registry.record import Record
 
     project, params = open_project()
     return Record(project, params.tracking, name)
 
 
 def _resolved(model: str) -> tuple["Record", "Version"]:
-    from threatscope.registry.names import Reference
+    from threatscope.release.registry.names import Reference
 
     reference = Reference.parse(model)
     record = _record(reference.name)

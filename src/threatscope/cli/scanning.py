@@ -1,5 +1,6 @@
 """Commands that put a model to work."""
 
+import logging
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from threatscope.cli.common import Dataset, Json, Model, dataset_for, open_project, print_json, print_lines, print_table
-from threatscope.errors import UsageError
-from threatscope.files import refuse_filled
+from threatscope.core.errors import UsageError
+from threatscope.core.files import refuse_filled
 
 if TYPE_CHECKING:
     from threatscope.core.results import Result
+
+logger = logging.getLogger(__name__)
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders or s3:// prefixes.")]
 
@@ -35,12 +38,11 @@ def scan(
     as_json: Json = False,
 ) -> None:
     """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
-    from threatscope.api import Detector
-    from threatscope.progress import say
-    from threatscope.scanning.outputs import Outputs, Writers
-    from threatscope.scanning.run import Scan
-    from threatscope.scanning.sources import items
-    from threatscope.scanning.watching import Watch
+    from threatscope.runtime.detector import Detector
+    from threatscope.serving.scanning.outputs import Outputs, Writers
+    from threatscope.serving.scanning.run import Scan
+    from threatscope.serving.scanning.sources import items
+    from threatscope.serving.scanning.watching import Watch
 
     decisions = set()
 
@@ -59,7 +61,7 @@ def scan(
         listed = [] if watch else items(sources)
         detector = Detector.load(model)
         if detector.manifest.synthetic:
-            say(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
+            logger.info(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
         # SIGTERM acts as Ctrl-C does, so that the files are completed.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -94,17 +96,17 @@ def serve(
     poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to see whether the alias has moved.")] = 5,
 ) -> None:
     """Serve a model over HTTP, with a page to try it. An alias is followed as it moves."""
-    from threatscope.serving.limits import Limits
-    from threatscope.serving.server import serve
+    from threatscope.serving.http.limits import Limits
+    from threatscope.serving.http.server import serve
 
     serve(model, shadow, host, port, Limits(queue, upload_mib, memory_mib), poll_seconds)
 
 
 def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
     """Compare each source's newest images, scores and alarms with the validation set's. Exits with 1 on drift."""
-    from threatscope.api import Detector
-    from threatscope.inference.drift import as_rows
-    from threatscope.scanning.run import drift_in
+    from threatscope.runtime.detector import Detector
+    from threatscope.runtime.drift import as_rows
+    from threatscope.serving.scanning.run import drift_in
 
     report = drift_in(Detector.load(model), sources)
     if as_json:
@@ -130,10 +132,10 @@ def export(
     refuse_filled(out)
     project, params = open_project()
 
-    from threatscope.api import Detector
-    from threatscope.data.dataset import Dataset
-    from threatscope.data.shards import Shards
-    from threatscope.inference.export import export
+    from threatscope.datasets.dataset import Dataset
+    from threatscope.datasets.storage import Shards
+    from threatscope.packaging.export import export
+    from threatscope.runtime.detector import Detector
 
     bundle = Detector.load(model).bundle
     name = dataset_for(params, dataset, bundle.manifest.classes)

@@ -36,7 +36,7 @@ def study(
 ) -> None:
     """Run one of the papers' tables, or your own grid, over several seeds."""
     from threatscope.config.overrides import value_of
-    from threatscope.studies.tables import TABLES, chosen
+    from threatscope.pipeline.studies.tables import TABLES, chosen
 
     if name is None:
         print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
@@ -45,8 +45,8 @@ def study(
     project, params = open_project()
     table, model = chosen(name, model, values, params.models)
 
-    from threatscope.studies.results import as_table, caption
-    from threatscope.studies.study import run_study
+    from threatscope.pipeline.studies.results import as_table, caption
+    from threatscope.pipeline.studies.study import run_study
 
     rows = run_study(project, params, name, model, table, _changes(changes), seeds)
     if as_json:
@@ -68,7 +68,7 @@ def search(
 ) -> None:
     """Search a model's training settings with Optuna, on validation data only."""
     from threatscope.config.overrides import value_of
-    from threatscope.studies.search import DEFAULT_SPACE, distribution, run_search
+    from threatscope.pipeline.studies.search import DEFAULT_SPACE, distribution, run_search
 
     space = {
         key: distribution(list(map(value_of, re.split(r"\.\.|,", text))), ".." in text)

@@ -19,7 +19,7 @@ def up(
     port: Annotated[int, typer.Option(min=1024, max=55000, help="Prefect's. The others take the next six.")] = 4200,
 ) -> None:
     """Run PostgreSQL, an S3 store, MLflow and Prefect on loopback, without Docker, until Ctrl-C."""
-    from threatscope.team.servers import Servers
+    from threatscope.orchestration.servers import Servers
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Servers(folder, port) as servers:
@@ -40,7 +40,7 @@ def setup(
     """Make the bucket, the DVC remote, the work pools, their limits, the automations and the deployments."""
     project, params = open_project()
 
-    from threatscope.team.setup import set_up
+    from threatscope.orchestration.setup import set_up
 
     set_up(project, params, bucket and bucket.removeprefix("s3://").strip("/"), gpus, notify, aws_stack)
     print("Next: `threatscope team worker cpu`, `threatscope team worker gpu`, `prefect deployment run train/team`.")
@@ -52,7 +52,7 @@ def worker(
     folder: Annotated[Path | None, typer.Option(help="For its cache. Each worker on a machine needs its own.")] = None,
 ) -> None:
     """Work for a pool, until Ctrl-C."""
-    from threatscope.team.launch import become_worker
+    from threatscope.orchestration.launch import become_worker
 
     become_worker(pool, folder)
 
@@ -62,7 +62,7 @@ def check(as_json: Json = False) -> None:
     """Check git, the remote, MLflow, Prefect, the workers and their GPUs, and say what to mend."""
     project, params = open_project()
 
-    from threatscope.team.check import check
+    from threatscope.orchestration.check import check
 
     findings = list(check(project, params))
     if as_json:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from threatscope.config.section import Section, Seed, Share
-from threatscope.errors import listing
+from threatscope.core.errors import format_list
+from threatscope.core.settings import Section, Seed, Share
 
 Format = Literal[
     "yolo", "coco", "voc", "csv", "cvat", "labelme", "label-studio", "datumaro", "createml", "dota", "kitti",
@@ -58,7 +58,7 @@ class Ingest(Batch):
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ValueError("classes names a class twice. To merge classes, use rename.")
         if self.classes and (unknown := [name for name in self.context if name not in self.classes]):
-            raise ValueError(f"context names {listing(unknown)}, but the classes are {listing(self.classes)}.")
+            raise ValueError(f"context names {format_list(unknown)}, but the classes are {format_list(self.classes)}.")
         return self
 
 

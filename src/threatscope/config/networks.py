@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from threatscope.config.section import Section
-from threatscope.errors import listing
+from threatscope.core.errors import format_list
+from threatscope.core.settings import Section
 
 # Ultralytics' own sizes of each base.
 SIZES = {
@@ -57,12 +57,12 @@ class Network(Switches):
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         if self.base not in SIZES:
-            raise ValueError(f"base {self.base!r} is not one of {listing(SIZES)}.")
+            raise ValueError(f"base {self.base!r} is not one of {format_list(SIZES)}.")
         if self.size not in list(SIZES[self.base]):
-            raise ValueError(f"{self.base} has no size {self.size!r}. Use {listing(SIZES[self.base])}.")
+            raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
         edits = self.model_dump(exclude_defaults=True, exclude={"base", "size"})
         if edits and self.base not in ("yolov5", "yolov8"):
-            raise ValueError(f"{listing(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
+            raise ValueError(f"{format_list(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
         if self.gelan == "backbone" and self.bottleneck_share:
             raise ValueError("gelan: backbone and bottleneck_share replace the same blocks. Use gelan: neck.")
         if self.gelan == "neck" and self.lim == "replace":
@@ -90,5 +90,5 @@ def network_values(name: str, size: str | None = None) -> dict[str, Any]:
             raise ValueError(f"network {name} and size {size} disagree. Write network: {name[:-1]}.")
         name, size = name[:-1], name[-1]
     if name not in NETWORKS:
-        raise ValueError(f"network {name!r} is not one of {listing(NETWORKS, most=20)}.")
+        raise ValueError(f"network {name!r} is not one of {format_list(NETWORKS, most=20)}.")
     return NETWORKS[name] | ({"size": size} if size else {})

@@ -6,7 +6,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from threatscope.errors import UsageError
+from threatscope.core.errors import UsageError
 
 
 def value_of(text: str) -> Any:

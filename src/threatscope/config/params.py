@@ -10,11 +10,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from threatscope.config.datasets import DatasetSettings
-from threatscope.config.section import Name, Section
 from threatscope.config.service import Evaluate, Gate, Package
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
-from threatscope.errors import ThreatscopeError, UsageError, listing
+from threatscope.core.errors import ThreatscopeError, UsageError, format_list
+from threatscope.core.settings import Name, Section
 
 
 class ModelSettings(Section):
@@ -37,7 +37,7 @@ class Params(Section):
             train, key = model.train, f"models.{name}"
             if (dataset := self.datasets.get(train.dataset)) is None:
                 raise ValueError(
-                    f"{key}.train.dataset is {train.dataset!r}, but the datasets are {listing(self.datasets)}."
+                    f"{key}.train.dataset is {train.dataset!r}, but the datasets are {format_list(self.datasets)}."
                 )
             if train.pixels == "denoised" and not dataset.denoise.wiener:
                 raise ValueError(
@@ -47,17 +47,17 @@ class Params(Section):
             threats = [name for name in dataset.ingest.classes or [] if name not in dataset.ingest.context]
             for named in [*model.package.alarm.pfa_by_class, *model.package.review.pfa_by_class]:
                 if threats and named not in threats:
-                    raise ValueError(f"{key}.package names {named!r}, but the threats are {listing(threats)}.")
+                    raise ValueError(f"{key}.package names {named!r}, but the threats are {format_list(threats)}.")
         return self
 
     def dataset(self, name: str) -> DatasetSettings:
         if name not in self.datasets:
-            raise UsageError(f"params.yaml has no dataset {name!r}. It has {listing(self.datasets)}.")
+            raise UsageError(f"params.yaml has no dataset {name!r}. It has {format_list(self.datasets)}.")
         return self.datasets[name]
 
     def model(self, name: str) -> ModelSettings:
         if name not in self.models:
-            raise UsageError(f"params.yaml has no model {name!r}. It has {listing(self.models)}.")
+            raise UsageError(f"params.yaml has no model {name!r}. It has {format_list(self.models)}.")
         return self.models[name]
 
 

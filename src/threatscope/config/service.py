@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from threatscope.config.names import class_or_slice, with_keys
-from threatscope.config.section import Section, Share
+from threatscope.core.settings import Section, Share
 
 Score = Annotated[float, Field(ge=0, le=1)]
 Confidence = Annotated[float, Field(ge=0.5, lt=1)]

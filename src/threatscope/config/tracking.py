@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 from pydantic import field_validator
 
-from threatscope.config.section import Section
+from threatscope.core.settings import Section
 
 
 class Tracking(Section):

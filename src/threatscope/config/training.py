@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from threatscope.config.names import slice_values
 from threatscope.config.networks import Network, Switches, network_values
-from threatscope.config.section import Name, Section, Seed
+from threatscope.core.settings import Name, Section, Seed
 
 Kind = Literal["xray", "body", "photos"]
 

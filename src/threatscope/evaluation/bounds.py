@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
-from threatscope.data.geometry import Floats
+from threatscope.core.arrays import Floats
 
 # An unseen group counts as no more than 10 items or 1% of all items, whichever is more. Without this limit, no
 # number of threats could prove anything about a test set of a few dozen people.

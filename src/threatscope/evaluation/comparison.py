@@ -4,18 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from threatscope.data.dataset import CORNERS
+from threatscope.datasets.dataset import CORNERS
 from threatscope.evaluation.bounds import Estimate, Resampled
 from threatscope.evaluation.estimates import Estimates
-from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.evaluation.outcomes import Flags
+from threatscope.evaluation.matches import Flags
+from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 
 @dataclass(frozen=True)
 class Difference:
     """The second model's figure minus the first's."""
 
-    key: Key
+    key: MetricKey
     first: float
     second: float
     change: Estimate
@@ -32,12 +32,12 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    first: Evidence
-    second: Evidence
-    differences: dict[Key, Difference]
+    first: EvaluationResult
+    second: EvaluationResult
+    differences: dict[MetricKey, Difference]
 
     @classmethod
-    def of(cls, first: Evidence, second: Evidence, resamples: int) -> "Comparison":
+    def of(cls, first: EvaluationResult, second: EvaluationResult, resamples: int) -> "Comparison":
         before, after = first.resampled(resamples), second.resampled(resamples)
         first_estimates, second_estimates = Estimates(first, resamples), Estimates(second, resamples)
         differences = {}
@@ -58,7 +58,7 @@ class Comparison:
     @property
     def better(self) -> str | None:
         """`first` or `second`, if the 95% interval of the difference in mAP50 leaves out 0."""
-        low, high = self.differences[Key("map50")].interval()
+        low, high = self.differences[MetricKey("map50")].interval()
         return "second" if low > 0 else "first" if high < 0 else None
 
     def as_json(self) -> dict[str, Any]:

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from threatscope.data.geometry import Floats
-from threatscope.evaluation.evidence import Evidence
-from threatscope.evaluation.precision import RECALLS
-from threatscope.evaluation.predictions import SCORE_FLOOR
+from threatscope.core.arrays import Floats
+from threatscope.core.detections import SCORE_FLOOR
+from threatscope.evaluation.average_precision import RECALLS
+from threatscope.evaluation.result import EvaluationResult
 
 Points = list[dict[str, Any]]
 MOST_POINTS = 300
@@ -19,7 +19,7 @@ def _reaching(scores: Floats, thresholds: Floats) -> NDArray[Any]:
     return len(scores) - np.sort(scores).searchsorted(thresholds)
 
 
-def roc(evidence: Evidence) -> Points:
+def roc(evidence: EvaluationResult) -> Points:
     """Pd and false alarms, as one threshold for all classes falls. Without clean images, Pfa is None."""
     outcomes = evidence.outcomes
     threats, images = outcomes.by_threat(outcomes.scores), outcomes.by_image(outcomes.scores)
@@ -38,13 +38,13 @@ def roc(evidence: Evidence) -> Points:
     return pl.DataFrame({"threshold": thresholds, "false_boxes_per_image": false}).with_columns(**columns).to_dicts()
 
 
-def precision_by_class(evidence: Evidence) -> dict[str, Floats]:
+def precision_by_class(evidence: EvaluationResult) -> dict[str, Floats]:
     """At RECALLS and an IoU of 0.5."""
     everything = np.ones((evidence.matches.images, 1))
     return {name: own.precisions(everything, 1)[0, 0] for name, own in evidence.matches.classes.items()}
 
 
-def precision_recall(evidence: Evidence) -> Points:
+def precision_recall(evidence: EvaluationResult) -> Points:
     mean = np.mean(list(precision_by_class(evidence).values()), 0)
     return [
         {"recall": recall, "precision": precision}
@@ -52,7 +52,7 @@ def precision_recall(evidence: Evidence) -> Points:
     ]
 
 
-def by_confidence(evidence: Evidence) -> dict[str, Floats]:
+def by_confidence(evidence: EvaluationResult) -> dict[str, Floats]:
     """Precision, recall and F1 of all classes' boxes, at the confidences 0, 0.01, ... 1."""
     classes = evidence.matches.classes.values()
     hits = _reaching(np.concatenate([own.scores[own.hits[0]] for own in classes]), RECALLS)
@@ -63,7 +63,7 @@ def by_confidence(evidence: Evidence) -> dict[str, Floats]:
     return {"precision": precision, "recall": hits / objects, "F1": 2 * hits / (boxes + objects)}
 
 
-def score_shares(evidence: Evidence, edges: Floats) -> dict[str, Floats]:
+def score_shares(evidence: EvaluationResult, edges: Floats) -> dict[str, Floats]:
     """Histograms of the best score on each threat, and on what is no threat."""
     outcomes = evidence.outcomes
     scores = {"threats": outcomes.by_threat(outcomes.scores)}

@@ -4,11 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from threatscope.data.geometry import Floats
+from threatscope.core.arrays import Floats
+from threatscope.evaluation.average_precision import over_classes
 from threatscope.evaluation.bounds import Rate, Resampled, Ties
-from threatscope.evaluation.evidence import Evidence, Key
-from threatscope.evaluation.outcomes import Flags, Indexes
-from threatscope.evaluation.precision import over_classes
+from threatscope.evaluation.matches import Flags, Indexes
+from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 TITLES = {
     "map50": "mAP50",
@@ -26,10 +26,10 @@ RARE_WEIGHT = 1 / 200
 
 
 class Estimates:
-    def __init__(self, evidence: Evidence, resamples: int) -> None:
+    def __init__(self, evidence: EvaluationResult, resamples: int) -> None:
         self.evidence = evidence
         self.resamples = resamples
-        self._estimates: dict[Key, Rate | Resampled] = {}
+        self._estimates: dict[MetricKey, Rate | Resampled] = {}
         self._draws: dict[str, Floats] = {}  # By slice, the resampled precisions of all classes.
 
     @cached_property
@@ -38,13 +38,13 @@ class Estimates:
         keys = [key for key in self.evidence.observed if key.metric == "pd" and key.scope != "overall"]
         return [(key.scope, key.name) for key in keys if self.evidence.threats_in(key).any()]
 
-    def of(self, key: Key) -> Rate | Resampled:
+    def of(self, key: MetricKey) -> Rate | Resampled:
         """The figure that `key` names: any of TITLES but mAP50-95, and by class or slice, mAP50 and Pd only."""
         if key not in self._estimates:
             self._estimates[key] = self._map50(key) if key.metric == "map50" else self._rate(key)
         return self._estimates[key]
 
-    def change_from(self, other: "Estimates", key: Key) -> Rate | Resampled:
+    def change_from(self, other: "Estimates", key: MetricKey) -> Rate | Resampled:
         """This model's figure minus that of `other`, on the same test set."""
         mine, theirs = self.of(key), other.of(key)
         if isinstance(mine, Rate) and isinstance(theirs, Rate):
@@ -58,10 +58,10 @@ class Estimates:
         first_images = np.unique(outcomes.units, return_index=True)[1]
         return Rate(outcomes.by_unit(images)[among], self._ties(first_images[among]))
 
-    def threat_ties(self, key: Key) -> Ties:
+    def threat_ties(self, key: MetricKey) -> Ties:
         return self._ties(self.evidence.outcomes.threat_rows[self.evidence.threats_in(key)])
 
-    def common_classes(self, key: Key) -> tuple[Flags, float]:
+    def common_classes(self, key: MetricKey) -> tuple[Flags, float]:
         """The classes that the bounds of a mean over classes rest on, and the most that one of their threats weighs.
 
         Every class has the same weight in mAP, so a class of five threats would leave it unknown however many the
@@ -76,7 +76,7 @@ class Estimates:
         least = min(np.unique(counts[counts > 0]), key=lambda count: max(weight(count), RARE_WEIGHT))
         return counts >= least, weight(least)
 
-    def _rate(self, key: Key) -> Rate:
+    def _rate(self, key: MetricKey) -> Rate:
         outcomes = self.evidence.outcomes
         raised = self.evidence.review if key.metric.endswith("_review") else self.evidence.alarm
         match key.metric.removesuffix("_review"):
@@ -90,7 +90,7 @@ class Estimates:
                 return self.rate_of_units(self.evidence.review.images, self._units_with_threats)
         raise KeyError(key)
 
-    def _map50(self, key: Key) -> Resampled:
+    def _map50(self, key: MetricKey) -> Resampled:
         """The bounds rest on precision that is not interpolated.
 
         Interpolation flatters a model with confident false boxes, the more so the smaller the test set, and a

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from threatscope.data.geometry import Floats
+from threatscope.core.arrays import Floats
 
 CONFIDENCE = 0.95
 LEAST_GROUPS = 20

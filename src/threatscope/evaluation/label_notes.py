@@ -1,11 +1,11 @@
 """Notes on the labels that count differently here than a reader of the figures may expect."""
 
-from threatscope.data.dataset import MODEL_LABELLED
-from threatscope.errors import listing
-from threatscope.evaluation.evidence import Evidence
+from threatscope.core.errors import format_list
+from threatscope.datasets.dataset import MODEL_LABELLED
+from threatscope.evaluation.result import EvaluationResult
 
 
-def label_notes(evidence: Evidence) -> list[str]:
+def label_notes(evidence: EvaluationResult) -> list[str]:
     """Says how crowds and difficult threats went into the figures, and whether the classes' ids seem shifted."""
     notes = []
     if by_model := len(evidence.truth.images.filter(model_role=MODEL_LABELLED)):
@@ -23,7 +23,7 @@ def label_notes(evidence: Evidence) -> list[str]:
     labelled, predicted = (set(table["class"]) for table in (evidence.truth.boxes, evidence.predictions))
     if (only_predicted := predicted - labelled) and (only_labelled := labelled - predicted):
         notes.append(
-            f"Only the predictions have {listing(sorted(only_predicted))}, and only the labels have "
-            f"{listing(sorted(only_labelled))}. Check that both number their classes alike."
+            f"Only the predictions have {format_list(sorted(only_predicted))}, and only the labels have "
+            f"{format_list(sorted(only_labelled))}. Check that both number their classes alike."
         )
     return notes

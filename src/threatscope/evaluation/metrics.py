@@ -10,16 +10,16 @@ from typing import Any
 import polars as pl
 
 from threatscope.config.service import Evaluate
+from threatscope.core.boxes import areas
 from threatscope.core.decision import ALARM, REASONS, DecisionRule
-from threatscope.data.dataset import CORNERS
-from threatscope.data.geometry import areas
-from threatscope.data.slices import DIFFICULTY_RULE
-from threatscope.evaluation.evidence import Evidence, Key
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.datasets.dataset import CORNERS
+from threatscope.datasets.slices import DIFFICULTY_RULE
+from threatscope.evaluation.average_precision import OBJECT_AREA, SIZES, match, over_classes
 from threatscope.evaluation.intervals import bootstrap_interval, exact_interval
 from threatscope.evaluation.label_notes import label_notes
-from threatscope.evaluation.operating_point import OperatingPoint
-from threatscope.evaluation.outcomes import Flags
-from threatscope.evaluation.precision import OBJECT_AREA, SIZES, match, over_classes
+from threatscope.evaluation.matches import Flags
+from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 PAPER_CONFIDENCE = 0.25
 # HiXray's sizes, as shares of the image.
@@ -27,14 +27,14 @@ SHARES = {"under 0.1% of the image": (0, 0.001), "over 0.2% of the image": (0.00
 Figures = dict[str, Any]
 
 
-def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: Evaluate) -> Figures:
+def measure(evidence: EvaluationResult, points: Mapping[str, OperatingPoint], settings: Evaluate) -> Figures:
     """`points` has `alarm`, and may have `review`. Their thresholds are those of `evidence.rule`."""
     truth, outcomes, observed = evidence.truth, evidence.outcomes, evidence.observed
     resampled = evidence.resampled(settings.resamples)
     decisions = [_decision(name, point, evidence, settings.prevalence) for name, point in points.items()]
     alarm = decisions[list(points).index("alarm")]
 
-    def detail(key: Key) -> Figures:
+    def detail(key: MetricKey) -> Figures:
         return {
             "name": key.name,
             "map50": _number(observed[key]),
@@ -44,26 +44,26 @@ def measure(evidence: Evidence, points: Mapping[str, OperatingPoint], settings: 
 
     precisions = evidence.matches.average_precisions()[0]
     classes = [
-        detail(Key("map50", "class", name))
+        detail(MetricKey("map50", "class", name))
         | {"map50_95": float(precisions[column].mean())}
         | _box_counts(evidence, {name: evidence.rule.alarm.get(name, math.inf)}, [name])
         for column, name in enumerate(evidence.matches.classes)
     ]
     slices = [
-        detail(Key("map50", "slice", name))
+        detail(MetricKey("map50", "slice", name))
         | {"map50_95": _number(over_classes(evidence.matches.average_precisions(members[None])).mean())}
         | {"images": int(members.sum()), "pfa": rate(evidence.alarm.images[members & outcomes.clean])}
         for name, members in evidence.slices.items()
     ]
     figures = {
-        "map50": observed[Key("map50")],
-        "map50_95": observed[Key("map50_95")],
+        "map50": observed[MetricKey("map50")],
+        "map50_95": observed[MetricKey("map50_95")],
         "pd": alarm["pd"]["value"],
         "pfa": alarm["pfa"]["value"],
         "images": len(truth.images),
         "synthetic": truth.about.synthetic,
         "intervals": {
-            **{name: bootstrap_interval(resampled[Key(name)]) for name in ("map50", "map50_95")},
+            **{name: bootstrap_interval(resampled[MetricKey(name)]) for name in ("map50", "map50_95")},
             **{name: alarm[name]["interval"] for name in ("pd", "pfa")},
         },
         "decisions": decisions,
@@ -94,7 +94,7 @@ def _number(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: float) -> Figures:
+def _decision(name: str, point: OperatingPoint, evidence: EvaluationResult, prevalence: float) -> Figures:
     outcomes = evidence.outcomes
     raised = evidence.alarm if name == "alarm" else evidence.review
     caught, alarmed = raised.threats, raised.images
@@ -124,7 +124,7 @@ def _decision(name: str, point: OperatingPoint, evidence: Evidence, prevalence: 
     }
 
 
-def _referrals(evidence: Evidence) -> list[Figures]:
+def _referrals(evidence: EvaluationResult) -> list[Figures]:
     """For each reason, and then for any: the share of all images, and of the clean ones, that have it."""
     outcomes = evidence.outcomes
     names = evidence.truth.images["name"]
@@ -138,7 +138,7 @@ def _referrals(evidence: Evidence) -> list[Figures]:
     ]
 
 
-def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:
+def _box_counts(evidence: EvaluationResult, thresholds: Mapping[str, float], classes: Iterable[str] = ()) -> Figures:
     """Precision, recall and F1 of boxes, which must have the right class and an IoU of 0.5."""
     # Counted apart from the matches, which leave out a class that no test image shows.
     boxes = int(evidence.outcomes.raised(DecisionRule(thresholds, thresholds), ALARM).boxes.sum())
@@ -152,14 +152,14 @@ def _box_counts(evidence: Evidence, thresholds: Mapping[str, float], classes: It
     return {"precision": hits / boxes if boxes else None, "recall": hits / objects, "f1": 2 * hits / (boxes + objects)}
 
 
-def _as_the_papers_do(evidence: Evidence) -> Figures:
+def _as_the_papers_do(evidence: EvaluationResult) -> Figures:
     outcomes = evidence.outcomes
     counts = _box_counts(evidence, dict.fromkeys(outcomes.boxes["class"].unique(), PAPER_CONFIDENCE))
     type1 = rate(outcomes.by_image(outcomes.scores)[outcomes.clean] >= PAPER_CONFIDENCE)["value"]
     return {"confidence": PAPER_CONFIDENCE, **counts, "type1_error": type1, "type2_error": 1 - counts["recall"]}
 
 
-def _sizes(evidence: Evidence) -> list[Figures]:
+def _sizes(evidence: EvaluationResult) -> list[Figures]:
     outcomes = evidence.outcomes
     pixels = areas(outcomes.threats.select(CORNERS).to_numpy())
     image_pixels = (
@@ -182,7 +182,7 @@ def _sizes(evidence: Evidence) -> list[Figures]:
     ]
 
 
-def _notes(evidence: Evidence, points: Mapping[str, OperatingPoint]) -> list[str]:
+def _notes(evidence: EvaluationResult, points: Mapping[str, OperatingPoint]) -> list[str]:
     about = evidence.truth.about
     absent = [name for name in about.threats if name not in evidence.matches.classes]
     notes = [

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from threatscope.core.decision import DECISIONS, Decision
-from threatscope.data.dataset import CORNERS
-from threatscope.evaluation.evidence import Evidence
+from threatscope.datasets.dataset import CORNERS
+from threatscope.evaluation.result import EvaluationResult
 
 RIGHT_IOU, NEAR_IOU = 0.5, 0.1
 CONFIDENT = 0.6
@@ -44,7 +44,7 @@ class Mistakes:
     doubtful_labels: list[Case] = field(default_factory=list)
 
 
-def find_mistakes(evidence: Evidence) -> Mistakes:
+def find_mistakes(evidence: EvaluationResult) -> Mistakes:
     """Each list of cases has the starkest first."""
     outcomes, mistakes = evidence.outcomes, Mistakes()
     labelled, predicted = outcomes.threats["class"].to_list(), outcomes.boxes["class"].to_list()
@@ -91,7 +91,7 @@ def find_mistakes(evidence: Evidence) -> Mistakes:
     return mistakes
 
 
-def missed_threats(evidence: Evidence, mistakes: Mistakes) -> list[MissedThreat]:
+def missed_threats(evidence: EvaluationResult, mistakes: Mistakes) -> list[MissedThreat]:
     """Every threat that no alarm catches or no box matches. Those that would go through come first."""
     outcomes = evidence.outcomes
     threat_levels = evidence.review.threats.astype(int) + evidence.alarm.threats

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from markupsafe import Markup
 
+from threatscope.core.arrays import Pixels
 from threatscope.core.decision import REASONS
-from threatscope.data.dataset import CORNERS
-from threatscope.data.pictures import LABELLED, PREDICTED, data_uri, drawn
+from threatscope.core.pages import render
+from threatscope.datasets.dataset import CORNERS
 from threatscope.evaluation import curves
-from threatscope.evaluation.evidence import Evidence
+from threatscope.evaluation.average_precision import RECALLS
+from threatscope.evaluation.matches import LANDS_IOU
 from threatscope.evaluation.metrics import Figures
 from threatscope.evaluation.mistakes import RIGHT_IOU, Case, find_mistakes, missed_threats
-from threatscope.evaluation.outcomes import LANDS_IOU
-from threatscope.evaluation.precision import RECALLS
-from threatscope.io.images import Pixels
-from threatscope.pages import render
+from threatscope.evaluation.result import EvaluationResult
+from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, drawn
 
 MOST_PICTURES = 8  # Of each kind of case. Every miss and every referral is named all the same.
 
@@ -30,7 +30,7 @@ class VerdictSections(NamedTuple):
 
 def model_report(
     title: str,
-    evidence: Evidence,
+    evidence: EvaluationResult,
     figures: Figures,
     facts: Mapping[str, str],
     pixels_of: Callable[[str], Pixels] | None,
@@ -78,7 +78,7 @@ def model_report(
 
 
 def _shown(
-    case: Case, evidence: Evidence, pixels_of: Callable[[str], Pixels] | None, predicted: bool
+    case: Case, evidence: EvaluationResult, pixels_of: Callable[[str], Pixels] | None, predicted: bool
 ) -> dict[str, str]:
     image = evidence.truth.images.row(case.row, named=True)
     shown = {"name": image["name"], "caption": case.caption}
@@ -89,7 +89,7 @@ def _shown(
     return shown | {"uri": data_uri(drawn(pixels_of(image["sha256"]), 360, outlines))}
 
 
-def _charts(evidence: Evidence, decisions: Mapping[str, Figures]) -> list[dict[str, Any]]:
+def _charts(evidence: EvaluationResult, decisions: Mapping[str, Figures]) -> list[dict[str, Any]]:
     """Each has axes that start at 0, named lines, and named marks."""
 
     def chart(title: str, x: str, y: str, xs: Any, lines: Mapping[str, Any], **more: Any) -> dict[str, Any]:

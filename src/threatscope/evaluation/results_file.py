@@ -11,23 +11,22 @@ import polars as pl
 from threatscope.config.names import attribute_name
 from threatscope.config.service import Evaluate
 from threatscope.core.decision import DecisionRule
-from threatscope.data.boxes import box_row
-from threatscope.data.checks import stop_on_errors
-from threatscope.data.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About, Dataset, findings_table
-from threatscope.data.formats import coco, label_studio
-from threatscope.data.formats.documents import MALFORMED, load_json, problem
-from threatscope.data.formats.labels import DIFFICULT, numbers
-from threatscope.data.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file, stem
-from threatscope.data.formats.unread import UNREAD
-from threatscope.data.model_labels import labels_by_image
-from threatscope.data.outside import checked
-from threatscope.data.review_tags import TAG, has_tag, is_altered, matches_tag
-from threatscope.data.slices import DIFFICULTY
-from threatscope.errors import ThreatscopeError, UsageError, listing
-from threatscope.evaluation.evidence import Evidence
+from threatscope.core.errors import ThreatscopeError, UsageError, format_list
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.datasets.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About, Dataset, findings_table
+from threatscope.datasets.external import checked
+from threatscope.datasets.formats import coco, label_studio
+from threatscope.datasets.formats.documents import MALFORMED, load_json, problem
+from threatscope.datasets.formats.labels import DIFFICULT, numbers
+from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file, stem
+from threatscope.datasets.formats.unread import UNREAD
+from threatscope.datasets.ingestion.boxes import box_row
+from threatscope.datasets.ingestion.model_labels import labels_by_image
+from threatscope.datasets.slices import DIFFICULTY
+from threatscope.datasets.validation.checks import stop_on_errors
 from threatscope.evaluation.metrics import Figures, measure
-from threatscope.evaluation.operating_point import OperatingPoint
 from threatscope.evaluation.predictions import PREDICTIONS
+from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scan_results import (
     cut_note,
     has_faint_boxes,
@@ -35,6 +34,7 @@ from threatscope.evaluation.scan_results import (
     scanned_images,
     with_faint_boxes,
 )
+from threatscope.io.review_tags import TAG, has_tag, is_altered, matches_tag
 
 _NAME_KEYS = ("category_name", "class_name", "category")
 
@@ -70,7 +70,7 @@ def score(
         total, dataset = len(dataset.images), _only_scanned(dataset, document)
         if left_out := total - len(dataset.images):
             notes.append(f"The scan did not read {left_out:,} of the truth's {total:,} images. They are left out.")
-    figures = measure(Evidence(dataset, predictions, rule), points, Evaluate(resamples=resamples))
+    figures = measure(EvaluationResult(dataset, predictions, rule), points, Evaluate(resamples=resamples))
     return figures | {"notes": [*notes, *figures["notes"]]}
 
 
@@ -86,7 +86,9 @@ def load_truth(
     truth = _truth(source, first_category, group, slices)
     about = truth.dataset.about
     if unknown := [name for name in context if name not in about.classes]:
-        raise UsageError(f"--context names {listing(unknown)}, but the classes are {listing(about.classes, 30)}.")
+        raise UsageError(
+            f"--context names {format_list(unknown)}, but the classes are {format_list(about.classes, 30)}."
+        )
     dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
     return truth, dataset.where(pl.col("supplied_split") == split) if split else dataset
 
@@ -107,7 +109,7 @@ def _covering(document: Any, results: Path, truth: Truth, dataset: Dataset) -> p
     covered = dataset.images.filter(pl.col("name").is_in(predictions["image"].implode()))["supplied_split"]
     if len(predictions) and (idle := set(dataset.images["supplied_split"].drop_nulls()) - set(covered)):
         raise UsageError(
-            f"{results} has no prediction for {listing(sorted(idle))}. Say which split it covers, with --split."
+            f"{results} has no prediction for {format_list(sorted(idle))}. Say which split it covers, with --split."
         )
     return predictions
 
@@ -130,7 +132,9 @@ def _sliced_coco_truth(path: Path, group: str | None, slices: Sequence[str]) -> 
     for key in filter(None, [group, *slices]):
         if all(entry.get(key) is None for entry in entries):
             known = sorted({name for entry in entries for name in entry})
-            raise UsageError(f"The images of {path} have no {key!r} to group or slice by. They have: {listing(known)}.")
+            raise UsageError(
+                f"The images of {path} have no {key!r} to group or slice by. They have: {format_list(known)}."
+            )
     images = truth.dataset.images
     for key in slices:
         values = [None if entry.get(key) is None else fold(str(entry[key])) for entry in entries]
@@ -150,7 +154,7 @@ def _truth(source: str, first_category: int, group: str | None, slices: Sequence
             if len(files) != 1:
                 raise UsageError(
                     f"{source} should have one COCO file of objects, since each has its own ids. "
-                    f"Give one of: {listing(files)}."
+                    f"Give one of: {format_list(files)}."
                 )
             truth = _sliced_coco_truth(folder / files[0], group, slices)
             return replace(truth, dataset=_without_doubted(truth.dataset, dataset, files[0]))
@@ -287,13 +291,13 @@ def _class_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str,
         if name is None and by_id is None:
             if isinstance(entry["category_id"], str) and fold(category) in by_name:
                 return by_name[fold(category)]
-            raise ValueError(f"category_id is {category}, but the truth's are {listing(truth.category_ids)}")
+            raise ValueError(f"category_id is {category}, but the truth's are {format_list(truth.category_ids)}")
         # Classes that share a name have their id after it.
         if by_id is not None and (name is None or by_id == f"{name} ({category})"):
             return by_id
         if fold(str(name)) not in by_name:
             raise ValueError(
-                f"its class is {name!r}, but the truth's are {listing(by_name.values())}. Give them the same names"
+                f"its class is {name!r}, but the truth's are {format_list(by_name.values())}. Give them the same names"
             )
         return by_name[fold(str(name))]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from threatscope.data.formats.coco import identity
+from threatscope.datasets.formats.coco import identity
 
 Json = dict[str, Any]
 

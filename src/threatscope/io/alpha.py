@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from threatscope.errors import ImageError
+from threatscope.core.arrays import Pixels
+from threatscope.core.errors import ImageError
 from threatscope.io.depth import scaled
-from threatscope.io.picture import Pixels, strips
+from threatscope.io.picture import strips
 
 EDGE = 24  # The step, in levels of 255, that counts as an edge.
 FEWEST_PIXELS = 12  # Fewer hidden pixels of edge show no object.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError, WindowError
-from threatscope.io.picture import Pixels, Samples, strips
+from threatscope.core.arrays import Pixels
+from threatscope.core.errors import ImageError, WindowError
+from threatscope.io.picture import Samples, strips
 
 OVERSHOOT = 0.1  # Noise and sharpening pass the ends of a window by up to this share of its width.
 MOST_CLIPPED_VALUES = 0.05  # The share of an image's distinct values that may lie further out.

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from threatscope.errors import ImageError
+from threatscope.core.arrays import Pixels
+from threatscope.core.errors import ImageError
 from threatscope.io.alpha import without_alpha
 from threatscope.io.depth import own_white, to_eight_bits
 from threatscope.io.formats import pillow
@@ -28,7 +29,7 @@ from threatscope.io.limits import (
     read_image_file,
     translate_errors,
 )
-from threatscope.io.picture import Picture, Pixels, Samples, grey, split_alpha, upright
+from threatscope.io.picture import Picture, Samples, grey, split_alpha, upright
 from threatscope.io.second_pictures import (
     COMPARED_SIDE,
     further_pictures,

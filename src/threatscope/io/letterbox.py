@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from threatscope.io.picture import Pixels
+from threatscope.core.arrays import Pixels
 
 _FLAT = 6  # Grey levels by which the outermost two lines may vary.
 # A line is picture if it is off the bar's level by this many levels on average, and by this share of the most that any

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]
+from threatscope.core.arrays import Pixels
 
 _STRIP_PIXELS = 1 << 18
 

@@ -8,10 +8,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError
+from threatscope.core.arrays import Pixels
+from threatscope.core.errors import ImageError
 from threatscope.io.formats.detection import SIGNATURES, open_picture
 from threatscope.io.limits import translate_errors
-from threatscope.io.picture import Picture, Pixels, grey, upright
+from threatscope.io.picture import Picture, grey, upright
 
 MOST_PICTURES = 32
 COMPARED_SIDE = 512

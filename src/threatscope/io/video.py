@@ -12,9 +12,9 @@ import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError
+from threatscope.core.arrays import Pixels
+from threatscope.core.errors import ImageError
 from threatscope.io.limits import MAX_PIXELS, check_size
-from threatscope.io.picture import Pixels
 from threatscope.io.video_ends import check_end
 
 # Containers only. A playlist under a video's name would have FFmpeg open other files and addresses.

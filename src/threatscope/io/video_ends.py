@@ -5,7 +5,7 @@ import re
 import struct
 from typing import BinaryIO
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.second_pictures import holds_picture
 
 MOST_TRAILER_BYTES = 64 << 20

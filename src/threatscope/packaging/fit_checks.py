@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
+from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
-from threatscope.data.dataset import SLICE, Dataset
-from threatscope.io.images import Pixels
-from threatscope.progress import in_threads
+from threatscope.core.progress import map_in_threads
+from threatscope.datasets.dataset import SLICE, Dataset
 from threatscope.runtime.appearance import Appearance, appearance_of
 from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, dense_regions
 from threatscope.runtime.familiarity import KnownImages
@@ -53,7 +53,7 @@ def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Seque
     """
     known_images, validation = _images_to_know(dataset), dataset.part("val").images
     hashes = pl.concat([known_images["sha256"], validation["sha256"]]).unique(maintain_order=True).to_list()
-    measured = dict(zip(hashes, in_threads(lambda sha256: _measure(rgb_of(sha256)), hashes), strict=True))
+    measured = dict(zip(hashes, map_in_threads(lambda sha256: _measure(rgb_of(sha256)), hashes), strict=True))
     known_measures = [measured[sha256] for sha256 in known_images["sha256"]]
 
     histograms = np.stack([image.appearance.histograms for image in known_measures])

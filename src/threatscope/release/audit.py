@@ -14,15 +14,15 @@ from typing import Annotated, NamedTuple
 import orjson
 from pydantic import Field
 
-from threatscope.config.section import Section
-from threatscope.errors import ThreatscopeError, UsageError, refuse_newer
-from threatscope.files import read_json, refuse_filled, write_json, write_whole
-from threatscope.inference.bundle import Bundle
-from threatscope.project.drafts import move_into_place, scratch_beside
+from threatscope.core.draft_folder import move_into_place, scratch_beside
+from threatscope.core.errors import ThreatscopeError, UsageError, refuse_newer
+from threatscope.core.files import read_json, refuse_filled, write_atomically, write_json
+from threatscope.core.settings import Section
+from threatscope.release.audit_log.entries import Entry
+from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE, RecordFolder, copy_version
 from threatscope.release.audit_page import audit_page
-from threatscope.release.entries import Entry
-from threatscope.release.folders import BUNDLE, PROVENANCE, RecordFolder, copy_version
 from threatscope.release.lineage import file_hashes
+from threatscope.runtime.bundle import Bundle
 
 FORMAT = 1
 PAGE, ABOUT, SUMS, RECORD = "index.html", "audit.json", "SHA256SUMS", "record"
@@ -60,9 +60,9 @@ def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry
             renderer=_renderer(),
         )
         write_json(draft / ABOUT, about.model_dump())
-        write_whole(draft / PAGE, audit_page(version, draft, entries, about.made).encode())
+        write_atomically(draft / PAGE, audit_page(version, draft, entries, about.made).encode())
         sums = "".join(f"{digest}  {name}\n" for name, digest in file_hashes(draft).items())
-        write_whole(draft / SUMS, sums.encode())
+        write_atomically(draft / SUMS, sums.encode())
         result = verify_audit(draft)
         if result.problems:
             raise ThreatscopeError(f"The files of {version} do not fit its record. {result.problems[0]}")

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from threatscope.config.params import read_yaml
-from threatscope.data.seen import read_seen
-from threatscope.files import read_json
-from threatscope.inference.bundle import Bundle
-from threatscope.pages import render
-from threatscope.release import history
-from threatscope.release.entries import Entry
-from threatscope.release.folders import BUNDLE, PROVENANCE
-from threatscope.release.judgement import Judgement
+from threatscope.core.files import read_json
+from threatscope.core.pages import render
+from threatscope.datasets.splitting.seen_images import read_seen
+from threatscope.release.audit_log import history
+from threatscope.release.audit_log.entries import Entry
+from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
+from threatscope.release.gate.judgement import Judgement
+from threatscope.release.gate.report import verdict_sections
 from threatscope.release.lineage import training_selection
-from threatscope.release.report import verdict_sections
+from threatscope.runtime.bundle import Bundle
 
 _ACTIONS = {
     "promote": "Passed, and put into service",

@@ -10,17 +10,17 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from threatscope.project.layout import Project
+from threatscope.config.paths import ProjectPaths
 
 MOST_CHANGED_FILES = 50
 _SAMPLING = {"split": "", "balance": ", resampled to balance the classes", "bootstrap": ", balanced and bootstrapped"}
 
 
-def who(project: Project) -> str:
+def who(project: ProjectPaths) -> str:
     return project.git("config", "user.email") or getpass.getuser()
 
 
-def project_state(project: Project) -> dict[str, Any]:
+def project_state(project: ProjectPaths) -> dict[str, Any]:
     """Git's HEAD, and whether any file differs from it. The record's own files do not count."""
     commit, paths = project.git("rev-parse", "HEAD"), ("--", ".", f":!{project.releases.name}")
     tracked = ("diff", "--name-only", "--relative", "HEAD") if commit else ("ls-files",)
@@ -29,7 +29,7 @@ def project_state(project: Project) -> dict[str, Any]:
     return {"commit": commit, "dirty": commit is None or bool(changed), "changed": changed[:MOST_CHANGED_FILES]}
 
 
-def commit_matches(project: Project, commit: str | None, model: str, provenance: Path) -> bool | None:
+def commit_matches(project: ProjectPaths, commit: str | None, model: str, provenance: Path) -> bool | None:
     """Whether `commit` holds the settings and the data that a version of `model` was made from.
 
     `provenance` is the folder that was registered with the version. None means that git cannot tell: there is no

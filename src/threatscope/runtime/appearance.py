@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.io.images import Pixels
+from threatscope.core.arrays import Pixels
 
 SAMPLED_PIXELS = 10_000
 COLOUR_BINS = 6  # For each channel.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from threatscope.io.images import Pixels
+from threatscope.core.arrays import Pixels
 
 
 class Density(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from threatscope.config.section import Section
+from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
-from threatscope.io.images import Pixels
+from threatscope.core.settings import Section
 from threatscope.runtime.appearance import Appearance, appearance_of
 from threatscope.runtime.dense_regions import DenseRegion, dense_regions
 from threatscope.runtime.familiarity import KnownImages

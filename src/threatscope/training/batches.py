@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from threatscope.training.augmentation.collage import WindowPainter, Windows
+from threatscope.training.augmentation.mosaic import MosaicPainter
+from threatscope.training.augmentation.training_image import Moment, labelled
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Moment, labelled
 from threatscope.training.job import Job
-from threatscope.training.mosaics import MosaicPainter
-from threatscope.training.windows import WindowPainter, Windows
 
 Batch = dict[str, Tensor]
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from threatscope.data.shards import Shards
-from threatscope.inference.preprocess import resized
-from threatscope.io.images import Pixels
-from threatscope.progress import in_threads
+from threatscope.core.arrays import Pixels
+from threatscope.core.preprocessing import resized
+from threatscope.core.progress import map_in_threads
+from threatscope.datasets.storage import Shards
 
 
 class ImageCache:
     def __init__(self, path: Path, shards: Shards, hashes: list[str], image_size: int) -> None:
         self._path = path
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
-        images = in_threads(lambda sha256: resized(shards.pixels(sha256), image_size), hashes, "Resizing")
+        images = map_in_threads(lambda sha256: resized(shards.pixels(sha256), image_size), hashes, "Resizing")
         with path.open("wb") as file:
             for sha256, rgb in zip(hashes, images, strict=True):
                 self._places[sha256] = file.tell(), rgb.shape

@@ -1,12 +1,14 @@
 """Ultralytics' COCO weights, fetched only when `train.weights` names them."""
 
+import logging
 import os
 import urllib.request
 from pathlib import Path
 
-from threatscope.errors import ThreatscopeError
-from threatscope.files import write_whole
-from threatscope.progress import say
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.files import write_atomically
+
+logger = logging.getLogger(__name__)
 
 RELEASE = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
 
@@ -16,7 +18,7 @@ def downloaded(name: str) -> Path:
     path = Path(os.environ["YOLO_CONFIG_DIR"]) / "weights" / name
     if not path.is_file():
         address = f"{os.environ.get('THREATSCOPE_WEIGHTS_URL', RELEASE).rstrip('/')}/{name}"
-        say(f"Downloading {name}")
+        logger.info(f"Downloading {name}")
         try:
             with urllib.request.urlopen(address, timeout=60) as response:
                 content = response.read()
@@ -24,5 +26,5 @@ def downloaded(name: str) -> Path:
             raise ThreatscopeError(
                 f"{name} cannot be downloaded ({error}). Fetch it elsewhere, and put it at {path}."
             ) from None
-        write_whole(path, content)
+        write_atomically(path, content)
     return path

@@ -1,5 +1,6 @@
 """The training loop: steps until the budget is spent, with validation and a checkpoint after each epoch."""
 
+import logging
 import math
 import time
 from collections import Counter
@@ -12,20 +13,23 @@ import torch
 from torch import distributed, nn
 from ultralytics.utils.torch_utils import init_seeds
 
-from threatscope.environment import cores
-from threatscope.errors import TrainingDiverged
-from threatscope.evaluation.precision import match
-from threatscope.evaluation.predictions import Found, predictions_table
-from threatscope.inference.torch_runtime import CUDA_BATCH, predict
-from threatscope.nn.levels import start_boxes_small
-from threatscope.nn.networks import build
-from threatscope.progress import say, shown
+from threatscope.core.detections import Detections
+from threatscope.core.environment import cores
+from threatscope.core.errors import TrainingDiverged
+from threatscope.core.progress import with_progress
+from threatscope.evaluation.average_precision import match
+from threatscope.evaluation.predictions import predictions_table
+from threatscope.models.torch_backend import CUDA_BATCH, predict
+from threatscope.models.ultralytics.levels import start_boxes_small
+from threatscope.models.ultralytics.networks import build
+from threatscope.training.augmentation.training_image import Moment
 from threatscope.training.batches import Batch, Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.canvas import Moment
-from threatscope.training.donors import build_from, read_donor
 from threatscope.training.job import Epoch, Job
 from threatscope.training.learner import Learner
+from threatscope.training.pretrained import build_from, read_donor
+
+logger = logging.getLogger(__name__)
 
 WARMUP_STEPS = 50
 BAD_STEPS = 10  # In a row. With mixed precision, a single overflow is skipped and harmless.
@@ -88,7 +92,7 @@ class Engine:
         warmup = min(plan.warmup_epochs * plan.epoch_steps or WARMUP_STEPS, plan.most_steps / 4)
         torch.manual_seed(hash((self.job.settings.seed, self.learner.steps, self.rank)))  # For dropout.
         steps = range(int(min(self.epoch_steps, plan.most_steps - self.learner.steps)))
-        for _ in steps if self.rank else shown(steps, f"Epoch {len(self.history) + 1}", len(steps)):
+        for _ in steps if self.rank else with_progress(steps, f"Epoch {len(self.history) + 1}", len(steps)):
             # A time budget may end before so many steps.
             warmth = min(1.0, max((self.learner.steps + 1) / warmup, 4 * self.progress))
             parts = self.learner.step(next(batches), self.progress, warmth)
@@ -113,9 +117,9 @@ class Engine:
 
     def _validate(self) -> dict[str, float]:
         """Scores the averaged weights as `evaluate` will: same preprocessing, same boxes, threat classes only."""
-        served, truth = self.learner.served(), self.job.panel
+        served, truth = self.learner.served(), self.job.validation_subset
         fused = deepcopy(served).fuse(verbose=False).to(memory_format=torch.channels_last)
-        found: list[Found] = []
+        found: list[Detections] = []
         try:
             for rows in truth.images.select("sha256", "width", "height").iter_slices(CUDA_BATCH):
                 images = [(self.cache[sha256], (width, height)) for sha256, width, height in rows.iter_rows()]
@@ -144,4 +148,4 @@ class Engine:
 
     def _say(self, message: str) -> None:
         if self.rank == 0:
-            say(f"{self.job.label}: {message}")
+            logger.info(f"{self.job.label}: {message}")

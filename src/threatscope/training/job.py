@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 
 from threatscope.config.training import Train
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.data.slices import in_slices
-from threatscope.errors import ThreatscopeError
-from threatscope.evaluation.panel import panel
-from threatscope.files import read_json, sha256_of, write_json, write_whole
-from threatscope.inference.bundle import Bundle
-from threatscope.inference.preprocess import Preprocessing
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.files import read_json, sha256_of, write_atomically, write_json
+from threatscope.core.preprocessing import Preprocessing
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.slices import in_slices
+from threatscope.datasets.storage import Shards
+from threatscope.evaluation.validation_subset import validation_subset
+from threatscope.runtime.bundle import Bundle
 from threatscope.training.recipes import Plan, plan
 
 Epoch = dict[str, float]
@@ -45,8 +45,8 @@ class Job:
         return self.dataset.part("val")
 
     @cached_property
-    def panel(self) -> Dataset:
-        return panel(self.validation)
+    def validation_subset(self) -> Dataset:
+        return validation_subset(self.validation)
 
     @cached_property
     def plan(self) -> Plan:
@@ -95,7 +95,7 @@ class Job:
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         buffer = io.BytesIO()  # torch.save on a full disk raises an error that does not say so.
         torch.save(state, buffer)
-        write_whole(self.folder / "checkpoint.pt", buffer.getvalue())
+        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
         write_json(self.folder / "history.json", state["history"])
 
     def load_checkpoint(self) -> dict[str, Any] | None:

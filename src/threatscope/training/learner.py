@@ -10,15 +10,15 @@ from torch import Tensor, distributed, nn
 from ultralytics.utils.loss import E2ELoss
 from ultralytics.utils.torch_utils import ModelEMA
 
-from threatscope.nn.batch_norm import recalibrated
-from threatscope.nn.levels import keep_finest_level
+from threatscope.models.batch_norm import recalibrated
+from threatscope.models.ultralytics.levels import keep_finest_level
+from threatscope.training.augmentation.collage import Windows
+from threatscope.training.augmentation.training_image import Spot
 from threatscope.training.batches import Batch
-from threatscope.training.canvas import Spot
 from threatscope.training.forward import Losses, fast_dtype
+from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
-from threatscope.training.mining import worst_false_alarm
 from threatscope.training.optimisers import optimisers
-from threatscope.training.windows import Windows
 
 LARGEST_GRADIENT = 10.0
 FIRST_MOMENTUM = 0.8  # Of SGD, as its warm-up starts.

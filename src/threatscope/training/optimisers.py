@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from threatscope.training.cuda_graphs import Replayed
 from threatscope.training.recipes import Plan
-from threatscope.training.replay import Replayed
 
 ADAM_LR_SHARE = 1 / 3  # Of Muon's, for what it leaves to AdamW.
 # Odd polynomials that take all singular values near to 1 (Amsel et al. 2025, arXiv 2505.16932).

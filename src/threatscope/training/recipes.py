@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 import torch
 
-from threatscope.config.section import Section
 from threatscope.config.training import Kind, Train
-from threatscope.data.dataset import Dataset
-from threatscope.data.shards import Shards
-from threatscope.inference.preprocess import resized, to_stride
-from threatscope.inference.views import background
-from threatscope.training.mosaics import Mosaics
-from threatscope.training.windows import Windows
+from threatscope.core.preprocessing import resized, to_stride
+from threatscope.core.settings import Section
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.storage import Shards
+from threatscope.runtime.tiling import background
+from threatscope.training.augmentation.collage import Windows
+from threatscope.training.augmentation.mosaic import Mosaics
 
 LARGEST_DEFAULT_SIZE = 640
 LEAST_CANVAS = 384

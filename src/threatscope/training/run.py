@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed, multiprocessing
 
-from threatscope.environment import cores
-from threatscope.errors import ThreatscopeError
+from threatscope.core.environment import cores
+from threatscope.core.errors import ThreatscopeError
 from threatscope.training.cache import ImageCache
 from threatscope.training.engine import Engine
 from threatscope.training.job import Epoch, Job
@@ -37,7 +37,7 @@ def train(job: Job, on_epoch: Callable[[Epoch], None] | None = None) -> Trained:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         try:
-            hashes = sorted({*job.training.images["sha256"], *job.panel.images["sha256"]})
+            hashes = sorted({*job.training.images["sha256"], *job.validation_subset.images["sha256"]})
             cache = ImageCache(scratch / "images.bin", job.shards, hashes, job.plan.image_size)
             if job.settings.devices > 1:
                 _in_processes(job, cache, scratch)

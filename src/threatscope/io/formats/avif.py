@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.formats import pillow
 from threatscope.io.formats.zero_tail import ends_in_zeros
 from threatscope.io.limits import SEVERAL_FRAMES

@@ -2,7 +2,7 @@
 
 import re
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.formats import avif, bmp, gif, jpeg, netpbm, png, tiff, webp
 from threatscope.io.limits import NOT_AN_IMAGE, check_size, damaged
 from threatscope.io.picture import Picture

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.limits import SEVERAL_FRAMES, damaged
 from threatscope.io.picture import Samples, split_alpha, strips
 

@@ -3,7 +3,7 @@
 import logging
 import struct
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.formats import pillow
 from threatscope.io.limits import SEVERAL_FRAMES, damaged
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.depth import DARKEST_PEAK, own_white, scaled
 from threatscope.io.formats import pillow
 from threatscope.io.formats.zero_tail import check_rows, ends_in_zeros

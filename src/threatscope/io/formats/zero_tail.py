@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from threatscope.errors import ImageError
+from threatscope.core.errors import ImageError
 from threatscope.io.limits import damaged
 
 _FEWEST_PIXELS = 8

@@ -1,0 +1,45 @@
+"""Errors that users are meant to read. A message names the file, what was found and what to do."""
+
+import re
+from collections.abc import Iterable
+
+
+class ThreatscopeError(Exception):
+    """The work was refused. The command exits with `status` and shows no traceback."""
+
+    status = 1
+
+
+class UsageError(ThreatscopeError):
+    """The call itself is wrong: a path, a name or an option."""
+
+    status = 2
+
+
+class ImageError(ThreatscopeError):
+    """An image cannot be decoded."""
+
+
+class WindowError(ImageError):
+    """An image has more than 8 bits, and the window would clip or flatten its picture."""
+
+
+class TrainingDiverged(ThreatscopeError):
+    """The loss or the weights stopped being numbers."""
+
+
+def without_credentials(text: str) -> str:
+    """Takes the user and the password out of any address in it."""
+    return re.sub(r"://[^/@\s]+@", "://", text)
+
+
+def refuse_newer(path: object, found: object, known: int) -> None:
+    if isinstance(found, int) and found > known:
+        raise ThreatscopeError(f"{path} has format {found}, but this version reads up to {known}. Upgrade threatscope.")
+
+
+def format_list(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut short when they are many."""
+    shown = [str(name) for name in names]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest or "none"

@@ -1,0 +1,45 @@
+"""Create ML: a JSON list of images, whose boxes are a centre and a size in pixels."""
+
+from typing import Any
+
+from threatscope.datasets.formats.documents import load_json, refusing_malformed
+from threatscope.datasets.formats.labels import Box, Labels, is_model_score, numbers
+from threatscope.datasets.formats.shapes import from_centre
+from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.tree import Tree, split_of_file
+
+
+def recognises(tree: Tree) -> bool:
+    return bool(json_files(tree, "createml"))
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file in json_files(tree, "createml"):
+        labels.used.add(file)
+        with refusing_malformed(tree, file, "Create ML's JSON"):
+            _read_file(labels, load_json(tree, file), file)
+    return labels
+
+
+def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> None:
+    records = [{key.lower(): value for key, value in record.items()} for record in document]
+    annotations = [record.get("annotations", record.get("annotation")) for record in records]
+    # labelImg writes a file an image.
+    is_sidecar = len(records) == 1 and labels.tree.has_image_for(file)
+    listed = []
+    annotated = []
+    for record, objects in zip(records, annotations, strict=True):
+        image = labels.locate(file, None if is_sidecar else record.get("imagefilename") or record["image"])
+        if image is None or objects is None:
+            continue
+        listed.append(image)
+        if objects or is_sidecar:
+            annotated.append(image)
+        labels.put_in_split(image, None if is_sidecar else split_of_file(file), file)
+        for annotation in objects:
+            with labels.reporting_faults(file, image, f"a box on {image}"):
+                values = numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
+                predicted = is_model_score(annotation.get("confidence"))
+                labels.add(image, Box(annotation["label"], from_centre(*values), file, predicted=predicted))
+    labels.mark_listed(dict.fromkeys(listed), annotated)

@@ -1,0 +1,74 @@
+"""Datumaro's own JSON, which CVAT exports too: a file a subset, with shapes in pixels."""
+
+from typing import Any
+
+from threatscope.datasets.formats import shapes
+from threatscope.datasets.formats.documents import load_json, refusing_malformed
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.tree import Tree, split_of_file, stem
+
+
+def recognises(tree: Tree) -> bool:
+    return bool(json_files(tree, "datumaro"))
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file in json_files(tree, "datumaro"):
+        labels.used.add(file)
+        with refusing_malformed(tree, file, "Datumaro's JSON"):
+            _read_file(labels, load_json(tree, file), file)
+    return labels
+
+
+def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
+    names = dict(enumerate(label["name"] for label in document["categories"].get("label", {}).get("labels", [])))
+    labels.declare(names.values())
+    listed = []
+    annotated = []
+    for item in document["items"]:
+        media = item.get("image") or {}
+        if (image := labels.locate(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
+            continue
+        entry = labels.entries[image]
+        listed.append(image)
+        height, width = media.get("size") or (0, 0)
+        entry.declared_wh = declared_size(width, height)
+        labels.put_in_split(image, split_of_file(file), file)
+        for annotation in item.get("annotations") or []:
+            annotated.append(image)
+            if annotation["type"] == "caption":
+                labels.note(file, "caption", str(annotation.get("caption") or ""), image)
+            if annotation["type"] == "caption" or is_true((annotation.get("attributes") or {}).get("outside")):
+                continue
+            with labels.reporting_faults(file, image, f"a {annotation['type']} on {image}"):
+                if (name := names.get(annotation["label_id"])) is None:
+                    raise ValueError(f"its label_id is {annotation['label_id']}, which is not in `categories`")
+                if annotation["type"] == "label":
+                    labels.tag(file, name, image)
+                elif box := _box(annotation, name, file):
+                    labels.add(image, box)
+                else:
+                    labels.no_box(file, f"a {name} is drawn as {annotation['type']}", image, always=True)
+    labels.mark_listed(dict.fromkeys(listed), annotated)
+
+
+def _box(annotation: dict[str, Any], name: str, file: str) -> Box | None:
+    """None for a shape that does not show how large its object is, such as points or a skeleton."""
+    attributes = annotation.get("attributes") or {}
+    match annotation["type"]:
+        case "bbox":
+            return shapes.with_attributes(Box(name, shapes.from_xywh(annotation["bbox"]), file), attributes)
+        case "polygon":
+            return shapes.with_attributes(shapes.polygon_box(name, numbers(annotation["points"]), file), attributes)
+        case "mask":
+            box = Box(name, shapes.around_mask(annotation["rle"]), file, mask=annotation["rle"])
+            return shapes.with_attributes(box, attributes)
+        case "polyline":
+            return Box(name, extent(numbers(annotation["points"])), file)
+        case "ellipse":
+            x1, y1, x2, y2, rotation = numbers([*annotation["points"], attributes.get("rotation") or 0])
+            xyxy = shapes.around_ellipse((x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2, rotation)
+            return Box(name, xyxy, file)
+    return None

@@ -1,0 +1,32 @@
+"""OPIXray and HiXray: a text file an image, with rows of `<image> <class> x1 y1 x2 y2` in pixels."""
+
+import re
+
+from threatscope.datasets.formats import text_files
+from threatscope.datasets.formats.labels import Box, Labels, numbers
+from threatscope.datasets.formats.tree import Tree, stem
+
+
+def recognises(tree: Tree) -> bool:
+    return text_files.row_format(tree) == "opixray"
+
+
+def read(tree: Tree) -> Labels:
+    labels = Labels(tree)
+    for file, image in labels.one_file_each(text_files.label_files(tree)):
+        for line, fields in text_files.rows(tree, file):
+            try:
+                if len(fields) < 6:
+                    raise ValueError(f"{len(fields)} fields, but a row is `<image> <class> x1 y1 x2 y2`")
+                # The first field is often another image's name.
+                labels.entries[image].boxes.append(Box(" ".join(fields[1:-4]), numbers(fields[-4:]), file, line))
+            except ValueError as error:
+                labels.bad(file, f"{error}. Correct the line.", image, line)
+    for file in tree.ending(".txt"):
+        if re.fullmatch(r"(train|test)_(knife|name)", stem(file), re.IGNORECASE):
+            labels.used.add(file)  # A list of the split's images, which their folder tells too.
+        if level := re.fullmatch(r"test_knife-(\d)", stem(file), re.IGNORECASE):
+            labels.slices = ["occlusion"]
+            for image in labels.listed_in(file):
+                labels.entries[image].describe([("occlusion", level[1])])
+    return labels

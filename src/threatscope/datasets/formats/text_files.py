@@ -1,0 +1,62 @@
+"""What the formats with a text file an image share: finding those files, and cutting their rows."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+
+from threatscope.datasets.formats.labels import is_split_list
+from threatscope.datasets.formats.tree import Tree, stem
+
+# Each format's row, in the letters of `row_shape`.
+ROWS = {
+    "dota": re.compile("n{8}w[nw]*"),
+    "kitti": re.compile("w+n{14,15}"),
+    "opixray": re.compile("[nw]w[nw]{0,4}n{4}"),
+    "yolo": re.compile("n{2,}"),
+}
+_ROWS_TRIED = 20
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNORECASE)
+
+
+@lru_cache(maxsize=1)
+def label_files(tree: Tree) -> list[str]:
+    """Text files named like an image, or lying among such files."""
+    texts = [name for name in tree.ending(".txt") if not is_split_list(tree, name)]
+    folders = {posixpath.dirname(name) for name in texts if tree.has_image_for(name)}
+    folders |= {
+        folder
+        for folder in set(map(posixpath.dirname, texts))
+        if re.search(r"(?i)(^|/)labels(/|$)|_annotation$|labeltxt$", folder)
+    }
+    other = re.compile(r"classes|labels|readme.*|licen[cs]e.*|notes?|trainval", re.IGNORECASE)
+    return [
+        name
+        for name in texts
+        if posixpath.dirname(name) in folders and (tree.has_image_for(name) or not other.fullmatch(stem(name)))
+    ]
+
+
+def rows(tree: Tree, file: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and fields. Commas part fields only where nothing else does."""
+    for line, text in enumerate(tree.text(file).splitlines(), 1):
+        fields = text.partition("#")[0].replace(";", " ").replace(", ", " ").split()
+        if fields:
+            yield line, fields if len(fields) > 1 else fields[0].split(",")
+
+
+def row_shape(fields: list[str]) -> str:
+    """A letter for each field: `n` for a number and `w` for a word."""
+    return "".join("n" if _NUMBER.fullmatch(field) else "w" for field in fields)
+
+
+@lru_cache(maxsize=1)
+def row_format(tree: Tree) -> str | None:
+    """The format of the first row that is in one of ROWS. Label files that are all empty are YOLO's."""
+    files = [name for name in label_files(tree) if tree.has_image_for(name)]
+    first_rows = list(islice((fields for file in files for _, fields in rows(tree, file)), _ROWS_TRIED))
+    for shape in map(row_shape, first_rows):
+        if name := next((name for name, pattern in ROWS.items() if pattern.fullmatch(shape)), None):
+            return name
+    return "yolo" if files and not first_rows else None

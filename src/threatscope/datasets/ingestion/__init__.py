@@ -1,0 +1,1 @@
+"""Reads a raw folder into a dataset's tables and shards."""

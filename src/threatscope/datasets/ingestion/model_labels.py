@@ -1,0 +1,69 @@
+"""Marks the images that a model chose or labelled, in the column `model_role`.
+
+A model's own boxes, taken as truth, make that model and its heirs look better than they are. Images that it chose
+are no fair sample even once their boxes are corrected.
+"""
+
+from dataclasses import replace
+
+import polars as pl
+
+from threatscope.config.datasets import Ingest
+from threatscope.datasets.dataset import CHOSEN, CORNERS, MODEL_LABELLED, Dataset, Finding
+from threatscope.datasets.formats.labels import LABELLED_BY, Entry
+from threatscope.datasets.ingestion.reading import Reading, batch_number, batch_of
+from threatscope.io.review_tags import has_tag, is_altered, labels_hash, matches_tag
+
+_UNCHANGED = "its labels are a model's, and nobody has changed or confirmed them. It is used for training only."
+_ALTERED = (
+    "it was resized or saved again after a model labelled it, so nothing shows whether a person corrected its labels. "
+    "It is used for training only. If they were checked, add it with `--labels confirmed`."
+)
+
+
+def is_from_model(name: str, entry: Entry) -> bool:
+    """Whether the files say that a model chose the image, or labelled it at first."""
+    return has_tag(name) or _names_a_model(entry)
+
+
+def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> Dataset:
+    """Fill in `model_role`, and add a finding for each image whose labels are still a model's."""
+    said = {name: settings.batch(batch_of(name)).labels for name in reading.entries}
+    if not any(said[name] == "model" or is_from_model(name, entry) for name, entry in reading.entries.items()):
+        return dataset
+    all_labels = labels_by_image(dataset)
+    roles: dict[str, str] = {}
+    first_seen: dict[str, tuple[str, str]] = {}  # By an image's hash, its first name and its labels' hash there.
+    images = dataset.images.drop_nulls("sha256").select("name", "sha256", "width", "height").rows()
+    altered = {name for name, sha256, width, height in images if is_altered(name, (width, height), sha256)}
+    for name, sha256, *_ in sorted(images, key=lambda image: batch_number(image[0])):
+        entry = reading.entries[name]
+        if not entry.labelled:
+            continue
+        labels = all_labels.get(name, [])
+        # An image that comes again keeps its role, even if a tool has dropped all that told of it.
+        first_name, first_labels = first_seen.setdefault(sha256, (name, labels_hash(labels)))
+        repeats_model = roles.get(first_name) == MODEL_LABELLED and first_labels == labels_hash(labels)
+        is_declared = said[name] == "model" or _names_a_model(entry)
+        is_unchanged = repeats_model or matches_tag(name, labels, compare_classes=not settings.rename)
+        if (is_declared or is_unchanged or name in altered) and said[name] != "confirmed":
+            roles[name] = MODEL_LABELLED
+        elif is_declared or has_tag(name) or first_name in roles:
+            roles[name] = CHOSEN
+
+    role = pl.col("name").replace_strict(roles, default=None, return_dtype=pl.String)
+    return replace(dataset, images=dataset.images.with_columns(model_role=role)).noting(
+        Finding("model-labelled", "warning", reading.show(name), _ALTERED if name in altered else _UNCHANGED, name)
+        for name in roles
+        if roles[name] == MODEL_LABELLED
+    )
+
+
+def labels_by_image(dataset: Dataset) -> dict[str, list[tuple[str, list[float]]]]:
+    """The class and the corners, in pixels, of each box of the images that have any."""
+    boxes = dataset.boxes.select("image", "class", *CORNERS).rows_by_key("image")
+    return {image: [(label, xyxy) for label, *xyxy in rows] for image, rows in boxes.items()}
+
+
+def _names_a_model(entry: Entry) -> bool:
+    return entry.attributes.get(LABELLED_BY, "").casefold() == "model"

@@ -1,0 +1,1 @@
+"""Splits that leak nothing: the duplicate search, the ledger and the split itself."""

@@ -1,0 +1,87 @@
+"""The images that a model was trained and tuned on, and whether today's test set is free of them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from threatscope.core.errors import format_list
+from threatscope.datasets.dataset import Dataset, with_all_columns
+from threatscope.datasets.splitting.duplicates.fingerprint import recognise
+from threatscope.datasets.splitting.ledger import LEDGER, file_hash, name_without_suffix, read_ledger
+
+SEEN = pl.Schema(dict.fromkeys(["sha256", "group", "unit", "fingerprint"], pl.String))
+
+
+class Exposure(NamedTuple):
+    """The names of test images."""
+
+    leaked: list[str]  # The model has seen them, their copies, their video, their group or their unit.
+    unverified: list[str]  # They are newer than the model, and images that it saw are gone and left no fingerprint.
+
+    def in_words(self) -> str:
+        if self.leaked:
+            examples = format_list(self.leaked, 3)
+            return f"it has seen {len(self.leaked)} test images, their copies or their groups: {examples}"
+        if self.unverified:
+            return (
+                f"images that it has seen are gone and left no fingerprint, so {len(self.unverified)} newer test "
+                f"images may be copies of them: {format_list(self.unverified, 3)}. Train it again on today's data"
+            )
+        return "no image, copy or group in common"
+
+
+def read_seen(path: Path) -> pl.DataFrame:
+    """A stored list, with the columns of SEEN. Release 0.1.0 stored no fingerprints."""
+    return with_all_columns(pl.read_parquet(path, glob=False), SEEN)
+
+
+def ledger_of_version(provenance: Path) -> pl.DataFrame:
+    """The ledger that a registered version keeps, from the folder of its provenance."""
+    return pl.concat([LEDGER.to_frame(), *map(read_ledger, sorted(provenance.glob("*.splits.csv")))])
+
+
+def exposure(
+    seen: pl.DataFrame,
+    dataset: Dataset,
+    ledger_now: pl.DataFrame | None = None,
+    ledger_then: pl.DataFrame | None = None,
+) -> Exposure:
+    """Compare the test split of `dataset` with `seen`, which has the columns of SEEN.
+
+    The project's ledger and the version's own trace the seen images that were listed with no fingerprint.
+    Only the version's own can tell which test images are newer than the model, so without it none is `unverified`.
+    """
+    ledgers = pl.concat([LEDGER.to_frame(), *(ledger for ledger in (ledger_now, ledger_then) if ledger is not None)])
+    seen = with_all_columns(seen, SEEN).select(*SEEN.names(), hash=file_hash())
+    gone = seen.join(dataset.images, "sha256", how="anti")
+    gone = gone.update(ledgers.drop_nulls("fingerprint").unique("hash").select("hash", "fingerprint"), on="hash")
+    # With no fingerprint, a file of the same name is taken to be the same picture. With neither, the image is lost.
+    untraced = gone.filter(pl.col("fingerprint").is_null())
+    former = ledgers.join(untraced, "hash", how="semi").select("hash", stem=name_without_suffix())
+    resaved = former.join(dataset.images.select(stem=name_without_suffix()), "stem", how="semi")
+    lost = untraced.join(resaved, "hash", how="anti")
+
+    recognised = dataset.images.filter(
+        _is_among("sha256", seen)
+        | recognise(dataset.images["fingerprint"], gone["fingerprint"]).is_not_null()
+        | name_without_suffix().is_in(resaved["stem"].implode())
+    )
+    is_leaked = pl.any_horizontal(
+        _is_among("copies", recognised),
+        _is_among("sequence", recognised),
+        _is_among("group", seen),
+        _is_among("unit", seen),
+    )
+    test = dataset.part("test").images
+    leaked = test.filter(is_leaked)["name"].to_list()
+    if ledger_then is None or lost.is_empty():
+        return Exposure(leaked, [])
+    is_newer = ~file_hash().is_in(ledger_then["hash"].implode())
+    # A lost image cannot have come back as an image of another group.
+    may_be_lost_image = pl.col("group").is_null() | lost["group"].has_nulls()
+    return Exposure(leaked, test.filter(~is_leaked, is_newer, may_be_lost_image)["name"].to_list())
+
+
+def _is_among(column: str, others: pl.DataFrame) -> pl.Expr:
+    return pl.col(column).is_in(others[column].drop_nulls().implode()).fill_null(False)

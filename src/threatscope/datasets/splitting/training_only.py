@@ -1,0 +1,56 @@
+"""Keeps the images that a model chose or labelled out of validation and test data."""
+
+from collections import Counter
+from dataclasses import replace
+
+import polars as pl
+
+from threatscope.config.datasets import Split
+from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset, Finding
+from threatscope.datasets.ingestion.reading import batch_number
+from threatscope.datasets.ingestion.superseding import superseded
+
+
+def is_training_only(settings: Split) -> pl.Expr:
+    """For each image, whether it may be used for training only. No setting frees a model's own labels."""
+    roles = [MODEL_LABELLED] if settings.model_chosen == "any" else [MODEL_LABELLED, CHOSEN]
+    return pl.col("model_role").is_in(roles).fill_null(False)
+
+
+def keep_to_training(dataset: Dataset, settings: Split) -> Dataset:
+    """Finishes a split dataset.
+
+    A training-only image that its group, a copy or the ledger holds in another split is set aside, and that split
+    stays as it was. Where an image of a review set is in use, its corrected labels replace those that it had before.
+    """
+    misplaced = dataset.images.filter(is_training_only(settings), pl.col("split") != "train")
+    findings = []
+    for name, split in misplaced.select("name", "split").rows():
+        message = f"a model chose or labelled it, but it, its group or a copy belongs to {split}. It is set aside."
+        findings.append(Finding("training-only", "warning", f"{dataset.about.shown_as}/{name}", message, name))
+    return _with_corrections(_without(dataset, findings, "training-only"))
+
+
+def _with_corrections(dataset: Dataset) -> Dataset:
+    in_use = dataset.images.drop_nulls("split")
+    corrections = dict(in_use.filter(model_role=CHOSEN).select("sha256", "name").rows())
+    repeated = in_use.filter(pl.col("model_role").is_null(), pl.col("sha256").is_in(list(corrections)))
+    threats = Counter(dataset.threat_boxes["image"])
+    findings = []
+    for name, sha256 in repeated.select("name", "sha256").rows():
+        newer = corrections[sha256]
+        if batch_number(name) < batch_number(newer):
+            findings.append(superseded(f"{dataset.about.shown_as}/{name}", name, threats[name], newer, threats[newer]))
+    return _without(dataset, findings, "superseded")
+
+
+def _without(dataset: Dataset, findings: list[Finding], reason: str) -> Dataset:
+    """Sets aside the image of each finding, and takes it out of its split."""
+    reasons = {str(finding.image): reason for finding in findings}
+    is_kept = ~pl.col("name").is_in(list(reasons))
+    images = dataset.images.with_columns(
+        split=pl.when(is_kept).then("split"),
+        cluster=pl.when(is_kept).then("cluster"),
+        uses=pl.when(is_kept).then("uses").otherwise(0),
+    )
+    return replace(dataset, images=images).setting_aside(reasons).noting(findings)

@@ -1,0 +1,67 @@
+"""A dataset in numbers. Every image is counted exactly once."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import polars as pl
+
+from threatscope.datasets.dataset import MODEL_LABELLED, SPLITS, Dataset, Finding
+
+MOST_ERRORS_SHOWN = 20
+
+
+def tally(column: pl.Series) -> dict[str, int]:
+    return dict(column.drop_nulls().value_counts(name="n").sort(column.name).rows())
+
+
+def summarise(dataset: Dataset) -> dict[str, Any]:
+    images = dataset.images
+    # An image whose label has an error may hold a threat, though it has no box.
+    faulty = dataset.findings.filter(severity="error")["image"].drop_nulls()
+    sound = dataset.in_use().images.drop_nulls("sha256").filter(~pl.col("name").is_in(faulty.implode()))
+    summary = {
+        "images": len(images),
+        "boxes": len(dataset.boxes),
+        "crowds": dataset.boxes["crowd"].sum(),
+        "classes": dict.fromkeys(dataset.about.classes, 0) | tally(dataset.boxes["class"]),
+        "clean": len(sound.filter(~dataset.has_threat())),
+        "set_aside": tally(images["set_aside"]),
+        "model_labelled": len(dataset.in_use().images.filter(model_role=MODEL_LABELLED)),
+        "synthetic": dataset.about.synthetic,
+    }
+    if images["split"].count():
+        summary["splits"] = dict.fromkeys(SPLITS, 0) | tally(images.filter(pl.col("uses") > 0)["split"])
+        summary["left_out_by_sampling"] = len(images.filter(pl.col("split").is_not_null(), uses=0))
+        summary["epoch_images"] = images.filter(split="train")["uses"].sum()
+    return summary
+
+
+def in_words(dataset: Dataset) -> str:
+    summary = summarise(dataset)
+    parts = [f"{count:,} {split}" for split, count in summary.get("splits", {}).items()]
+    if summary.get("left_out_by_sampling"):
+        parts.append(f"{summary['left_out_by_sampling']:,} left out by sampling")
+    parts += [f"{count:,} set aside ({rule})" for rule, count in summary["set_aside"].items()]
+    kind = "synthetic images" if summary["synthetic"] else "images"
+    if summary["model_labelled"]:
+        kind += f" ({summary['model_labelled']:,} model-labelled)"
+    crowds = f" ({summary['crowds']:,} on crowds)" if summary["crowds"] else ""
+    return f"{summary['images']:,} {kind}, {summary['boxes']:,} boxes{crowds}" + (
+        f": {', '.join(parts)}" if parts else ""
+    )
+
+
+def findings_by_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:
+    """By severity and rule, the gravest first."""
+    grouped: dict[tuple[str, str], list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)):
+        grouped.setdefault((finding.severity, finding.rule), []).append(finding)
+    return grouped
+
+
+def findings_in_words(findings: Iterable[Finding], examples: int = 1) -> list[str]:
+    lines = []
+    for (severity, rule), own in findings_by_rule(findings).items():
+        lines.append(f"{'mended' if severity == 'info' else severity}: {rule} ({len(own):,})")
+        lines += [f"  {finding}" for finding in own[: MOST_ERRORS_SHOWN if severity == "error" else examples]]
+    return lines

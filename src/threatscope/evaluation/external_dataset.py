@@ -1,0 +1,133 @@
+"""Scores a model on a dataset outside any project, as the `evaluate` stage scores it on a test split."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from threatscope.config.datasets import Ingest
+from threatscope.config.names import fold
+from threatscope.config.service import Evaluate
+from threatscope.core.errors import ThreatscopeError, UsageError, format_list
+from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset
+from threatscope.datasets.external import check_folder, refuse_errors, settings_for
+from threatscope.datasets.ingestion.reading import Reading, read_folder
+from threatscope.datasets.ingestion.sources import opened
+from threatscope.datasets.splitting.seen_images import exposure
+from threatscope.datasets.storage import shards_in_place
+from threatscope.datasets.summary import tally
+from threatscope.evaluation.metrics import Figures, measure
+from threatscope.evaluation.scoring import evaluate_on
+from threatscope.runtime.bundle import Manifest
+from threatscope.runtime.scanner import Scanner
+
+
+def evaluate_on_folder(
+    scanner: Scanner,
+    source: str,
+    options: dict[str, Any],
+    settings: Evaluate,
+    split: str | None = None,
+    set_aside: Sequence[str] = (),
+    seen: pl.DataFrame | None = None,
+) -> Figures:
+    """The figures of `metrics.json`.
+
+    `options` are `ingest` settings, and `set_aside` names rules. `seen` lists the images that the model was trained
+    and tuned on, if that is known.
+    """
+    manifest, shown_as = scanner.manifest, source.rstrip("/")
+    with opened(source) as folder, tempfile.TemporaryDirectory(prefix="threatscope-") as scratch:
+        ingest = _in_the_models_terms(folder, shown_as, settings_for(folder, options), manifest)
+        dataset = check_folder(folder, ingest, shown_as, set_aside)
+        refuse_errors(dataset)
+        dataset = _of_split(dataset, split)
+        truth = _usable(dataset)
+        evidence = evaluate_on(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
+    figures = measure(evidence, scanner.bundle.points, settings)
+    figures["notes"] = [*_seen_notes(truth, seen), *_notes(dataset, truth, manifest), *figures["notes"]]
+    return figures
+
+
+def _in_the_models_terms(folder: Path, shown_as: str, settings: Ingest, manifest: Manifest) -> Ingest:
+    """The settings that read the data with the model's spelling of each class, and with its context classes."""
+    context = list(dict.fromkeys([*manifest.context, *settings.context]))
+    settings = settings.model_copy(update={"classes": manifest.classes, "context": context})
+    reading = read_folder(folder, settings, shown_as)
+    _refuse_other_names(reading, settings, manifest)
+    return settings.model_copy(update={"classes": list(dict.fromkeys([*manifest.classes, *reading.classes]))})
+
+
+def _refuse_other_names(reading: Reading, settings: Ingest, manifest: Manifest) -> None:
+    """A `pistol` that the model calls `gun` would score 0, and the figures would blame the model."""
+    context = set(map(fold, settings.context))
+    labelled = {box.name for entry in reading.entries.values() for box in entry.boxes}
+    meant = context | set(map(fold, settings.rename.values()))
+    unknown = sorted(name for name in labelled - set(manifest.classes) if fold(name) not in meant)
+    unmatched = [name for name in manifest.classes if name not in labelled and fold(name) not in context]
+    if unknown and unmatched:
+        raise UsageError(
+            f"{reading.shown_as} has {format_list(unknown)}, which the model does not know, and lacks the model's "
+            f"{format_list(unmatched)}. If they are the same, pass --rename '{unknown[0]}={unmatched[0]}'. For a class "
+            f"that is no threat, pass --context. For a threat that is new to the model, pass "
+            f"--rename '{unknown[0]}={unknown[0]}'."
+        )
+
+
+def _of_split(dataset: Dataset, split: str | None) -> Dataset:
+    if split is None:
+        return dataset
+    if split not in (supplied := tally(dataset.images["supplied_split"])):
+        raise UsageError(
+            f"{dataset.about.shown_as} has no {split} split. The splits that it has: {format_list(supplied)}."
+        )
+    return dataset.where(pl.col("supplied_split") == split)
+
+
+def _usable(dataset: Dataset) -> Dataset:
+    """The images in use, without those whose labels are a model's."""
+    in_use = dataset.in_use()
+    truth = in_use.where(pl.col("model_role").ne_missing(MODEL_LABELLED))
+    if truth.images.is_empty() and not in_use.images.is_empty():
+        raise ThreatscopeError(
+            f"All labels of {dataset.about.shown_as} are a model's, so they cannot judge one. "
+            "Correct them; or, if a person has checked them, pass --labels confirmed."
+        )
+    return truth
+
+
+def _notes(dataset: Dataset, truth: Dataset, manifest: Manifest) -> list[str]:
+    """What a reader must know before trusting the figures. `truth` is the part of `dataset` that was scored."""
+    notes = []
+    if manifest.synthetic and not truth.about.synthetic:
+        notes.append("The model was trained on synthetic images.")
+    left_out = tally(dataset.images["set_aside"])
+    if model_labelled := len(dataset.in_use().images) - len(truth.images):
+        left_out["model-labelled"] = model_labelled
+    if left_out:
+        notes.append(f"Images left out: {', '.join(f'{count:,} ({rule})' for rule, count in left_out.items())}.")
+    if chosen := len(truth.images.filter(model_role=CHOSEN)):
+        notes.append(f"A model chose {chosen:,} of the images, so they are no fair sample.")
+    if unknown := sorted(set(truth.threat_boxes["class"]) - set(manifest.classes)):
+        notes.append(
+            f"The model does not know {format_list(unknown)}. Each scores an AP of 0, and counts in Pd as a threat "
+            "that any alarm on it catches. For a class that is no threat, pass --context."
+        )
+    return notes
+
+
+def _seen_notes(truth: Dataset, seen: pl.DataFrame | None) -> list[str]:
+    if seen is None:
+        return ["A bundle does not list the images that it was trained on. Any of them here flatter the figures."]
+    # Only pictures are compared: another site may well call its people and bags by the same names.
+    pictures = seen.drop("group", "unit")
+    as_test = replace(truth, images=truth.images.with_columns(split=pl.lit("test"), uses=1))
+    if leaked := exposure(pictures, as_test).leaked:
+        return [
+            f"The model was trained or tuned on {len(leaked):,} of the {len(truth.images):,} images, or on copies of "
+            f"them, so the figures flatter it: {format_list(leaked, 3)}."
+        ]
+    return []

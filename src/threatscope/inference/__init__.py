@@ -1,1 +1,0 @@
-"""Bundles, and running them: preprocessing, the runtime, decisions and explanations."""

@@ -1,0 +1,1 @@
+"""The model protocol, and the networks that follow it."""

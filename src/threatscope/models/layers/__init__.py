@@ -1,0 +1,1 @@
+"""The papers' layers, in plain PyTorch."""

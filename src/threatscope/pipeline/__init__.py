@@ -1,0 +1,1 @@
+"""The project on disk, its DVC pipeline and stages, promotion, and studies."""

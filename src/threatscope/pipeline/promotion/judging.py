@@ -1,0 +1,154 @@
+"""Gathers the gate's evidence: the candidate and the champions, each fetched by its hash and scored today."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from threatscope.config.params import ModelSettings
+from threatscope.core.errors import ThreatscopeError
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.splitting.ledger import read_ledger
+from threatscope.datasets.splitting.seen_images import ledger_of_version, read_seen
+from threatscope.datasets.storage import Shards
+from threatscope.evaluation.metrics import Figures, measure
+from threatscope.evaluation.result import EvaluationResult
+from threatscope.evaluation.scoring import evaluate_on, latency_on
+from threatscope.pipeline.dvc import stale_stages
+from threatscope.pipeline.promotion.loading import DoesNotRun, load
+from threatscope.release.audit_log import history
+from threatscope.release.audit_log.entries import Entry
+from threatscope.release.audit_log.folders import PROVENANCE
+from threatscope.release.gate import preconditions
+from threatscope.release.gate.judge import Check, Judgement, Rival, judge, verdict
+from threatscope.release.gate.judgement import Result
+from threatscope.release.gate.ranges import with_gate_bounds
+from threatscope.release.gate.report import bundle_report
+from threatscope.release.registry.catalogue import Catalogue
+from threatscope.release.registry.names import Version
+from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.scanner import Scanner
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The candidate on the test set."""
+
+    bundle: Bundle
+    evidence: EvaluationResult
+    figures: Figures
+
+
+class Assessment:
+    """One candidate before the gate. `scored` is None if the candidate cannot be loaded, or cannot be scored."""
+
+    def __init__(
+        self, catalogue: Catalogue, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
+    ) -> None:
+        self.catalogue, self.candidate, self.settings = catalogue, candidate, settings
+        project, name = catalogue.project, settings.train.dataset
+        self.dataset = Dataset.load(project.derived(name, "split"))
+        self.test, self.original = self.dataset.part("test"), Shards(project.derived(name, "original"))
+        self.test_sha256 = self.test.digest()
+        self.is_loadable = False
+        self.scored: Scored | None = None
+        self.judgement = self._judge(entries)
+
+    def report(self, with_pixels: bool) -> str | None:
+        """The candidate's report, with the verdict in it."""
+        if self.scored is None:
+            return None
+        return bundle_report(
+            str(self.candidate),
+            self.scored.bundle,
+            self.settings.train.dataset,
+            self.scored.evidence,
+            self.scored.figures,
+            judgement=self.judgement,
+            pixels_of=self.original.pixels if with_pixels else None,
+            blur=self.settings.evaluate.blur,
+        )
+
+    def _judge(self, entries: Sequence[Entry]) -> Judgement:
+        settings, uses = self.settings, history.uses_of_test_set(entries)
+        try:
+            scanner = load(self.catalogue, self.candidate)
+            self.catalogue.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
+            self.is_loadable = True
+            unseen = self._unseen("the candidate", self.candidate)
+            evidence = evaluate_on(scanner, self.test, self.original)
+        except ThreatscopeError as error:  # A verdict, not an error, so that a request for such a version is answered.
+            name = "the candidate can be scored" if self.is_loadable else "the candidate can be loaded"
+            # A missing or damaged file says nothing about the model.
+            result: Result = "fail" if isinstance(error, DoesNotRun) else "inconclusive"
+            checks = [Check(name, result, " ".join(str(error).split()))]
+            return Judgement(
+                verdict=verdict(checks),
+                checks=checks,
+                criteria=settings.gate.model_dump(mode="json"),
+                test_set={
+                    "images": len(self.test.images),
+                    "threats": len(self.test.threat_boxes),
+                    "synthetic": self.test.about.synthetic,
+                },
+                test_set_uses=uses,
+                notes=["Nothing was scored, so this does not count as a use of the test set."],
+            )
+        points = scanner.bundle.points
+        figures = with_gate_bounds(measure(evidence, points, settings.evaluate), evidence, settings.evaluate.resamples)
+        self.scored = Scored(scanner.bundle, evidence, figures)
+        checks = [self._validation(), unseen, *self._as_packaged(scanner)]
+
+        champion, earlier = None, []
+        for place, entry in enumerate(history.rivals(entries, self.candidate.sha256)):
+            version = Version.in_entry(entry)
+            who = f"the earlier champion {version}" if place else "the champion"
+            logger.info(f"Scoring {version}, to compare {self.candidate} with it.")
+            try:
+                checks.append(self._unseen(who, version))
+                rival_scanner = load(self.catalogue, version, as_served=False)
+                rival = Rival(str(version), evaluate_on(rival_scanner, self.test, self.original))
+            except ThreatscopeError as error:  # A verdict, so that an override can replace such a champion.
+                checks.append(Check(f"comparison with {who}", "inconclusive", " ".join(str(error).split())))
+                continue
+            if place:
+                earlier.append(rival)
+            else:
+                champion = rival
+        withdrawals = history.withdrawals(entries, self.candidate.sha256)
+        return judge(
+            evidence,
+            points,
+            settings.gate,
+            champion=champion,
+            earlier=earlier,
+            budgets=scanner.manifest.package,
+            other_checks=checks,
+            other_notes=[history.withdrawal_in_words(str(self.candidate), entry) for entry in withdrawals],
+            test_set_uses=uses,
+            resamples=settings.evaluate.resamples,
+        )
+
+    def _validation(self) -> Check:
+        name = self.settings.train.dataset
+        stale = stale_stages(self.catalogue.project, f"split@{name}")
+        has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
+        problem = f"{name} has changed since it was last validated and split. Run `dvc repro`"
+        return preconditions.validation(problem if has_changed else None)
+
+    def _unseen(self, who: str, version: Version) -> Check:
+        provenance = self.catalogue.files(version) / PROVENANCE
+        ledger_now = read_ledger(self.catalogue.project.ledger(self.settings.train.dataset))
+        # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
+        ledger_then = ledger_of_version(provenance) if version is self.candidate else None
+        return preconditions.unseen(who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then)
+
+    def _as_packaged(self, scanner: Scanner) -> list[Check]:
+        """The checks on the candidate's budgets, its device and its speed."""
+        checks = preconditions.budgets_are_current(scanner.bundle.points, self.settings.package)
+        lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
+        checks += preconditions.as_served(lacks_gpu)
+        if budget := self.settings.gate.latency_ms:
+            checks.append(preconditions.latency(latency_on(scanner, self.test, self.original), budget))
+        return checks

@@ -1,0 +1,21 @@
+"""bootstrap: BWFER's α-R resampling of the training split."""
+
+import numpy as np
+
+from threatscope.config.datasets import Bootstrap
+from threatscope.config.paths import ProjectPaths
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.sampling import bootstrap
+from threatscope.datasets.validation.checks import share_with_threats, validate_derived
+from threatscope.pipeline.stages.checked import save_if_sound
+
+
+def run(project: ProjectPaths, name: str, settings: Bootstrap) -> None:
+    source, folder = Dataset.load(project.derived(name, "balance")), project.derived(name, "bootstrap")
+    if settings.alpha is None:
+        source.save(folder)
+        return
+    dataset = bootstrap(source, settings.alpha, np.random.default_rng(settings.seed))
+    save_if_sound(
+        name, *validate_derived(dataset, threat_share=share_with_threats(source)), folder, len(source.findings)
+    )

@@ -1,0 +1,15 @@
+"""denoise: the pixels, Wiener-filtered."""
+
+from threatscope.config.datasets import Denoise
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.files import write_atomically
+from threatscope.datasets.denoise import denoise
+from threatscope.datasets.storage import Shards
+
+
+def run(project: ProjectPaths, name: str, settings: Denoise) -> None:
+    folder = project.derived(name, "denoised")
+    if settings.wiener is None:
+        write_atomically(folder / "off", b"denoise.wiener is not set.\n")
+    else:
+        denoise(Shards(project.derived(name, "original")), settings.wiener, folder)

@@ -1,0 +1,142 @@
+"""register: each model's run, report and bundle in MLflow. It works from files alone, so it can fill any store."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from threatscope.config.params import Params
+from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.core.files import read_json
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.summary import in_words
+from threatscope.pipeline.dvc import stale_stages
+from threatscope.pipeline.fingerprints import link_donors, stamp_store
+from threatscope.release import lineage
+from threatscope.release.audit_log.entries import Entry
+from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
+from threatscope.release.registry.card import model_card
+from threatscope.release.registry.mirror import Mirror
+from threatscope.release.registry.names import CHALLENGER, Version
+from threatscope.release.registry.parent_models import DONOR_TAGS
+from threatscope.release.registry.record import Record
+from threatscope.release.registry.runs import RunRecord, find_run, sync, with_test_figures
+from threatscope.release.registry.store import Store
+from threatscope.release.registry.versions import create_version, name_challenger, set_tags, versions, with_bundle
+from threatscope.runtime.bundle import Bundle
+
+logger = logging.getLogger(__name__)
+
+
+def run(project: ProjectPaths, params: Params) -> None:
+    for name in params.models:
+        _register(Record(project, params.tracking, name), params)
+    store = Store(project, params.tracking)
+    with store.speaking():
+        stamp_store(project, store.uri, store.identity())
+
+
+def register_in_new_store(record: Record, params: Params) -> None:
+    """Give a fresh clone's own store the model that `dvc pull` has brought, if that is up to date."""
+    project, name = record.project, record.name
+    if record.catalogue.is_shared or CHALLENGER in record.catalogue.aliases():
+        return
+    if (project.model(name).report / "metrics.json").is_file():
+        link_donors(project, {known: model.train for known, model in params.models.items()})
+        if not any("@" in stage for stage in stale_stages(project, f"evaluate@{name}")):
+            _register(record, params)
+
+
+def log_run(
+    store: Store, folders: ModelFolders, tags: dict[str, str] | None = None, run: RunRecord | None = None
+) -> str:
+    """Log a finished run, by default the training's own, with its test figures and report. Returns its id."""
+    run = with_test_figures(run or _training_run(folders), read_json(folders.report / "metrics.json"))
+    run = run.model_copy(update={"tags": run.tags | (tags or {})})
+    run_id = sync(store, run, read_json(folders.run / "history.json"), "FINISHED")
+    page = folders.report / ("report.html" if store.settings.pixels else "report-without-pixels.html")
+    store.client.log_text(run_id, page.read_text(encoding="utf-8"), "report.html")
+    store.client.log_artifact(run_id, str(folders.report / "metrics.json"))
+    return run_id
+
+
+def _training_run(folders: ModelFolders) -> RunRecord:
+    return RunRecord.parse(read_json(folders.run / "run.json"), folders.run)
+
+
+def _register(record: Record, params: Params) -> None:
+    store, name = record.catalogue.store, record.name
+    folders = record.project.model(name)
+    bundle, training = Bundle.load(folders.bundle), _training_run(folders)
+    tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
+    copied = ("data_sha256", "synthetic_data", "trained_on", *DONOR_TAGS)
+    tags |= {key: training.tags[key] for key in copied if key in training.tags}
+    tags |= {
+        "registered_as": name,  # MLflow's UI can copy a version to another model.
+        "dataset": params.models[name].train.dataset,
+        "commit": training.tags.get("mlflow.source.git.commit", "none"),
+        "bundle_sha256": bundle.sha256,
+    }
+    with store.speaking():
+        run_id = log_run(store, folders, run=_run_of_bundle(store, name, training, bundle.sha256))
+        entries = record.sync(runs={bundle.sha256: run_id})
+        if version := with_bundle(store, name, bundle.sha256):
+            # Its files stay as they were first registered, and so does the commit that goes with them.
+            set_tags(store, name, version.number, version.tags, tags | {"commit": version.tags.get("commit", "none")})
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                _gather_files(record.project, params, name, bundle, Path(scratch))
+                wanted = Version(name, _number_for(bundle.sha256, entries), tags)
+                version = create_version(store, wanted, run_id, Path(scratch))
+            if any(entry.bundle_sha256 == bundle.sha256 for entry in entries):
+                Mirror(store, name).show(entries)  # It was judged before this store knew it.
+        best = name_challenger(store, name, tags["validation_sha256"])
+    logger.info(
+        f"{version} is the challenger"
+        if best.number == version.number
+        else f"{version} is registered; {best} scores higher on validation data, and stays the challenger"
+    )
+
+
+def _run_of_bundle(store: Store, name: str, training: RunRecord, sha256: str) -> RunRecord:
+    """A training's run goes to its first bundle. A later one, as for a new budget, gets a copy of its own."""
+    run = find_run(store, training.id)
+    if run is None or all(known.sha256 == sha256 for known in versions(store, name) if known.run_id == run.info.run_id):
+        return training
+    return training.model_copy(update={"id": hashlib.sha256(f"{training.id} {sha256}".encode()).hexdigest()[:32]})
+
+
+def _number_for(sha256: str, entries: list[Entry]) -> int:
+    """The bundle's number in the record, or else one that the record has not used. A new store starts at 1."""
+    numbers = {entry.bundle_sha256: entry.version or 0 for entry in entries}
+    return numbers.get(sha256) or max((entry.version or 0 for entry in entries), default=0) + 1
+
+
+def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bundle, folder: Path) -> None:
+    """Put the bundle into `folder`, with its card and all that it takes to make it again."""
+    folders, settings = project.model(name), params.models[name].train
+    shutil.copytree(folders.bundle, folder / BUNDLE)
+    provenance = folder / PROVENANCE
+    provenance.mkdir()
+    # The commit at training time predates these, so the version keeps its own.
+    project_files = [
+        project.params,
+        project.root / "dvc.lock",
+        project.root / "dvc.yaml",
+        project.raw(f"{settings.dataset}.dvc"),
+        project.ledger(settings.dataset),
+    ]
+    for path in [*filter(Path.is_file, project_files), folders.run / "seen.parquet", folders.report / "metrics.json"]:
+        shutil.copyfile(path, provenance / path.name)
+    training = _training_run(folders)
+    card = model_card(
+        training,
+        bundle,
+        read_json(folders.report / "metrics.json"),
+        trained_on=training.tags.get("trained_on") or lineage.training_selection(settings.model_dump()),
+        dataset=in_words(Dataset.load(project.derived(settings.dataset, "split"))),
+        terms=params.datasets[settings.dataset].terms,
+        commit_matches=lineage.commit_matches(project, training.tags.get("mlflow.source.git.commit"), name, provenance),
+    )
+    (provenance / "card.md").write_text(card, encoding="utf-8")

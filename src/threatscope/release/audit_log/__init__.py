@@ -1,0 +1,1 @@
+"""The audit log of promotions, which users know as a model's record."""

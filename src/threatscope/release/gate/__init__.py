@@ -1,0 +1,1 @@
+"""The gate: decides from test results whether a model may go into service."""

@@ -1,0 +1,37 @@
+"""Finds the list of images that a loaded model was trained and tuned on. A bundle itself does not hold it."""
+
+from pathlib import Path
+
+import polars as pl
+
+from threatscope.config.params import load_params
+from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import Tracking
+from threatscope.datasets.splitting.seen_images import read_seen
+from threatscope.release.audit_log.folders import PROVENANCE
+from threatscope.release.registry.catalogue import Catalogue
+from threatscope.release.registry.names import Version
+from threatscope.runtime.bundle import Bundle
+
+SEEN_FILE = "seen.parquet"
+
+
+def seen_by(version: str, bundle: Bundle) -> pl.DataFrame | None:
+    """`version` is a detector's: NAME/VERSION, or a folder's name. None for a folder outside a project's `models/`."""
+    if "/" in version:
+        return _of_registered(version, bundle.sha256)
+    folder = bundle.folder.resolve()
+    if (project := ProjectPaths.around(folder)) is None:
+        return None
+    folders = project.model(folder.name)
+    path = folders.run / SEEN_FILE
+    return read_seen(path) if folders.bundle == folder and path.is_file() else None
+
+
+def _of_registered(label: str, sha256: str) -> pl.DataFrame:
+    """It is found by the bundle's hash, because the store may number it differently than the record does."""
+    project = ProjectPaths.around(Path.cwd())
+    tracking = load_params(project.params).tracking if project else Tracking()
+    name, _, number = label.partition("/")
+    catalogue = Catalogue(project or ProjectPaths(Path.cwd()), tracking, name)
+    return read_seen(catalogue.files(Version(name, int(number), {"bundle_sha256": sha256})) / PROVENANCE / SEEN_FILE)

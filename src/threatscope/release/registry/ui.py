@@ -1,0 +1,67 @@
+"""MLflow's pages on a project's store."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from threatscope.config.params import Params
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.errors import ThreatscopeError, UsageError
+from threatscope.release.registry.record import Record
+from threatscope.release.registry.runs import runs_page, server_ui
+from threatscope.release.registry.store import NO_POOL, POOL_CLASS, Store
+
+HOST = "127.0.0.1"
+POLL_SECONDS = 2
+
+
+def show_ui(project: ProjectPaths, params: Params, port: int, announce: Callable[[str], None]) -> None:
+    """Announce the link to the runs. Unless the store is a server, serve its pages until interrupted.
+
+    Meanwhile an alias that is moved on those pages is entered as a request, and put back.
+    """
+    store = Store(project, params.tracking)
+    is_server = store.uri.startswith(("http://", "https://"))
+    with store.speaking():
+        link = runs_page(store, server_ui(store) if is_server else f"http://{HOST}:{port}")
+    if is_server:
+        announce(link)
+        return
+    if _answers(port):
+        raise UsageError(f"Port {port} is in use. Choose another with --port.")
+    records = [Record(project, params.tracking, name) for name in params.models]
+    _refresh(records)
+
+    command = [sys.executable, "-m", "mlflow", "ui", "--host", HOST, "--port", str(port), "--workers", "1"]
+    settings = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    if store.database:
+        settings[POOL_CLASS] = NO_POOL
+    with subprocess.Popen(command, cwd=project.root, env=os.environ | settings, stdout=sys.stderr) as server:
+        try:
+            is_announced = False
+            while server.poll() is None:
+                if not is_announced and (is_announced := _answers(port)):
+                    announce(link)
+                _refresh(records)
+                with suppress(subprocess.TimeoutExpired):
+                    server.wait(POLL_SECONDS)
+        finally:
+            server.terminate()
+    if server.returncode:
+        raise ThreatscopeError("MLflow's server has stopped, for the reason above.")
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def _refresh(records: list[Record]) -> None:
+    for record in records:
+        try:
+            record.refresh()
+        except ThreatscopeError as error:
+            record.warn(str(error))

@@ -1,0 +1,121 @@
+"""The routes. Whatever goes wrong with an image, the answer has the same form, and its decision is `error`."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Coroutine
+from typing import Annotated, Any
+
+import orjson
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from threatscope.core.decision import REASONS
+from threatscope.core.pages import render
+from threatscope.core.results import Result
+from threatscope.serving.http import schemas
+from threatscope.serving.http.service import Answer, Service
+from threatscope.serving.http.uploads import CLIENT_GONE
+
+Source = Annotated[str, Query(max_length=100, description="The lane or camera. Drift is judged for each.")]
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+def create_app(service: Service, token: str | None = None, host: str = "localhost") -> FastAPI:
+    async def authorised(given: Bearer) -> None:
+        if not (given and token and _is_token(given.credentials, token)):
+            raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+    async def on_loopback(request: Request) -> None:
+        """Or any web page could call it, under a name of its own that points to loopback."""
+        if request.url.hostname not in (host, "localhost", "127.0.0.1", "::1"):
+            raise HTTPException(401, "to answer under another name, as behind a proxy, set THREATSCOPE_TOKEN")
+
+    app = FastAPIOffline(title="threatscope", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
+    guarded = APIRouter(
+        dependencies=[Depends(authorised if token else on_loopback)], responses={401: schemas.REFUSALS[401]}
+    )
+
+    @guarded.post("/scan", response_model=schemas.Answer, responses=schemas.SCAN, openapi_extra=schemas.UPLOAD)
+    async def scan(request: Request, source: Source = "default") -> Response:
+        """Decide on one image."""
+        async with service.uploads.received(request, source) as upload:
+            return _json(await _while_connected(request, service.scan(upload, source)))
+
+    @guarded.post("/explain", response_model=schemas.Explained, responses=schemas.EXPLAIN, openapi_extra=schemas.UPLOAD)
+    async def explain(request: Request) -> Response:
+        """As /scan, with the boxes drawn and a heat map for each threat. It is slower, and counts as no decision."""
+        async with service.uploads.received(request, "upload") as upload:
+            return _json(await _while_connected(request, service.explain(upload)))
+
+    @guarded.get("/drift")
+    def drift() -> dict[str, Any]:
+        """How each source's recent images, scores and alarms compare with the validation set's."""
+        detector, recent = service.served.current
+        return {"model": detector.version, **recent.report()}
+
+    @guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    def metrics() -> Response:
+        """For Prometheus."""
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> dict[str, bool]:
+        """Whether the process answers."""
+        return {"alive": True}
+
+    @app.get("/ready", response_model=schemas.Readiness, responses=schemas.READINESS)
+    async def ready() -> Response:
+        """Whether an ordinary image that came now would be taken, and decided at full speed."""
+        if why := service.why_not_ready():
+            return _json({"ready": False, "why": why}, 503)
+        return _json({"ready": True})
+
+    @app.get("/", include_in_schema=False)
+    def page() -> HTMLResponse:
+        upload_mib = service.limits.upload_mib
+        return HTMLResponse(render(__file__, needs_token=bool(token), upload_mib=upload_mib, reasons=REASONS))
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, said, headers = 500, "the server failed; its log says why", None
+        if isinstance(error, HTTPException):
+            status, said, headers = error.status_code, error.detail, error.headers
+        elif isinstance(error, RequestValidationError):
+            status, said = 422, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())
+        service.metrics.refused.labels(status).inc()
+        result = Result("", "error", [], said)
+        return _json(service.answer(result) if status not in (401, 404, 405) else result.as_json(), status, headers)
+
+    for kind in (HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.include_router(guarded)
+    return app
+
+
+def _is_token(credentials: str, token: str) -> bool:
+    """Headers are read as Latin-1, and clients send a token that is not ASCII either in that or in UTF-8."""
+    spellings = token, os.fsencode(token).decode("latin-1").strip()
+    return any(secrets.compare_digest(os.fsencode(credentials), os.fsencode(spelling)) for spelling in spellings)
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, Answer]) -> Answer:
+    """The answer, unless the client hangs up first, which cancels the work. The body must have been read."""
+    answer = asyncio.create_task(work)
+    hang_up = asyncio.ensure_future(request.receive())  # After the body, the only message is a disconnect.
+    try:
+        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise HTTPException(CLIENT_GONE, "the client has gone")
+        return answer.result()
+    finally:
+        answer.cancel()
+        hang_up.cancel()
+
+
+def _json(answer: Answer, status: int | None = None, headers: Any = None) -> Response:
+    return Response(orjson.dumps(answer), status or (422 if "error" in answer else 200), headers, "application/json")

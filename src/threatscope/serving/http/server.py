@@ -1,0 +1,34 @@
+"""Listens, on loopback unless there is a token."""
+
+import ipaddress
+import logging
+import os
+import socket
+
+import uvicorn
+
+from threatscope.core.errors import UsageError
+from threatscope.serving.http.app import create_app
+from threatscope.serving.http.limits import Limits
+from threatscope.serving.http.service import Service
+
+logger = logging.getLogger(__name__)
+
+TOKEN = "THREATSCOPE_TOKEN"  # In the environment, because any user of a machine can read a command's arguments.
+SHORTEST_TOKEN = 16
+
+
+def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits, poll_seconds: float) -> None:
+    token = os.environ.get(TOKEN, "").strip() or None  # No header can carry the line end of a secret's file.
+    family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+    if token and len(token) < SHORTEST_TOKEN:
+        raise UsageError(f"{TOKEN} needs at least {SHORTEST_TOKEN} characters. `openssl rand -hex 24` makes one.")
+    if not token and not ipaddress.ip_address(address[0]).is_loopback:
+        raise UsageError(f"{host} can be reached from other machines. Set {TOKEN}, which callers must then send.")
+    shown = f"[{host}]" if ":" in host else host
+    with socket.create_server(address, family=family, backlog=2048) as listener:
+        service = Service(model, shadow, limits)
+        app = create_app(service, token, host)
+        logger.info(f"Serving {service.served.current.detector.version} at http://{shown}:{listener.getsockname()[1]}")
+        with service.following(poll_seconds):
+            uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)).run([listener])

@@ -1,0 +1,135 @@
+"""Receives images, raw or in a form, within limits of size, time and memory.
+
+An upload that is still arriving has no place in a queue, and is charged for the bytes that it has sent, not for those
+that it announced. So a stalled one costs the others next to nothing.
+"""
+
+import asyncio
+import io
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from threatscope.serving.http.forms import file_in_form
+from threatscope.serving.http.limits import MIB, busy
+
+UPLOAD_SECONDS = 60.0
+STALL_SECONDS = 1.0  # An upload that has not grown by PROGRESS_BYTES in this time is stalled.
+PROGRESS_BYTES = 64 << 10
+CONNECTION_BYTES = MIB  # Charged for an arriving upload's buffers. It also bounds how many there can be.
+CLIENT_GONE = 499  # nginx's status for it. Only the metrics see it.
+
+
+@dataclass(eq=False)
+class Upload:
+    """One request's image. Worker threads read it, and only the event loop changes it."""
+
+    name: str
+    content: bytes = b""
+    is_closed: bool = False  # Its request has ended, so any work on it is for no one.
+    charged_bytes: int = 0
+
+
+@dataclass
+class _Arrival:
+    deadline: asyncio.Timeout
+    progress_time: float
+    progress_bytes: int = 0
+
+
+class Uploads:
+    """Holds all uploads within `capacity` bytes. Only the event loop calls it."""
+
+    def __init__(self, largest_bytes: int, capacity: int) -> None:
+        self.largest_bytes = largest_bytes
+        self.capacity = capacity
+        self.held_bytes = 0
+        self.arriving: dict[Upload, _Arrival] = {}
+
+    @asynccontextmanager
+    async def received(self, request: Request, default_name: str) -> AsyncIterator[Upload]:
+        """The request's image. Its content is freed at the end, even if a queue still refers to it."""
+        upload = Upload(default_name)
+        try:
+            upload.content = await self._body(request, upload)
+            content_type = request.headers.get("content-type", "")
+            if content_type.lower().startswith("multipart/"):
+                upload.name, upload.content = file_in_form(upload.content, content_type)
+            self._charge(upload, len(upload.content))
+            yield upload
+        finally:
+            self._close(upload)
+
+    def has_room(self) -> bool:
+        """Whether an upload of a mebibyte would be taken."""
+        stalled_bytes = sum(upload.charged_bytes for upload in self._stalled())
+        return self.held_bytes - stalled_bytes + 2 * (CONNECTION_BYTES + MIB) <= self.capacity
+
+    async def _body(self, request: Request, upload: Upload) -> bytes:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
+                self.arriving[upload] = _Arrival(deadline, time.monotonic())
+                self._grow(upload, 0)
+                with io.BytesIO() as body:
+                    async for chunk in request.stream():
+                        self._grow(upload, body.tell() + len(chunk))
+                        body.write(chunk)
+                    return body.getvalue()
+        except TimeoutError:
+            why = "stalled while the server was busy" if upload.is_closed else f"took over {UPLOAD_SECONDS:.0f} s"
+            raise HTTPException(408, f"the upload {why}", {"Connection": "close"}) from None
+        except ClientDisconnect:
+            raise HTTPException(CLIENT_GONE, "the client has gone") from None
+        finally:
+            self.arriving.pop(upload, None)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.largest_bytes:
+            raise HTTPException(413, f"the upload is over the limit of {self.largest_bytes // MIB} MiB")
+
+    def _grow(self, upload: Upload, size: int) -> None:
+        if upload.is_closed:  # It was evicted just as this chunk came.
+            raise TimeoutError
+        self._check_size(size)
+        arrival = self.arriving[upload]
+        if size >= arrival.progress_bytes + PROGRESS_BYTES:
+            arrival.progress_bytes = size
+            arrival.progress_time = time.monotonic()
+        self._charge(upload, CONNECTION_BYTES + size)
+        if self._fits(upload):
+            return
+        for stalled in self._stalled():
+            if stalled is not upload:
+                self._evict(stalled)
+            if self._fits(upload):
+                return
+        raise busy("the server has no room for this upload")
+
+    def _fits(self, upload: Upload) -> bool:
+        """An upload must leave as much free as it takes. As the room fills, the large ones are refused first."""
+        return self.held_bytes + upload.charged_bytes <= self.capacity
+
+    def _stalled(self) -> list[Upload]:
+        """Oldest first."""
+        since = time.monotonic() - STALL_SECONDS
+        return [upload for upload, arrival in self.arriving.items() if arrival.progress_time < since]
+
+    def _evict(self, upload: Upload) -> None:
+        deadline = self.arriving.pop(upload).deadline
+        self._close(upload)
+        if not deadline.expired():
+            deadline.reschedule(asyncio.get_running_loop().time())
+
+    def _close(self, upload: Upload) -> None:
+        upload.is_closed = True
+        upload.content = b""
+        self._charge(upload, 0)
+
+    def _charge(self, upload: Upload, size: int) -> None:
+        self.held_bytes += size - upload.charged_bytes
+        upload.charged_bytes = size

@@ -1,0 +1,148 @@
+"""Results as a COCO file, which is whole after each of them."""
+
+import logging
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from threatscope.core.results import Detection, Result
+from threatscope.serving.scanning.claims import refuse_foreign, unused_name
+from threatscope.serving.scanning.growing import GrowingJson, read_grown
+
+logger = logging.getLogger(__name__)
+
+Entry = dict[str, Any]
+
+
+class CocoFile:
+    """Lists an image that could not be read, or was referred with no threat found, under `unjudged`.
+
+    Under `images` it would have no annotation, and pass for clean.
+    Without `scores` the file holds labels for a person to correct, and lists referred images like any other.
+    With `resume`, entries are added to an earlier scan's. Otherwise they replace them.
+    `context` names the classes that are no threat, so that `score` passes over them.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        classes: list[str],
+        description: str,
+        scores: bool = True,
+        resume: bool = False,
+        context: Collection[str] = (),
+    ) -> None:
+        self.check(path)
+        self._classes = classes
+        self._scores = scores
+        categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
+        info: Entry = {"description": description}
+        if context:
+            info["context"] = list(context)
+        fixed = {"info": info, "categories": categories}
+        lists: dict[str, list[Entry]] = {"images": [], "annotations": []}
+        if scores:
+            lists["unjudged"] = []
+        if resume and path.is_file() and path.stat().st_size:
+            lists |= _earlier_lists(path, fixed)
+        self._json = GrowingJson(path, fixed, lists)
+        self._image_id = max((image["id"] for image in lists["images"]), default=0)
+        self._annotation_id = max((annotation["id"] for annotation in lists["annotations"]), default=0)
+        self._earlier = {image["file_name"]: image for image in lists["images"]}
+
+    @staticmethod
+    def check(path: Path) -> None:
+        """Refuses a file that no scan wrote, or that another is writing."""
+        refuse_foreign(path, b'{"info":{"description":"Model-labelled')
+
+    def add(self, result: Result, context: Collection[str] = ()) -> None:
+        """`context` names the classes that are no threat."""
+        verdict = {key: value for key, value in result.as_json().items() if key not in ("source", "detections")}
+        if result.faint is not None:
+            verdict["faint"] = [
+                [self._category(detection), *_xywh(detection), detection.score] for detection in result.faint
+            ]
+        has_threat = any(detection.name not in context for detection in result.detections)
+        earlier = self._earlier.pop(result.source, None)
+        if result.error or (self._scores and result.reasons and not has_threat):
+            if self._scores:
+                self._json.extend("unjudged", [{"file_name": result.source} | verdict])
+            return
+        if earlier and _says_the_same(earlier, result):
+            return  # A restart scans it again, and its boxes would count twice.
+        self._image_id += 1
+        width, height = result.size_wh
+        image = {"id": self._image_id, "file_name": result.source, "width": width, "height": height}
+        if self._scores:
+            image |= verdict
+        elif result.reasons:
+            image["reasons"] = result.reasons
+        # The boxes come first: after a kill between the two, no image lacks its own.
+        self._json.extend("annotations", self._annotations(result))
+        self._json.extend("images", [image])
+
+    def close(self) -> None:
+        self._json.close()
+
+    def _annotations(self, result: Result) -> list[Entry]:
+        annotations = []
+        for detection in result.detections:
+            self._annotation_id += 1
+            x1, y1, x2, y2 = detection.box_xyxy
+            annotation = {
+                "id": self._annotation_id,
+                "image_id": self._image_id,
+                "category_id": self._category(detection),
+                "bbox": _xywh(detection),
+                "area": round((x2 - x1) * (y2 - y1), 2),
+                "iscrowd": 0,
+                "segmentation": [part for part in detection.polygons or [] if len(part) >= 6],
+            }
+            if self._scores:
+                annotation |= {"score": detection.score, "file_name": result.source}
+            annotations.append(annotation)
+        return annotations
+
+    def _category(self, detection: Detection) -> int:
+        return self._classes.index(detection.name) + 1
+
+
+def _xywh(detection: Detection) -> list[float]:
+    x1, y1, x2, y2 = detection.box_xyxy
+    return [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+
+
+def _earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
+    """A file that cannot be continued is kept under another name."""
+    document = read_grown(path)
+    if document is None:
+        obstacle = "is damaged"
+    elif _author(document) != _author(fixed):
+        obstacle = "is another model's"
+    else:
+        try:
+            image_ids = {image["id"] for image in document["images"]}
+            annotations = [entry for entry in document["annotations"] if entry["image_id"] in image_ids]
+        except (KeyError, TypeError):
+            obstacle = "is damaged"
+        else:
+            return {"images": document["images"], "annotations": annotations, "unjudged": document.get("unjudged", [])}
+    kept = path.rename(unused_name(path))
+    logger.info(f"{path} {obstacle}, so it is kept as {kept} and a new one is begun.")
+    return {}
+
+
+def _author(document: Entry) -> tuple[Any, Any]:
+    """What tells one model's file from another's."""
+    info = document.get("info")
+    return info.get("description") if isinstance(info, dict) else None, document.get("categories")
+
+
+def _says_the_same(image: Entry, result: Result) -> bool:
+    """Scores differ in their last digits with the batch that an image was in."""
+    return (
+        (image.get("width"), image.get("height")) == result.size_wh
+        and (image.get("decision"), image.get("reasons")) == (result.decision, result.reasons)
+        and math.isclose(image.get("score") or 0, result.score or 0, rel_tol=1e-4)
+    )

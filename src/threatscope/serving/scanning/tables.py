@@ -1,0 +1,142 @@
+"""Results as CSV. Each is in the file before it is reported, so a kill loses none."""
+
+import csv
+import io
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from threatscope.core.errors import UsageError
+from threatscope.core.results import Result
+from threatscope.serving.scanning.claims import claim, is_stream, refuse_foreign, replacing
+from threatscope.serving.scanning.events import VideoResult
+
+logger = logging.getLogger(__name__)
+
+# Every version's table starts with these, and is known by them.
+FIRST_COLUMNS = ("source", "decision", "class", "score", "x1", "y1", "x2", "y2", "start", "end", "error")
+COLUMNS = (*FIRST_COLUMNS, "reasons", "best_score", "opaque_boxes_xyxy", "model", "scanned_at")
+BYTE_ORDER_MARK = "\ufeff".encode()  # It tells Excel that the text is UTF-8.
+LONGEST_ROW_BYTES = 16 << 10
+
+
+class CsvTable:
+    """A row for each detection, and one for an image with none. A video's are those of each event's worst frame.
+
+    With `resume`, rows are added to an earlier scan's. Otherwise they replace them.
+    """
+
+    def __init__(self, path: Path, model: str, resume: bool = False) -> None:
+        self.check(path)
+        self._model = model
+        self._file: BinaryIO
+        if is_stream(path):
+            self._file = path.open("wb")
+        else:
+            self._file = claim(path)
+            if resume and self._resume(path):
+                return
+            self._file.seek(0)
+            self._file.truncate()
+        self._file.write(BYTE_ORDER_MARK + _lines([COLUMNS]))
+        self._file.flush()
+
+    @staticmethod
+    def check(path: Path) -> None:
+        """Refuses a file that no scan wrote, or that another is writing."""
+        refuse_foreign(path, BYTE_ORDER_MARK + ",".join(FIRST_COLUMNS).encode())
+
+    def add(self, result: Result) -> None:
+        events = result.events if isinstance(result, VideoResult) else []
+        parts = [(event.summary, {"start": round(event.start, 3), "end": round(event.end, 3)}) for event in events]
+        if result.error or not events:
+            parts.append((result, {}))
+        shared = {
+            "source": _text(result.source),
+            "model": _text(self._model),
+            "scanned_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
+        rows = [shared | times | row for part, times in parts for row in _rows(part)]
+        self._file.write(_lines([row.get(column) for column in COLUMNS] for row in rows))
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _resume(self, path: Path) -> bool:
+        """Goes to the end of the last whole row. False if the file has not even a whole header."""
+        self._file.seek(len(BYTE_ORDER_MARK))
+        first_line = self._file.readline()
+        start = self._file.tell()
+        if not first_line.endswith(b"\n") and _lines([COLUMNS]).startswith(first_line):
+            return False
+        header = tuple(first_line.decode(errors="replace").rstrip("\r\n").split(","))
+        if header not in (COLUMNS, FIRST_COLUMNS):
+            raise UsageError(
+                f"{path} has other columns or line ends than a scan writes, so no rows can be added. Give another name."
+            )
+        self._file.seek(start)
+        self._mend_last_row(path, len(header))
+        if header != COLUMNS:
+            self._file.seek(start)
+            with self._file, replacing(path) as widened:
+                widened.write(BYTE_ORDER_MARK + _lines([COLUMNS]))
+                for row in csv.reader(self._text_lines()):
+                    widened.write(_lines([row + [""] * (len(COLUMNS) - len(row))]))
+            self._file = widened
+        self._file.seek(0, io.SEEK_END)
+        return True
+
+    def _mend_last_row(self, path: Path, columns: int) -> None:
+        """A row that was cut short, perhaps between quotes, would swallow those that follow it."""
+        start = end = self._file.tell()
+        row: list[str] = []
+        try:
+            for row in csv.reader(self._text_lines()):  # noqa: B007
+                start, end = end, self._file.tell()
+        except csv.Error as error:
+            raise UsageError(f"{path} is damaged ({error}), so no rows can be added. Give another name.") from None
+        self._file.seek(start)
+        last = self._file.read()
+        if last.count(b'"') % 2 == 0 and (last.endswith(b"\n") or len(row) == columns):
+            if not last.endswith(b"\n"):
+                self._file.write(b"\n" if last.endswith(b"\r") else b"\r\n")
+            return
+        if len(last) > LONGEST_ROW_BYTES:
+            raise UsageError(f"{path} has a quote that is never closed, so no rows can be added. Give another name.")
+        logger.info(f"{path}: its last row was cut short, and is dropped: {last.decode(errors='replace')!r}.")
+        self._file.seek(start)
+        self._file.truncate()
+
+    def _text_lines(self) -> Iterator[str]:
+        return (line.decode(errors="surrogateescape") for line in self._file)
+
+
+def _rows(result: Result) -> list[dict[str, Any]]:
+    image = {
+        "decision": result.decision,
+        "error": _text(result.error or ""),
+        "reasons": " ".join(result.reasons),
+        "best_score": result.score,
+        "opaque_boxes_xyxy": orjson.dumps(result.opaque_boxes_xyxy).decode() if result.opaque_boxes_xyxy else None,
+    }
+    rows = []
+    for detection in result.detections:
+        corners = dict(zip(("x1", "y1", "x2", "y2"), detection.box_xyxy, strict=True))
+        rows.append(image | {"class": _text(detection.name), "score": detection.score} | corners)
+    return rows or [image]
+
+
+def _lines(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode(errors="surrogateescape")
+
+
+def _text(cell: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,1 @@
+"""Augmentation: how labelled images become training images."""

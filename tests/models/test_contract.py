@@ -1,0 +1,216 @@
+"""What must hold of every network."""
+
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+from ultralytics.cfg import get_cfg
+
+from threatscope import Detector
+from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
+from threatscope.core.boxes import iou
+from threatscope.core.preprocessing import Preprocessing
+from threatscope.core.thresholds import OperatingPoint
+from threatscope.models.batch_norm import recalibrated
+from threatscope.models.heat_maps import Explainer
+from threatscope.models.torch_backend import predict, propose
+from threatscope.models.ultralytics.networks import build
+from threatscope.models.ultralytics.outputs import candidates
+from threatscope.packaging.graphs import Graphs
+from threatscope.runtime.backends.openvino import GraphRuntime
+from threatscope.runtime.bundle import Bundle
+from threatscope.training.pretrained import Donor, build_from
+
+from projects import command
+
+OURS = {name: Network(**network_values(name, "n")) for name in ("gema", "gema-seg", "lim", "fer", "eod")}
+OURS["everything on yolov5"] = Network(
+    base="yolov5",
+    gelan="neck",
+    attention=True,
+    lim="before",
+    fer_stem=True,
+    dropout=0.05,
+    bottleneck_share=0.6,
+    head_convs=1,
+    activation="hardswish",
+    class_loss="varifocal",
+    box_loss="inner-ciou",
+)
+STOCK = {name: Network(**NETWORKS[name]) for name in SIZES}
+ALL = [
+    *(pytest.param(network, id=name) for name, network in OURS.items()),
+    *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in STOCK.items()),
+]
+BOXES = np.array([[4, 6, 52, 44], [14, 20, 60, 60], [10, 2, 50, 56], [2, 16, 48, 62]], np.float32)
+
+
+def tiny_set():
+    images, masks = np.random.default_rng(0).integers(0, 40, (4, 64, 64, 3), np.uint8), torch.zeros(4, 16, 16)
+    for place, (x1, y1, x2, y2) in enumerate(BOXES.astype(int)):
+        images[place, y1:y2, x1:x2, place % 2] = 255
+        masks[place, y1 // 4 : y2 // 4, x1 // 4 : x2 // 4] = 1
+    centred = torch.from_numpy(np.hstack([BOXES[:, :2] + BOXES[:, 2:], 2 * (BOXES[:, 2:] - BOXES[:, :2])]) / 128)
+    batch = {
+        "img": torch.from_numpy(images).permute(0, 3, 1, 2) / 255,
+        "bboxes": centred,
+        "cls": torch.tensor([[0.0], [1], [0], [1]]),
+        "batch_idx": torch.arange(4.0),
+        "masks": masks,
+    }
+    return images, batch
+
+
+def learnt(model, images):
+    found = predict(model, [(image, (64, 64)) for image in images], 64)
+    return all(
+        len(one.scores) and one.class_ids[0] == place % 2 and iou(one.boxes_xyxy[0], BOXES[place]) > 0.5
+        for place, one in enumerate(found)
+    )
+
+
+@pytest.fixture(scope="module", params=ALL)
+def fitted(request):
+    """The model once it has overfitted four images, or has had its chance."""
+    torch.manual_seed(0)
+    model = build(request.param, 2)
+    model.args = get_cfg()
+    optimiser = torch.optim.AdamW(
+        model.parameters(), 1e-4 if request.param.base == "rtdetr" else 2e-3, weight_decay=0, fused=True
+    )
+    images, batch = tiny_set()
+    for step in range(1, 301):
+        optimiser.zero_grad()
+        model(dict(batch))[0].sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 10)
+        optimiser.step()
+        if step % 15 == 0 and learnt(served := recalibrated(model, [batch["img"]]), images):
+            break
+    return served
+
+
+def test_a_tiny_set_can_be_overfitted(fitted):
+    assert learnt(fitted, tiny_set()[0])
+
+
+@pytest.mark.parametrize("network", ALL)
+def test_every_trainable_parameter_moves(network):
+    torch.manual_seed(0)
+    model = build(network, 2)
+    model.args = get_cfg()
+    first = deepcopy(model.state_dict())
+    optimiser = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-30, fused=True)
+    sides = torch.tensor([[0.15], [0.6], [0.98], [0.98]])
+    batch = {
+        "img": torch.rand(2, 3, 64, 64),
+        "bboxes": torch.cat([torch.full((4, 2), 0.5), sides, sides], 1),
+        "cls": torch.tensor([[0.0], [1], [0], [1]]),
+        "batch_idx": torch.tensor([0.0, 0, 0, 1]),
+        "masks": torch.ones(2, 16, 16),
+    }
+    model.criterion = criterion = model.init_criterion()
+    for part in (criterion, *vars(criterion).values()):
+        if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
+            part.assigner.topk = part.assigner.topk2 = 20 if network.base == "yolov3-tiny" else 84
+    for _ in range(3):
+        optimiser.zero_grad()
+        model(dict(batch))[0].sum().backward()
+        optimiser.step()
+    assert [
+        name for name, weight in model.named_parameters() if weight.requires_grad and torch.equal(weight, first[name])
+    ] == []
+
+
+def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
+    fused, square = deepcopy(fitted).fuse(verbose=False).requires_grad_(False), fitted.network.needs_squares
+    portable, ours = (Graphs(fused, 64 if square else 128, late_boxes=late) for late in (False, True))
+    canvas = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
+    (wanted,) = propose(fitted, [canvas])
+    in_onnx = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
+    for boxes, scores, classes, *masks in (
+        in_onnx,
+        *(GraphRuntime(own.openvino())([canvas])[0] for own in (portable, ours)),
+    ):
+        np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
+        cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.
+        np.testing.assert_allclose(boxes[cells], wanted.boxes_xyxy[cells], atol=0.1)
+        assert classes[scores.argmax()] == wanted.classes[scores.argmax()]
+        for own, reference in zip(masks, wanted[3:], strict=True) if fitted.network.segment else ():
+            np.testing.assert_allclose(own, reference, atol=2e-3)
+
+
+def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path):
+    network, model, point = fitted.network, fitted, OperatingPoint(thresholds={"a": 0.001, "b": 0.001})
+    weights = safetensors.torch.save({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    Bundle.create(
+        tmp_path,
+        weights,
+        network=network,
+        classes=["a", "b"],
+        context=[],
+        preprocessing=Preprocessing(image_size=64),
+        synthetic=True,
+        alarm=point,
+        review=point,
+    )
+    images = tiny_set()[0]
+    np.save(tmp_path / "image.npy", images[0])
+    script = (
+        "import numpy, threatscope; "
+        "print(*next(threatscope.Detector.load('.').find([numpy.load('image.npy')])).boxes_xyxy[0])"
+    )
+    box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
+    assert box == pytest.approx(predict(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
+    detector = Detector.load(tmp_path)
+    explainer = Explainer(detector)
+    assert explainer.feature_picture(images[0], 0).std() > 0
+    if network.needs_nms:
+        explained = explainer.explain(images[0], detector.scan(images[0])[0].detections[:3])
+        assert max(one.heat.max() for one in explained) == 1
+
+
+@pytest.fixture(scope="module")
+def donor():
+    torch.manual_seed(0)
+    model = build(Network(), 2)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.uniform_(layer.weight, 0.2, 0.6)
+            torch.nn.init.normal_(layer.bias, 0.5, 0.3)
+    return recalibrated(model, [torch.rand(4, 3, 96, 96)])
+
+
+@pytest.mark.parametrize(
+    ("switches", "error", "carried"),
+    [
+        ({"bottleneck_share": 0.6}, 1e-4, 1),
+        ({"head_convs": 3}, 0, 1),
+        ({"lim": "before"}, 0, 1),
+        ({"fer_stem": True, "dropout": 0.2}, 1e-4, 1),
+        ({"attention": True}, 0.1, 1),
+        ({"gelan": "backbone"}, None, 0.75),
+        ({"gelan": "neck"}, None, 0.99),
+    ],
+    ids=str,
+)
+def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
+    model, share = build_from(Donor(Path("donor"), donor.state_dict(), ["a", "b"]), Network(**switches), ["a", "b"])
+    images = torch.rand(2, 3, 96, 96)
+    with torch.no_grad():
+        ours, theirs = (one.eval()(images)[1]["boxes"] - 2 for one in (model, donor))  # Less the constant bias.
+    relative = (ours - theirs).norm() / theirs.norm()
+    assert relative > 0.1 if error is None else relative <= error
+    assert share == pytest.approx(carried, abs=0.03)
+
+
+@pytest.mark.parametrize("size", ["s", *(pytest.param(size, marks=pytest.mark.long) for size in "mlx")])
+def test_other_sizes_build_and_run(size):
+    for network in OURS.values():
+        with torch.no_grad():
+            found = candidates(build(network.model_copy(update={"size": size}), 3).eval(), torch.rand(1, 3, 64, 96))
+        assert found.boxes_xyxy.shape == (1, 8 * 12 + 4 * 6 + 2 * 3, 4)
