@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -31,6 +32,9 @@ commands["train"].add_argument("--seeds", nargs="+", type=int)
 
 options = vars(parser.parse_args())
 name, one_line = options.pop("name"), options.pop("json")
+for package in ("benchmarks", "threatscope"):
+    logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger(package).addHandler(logging.StreamHandler())
 result = import_module(f"benchmarks.{name}").run(**options)
 print(json.dumps(result, indent=None if one_line else 2))
 sys.exit(0 if result["met"] else 1)

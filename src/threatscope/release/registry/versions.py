@@ -18,7 +18,7 @@ from threatscope.release.registry.store import Store, is_missing
 VERDICT_TAGS = ("service", "verdict", "verdict_by", "verdict_at", "verdict_why")
 UNJUDGED = {"service": "never in service", "verdict": "not judged"}
 # threatscope itself is left out: no index has it, and an installer would take a stranger's package of that name.
-_REQUIRED = ("mlflow", "openvino", "torch", "torchvision", "ultralytics")
+_REQUIRED = ("mlflow", "openvino", "torch", "torchvision", "ultralytics-opencv-headless")
 
 
 def stored_versions(store: Store, name: str) -> list[ModelVersion]:
