@@ -1,0 +1,199 @@
+"""Scores and compares models. `evaluate` needs no project."""
+
+import base64
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Unpack
+
+import polars as pl
+
+from threatscope.api.display import Block, Displayable, Table
+from threatscope.api.options import ReadOptions, Source, Split, ingest_settings
+from threatscope.config.service import Evaluate
+from threatscope.core.errors import ThreatscopeError, UsageError
+from threatscope.evaluation import curves
+from threatscope.evaluation.estimates import TITLES
+from threatscope.evaluation.external_dataset import evaluate_on_folder
+from threatscope.evaluation.result import EvaluationResult
+from threatscope.release.registry.seen import seen_by
+from threatscope.runtime.detector import Detector
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Model = str | os.PathLike[str] | Detector  # NAME (its champion), NAME@ALIAS, NAME/VERSION, or a bundle's folder.
+
+EXAMPLES_OF_A_CATCH = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Displayable):
+    """One model's figures on one labelled dataset, at the model's own thresholds."""
+
+    figures: dict[str, Any]  # As in metrics.json, which docs/evaluation.md describes.
+    _result: EvaluationResult
+    _unit: str | None  # The column whose images get one decision.
+
+    @property
+    def map50(self) -> float:
+        """The mean average precision at an IoU of 0.5."""
+        return self.figures["map50"]
+
+    @property
+    def pd(self) -> float:
+        """The share of threats that are caught at the alarm threshold."""
+        return self.figures["pd"]
+
+    @property
+    def pfa(self) -> float | None:
+        """The share of clean images, or units, that raise an alarm. It is None if the dataset has no clean one."""
+        return self.figures["pfa"]
+
+    @property
+    def predictions(self) -> pl.DataFrame:
+        """One row for each box down to a score of 0.001: its `image`, `class`, `score` and corners in pixels."""
+        return self._result.predictions
+
+    @property
+    def roc(self) -> pl.DataFrame:
+        """`pd`, `pfa` and `false_boxes_per_image` for each `threshold`, from the highest threshold to the lowest."""
+        return pl.DataFrame(curves.roc(self._result))
+
+    @property
+    def precision_recall(self) -> pl.DataFrame:
+        """The classes' mean `precision` at each `recall` of 0, 0.01, ... 1, at an IoU of 0.5."""
+        return pl.DataFrame(curves.precision_recall(self._result))
+
+    def plot(self) -> "Figure":
+        """Draw the ROC curve and the precision-recall curve as a Matplotlib figure."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(9, 3.5), layout="constrained")
+        roc_axes, precision_axes = figure.subplots(1, 2)
+        if self.pfa is None:
+            column, label = "false_boxes_per_image", "False boxes per image"
+        else:
+            column, label = "pfa", "Pfa"
+        roc = self.roc
+        roc_axes.plot(roc[column], roc["pd"])
+        roc_axes.set(xlabel=label, ylabel="Pd", xlim=(0, 1), ylim=(0, 1.02))
+        precision_recall = self.precision_recall
+        precision_axes.plot(precision_recall["recall"], precision_recall["precision"])
+        precision_axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
+        return figure
+
+    def as_json(self) -> dict[str, Any]:
+        return self.figures
+
+    def blocks(self) -> list[Block]:
+        figures = self.figures
+        rows = [
+            ["mAP50", figures["map50"], figures["intervals"]["map50"], None],
+            ["mAP50-95", figures["map50_95"], figures["intervals"]["map50_95"], None],
+        ]
+        for decision in figures["decisions"]:
+            for key, title in self._rate_titles().items():
+                rate = decision[key]
+                counts = f"{rate['count']:,} of {rate['of']:,}"
+                rows.append([f"{title} at {decision['decision']}", rate["value"], rate["interval"], counts])
+        parts = [
+            [part["name"], part["pd"]["of"], part["map50"], part["pd"]["value"], part.get("pfa", {}).get("value")]
+            for part in figures["classes"] + figures["slices"]
+        ]
+        images = "synthetic images" if figures["synthetic"] else "images"
+        return [
+            Table([f"On {figures['images']:,} {images}", "Value", "95% interval", "Count"], rows),
+            "",
+            Table(["Class or slice", "Threats", "mAP50", "Pd", "Pfa"], parts),
+            "",
+            *figures["notes"],
+        ]
+
+    def _rate_titles(self) -> dict[str, str]:
+        if not self._unit:
+            return {"pd": "Pd", "pfa": "Pfa"}
+        return {
+            "pd": "Pd",
+            "pd_units": f"Pd by {self._unit}",
+            "pfa": f"Pfa by {self._unit}",
+            "pfa_images": "Pfa by image",
+        }
+
+    def _picture_uri(self) -> str:
+        png = io.BytesIO()
+        self.plot().savefig(png, format="png")
+        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def evaluate(
+    model: Model,
+    source: Source,
+    *,
+    split: Split | None = None,
+    set_aside: Sequence[str] = (),
+    prevalence: float = 0.01,
+    resamples: int = 1000,
+    **options: Unpack[ReadOptions],
+) -> Evaluation:
+    """Score a model, at its own thresholds, on any labelled dataset.
+
+    `split` picks one of the splits that came with the dataset. `set_aside` names the rules whose images are left out.
+    `prevalence` is the share of images with a threat in service, and `resamples` is the size of the bootstrap.
+    """
+    ingest = ingest_settings(options)
+    settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
+    detector = model if isinstance(model, Detector) else Detector.load(model)
+    seen_images = seen_by(detector.version, detector.bundle)
+    figures, result = evaluate_on_folder(detector, os.fspath(source), ingest, settings, split, set_aside, seen_images)
+    return Evaluation(figures, result, ingest.get("unit"))
+
+
+def evaluation_settings(**values: float) -> Evaluate:
+    """Return a call's arguments as `evaluate` settings. Raise UsageError if one is out of range."""
+    try:
+        return Evaluate.parse(values, "Options")
+    except ThreatscopeError as error:
+        raise UsageError(str(error)) from None
+
+
+@dataclass(frozen=True, repr=False)
+class ModelComparison(Displayable):
+    """Two models on the same test images."""
+
+    figures: dict[str, Any]  # As `threatscope compare --json` prints them.
+
+    @property
+    def better(self) -> str | None:
+        """The name of the model with a significantly higher mAP50, or None if neither has one."""
+        side = self.figures["better"]
+        return self.figures[side] if side else None
+
+    @property
+    def differences(self) -> pl.DataFrame:
+        """One row for each figure: both models' values, the second less the first, and that change's 95% interval."""
+        return pl.DataFrame(self.figures["differences"])
+
+    def as_json(self) -> dict[str, Any]:
+        return self.figures
+
+    def blocks(self) -> list[Block]:
+        figures = self.figures
+        verdict = f"{self.better} has the higher mAP50" if self.better else "Neither has a significantly higher mAP50"
+        images = "synthetic test images" if figures["synthetic"] else "test images"
+        columns = ("first", "second", "difference", "interval", "threats")
+        rows = [
+            [f"{TITLES[change['metric']]} {change['name']}", *(change[column] for column in columns)]
+            for change in figures["differences"]
+        ]
+        blocks: list[Block] = [
+            f"{verdict}, on {figures['images']:,} {images} of {figures['dataset']}.",
+            "",
+            Table(["", figures["first"], figures["second"], "Change", "95% interval", "Threats"], rows),
+        ]
+        for side in ("first", "second"):
+            threats = figures[f"only_{side}_catches"]
+            blocks += ["", f"Threats that only {figures[side]} catches: {len(threats):,}"]
+            blocks += [f"  {threat['class']} in {threat['image']}" for threat in threats[:EXAMPLES_OF_A_CATCH]]
+        return blocks + figures["notes"]
