@@ -22,9 +22,9 @@ def drift(servers: list[str] | None = None, model: str | None = None, sources: l
     reports = {server: _asked(server) for server in servers or []}
     if model and sources:
         from threatscope.runtime.detector import Detector
-        from threatscope.serving.scanning.run import drift_in
+        from threatscope.serving.scanning.run import measure_drift
 
-        reports[model] = drift_in(Detector.load(model), sources)
+        reports[model] = measure_drift(Detector.load(model), sources)
     for where, report in reports.items():
         show_table(f"Drift at {where}", as_rows(report))
         if report["drifted"]:

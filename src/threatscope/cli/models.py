@@ -57,7 +57,7 @@ def explain(
     ] = None,
 ) -> None:
     """Draw a Grad-CAM++ heat map for each detection in an image, or layers' feature maps."""
-    from threatscope.io.drawing import encoded
+    from threatscope.io.drawing import encode_image
     from threatscope.models.heat_maps import Explainer, heat_picture
     from threatscope.runtime.detector import Detector
 
@@ -72,7 +72,7 @@ def explain(
         for number, one in enumerate(explainer.explain(pixels, detections), 1)
     }
     for name, (picture, caption) in pictures.items():
-        write_atomically(path := out / f"{image.stem}-{name}.png", encoded(picture, ".png"))
+        write_atomically(path := out / f"{image.stem}-{name}.png", encode_image(picture, ".png"))
         print_lines([f"{path}{caption}"])
     if not pictures:
         print("Nothing was detected, so there is nothing to explain.")

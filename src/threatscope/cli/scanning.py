@@ -106,9 +106,9 @@ def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
     """Compare each source's newest images, scores and alarms with the validation set's. Exits with 1 on drift."""
     from threatscope.runtime.detector import Detector
     from threatscope.runtime.drift import as_rows
-    from threatscope.serving.scanning.run import drift_in
+    from threatscope.serving.scanning.run import measure_drift
 
-    report = drift_in(Detector.load(model), sources)
+    report = measure_drift(Detector.load(model), sources)
     if as_json:
         print_json(report)
     else:

@@ -14,8 +14,9 @@ from threatscope.core.files import write_json
 from threatscope.datasets.coco_masks import mask_area, one_polygon, polygons
 from threatscope.datasets.dataset import CORNERS, MODEL_LABELLED, SLICE, SPLITS, Dataset
 from threatscope.datasets.formats.coco import CONVERTED
-from threatscope.datasets.formats.tree import fold, stem, suffix
-from threatscope.io.review_tags import tagged, untagged
+from threatscope.datasets.formats.tree import fold
+from threatscope.io.file_names import stem, suffix
+from threatscope.io.review_tags import add_tag, remove_tag
 
 Row = dict[str, Any]
 SET_ASIDE = "set-aside"
@@ -113,7 +114,7 @@ def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, li
     for image in images.iter_rows(named=True):
         folder = posixpath.join("images", image["supplied_split"] or ("unsplit" if mixed else ""))
         folder = SET_ASIDE if image["set_aside"] else folder
-        name = wanted = stem(untagged(image["name"]))
+        name = wanted = stem(remove_tag(image["name"]))
         while fold(name) in taken:
             name = f"{wanted}_{len(taken)}" if name == wanted else name + "_"
         taken.add(fold(name))
@@ -121,7 +122,7 @@ def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, li
         if image["model_role"]:  # No format has a place for it, but each keeps the name.
             labels = [(box["class"], [box[corner] for corner in CORNERS]) for box in boxes.get(image["name"], [])]
             from_model = labels if image["model_role"] == MODEL_LABELLED else None
-            target = tagged(target, from_model, (image["width"], image["height"]), image["sha256"])
+            target = add_tag(target, from_model, (image["width"], image["height"]), image["sha256"])
         (out / target).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / image["name"], out / target)
         yield image, boxes.get(image["name"], []), target

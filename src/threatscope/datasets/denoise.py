@@ -5,12 +5,12 @@ from pathlib import Path
 from threatscope.core.progress import map_in_threads
 from threatscope.core.wiener import wiener
 from threatscope.datasets.storage import Shards, ShardWriter
-from threatscope.io.drawing import encoded
+from threatscope.io.drawing import encode_image
 
 
 def denoise(original: Shards, size: int, folder: Path) -> None:
     def filtered(sha256: str) -> bytes:
-        return encoded(wiener(original.pixels(sha256), size), ".png")
+        return encode_image(wiener(original.pixels(sha256), size), ".png")
 
     writer, hashes = ShardWriter(folder), original.hashes()
     for sha256, png in zip(hashes, map_in_threads(filtered, hashes, "Filtering"), strict=True):

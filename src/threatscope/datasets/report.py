@@ -15,7 +15,7 @@ from threatscope.datasets.slices import DIFFICULTY_RULE
 from threatscope.datasets.splitting.disagreements import disagreements, in_counts
 from threatscope.datasets.summary import findings_by_rule, in_words, summarise
 from threatscope.datasets.validation.advice import advice_for
-from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, drawn
+from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
 
 MOST_LISTED, MOST_PICTURED, MOST_PAIRS, MOST_ROWS = 50, 4, 6, 60
 SHARE_EDGES = [0.001, 0.005, 0.02, 0.1, 0.5]
@@ -123,7 +123,7 @@ def _picture(
     boxes = dataset.boxes.filter(image=name).select(CORNERS).rows()
     outlines = [(box, LABELLED) for box in boxes if box not in disputed] + [(box, PREDICTED) for box in disputed]
     pixels = pixels_of(dataset.images.filter(name=name).row(0, named=True))
-    return {"uri": data_uri(drawn(pixels, 300, outlines)), "caption": caption, "name": name}
+    return {"uri": data_uri(draw_boxes(pixels, 300, outlines)), "caption": caption, "name": name}
 
 
 def _tables(live: Dataset) -> tuple[list[str], dict[str, list[tuple[str, list[int]]]]]:
@@ -173,6 +173,10 @@ def _filtered(row: dict[str, Any], pixels: Pixels, size: int) -> list[Picture]:
     top, left = (max(0, side // 2 - 120) for side in pixels.shape[:2])
     parts = {"before": pixels, "after": wiener(pixels, size)}
     return [
-        {"uri": data_uri(drawn(part[top : top + 240, left : left + 240], 240)), "caption": caption, "name": row["name"]}
+        {
+            "uri": data_uri(draw_boxes(part[top : top + 240, left : left + 240], 240)),
+            "caption": caption,
+            "name": row["name"],
+        }
         for caption, part in parts.items()
     ]

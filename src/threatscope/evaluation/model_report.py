@@ -16,7 +16,7 @@ from threatscope.evaluation.matches import LANDS_IOU
 from threatscope.evaluation.metrics import Figures
 from threatscope.evaluation.mistakes import RIGHT_IOU, Case, find_mistakes, missed_threats
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, drawn
+from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
 
 MOST_PICTURES = 8  # Of each kind of case. Every miss and every referral is named all the same.
 
@@ -86,7 +86,7 @@ def _shown(
         return shown
     labels = evidence.outcomes.threats.filter(row=case.row).select(CORNERS).rows() if predicted else [case.box_xyxy]
     outlines = [(box, LABELLED) for box in labels] + [(case.box_xyxy, PREDICTED)] * predicted
-    return shown | {"uri": data_uri(drawn(pixels_of(image["sha256"]), 360, outlines))}
+    return shown | {"uri": data_uri(draw_boxes(pixels_of(image["sha256"]), 360, outlines))}
 
 
 def _charts(evidence: EvaluationResult, decisions: Mapping[str, Figures]) -> list[dict[str, Any]]:

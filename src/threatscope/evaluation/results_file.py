@@ -18,7 +18,7 @@ from threatscope.datasets.external import checked
 from threatscope.datasets.formats import coco, label_studio
 from threatscope.datasets.formats.documents import MALFORMED, load_json, problem
 from threatscope.datasets.formats.labels import DIFFICULT, numbers
-from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file, stem
+from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, list_files, split_named, split_of_file
 from threatscope.datasets.formats.unread import UNREAD
 from threatscope.datasets.ingestion.boxes import box_row
 from threatscope.datasets.ingestion.model_labels import labels_by_image
@@ -34,6 +34,7 @@ from threatscope.evaluation.scan_results import (
     scanned_images,
     with_faint_boxes,
 )
+from threatscope.io.file_names import stem
 from threatscope.io.review_tags import TAG, has_tag, is_altered, matches_tag
 
 _NAME_KEYS = ("category_name", "class_name", "category")

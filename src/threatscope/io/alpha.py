@@ -14,7 +14,7 @@ from PIL import Image
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
-from threatscope.io.depth import scaled
+from threatscope.io.bit_depth import scaled
 from threatscope.io.picture import strips
 
 EDGE = 24  # The step, in levels of 255, that counts as an edge.

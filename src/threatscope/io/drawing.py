@@ -12,7 +12,7 @@ LABELLED, PREDICTED = (0, 200, 90), (255, 40, 40)
 Outline = tuple[Sequence[float], tuple[int, int, int]]  # Corners, and an RGB colour.
 
 
-def drawn(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = ()) -> Pixels:
+def draw_boxes(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = ()) -> Pixels:
     """RGB, scaled, with boxes."""
     scale = longer_side / max(pixels.shape[:2])
     size_wh = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
@@ -24,9 +24,9 @@ def drawn(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = ()) ->
     return picture
 
 
-def encoded(pixels: Pixels, suffix: str) -> bytes:
+def encode_image(pixels: Pixels, suffix: str) -> bytes:
     return cv2.imencode(suffix, pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def data_uri(rgb: Pixels) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(encoded(rgb, ".jpg")).decode()
+    return "data:image/jpeg;base64," + base64.b64encode(encode_image(rgb, ".jpg")).decode()

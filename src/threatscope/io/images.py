@@ -16,10 +16,16 @@ from PIL import ExifTags, Image
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
 from threatscope.io.alpha import without_alpha
-from threatscope.io.depth import own_white, to_eight_bits
+from threatscope.io.bit_depth import own_white, to_eight_bits
+from threatscope.io.embedded_images import (
+    COMPARED_SIDE,
+    further_pictures,
+    miniature,
+    second_picture,
+    shows_same_scene,
+)
 from threatscope.io.formats import pillow
-from threatscope.io.formats.detection import open_picture
-from threatscope.io.letterbox import inside_bars
+from threatscope.io.formats.signatures import open_picture
 from threatscope.io.limits import (
     MAX_FILE_BYTES,
     MAX_PIXELS,
@@ -29,17 +35,11 @@ from threatscope.io.limits import (
     read_image_file,
     translate_errors,
 )
+from threatscope.io.padding_bars import inside_bars
 from threatscope.io.picture import Picture, Samples, grey, split_alpha, upright
-from threatscope.io.second_pictures import (
-    COMPARED_SIDE,
-    further_pictures,
-    miniature,
-    second_picture,
-    shows_same_scene,
-)
 
 __all__ = [
-    "MAX_FILE_BYTES", "MAX_PIXELS", "SUFFIXES", "THUMBNAIL", "Facts", "Pixels", "check_file_size", "decode",
+    "MAX_FILE_BYTES", "MAX_PIXELS", "SUFFIXES", "THUMBNAIL", "ImageInfo", "Pixels", "check_file_size", "decode",
     "decode_reduced", "from_array", "from_pillow", "inspect", "memory_needed", "read_image_file",
 ]  # fmt: skip
 
@@ -55,7 +55,7 @@ _MOST_WORKING_BYTES = 64 << 20  # For strips, and for the reduced copies that th
 
 
 @dataclass(frozen=True)
-class Facts:
+class ImageInfo:
     """What ingest needs to know of an image. Sizes are upright."""
 
     width: int
@@ -99,7 +99,7 @@ def decode_reduced(
         return upright(pixels, picture.orientation), size_wh
 
 
-def inspect(encoded: bytes) -> Facts:
+def inspect(encoded: bytes) -> ImageInfo:
     """Decode the whole file, so that damage is found, but a JPEG only at reduced size."""
     with translate_errors():
         picture, _ = _opened(encoded)
@@ -113,7 +113,7 @@ def inspect(encoded: bytes) -> Facts:
     extent = (0, 0, width / factor, height / factor)
     inside = inside_bars(levels)
     unpadded = _thumbnail(image, inside) if inside else None
-    return Facts(width, height, picture.orientation, white, _thumbnail(image, extent), unpadded)
+    return ImageInfo(width, height, picture.orientation, white, _thumbnail(image, extent), unpadded)
 
 
 def _thumbnail(image: Image.Image, extent: tuple[float, float, float, float]) -> Pixels:

@@ -18,17 +18,17 @@ _LABEL_DIGITS = _CORNER_DIGITS + _CLASS_DIGITS
 _BY_A_PERSON = "0" * (_LABEL_DIGITS + _SIZE_DIGITS + _FILE_DIGITS)
 
 
-def tagged(name: str, labels: Labels | None, size_wh: tuple[int, int], sha256: str) -> str:
+def add_tag(name: str, labels: Labels | None, size_wh: tuple[int, int], sha256: str) -> str:
     """The file name with the tag for the model's `labels` on this image, in place of any earlier tag.
 
     `labels` is None if a person has corrected or confirmed them.
     """
-    stem, suffix = posixpath.splitext(untagged(name))
+    stem, suffix = posixpath.splitext(remove_tag(name))
     tag = _BY_A_PERSON if labels is None else labels_hash(labels) + _size_hash(size_wh) + sha256[:_FILE_DIGITS]
     return f"{stem}_review-{tag}{suffix}"
 
 
-def untagged(name: str) -> str:
+def remove_tag(name: str) -> str:
     return re.sub(TAG, "", name)
 
 

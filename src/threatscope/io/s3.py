@@ -26,7 +26,7 @@ def is_address(source: str) -> bool:
     return source.startswith("s3://")
 
 
-def objects(address: str, any_key: bool = False) -> list[Object]:
+def list_objects(address: str, any_key: bool = False) -> list[Object]:
     """Those below a prefix, or the one that has this very address.
 
     A key that ends in a slash stands for a folder, and is left out. With `any_key`, it is kept if it has content.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
 from threatscope.io.limits import MAX_PIXELS, check_size
-from threatscope.io.video_ends import check_end
+from threatscope.io.video_truncation import check_end
 
 # Containers only. A playlist under a video's name would have FFmpeg open other files and addresses.
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,asf,flv"

@@ -13,7 +13,7 @@ from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.boxes import iou, overlaps
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection
-from threatscope.io.drawing import PREDICTED, drawn
+from threatscope.io.drawing import PREDICTED, draw_boxes
 from threatscope.models.torch_backend import as_batch, load_network, propose
 from threatscope.runtime.scanner import Prepared, Scanner
 
@@ -91,7 +91,7 @@ class Explainer:
 def heat_picture(pixels: Pixels, explanation: Explanation) -> Pixels:
     # In grey, because an X-ray scan has the same colours as the heat.
     grey = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
-    picture = drawn(grey, PICTURE_SIDE, [(explanation.detection.box_xyxy, PREDICTED)])
+    picture = draw_boxes(grey, PICTURE_SIDE, [(explanation.detection.box_xyxy, PREDICTED)])
     heat = cv2.resize(explanation.heat, picture.shape[1::-1])
     opacity = 0.65 * heat[..., None]
     return (picture * (1 - opacity) + _coloured(heat, cv2.COLORMAP_TURBO) * opacity).astype(np.uint8)

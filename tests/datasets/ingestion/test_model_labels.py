@@ -13,7 +13,7 @@ from threatscope.datasets.convert import convert
 from threatscope.datasets.splitting.ledger import LEDGER
 from threatscope.datasets.splitting.split import split
 from threatscope.datasets.summary import in_words
-from threatscope.io.review_tags import has_tag, matches_tag, tagged, untagged
+from threatscope.io.review_tags import add_tag, has_tag, matches_tag, remove_tag
 
 from builders import HEIGHT, WIDTH, boxes_of, column, encoded, picture, read, rules, voc, write
 
@@ -23,7 +23,7 @@ GUN, MOVED = ("gun", 10, 10, 40, 40), ("gun", 10, 10, 45, 40)
 def review(name, seed, *boxes):
     """The name that a review set gives the picture of this `seed`, in which the model found `boxes`."""
     sha256 = hashlib.sha256(encoded(picture(seed), "PNG" if name.endswith(".png") else "JPEG")).hexdigest()
-    return tagged(name, [(label, xyxy) for label, *xyxy in boxes], (WIDTH, HEIGHT), sha256)
+    return add_tag(name, [(label, xyxy) for label, *xyxy in boxes], (WIDTH, HEIGHT), sha256)
 
 
 def labelled(name, seed, *boxes):
@@ -49,7 +49,7 @@ def coco(images, info=None, **more):
 
 
 def roles(dataset):
-    return {untagged(name): role for name, role in column(dataset.in_use(), "model_role").items()}
+    return {remove_tag(name): role for name, role in column(dataset.in_use(), "model_role").items()}
 
 
 corner = st.integers(0, 20_000)
@@ -58,8 +58,12 @@ boxes = st.lists(st.tuples(st.sampled_from(["gun", "épée"]), st.tuples(corner,
 
 @given(boxes, st.floats(-0.4, 0.4))
 def test_a_tag_survives_rounding_and_order_but_not_a_correction(labels, noise):
-    name = tagged("lane 3/bag.v2.png", labels, (9, 9), "ab" * 32)
-    assert (has_tag(name), untagged(name), tagged(name, labels, (9, 9), "ab" * 32)) == (True, "lane 3/bag.v2.png", name)
+    name = add_tag("lane 3/bag.v2.png", labels, (9, 9), "ab" * 32)
+    assert (has_tag(name), remove_tag(name), add_tag(name, labels, (9, 9), "ab" * 32)) == (
+        True,
+        "lane 3/bag.v2.png",
+        name,
+    )
     assert matches_tag(name, [(label.upper(), [value + noise for value in xyxy]) for label, xyxy in labels[::-1]])
     assert not matches_tag(name, [*labels, ("gun", (-5, 0, 9, 9))])
 
@@ -204,7 +208,8 @@ def test_test_data_stays_as_it_was_when_a_review_set_has_its_images_or_its_peopl
     ]
     assert "training-only" in rules(after)
     changed = {
-        (untagged(image), *box) for image, *box in {*boxes_of(after.part("train"))} ^ {*boxes_of(before.part("train"))}
+        (remove_tag(image), *box)
+        for image, *box in {*boxes_of(after.part("train"))} ^ {*boxes_of(before.part("train"))}
     }
     assert changed == {("added-002/train-corrected.jpg", *MOVED), (f"{other_train}.jpg", *GUN)}
     assert split(dataset, Split(), ledger)[0].images.equals(after.images)

@@ -14,7 +14,7 @@ from threatscope.datasets.splitting.duplicates.search import near_duplicates
 from threatscope.datasets.validation.checks import validate
 from threatscope.datasets.validation.expectations import run_directly
 from threatscope.io.images import THUMBNAIL, inspect
-from threatscope.io.letterbox import inside_bars
+from threatscope.io.padding_bars import inside_bars
 
 from builders import column, encoded, picture, read, rules, voc
 

@@ -10,8 +10,8 @@ import uvicorn
 
 from threatscope import Detector
 from threatscope.serving.http.app import create_app
-from threatscope.serving.http.following import Follower
 from threatscope.serving.http.limits import Limits
+from threatscope.serving.http.model_reloading import Follower
 from threatscope.serving.http.service import Service
 
 

@@ -15,8 +15,8 @@ from PIL import Image
 from threatscope import Detector
 from threatscope.runtime.scanner import Scanner
 from threatscope.serving.http import capacity, uploads
-from threatscope.serving.http.costs import Header, cost_of
 from threatscope.serving.http.limits import MIB
+from threatscope.serving.http.memory_estimates import Header, cost_of
 
 from builders import encoded, picture
 from projects import wait_for

@@ -15,14 +15,14 @@ from pycocotools.coco import COCO
 from threatscope.cli.scanning import _in_words
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection, Result
-from threatscope.io.review_tags import untagged
-from threatscope.serving.scanning import growing
+from threatscope.io.review_tags import remove_tag
+from threatscope.serving.scanning import appendable_json as growing
 from threatscope.serving.scanning.coco_file import CocoFile
-from threatscope.serving.scanning.events import Timeline
+from threatscope.serving.scanning.csv_file import COLUMNS, CsvTable
 from threatscope.serving.scanning.outputs import Outputs, Writers
 from threatscope.serving.scanning.pictures import REFERRED, annotated, redacted
-from threatscope.serving.scanning.review import LABELS
-from threatscope.serving.scanning.tables import COLUMNS, CsvTable
+from threatscope.serving.scanning.review_set import LABELS
+from threatscope.serving.scanning.video_events import Timeline
 
 GUN = Detection("gun", 0.9, [10.0, 20.0, 30.0, 40.0])
 ALARM = Result("alarm.png", "alarm", [GUN], size_wh=(200, 100), score=0.9)
@@ -112,7 +112,7 @@ def test_a_restart_keeps_the_earlier_review_set(detector, tmp_path):
         with Writers(detector, Outputs(review=tmp_path / "review", resume=True)) as writers:
             writers.record(result.source, b"image", result)
     kept = [names(json.loads((tmp_path / name / LABELS).read_bytes())["images"]) for name in ("review", "review-2")]
-    assert [list(map(untagged, names)) for names in kept] == [["alarm.png"], ["clear.png"]]
+    assert [list(map(remove_tag, names)) for names in kept] == [["alarm.png"], ["clear.png"]]
 
 
 @given(st.text('a",\r\né', max_size=8), st.floats(0, 1))

@@ -17,7 +17,7 @@ from threatscope.core.files import read_json
 from threatscope.core.results import Result
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.formats.tree import list_files
-from threatscope.io.review_tags import untagged
+from threatscope.io.review_tags import remove_tag
 from threatscope.pipeline.project.create import copy_template
 from threatscope.serving.scanning.pictures import REFERRED
 
@@ -171,8 +171,8 @@ def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, 
     for number in range(8):
         Image.new("RGB", (600, 600), "white").save(tmp_path / f"{number}.png")
     monkeypatch.setattr(detector.runtime, "lanes", 4)
-    monkeypatch.setattr("threatscope.serving.scanning.memory.LEAST_BYTES", 600 * 600 * 3)
-    monkeypatch.setattr("threatscope.serving.scanning.memory.BYTES_PER_THREAD", 0)
+    monkeypatch.setattr("threatscope.serving.scanning.memory_budget.LEAST_BYTES", 600 * 600 * 3)
+    monkeypatch.setattr("threatscope.serving.scanning.memory_budget.BYTES_PER_THREAD", 0)
     decoding, at_once = [], []
 
     def several(images, **_):
@@ -239,7 +239,7 @@ def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     odds = {one.source: one.score / (1 - one.score) for one in bags["all"]}
     nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
     coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")
-    assert [untagged(one["file_name"]) for one in coco.imgs.values()] == [
+    assert [remove_tag(one["file_name"]) for one in coco.imgs.values()] == [
         source.rpartition("/")[2] for source in nearest
     ]
     assert "Model-labelled" in coco.dataset["info"]["description"]

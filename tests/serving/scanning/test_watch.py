@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.serving.scanning import watching
-from threatscope.serving.scanning.arrivals import Arrivals, release
+from threatscope.serving.scanning.change_tracking import Arrivals, release
 from threatscope.serving.scanning.sources import list_source
 from threatscope.serving.scanning.watching import Watch
 

@@ -18,7 +18,8 @@ from threatscope.datasets.formats.labels import (
     numbers,
 )
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file, stem
+from threatscope.datasets.formats.tree import Tree, split_of_file
+from threatscope.io.file_names import stem
 
 Json = dict[str, Any]
 # The `info` of a file that `convert` wrote. It lists only images that have labels.

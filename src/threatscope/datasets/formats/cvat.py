@@ -14,7 +14,8 @@ from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_xml, refusing_malformed
 from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true, numbers
 from threatscope.datasets.formats.signatures import format_of
-from threatscope.datasets.formats.tree import Ambiguous, Tree, split_named, split_of_file, stem
+from threatscope.datasets.formats.tree import Ambiguous, Tree, split_named, split_of_file
+from threatscope.io.file_names import stem
 
 MAX_XML_BYTES = 256 << 20
 _CUBOID_KEYS = [f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy"]

@@ -6,7 +6,8 @@ from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_json, refusing_malformed
 from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file, stem
+from threatscope.datasets.formats.tree import Tree, split_of_file
+from threatscope.io.file_names import stem
 
 
 def recognises(tree: Tree) -> bool:

@@ -6,7 +6,8 @@ from collections import Counter
 from threatscope.datasets.formats import voc, yolo
 from threatscope.datasets.formats.labels import Entry, Labels
 from threatscope.datasets.formats.sheets import attach, open_sheet
-from threatscope.datasets.formats.tree import Tree, fold, stem
+from threatscope.datasets.formats.tree import Tree, fold
+from threatscope.io.file_names import stem
 
 CLASSES = ["alcohol", "insulting_gesture", "blood", "cigarette", "gun", "knife"]
 

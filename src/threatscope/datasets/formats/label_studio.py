@@ -12,7 +12,8 @@ from threatscope.datasets.formats import label_signs, shapes
 from threatscope.datasets.formats.documents import load_json, refusing_malformed
 from threatscope.datasets.formats.labels import Box, Labels, attribute_name, declared_size, numbers
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file, suffix
+from threatscope.datasets.formats.tree import Tree, split_of_file
+from threatscope.io.file_names import suffix
 from threatscope.io.images import SUFFIXES
 
 Json = dict[str, Any]

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from threatscope.config.names import attribute_name as attribute_name
 from threatscope.datasets.dataset import SPLITS, Finding, Severity
 from threatscope.datasets.formats.documents import MALFORMED, problem
-from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, starts_of, stem
+from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, starts_of
+from threatscope.io.file_names import stem
 from threatscope.io.review_tags import has_tag
 
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.core.errors import ImageError
-from threatscope.datasets.formats.tree import Tree, fold, starts_of, stem, suffix
+from threatscope.datasets.formats.tree import Tree, fold, starts_of
+from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import decode, read_image_file
 
 # Folders that hold nothing but masks when their files are named after images.

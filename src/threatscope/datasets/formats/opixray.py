@@ -4,7 +4,8 @@ import re
 
 from threatscope.datasets.formats import text_files
 from threatscope.datasets.formats.labels import Box, Labels, numbers
-from threatscope.datasets.formats.tree import Tree, stem
+from threatscope.datasets.formats.tree import Tree
+from threatscope.io.file_names import stem
 
 
 def recognises(tree: Tree) -> bool:

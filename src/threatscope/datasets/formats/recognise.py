@@ -28,7 +28,8 @@ from threatscope.datasets.formats.documents import load_json
 from threatscope.datasets.formats.label_signs import ThreatNames
 from threatscope.datasets.formats.labels import DIFFICULT, Labels
 from threatscope.datasets.formats.masks import find_masks
-from threatscope.datasets.formats.tree import Tree, suffix
+from threatscope.datasets.formats.tree import Tree
+from threatscope.io.file_names import suffix
 
 # These are made of general formats, so they are asked first.
 PARTICULAR = {"hod": hod, "sixray": sixray}

@@ -3,7 +3,8 @@
 import re
 from functools import lru_cache
 
-from threatscope.datasets.formats.tree import Tree, suffix
+from threatscope.datasets.formats.tree import Tree
+from threatscope.io.file_names import suffix
 
 # A file of one image's labels shows its format at once. A dataset's may begin with a long list of classes.
 HEAD_BYTES = 1 << 18

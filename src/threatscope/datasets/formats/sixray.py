@@ -5,7 +5,8 @@ import re
 from threatscope.datasets.formats import voc
 from threatscope.datasets.formats.labels import Labels
 from threatscope.datasets.formats.sheets import open_sheet
-from threatscope.datasets.formats.tree import Tree, split_named, stem
+from threatscope.datasets.formats.tree import Tree, split_named
+from threatscope.io.file_names import stem
 
 
 def recognises(tree: Tree) -> bool:

@@ -7,7 +7,8 @@ from functools import lru_cache
 from itertools import islice
 
 from threatscope.datasets.formats.labels import is_split_list
-from threatscope.datasets.formats.tree import Tree, stem
+from threatscope.datasets.formats.tree import Tree
+from threatscope.io.file_names import stem
 
 # Each format's row, in the letters of `row_shape`.
 ROWS = {

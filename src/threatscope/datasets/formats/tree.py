@@ -14,8 +14,9 @@ from bs4 import UnicodeDammit
 from threatscope.config.names import fold as fold
 from threatscope.config.names import words as words
 from threatscope.core.errors import ThreatscopeError
+from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
-from threatscope.io.review_tags import untagged
+from threatscope.io.review_tags import remove_tag
 
 MAX_LABEL_BYTES = 2 << 30
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini"}
@@ -55,17 +56,9 @@ def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
     return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
 
-def stem(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name))[0]
-
-
 def starts_of(name: str) -> list[str]:
     """The name, then what is left as its last words are cut off one by one: `a_b (1)`, `a_b`, `a`."""
     return [name, *(name[: found.start()] for found in reversed(list(re.finditer(r"[ ._-]+", name))))]
-
-
-def suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
 
 
 def split_named(word: str) -> str | None:
@@ -217,7 +210,7 @@ class Tree:
 
 def _key(name: str) -> str:
     """An image's stem, from its file's name or from a name that is a stem already."""
-    return fold(untagged(stem(name) if suffix(name) in SUFFIXES else name))
+    return fold(remove_tag(stem(name) if suffix(name) in SUFFIXES else name))
 
 
 def _one(images: list[str]) -> str | None:

@@ -19,7 +19,8 @@ from threatscope.datasets.formats.masks import is_blank
 from threatscope.datasets.formats.sheets import SUFFIXES as TABLE_SUFFIXES
 from threatscope.datasets.formats.sheets import open_sheet
 from threatscope.datasets.formats.signatures import BINARY, NOT_LABELS, format_of
-from threatscope.datasets.formats.tree import Tree, stem, suffix
+from threatscope.datasets.formats.tree import Tree
+from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
 
 UNREAD = "unread-file"

@@ -10,8 +10,9 @@ from threatscope.datasets.dataset import SPLITS
 from threatscope.datasets.formats import label_studio, yolo_rows
 from threatscope.datasets.formats.labels import Box, Labels, numbers
 from threatscope.datasets.formats.text_files import label_files, row_format, rows
-from threatscope.datasets.formats.tree import Tree, fold, split_named, stem
+from threatscope.datasets.formats.tree import Tree, fold, split_named
 from threatscope.datasets.formats.yolo_classes import ClassList, class_lists, list_for
+from threatscope.io.file_names import stem
 
 _ADVICE = {
     "keypoints": "If that is right, say so with kpt_shape in data.yaml.",

@@ -10,14 +10,14 @@ from threatscope.datasets.dataset import Finding, Severity
 from threatscope.datasets.formats.coco import mask_json
 from threatscope.datasets.formats.labels import Box, Entry, extent
 from threatscope.datasets.ingestion.reading import Reading
-from threatscope.io.images import Facts
+from threatscope.io.images import ImageInfo
 
 # A box that loses more of its area to the image's edge is left as it is, for validation to refuse.
 MOST_CLIPPED = 0.5
 ROUNDING_PIXELS = 2
 
 
-def place_boxes(name: str, entry: Entry, facts: Facts, context: list[str], reading: Reading) -> list[Box]:
+def place_boxes(name: str, entry: Entry, facts: ImageInfo, context: list[str], reading: Reading) -> list[Box]:
     """Adds to the reading's findings, and sets the entry aside if it loses its only threat."""
     findings, shown = reading.findings, reading.show(name)
     size_wh = facts.width, facts.height

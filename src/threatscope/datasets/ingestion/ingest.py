@@ -21,7 +21,7 @@ from threatscope.datasets.sample.marker import MARKER
 from threatscope.datasets.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
 from threatscope.datasets.splitting.duplicates.ties import find_ties
 from threatscope.datasets.storage import ShardWriter
-from threatscope.io.images import THUMBNAIL, Facts, inspect, read_image_file
+from threatscope.io.images import THUMBNAIL, ImageInfo, inspect, read_image_file
 
 
 def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = None) -> Dataset:
@@ -56,7 +56,7 @@ def describe(reading: Reading, settings: Ingest) -> About:
 def _read_images(
     reading: Reading, settings: Ingest, about: About, pixels: Path | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    def read(name: str) -> tuple[bytes, str, Facts] | ImageError:
+    def read(name: str) -> tuple[bytes, str, ImageInfo] | ImageError:
         try:
             encoded = read_image_file(reading.root / name)
             return encoded, hashlib.sha256(encoded).hexdigest(), inspect(encoded)

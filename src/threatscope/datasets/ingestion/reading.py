@@ -14,7 +14,7 @@ from threatscope.datasets.formats.labels import Entry, Labels, attribute_name
 from threatscope.datasets.formats.recognise import read_labels
 from threatscope.datasets.formats.tree import Tree, fold, list_files
 from threatscope.datasets.ingestion.clean_images import apply_doubts, assume_clean, set_aside_unlabelled
-from threatscope.io.review_tags import untagged
+from threatscope.io.review_tags import remove_tag
 
 # The first delivery lies in the dataset's folder itself, and each later one in a folder such as this.
 BATCH = re.compile(r"added-\d{3,}(?=/)")
@@ -72,7 +72,7 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
         for name, entry in reading.entries.items():
             # A pattern with a slash is meant for the whole path.
             subject = name if "/" in settings.pattern.replace("[^/]", "") else name.rpartition("/")[2]
-            if found := pattern.search(untagged(subject)):
+            if found := pattern.search(remove_tag(subject)):
                 entry.describe((attribute_name(key), value) for key, value in found.groupdict().items())
     _name_classes(reading, settings, whole)
     for batch, labels in deliveries.items():

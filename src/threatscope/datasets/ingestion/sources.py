@@ -83,7 +83,7 @@ def _name(member: zipfile.ZipInfo) -> str:
 
 
 def _download(address: str, folder: Path) -> None:
-    targets = {one: _inside(folder, one.name, address) for one in s3.objects(address)}
+    targets = {one: _inside(folder, one.name, address) for one in s3.list_objects(address)}
     if not targets:
         raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")
     _check_room(address, folder, len(targets), sum(one.size for one in targets))

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import polars as pl
 
 from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset, Finding
-from threatscope.datasets.formats.tree import fold, stem
+from threatscope.datasets.formats.tree import fold
 from threatscope.datasets.ingestion.reading import Reading, batch_number, batch_of
+from threatscope.io.file_names import stem
 
 BY_MODEL, ASSUMED, BY_PERSON = range(3)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from threatscope.core.errors import ImageError
 from threatscope.io.formats import pillow
-from threatscope.io.formats.zero_tail import ends_in_zeros
+from threatscope.io.formats.truncation import ends_in_zeros
 from threatscope.io.limits import SEVERAL_FRAMES
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
 

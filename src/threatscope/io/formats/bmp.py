@@ -1,7 +1,7 @@
 """BMP, through Pillow."""
 
 from threatscope.io.formats import pillow
-from threatscope.io.formats.zero_tail import check_rows
+from threatscope.io.formats.truncation import check_rows
 from threatscope.io.picture import Picture, Samples
 
 

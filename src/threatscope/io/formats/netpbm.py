@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from threatscope.io.depth import scaled
+from threatscope.io.bit_depth import scaled
 from threatscope.io.formats import pillow
-from threatscope.io.formats.zero_tail import check_rows
+from threatscope.io.formats.truncation import check_rows
 from threatscope.io.limits import damaged
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
 

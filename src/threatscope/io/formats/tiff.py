@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.core.errors import ImageError
-from threatscope.io.depth import DARKEST_PEAK, own_white, scaled
+from threatscope.io.bit_depth import DARKEST_PEAK, own_white, scaled
 from threatscope.io.formats import pillow
-from threatscope.io.formats.zero_tail import check_rows, ends_in_zeros
+from threatscope.io.formats.truncation import check_rows, ends_in_zeros
 from threatscope.io.limits import SEVERAL_FRAMES, damaged, unsupported
 from threatscope.io.picture import Picture, Samples, array_bytes, strips
 

@@ -3,7 +3,7 @@
 import struct
 
 from threatscope.io.formats import pillow
-from threatscope.io.formats.zero_tail import ends_in_zeros
+from threatscope.io.formats.truncation import ends_in_zeros
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
 
 _SPARE_BYTES = 8  # An encoder's last flush leaves fewer unread bytes than this.

@@ -14,7 +14,7 @@ from threatscope.io import s3
 def fingerprint(source: str) -> str | None:
     """None while it is empty."""
     if s3.is_address(source):
-        files = [(one.name, one.size, one.modified) for one in s3.objects(source)]
+        files = [(one.name, one.size, one.modified) for one in s3.list_objects(source)]
     elif Path(source).is_absolute() and Path(source).is_dir():
         facts = {name: (Path(source) / name).stat() for name in list_files(Path(source))}
         files = [(name, own.st_size, own.st_mtime) for name, own in facts.items()]

@@ -4,7 +4,7 @@ from typing import Any
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.results import Result
-from threatscope.io.drawing import data_uri, drawn
+from threatscope.io.drawing import data_uri, draw_boxes
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.pictures import HeatMaps, annotated
 
@@ -23,7 +23,7 @@ class Illustrator:
         scale = PICTURE_SIDE / max(result.size_wh)
         detections = [detection.scaled(scale) for detection in result.detections]
         opaque_boxes_xyxy = [[value * scale for value in box] for box in result.opaque_boxes_xyxy]
-        picture = annotated(detector, drawn(pixels, PICTURE_SIDE), detections, result.reasons, opaque_boxes_xyxy)
+        picture = annotated(detector, draw_boxes(pixels, PICTURE_SIDE), detections, result.reasons, opaque_boxes_xyxy)
         return {"picture": data_uri(picture), "heat_maps": self._heat_maps_of(detector, pixels, result)}
 
     def _heat_maps_of(self, detector: Detector, pixels: Pixels, result: Result) -> list[dict[str, Any]]:

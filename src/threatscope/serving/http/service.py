@@ -20,11 +20,11 @@ from threatscope.core.progress import in_chunks
 from threatscope.core.results import Result
 from threatscope.runtime.detector import Detector
 from threatscope.serving.http.capacity import AbandonedError, MemoryBudget, Queue, taking_turns
-from threatscope.serving.http.costs import ORDINARY_FILE_BYTES, Cost, Header, cost_of
 from threatscope.serving.http.explanations import Illustrator
-from threatscope.serving.http.following import Follower, Loaded
 from threatscope.serving.http.limits import MIB, Limits
+from threatscope.serving.http.memory_estimates import ORDINARY_FILE_BYTES, Cost, Header, cost_of
 from threatscope.serving.http.metrics import Metrics
+from threatscope.serving.http.model_reloading import Follower, Loaded
 from threatscope.serving.http.shadow import Shadow
 from threatscope.serving.http.uploads import Upload, Uploads
 

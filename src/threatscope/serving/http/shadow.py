@@ -9,9 +9,9 @@ import orjson
 from threatscope.core.results import Result
 from threatscope.runtime.detector import Detector
 from threatscope.serving.http.capacity import MemoryBudget
-from threatscope.serving.http.costs import Header, cost_of
-from threatscope.serving.http.following import Follower
+from threatscope.serving.http.memory_estimates import Header, cost_of
 from threatscope.serving.http.metrics import Metrics
+from threatscope.serving.http.model_reloading import Follower
 
 logger = logging.getLogger(__name__)
 

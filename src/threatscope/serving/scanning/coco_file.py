@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from threatscope.core.results import Detection, Result
-from threatscope.serving.scanning.claims import refuse_foreign, unused_name
-from threatscope.serving.scanning.growing import GrowingJson, read_grown
+from threatscope.serving.scanning.appendable_json import GrowingJson, read_grown
+from threatscope.serving.scanning.file_locks import refuse_foreign, unused_name
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import IO, NamedTuple, Self
 
 from threatscope.core.errors import ImageError, ThreatscopeError
-from threatscope.datasets.formats.tree import suffix
 from threatscope.io import s3
+from threatscope.io.file_names import suffix
+from threatscope.io.file_types import HEAD_BYTES, Kind, sniff
 from threatscope.io.images import SUFFIXES
 from threatscope.io.limits import MAX_FILE_BYTES, check_file_size
-from threatscope.io.sniffing import HEAD_BYTES, Kind, sniff
-from threatscope.serving.scanning.fingerprints import Block, fingerprint, still_holds
+from threatscope.serving.scanning.checksums import Block, fingerprint, still_holds
 
 VIDEO_SUFFIXES = {
     ".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv", ".m2ts", ".3gp",

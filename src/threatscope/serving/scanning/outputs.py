@@ -11,14 +11,14 @@ from threatscope.core.arrays import Pixels
 from threatscope.core.errors import UsageError
 from threatscope.core.files import refuse_filled
 from threatscope.core.results import Result
-from threatscope.io.drawing import encoded
+from threatscope.io.drawing import encode_image
 from threatscope.runtime.detector import Detector
-from threatscope.serving.scanning.claims import unused_name
 from threatscope.serving.scanning.coco_file import CocoFile
-from threatscope.serving.scanning.events import VideoResult
+from threatscope.serving.scanning.csv_file import CsvTable
+from threatscope.serving.scanning.file_locks import unused_name
 from threatscope.serving.scanning.pictures import HeatMaps, annotated, redacted, save
-from threatscope.serving.scanning.review import LABELS, ReviewSet
-from threatscope.serving.scanning.tables import CsvTable
+from threatscope.serving.scanning.review_set import LABELS, ReviewSet
+from threatscope.serving.scanning.video_events import VideoResult
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Writers(ExitStack):
     def write_still(self, name: str, pixels: Pixels, result: Result) -> None:
         """An event's worst frame stands for it wherever only images can go."""
         self._explain(name, pixels, result)
-        self._collect(name, encoded(pixels, ".png") if self._review else b"", result)
+        self._collect(name, encode_image(pixels, ".png") if self._review else b"", result)
 
     def _explain(self, name: str, pixels: Pixels, result: Result) -> None:
         if self._heat_maps and self.outputs.explain:

@@ -12,8 +12,8 @@ import numpy as np
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
 from threatscope.core.results import Detection, Result
-from threatscope.datasets.formats.tree import suffix
-from threatscope.io.drawing import encoded
+from threatscope.io.drawing import encode_image
+from threatscope.io.file_names import suffix
 from threatscope.runtime.scanner import Scanner
 
 Colour = tuple[int, int, int]
@@ -39,7 +39,7 @@ def new_file(folder: Path, name: str) -> BinaryIO:
 def save(folder: Path, name: str, rgb: Pixels) -> None:
     name = name if suffix(name) in (".jpg", ".jpeg", ".png") else f"{name}.png"
     with new_file(folder, name) as file:
-        file.write(encoded(rgb, suffix(name)))
+        file.write(encode_image(rgb, suffix(name)))
 
 
 def annotated(

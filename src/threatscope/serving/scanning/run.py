@@ -11,15 +11,15 @@ from threatscope.core.files import uninterrupted
 from threatscope.core.progress import in_chunks, map_in_threads
 from threatscope.core.results import Result
 from threatscope.io import s3
+from threatscope.io.file_types import sniff
 from threatscope.io.images import memory_needed
-from threatscope.io.sniffing import sniff
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.drift import WINDOW, Drift
-from threatscope.serving.scanning.events import VideoResult
 from threatscope.serving.scanning.items import Item, as_text
-from threatscope.serving.scanning.memory import MemoryBudget
+from threatscope.serving.scanning.memory_budget import MemoryBudget
 from threatscope.serving.scanning.outputs import Outputs, Writers
 from threatscope.serving.scanning.sources import items
+from threatscope.serving.scanning.video_events import VideoResult
 from threatscope.serving.scanning.watching import Watch
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Scan:
         return outcomes
 
 
-def drift_in(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
+def measure_drift(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
     """Each source is judged by itself, on its newest images. Its `reasons` count the images that have each."""
     drift = Drift(detector.bundle)
     scan = Scan(Writers(detector, Outputs()))

@@ -90,7 +90,7 @@ def _named_file(path: str) -> Item:
 
 def _list_prefix(address: str) -> Listing:
     try:
-        objects = s3.objects(address, any_key=True)
+        objects = s3.list_objects(address, any_key=True)
     except ThreatscopeError as error:
         return Listing([Item(address, "", problem=str(error))])
     return Listing(

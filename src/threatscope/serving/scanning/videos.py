@@ -10,13 +10,13 @@ from typing import IO, BinaryIO, cast
 from threatscope.core.errors import ImageError
 from threatscope.core.progress import map_in_threads
 from threatscope.core.results import Result
-from threatscope.datasets.formats.tree import suffix
+from threatscope.io.file_names import suffix
 from threatscope.io.video import Frame, VideoWriter, frames
 from threatscope.runtime.detector import Detector
-from threatscope.serving.scanning.events import Timeline, VideoResult
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Writers
 from threatscope.serving.scanning.pictures import annotated, new_file, redacted
+from threatscope.serving.scanning.video_events import Timeline, VideoResult
 
 HOLD_SECONDS = 0.5  # A redaction outlasts its box, so that a threat does not show in the frames that miss it.
 FRAMES_PER_THREAD = 6  # Those that wait in `map_in_threads`, and a thread's working copies.

@@ -15,7 +15,7 @@ from typing import Self
 
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.io import s3
-from threatscope.serving.scanning.arrivals import MOST_HELD, Arrivals, release
+from threatscope.serving.scanning.change_tracking import MOST_HELD, Arrivals, release
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.sources import list_source, pass_over
 

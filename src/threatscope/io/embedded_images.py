@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
-from threatscope.io.formats.detection import SIGNATURES, open_picture
+from threatscope.io.formats.signatures import SIGNATURES, open_picture
 from threatscope.io.limits import translate_errors
 from threatscope.io.picture import Picture, grey, upright
 

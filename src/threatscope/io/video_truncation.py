@@ -6,7 +6,7 @@ import struct
 from typing import BinaryIO
 
 from threatscope.core.errors import ImageError
-from threatscope.io.second_pictures import holds_picture
+from threatscope.io.embedded_images import holds_picture
 
 MOST_TRAILER_BYTES = 64 << 20
 _ZERO_RUN = bytes(256)

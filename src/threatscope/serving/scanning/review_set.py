@@ -9,12 +9,14 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
+from threatscope.config.names import fold
 from threatscope.core.files import refuse_filled
 from threatscope.core.results import Detection, Result
-from threatscope.datasets.formats.labels import extent
-from threatscope.datasets.formats.tree import fold, stem, suffix
+from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
-from threatscope.io.review_tags import tagged, untagged
+from threatscope.io.review_tags import add_tag, remove_tag
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.coco_file import CocoFile
 from threatscope.serving.scanning.pictures import new_file
@@ -56,14 +58,14 @@ class ReviewSet:
         with closing(CocoFile(labels, self._detector.manifest.classes, about, scores=False)) as coco:
             for _, arrival, name, content, result in self._chosen():
                 # Tools know an image by its stem, and a file that was named may have no suffix.
-                name = untagged(posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png"))
+                name = remove_tag(posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png"))
                 while fold(stem(name)) in taken:
                     name = f"{arrival}-{name}"
                 taken.add(fold(stem(name)))
                 detections = [_on_whole_pixels(detection) for detection in result.detections]
                 detections = [detection for detection in detections if _has_area(detection)]
                 boxes = [(detection.name, detection.box_xyxy) for detection in detections]
-                name = tagged(name, boxes, result.size_wh, hashlib.sha256(content).hexdigest())
+                name = add_tag(name, boxes, result.size_wh, hashlib.sha256(content).hexdigest())
                 with new_file(self._folder / "images" / "default", name) as file:
                     file.write(content)
                 coco.add(replace(result, source=name, detections=detections))
@@ -73,7 +75,8 @@ def _on_whole_pixels(detection: Detection) -> Detection:
     """So that no tool's rounding looks like a correction. CVAT exports a polygon with the box around it."""
     polygons = [[float(round(value)) for value in part] for part in detection.polygons or [] if len(part) >= 6]
     if polygons:
-        around = extent([value for part in polygons for value in part])
+        points = np.concatenate(polygons).reshape(-1, 2)
+        around = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
         if _has_area(outlined := replace(detection, box_xyxy=around, polygons=polygons)):
             return outlined
     return replace(detection, box_xyxy=[float(round(corner)) for corner in detection.box_xyxy], polygons=None)

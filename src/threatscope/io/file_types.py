@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from threatscope.io.formats.detection import SIGNATURES
+from threatscope.io.formats.signatures import SIGNATURES
 
 Kind = Literal["image", "video", "other"]
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from threatscope.serving.scanning.claims import claim, is_stream, replacing
+from threatscope.serving.scanning.file_locks import claim, is_stream, replacing
 
 LEAST_ROOM_BYTES = 16 << 10
 BLOCK_BYTES = 1 << 20

@@ -12,8 +12,8 @@ import orjson
 
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Result
-from threatscope.serving.scanning.claims import claim, is_stream, refuse_foreign, replacing
-from threatscope.serving.scanning.events import VideoResult
+from threatscope.serving.scanning.file_locks import claim, is_stream, refuse_foreign, replacing
+from threatscope.serving.scanning.video_events import VideoResult
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from threatscope.io.formats.detection import open_picture
+from threatscope.io.formats.signatures import open_picture
 from threatscope.io.images import memory_needed
 from threatscope.runtime.bundle import Manifest
 from threatscope.runtime.tiling import views

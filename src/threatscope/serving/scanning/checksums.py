@@ -4,7 +4,7 @@ import os
 import zlib
 from typing import NamedTuple
 
-from threatscope.io.sniffing import HEAD_BYTES
+from threatscope.io.file_types import HEAD_BYTES
 
 BLOCK_BYTES = 64 << 10
 

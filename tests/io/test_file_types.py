@@ -10,7 +10,7 @@ import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from threatscope.io.sniffing import sniff
+from threatscope.io.file_types import sniff
 
 from builders import encoded, picture
 
