@@ -7,11 +7,12 @@ import numpy as np
 from scipy import optimize, stats
 
 from benchmarks.simulated import World, clean_scores, threat_scores
-from threatscope.config.service import Gate, Package
-from threatscope.evaluation.average_precision import match
+from threatscope.config.gate import Gate
+from threatscope.config.package import Package
+from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.bounds import Rate, Ties
 from threatscope.packaging.calibration import threshold_for_pfa
-from threatscope.release.gate.judge import Rival, judge
+from threatscope.release.gate.gate import Champion, run_gate
 
 SIZES = (20, 50, 100, 300, 1000)
 CLASSES = ("gun", "knife", "scissors")
@@ -84,8 +85,8 @@ def _model(rng, world, eases, pd=PD, correlation=CORRELATION, confusion=0.0):
 
 
 def _judged(world, candidate, champions):
-    *earlier, champion = (Rival(str(number), evidence) for number, evidence in enumerate(champions))
-    return judge(candidate, world.points(), CRITERIA, champion=champion, earlier=earlier, resamples=RESAMPLES)
+    *earlier, champion = (Champion(str(number), evaluation) for number, evaluation in enumerate(champions))
+    return run_gate(candidate, world.points(), CRITERIA, champion=champion, earlier=earlier, resamples=RESAMPLES)
 
 
 def _confusion_that_costs(rng, fall):
@@ -94,7 +95,7 @@ def _confusion_that_costs(rng, fall):
 
     def map50(confusion):
         model = _model(np.random.default_rng(1), world, eases, confusion=confusion)
-        return match(world.truth, world.predictions(*model)).mean_ap()[0]
+        return match_coco(world.truth, world.predictions(*model)).mean_ap()[0]
 
     target = map50(0) - fall
     return optimize.brentq(lambda confusion: map50(confusion) - target, 0.01, 0.05, xtol=2e-4)
@@ -105,9 +106,9 @@ def _whole_gate(rng, threats, trials, confusion):
     candidates = {"equal": {}, "worse Pd": {"pd": PD - FALL}, "worse mAP50": {"confusion": confusion}}
     for _ in range(trials):
         eases = rng.normal(size=threats)
-        champion = world.evidence(*_model(rng, world, eases))
+        champion = world.evaluate(*_model(rng, world, eases))
         for kind, settings in candidates.items():
-            judgement = _judged(world, world.evidence(*_model(rng, world, eases, **settings)), [champion])
+            judgement = _judged(world, world.evaluate(*_model(rng, world, eases, **settings)), [champion])
             passes[kind] += judgement.verdict == "pass"
             if kind == "worse mAP50":
                 results = {check.name: check.result for check in judgement.checks}
@@ -130,7 +131,7 @@ def _other_settings(rng, trials):
         passes = 0
         for _ in range(trials):
             eases = rng.normal(size=1000)
-            models = [world.evidence(*_model(rng, world, eases, **quality)) for _ in range(champions + 1)]
+            models = [world.evaluate(*_model(rng, world, eases, **quality)) for _ in range(champions + 1)]
             passes += _judged(world, models[0], models[1:]).verdict == "pass"
         rates[name] = passes / trials
     return rates
@@ -141,9 +142,9 @@ def _chains(rng, chains):
     world, losses = _world(1000), []
     for _ in range(chains):
         eases = rng.normal(size=1000)
-        champions, loss = [world.evidence(*_model(rng, world, eases, 0.95, 0.98))], 0.0
+        champions, loss = [world.evaluate(*_model(rng, world, eases, 0.95, 0.98))], 0.0
         for fall in 0.02 * np.arange(1, 13):
-            candidate = world.evidence(*_model(rng, world, eases, 0.95 - fall, 0.98))
+            candidate = world.evaluate(*_model(rng, world, eases, 0.95 - fall, 0.98))
             if _judged(world, candidate, champions).verdict == "pass":
                 champions.append(candidate)
                 loss = round(float(fall), 2)

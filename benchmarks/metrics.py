@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 
 from benchmarks.timing import interleaved
-from threatscope.config.service import Evaluate
+from threatscope.config.evaluation import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
 from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 
 TARGET = 10
@@ -42,12 +42,12 @@ def run():
     tables, scores = [_table(model) for model in models], {}
 
     def one_model():
-        scores["ours"] = measure(
+        scores["ours"] = compute_metrics(
             EvaluationResult(truth, tables[0], rule), {"alarm": point}, Evaluate(resamples=RESAMPLES)
         )["map50_95"]
 
     def paired():
-        Comparison.of(*(EvaluationResult(truth, table, rule) for table in tables), RESAMPLES).as_json()
+        Comparison.from_results(*(EvaluationResult(truth, table, rule) for table in tables), RESAMPLES).as_json()
 
     def peer(resamples):
         coco = hotcoco.COCO(_document(labels))

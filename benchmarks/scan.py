@@ -25,7 +25,7 @@ from threatscope import Detector
 from threatscope.core.detections import MAX_DETECTIONS, SCORE_FLOOR, Detections
 from threatscope.core.wiener import wiener
 from threatscope.datasets.dataset import Dataset
-from threatscope.evaluation.average_precision import match
+from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.predictions import predictions_table
 from threatscope.models.ultralytics.networks import build
 from threatscope.runtime.bundle import WEIGHTS
@@ -65,7 +65,7 @@ def compare(name):
 
         def map50(found):
             table = predictions_table(test.images["name"], found, detector.manifest.classes)
-            return round(match(test, table).mean_ap()[0], 4)
+            return round(match_coco(test, table).mean_ap()[0], 4)
 
         alone = [peer for peer in peers.values() if peer.batch == 1]
         return {

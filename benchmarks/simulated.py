@@ -61,7 +61,7 @@ class World:
         false = self._boxes(rows, np.resize(self.names, len(rows))).with_columns(score=np.array(clean_scores, float))
         return _table(pl.concat([on_threats, false], how="vertical_relaxed").filter(pl.col("score") > 0), PREDICTIONS)
 
-    def evidence(self, scores, clean_scores=(), named=None, referrals=None):
+    def evaluate(self, scores, clean_scores=(), named=None, referrals=None):
         rule = DecisionRule.shared(self.names, ALARM, REVIEW)
         return EvaluationResult(self.truth, self.predictions(scores, clean_scores, named), rule, referrals)
 

@@ -22,7 +22,7 @@ from threatscope.core.environment import cores
 from threatscope.datasets.dataset import Dataset
 from threatscope.evaluation import curves
 from threatscope.evaluation.result import EvaluationResult, MetricKey
-from threatscope.evaluation.scoring import predictions_on
+from threatscope.evaluation.scoring import predict_dataset
 from threatscope.runtime.scanner import Scanner
 from threatscope.training.engine import first_model
 from threatscope.training.run import train
@@ -94,13 +94,13 @@ class Race:
 
     def scored(self, who, seconds, weights):
         about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
-        predictions, _ = predictions_on(Scanner(bundle), self.test, self.job.shards)
-        evidence = EvaluationResult(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
-        roc = curves.roc(evidence)
+        predictions, _ = predict_dataset(Scanner(bundle), self.test, self.job.shards)
+        evaluation = EvaluationResult(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
+        roc = curves.roc(evaluation)
         false_boxes = {
             str(rate): min((round(one["false_boxes_per_image"], 3) for one in roc if one["pd"] >= rate), default=None)
             for rate in DETECTION_RATES
         }
-        result = {"seconds": round(seconds, 1), "map50": round(evidence.observed[MetricKey("map50")], 3)}
+        result = {"seconds": round(seconds, 1), "map50": round(evaluation.observed[MetricKey("map50")], 3)}
         logger.info(f"{self.job.label}, {who}: {result}, false boxes an image by Pd {false_boxes}")
         return result | {"false_boxes_at_pd": false_boxes}

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from threatscope.config.service import Package
+from threatscope.config.package import Package
 from threatscope.core.decision import ALARM, REVIEW, DecisionRule, decide
 from threatscope.evaluation.matches import Matches
 from threatscope.packaging.calibration import choose_thresholds
@@ -35,9 +35,9 @@ def test_scanning_and_evaluation_decide_as_a_plain_loop_does(images):
         for class_id, score in found
     ]
     referrals = {str(place): ["blank"] for place, (_, referred) in enumerate(images) if referred}
-    outcomes = Matches(truth, predicted(rows), referrals)
-    assert outcomes.raised(RULE, ALARM).images.tolist() == [decision == "alarm" for decision in wanted]
-    assert outcomes.raised(RULE, REVIEW).images.tolist() == [decision != "clear" for decision in wanted]
+    matches = Matches(truth, predicted(rows), referrals)
+    assert matches.apply_rule(RULE, ALARM).images.tolist() == [decision == "alarm" for decision in wanted]
+    assert matches.apply_rule(RULE, REVIEW).images.tolist() == [decision != "clear" for decision in wanted]
 
 
 def calibrated(referred, clean=True):
@@ -46,11 +46,11 @@ def calibrated(referred, clean=True):
     labels = [(name, "gun", 500, 500, 600, 600) for name in (["armed"] if clean else [*names, "armed"])]
     truth = in_memory([{"name": name} for name in [*names, "armed"]], labels)
     found = predicted([(name, "gun", (1 + int(name)) / 500, 0, 0, 9, 9) for name in names])
-    outcomes = Matches(truth, found, dict.fromkeys(names[:referred], ("unfamiliar",)))
-    alarm, review = choose_thresholds(outcomes, Package())
+    matches = Matches(truth, found, dict.fromkeys(names[:referred], ("unfamiliar",)))
+    alarm, review = choose_thresholds(matches, Package())
     # The threshold goes halfway up to the next threat, so count what it could have allowed.
     highest_passed = 2 * review.thresholds["gun"] - 1
-    return alarm, review, int((outcomes.scores > highest_passed + 1e-9).sum())
+    return alarm, review, int((matches.scores > highest_passed + 1e-9).sum())
 
 
 def test_referrals_are_paid_for_from_the_review_budget_alone():
@@ -68,7 +68,7 @@ def test_referrals_beyond_the_budget_are_said_and_what_alarms_is_still_reviewed(
 
 def test_a_threat_in_a_referred_image_is_caught_at_review_only():
     truth = in_memory([{"name": "a"}, {"name": "b"}], [(name, "gun", 0, 0, 9, 9) for name in "ab"])
-    outcomes = Matches(truth, predicted([]), {"a": ["opaque"]})
-    assert outcomes.raised(RULE, REVIEW).threats.tolist() == [True, False]
-    assert not outcomes.raised(RULE, ALARM).threats.any()
-    assert outcomes.false_boxes(outcomes.raised(RULE, REVIEW)) == 1
+    matches = Matches(truth, predicted([]), {"a": ["opaque"]})
+    assert matches.apply_rule(RULE, REVIEW).threats.tolist() == [True, False]
+    assert not matches.apply_rule(RULE, ALARM).threats.any()
+    assert matches.count_false_boxes(matches.apply_rule(RULE, REVIEW)) == 1

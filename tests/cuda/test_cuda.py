@@ -9,9 +9,11 @@ import torch
 
 from threatscope import Detector
 from threatscope.config.datasets import Ingest, Split
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.gate import Gate
 from threatscope.config.networks import NETWORKS
+from threatscope.config.package import Package
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.service import Evaluate, Gate, Package
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, write_json

@@ -8,9 +8,9 @@ from scipy import stats
 
 from benchmarks.gate import worst_false_pass_rate
 from benchmarks.simulated import World
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.bounds import EventRate, Rate, Resampled, Ties
 from threatscope.evaluation.comparison import Comparison
-from threatscope.evaluation.estimates import Estimates
 from threatscope.evaluation.result import MetricKey
 
 
@@ -32,11 +32,11 @@ def test_a_tied_change_agrees_with_plain_random_weights():
     rng = np.random.default_rng(0)
     sizes = rng.integers(1, 8, 40)
     groups = np.arange(40).repeat(sizes)
-    outcomes = rng.choice([-1.0, 0.0, 1.0], len(groups), p=[0.15, 0.75, 0.1])
+    matches = rng.choice([-1.0, 0.0, 1.0], len(groups), p=[0.15, 0.75, 0.1])
     unseen = (sizes**2).sum() / sizes.sum()
     weights = rng.dirichlet(np.ones(41), 100_000)
-    draws = weights @ [*np.bincount(groups, outcomes), -unseen] / (weights @ [*sizes, unseen])
-    change = Rate(outcomes, Ties(groups, groups), lowest=-1)
+    draws = weights @ [*np.bincount(groups, matches), -unseen] / (weights @ [*sizes, unseen])
+    change = Rate(matches, Ties(groups, groups), lowest=-1)
     assert change.lower(0.95) == pytest.approx(np.quantile(draws, 0.05), abs=1e-3)
 
 
@@ -51,35 +51,39 @@ def test_bounds_do_not_collapse_when_two_models_never_disagree(threats):
 
 
 def test_compare_does_not_claim_that_two_models_are_exactly_alike():
-    evidence = World(np.repeat("gun", 20)).evidence(np.full(20, 0.9))
+    evaluation = World(np.repeat("gun", 20)).evaluate(np.full(20, 0.9))
     for key in (MetricKey("pd"), MetricKey("map50"), MetricKey("pd", "class", "gun")):
-        interval = Comparison.of(evidence, evidence, 200).differences[key].interval()
+        interval = Comparison.from_results(evaluation, evaluation, 200).differences[key].interval()
         assert interval == pytest.approx([-0.168, 0.168], abs=1e-3)
 
 
 @pytest.mark.parametrize("ties", [{"per_image": 5}, {"per_unit": 5}, {"per_group": 5}], ids=str)
 def test_five_tied_threats_that_are_all_caught_count_as_one(ties):
-    evidence = World(np.repeat("gun", 150), **ties).evidence(np.full(150, 0.9))
+    evaluation = World(np.repeat("gun", 150), **ties).evaluate(np.full(150, 0.9))
     for metric in ("pd", "map50"):
-        assert Estimates(evidence, 200).of(MetricKey(metric)).lower(0.95) == pytest.approx(0.05 ** (1 / 30), abs=1e-6)
+        assert BoundedMetrics(evaluation, 200).of(MetricKey(metric)).lower(0.95) == pytest.approx(
+            0.05 ** (1 / 30), abs=1e-6
+        )
 
 
 def test_the_bounds_of_map50_do_not_let_interpolation_hide_a_confident_false_box():
-    evidence = World(np.repeat("gun", 2)).evidence(np.array([0.8, 0.7]), clean_scores=[0.9])
-    map50 = Estimates(evidence, 200).of(MetricKey("map50"))
+    evaluation = World(np.repeat("gun", 2)).evaluate(np.array([0.8, 0.7]), clean_scores=[0.9])
+    map50 = BoundedMetrics(evaluation, 200).of(MetricKey("map50"))
     # Precision is 1/2 at the first hit and 2/3 at the second. Interpolation makes both 2/3.
     assert (map50.value, map50.value - map50.offset) == pytest.approx((2 / 3, (51 / 2 + 50 * 2 / 3) / 101))
 
 
 def test_with_several_classes_the_unseen_error_is_a_wrong_class_which_costs_twice():
-    evidence = World(np.resize(["gun", "knife"], 100)).evidence(np.full(100, 0.9))
-    assert Estimates(evidence, 200).of(MetricKey("map50")).lower(0.95) == pytest.approx(0.05 ** (1 / 50), abs=1e-6)
+    evaluation = World(np.resize(["gun", "knife"], 100)).evaluate(np.full(100, 0.9))
+    assert BoundedMetrics(evaluation, 200).of(MetricKey("map50")).lower(0.95) == pytest.approx(
+        0.05 ** (1 / 50), abs=1e-6
+    )
 
 
 def test_a_scale_gives_the_bound_of_a_larger_test_set():
-    outcomes = np.repeat([-1.0, 1.0, 0.0], [4, 3, 43])
-    tripled = Rate(np.tile(outcomes, 3), untied(150), lowest=-1)
-    assert Rate(outcomes, untied(50), lowest=-1).lower(0.95, scale=3) == pytest.approx(tripled.lower(0.95), abs=1e-7)
+    matches = np.repeat([-1.0, 1.0, 0.0], [4, 3, 43])
+    tripled = Rate(np.tile(matches, 3), untied(150), lowest=-1)
+    assert Rate(matches, untied(50), lowest=-1).lower(0.95, scale=3) == pytest.approx(tripled.lower(0.95), abs=1e-7)
 
 
 def test_false_boxes_get_poissons_bounds():

@@ -6,12 +6,12 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from threatscope.config.service import Evaluate
+from threatscope.config.evaluation import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.evaluation import curves
-from threatscope.evaluation.average_precision import match
-from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.average_precision import match_coco
+from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.mistakes import find_mistakes
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
@@ -163,7 +163,8 @@ def test_a_weight_counts_as_that_many_copies_of_the_image():
     repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes)
     found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
     np.testing.assert_allclose(
-        match(truth, found).average_precisions(weights[None]), match(repeated, found_again).average_precisions()
+        match_coco(truth, found).average_precisions(weights[None]),
+        match_coco(repeated, found_again).average_precisions(),
     )
 
 
@@ -192,7 +193,7 @@ def by_hand():
 
 
 def test_rates_by_hand(by_hand):
-    figures = measure(
+    figures = compute_metrics(
         by_hand, {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm)}, Evaluate(prevalence=0.1, resamples=200)
     )
     (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
@@ -213,7 +214,9 @@ def test_the_roc_by_image_and_by_unit_by_hand(by_hand):
         [2 / 3, 2 / 3, 1, 1 / 3, 1 / 2]
     )
     points = {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm, basis="pfa", budget=0.05)}
-    assert "Pfa a unit" in model_report("m", by_hand, measure(by_hand, points, Evaluate(resamples=200)), {}, None)
+    assert "Pfa a unit" in model_report(
+        "m", by_hand, compute_metrics(by_hand, points, Evaluate(resamples=200)), {}, None
+    )
 
 
 def test_kinds_of_error_by_hand(by_hand):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from threatscope.config.service import Package
+from threatscope.config.package import Package
 from threatscope.core.decision import ALARM, DecisionRule
-from threatscope.evaluation.average_precision import match
+from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.intervals import Resampling, bootstrap_interval, exact_interval
 from threatscope.evaluation.matches import Matches
@@ -30,7 +30,7 @@ def test_exact_intervals_cover_at_least_95_percent(total):
 def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
     rng, covered = np.random.default_rng(0), []
     population, eases = scene(rng, 30_000, 5)
-    true = match(population, detect(rng, population, eases, skill=0.5)).mean_ap()[0]
+    true = match_coco(population, detect(rng, population, eases, skill=0.5)).mean_ap()[0]
     for _ in range(400):
         truth, eases = scene(rng, 100, 5)
         low, high = bootstrap_interval(
@@ -42,7 +42,7 @@ def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
 
 
 def test_groups_are_drawn_whole_unless_they_are_too_few():
-    many, few = (Resampling.of(scene(np.random.default_rng(0), groups, 4)[0].images) for groups in (30, 8))
+    many, few = (Resampling.from_images(scene(np.random.default_rng(0), groups, 4)[0].images) for groups in (30, 8))
     for resampling, whole in ((many, True), (few, False)):
         weights = next(resampling.weights(50)).reshape(50, -1, 4)
         assert (weights == weights[..., :1]).all() == whole
@@ -77,11 +77,12 @@ def test_budgets_by_class_too_few_clean_images_and_none():
 
     no_clean = truth.where(truth.has_threat())
     alarm, _ = chosen(no_clean, found)
-    outcomes = Matches(no_clean, found)
+    matches = Matches(no_clean, found)
     assert (alarm.basis, alarm.notes[0][:22]) == ("false-boxes", "Pfa cannot be measured")
     assert (
         0.05
-        < outcomes.false_boxes(outcomes.raised(DecisionRule(alarm.thresholds, {}), ALARM)) / len(no_clean.images)
+        < matches.count_false_boxes(matches.apply_rule(DecisionRule(alarm.thresholds, {}), ALARM))
+        / len(no_clean.images)
         < 0.1
     )
 
@@ -92,6 +93,6 @@ def test_an_equal_model_is_rarely_called_better():
     for _ in range(200):
         truth, eases = scene(rng, 1000, 1)
         first, second = (EvaluationResult(truth, detect(rng, truth, eases), RULE) for _ in range(2))
-        better.append(Comparison.of(first, second, 200).better == "second")
+        better.append(Comparison.from_results(first, second, 200).better == "second")
     print(f"called better {np.mean(better):.1%}")
     assert np.mean(better) <= 0.05

@@ -2,7 +2,7 @@
 
 import pytest
 
-from threatscope.config.service import Gate
+from threatscope.config.gate import Gate
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.slices import in_slices

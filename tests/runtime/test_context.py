@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 
 from threatscope.config.networks import Network, network_values
-from threatscope.config.service import Package
+from threatscope.config.package import Package
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.models.torch_backend import load_network

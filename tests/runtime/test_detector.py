@@ -9,16 +9,16 @@ import pytest
 from PIL import Image
 
 from threatscope import Detector
-from threatscope.config.service import Evaluate
+from threatscope.config.evaluation import Evaluate
 from threatscope.core.boxes import iou
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.datasets.storage import Shards
-from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.evaluation.scoring import evaluate_on
+from threatscope.evaluation.scoring import evaluate_model
 from threatscope.models.heat_maps import Explainer
 from threatscope.runtime.scanner import Scanner
 
@@ -142,7 +142,7 @@ def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
     clean = test.images.filter(~test.has_threat())["sha256"]
     spoiled = dict.fromkeys(clean[:7], encoded(Image.new("RGB", (160, 160))))
     shards = SimpleNamespace(encoded=lambda sha256: spoiled.get(sha256) or original.encoded(sha256))
-    figures = measure(evaluate_on(detector, test, shards), detector.bundle.points, Evaluate(resamples=200))
+    figures = compute_metrics(evaluate_model(detector, test, shards), detector.bundle.points, Evaluate(resamples=200))
     results = detector.scan(map(shards.encoded, clean))
     referrals = {entry["reason"]: entry["clean"]["count"] for entry in figures["referrals"]}
     assert (referrals["blank"], referrals["any"]) == (7, sum(bool(result.reasons) for result in results))
@@ -221,9 +221,9 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
         Shards(trained.derived("xray", "original")),
     )
     # With no predictions, every threat is a miss to show.
-    evidence = EvaluationResult(test, predicted([]), detector.bundle.rule)
-    figures = measure(evidence, detector.bundle.points, Evaluate(resamples=200))
-    page, bare = (model_report("gema", evidence, figures, {}, pixels) for pixels in (original.pixels, None))
+    evaluation = EvaluationResult(test, predicted([]), detector.bundle.rule)
+    figures = compute_metrics(evaluation, detector.bundle.points, Evaluate(resamples=200))
+    page, bare = (model_report("gema", evaluation, figures, {}, pixels) for pixels in (original.pixels, None))
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert page.count('type="checkbox"') == page.count("<img") > 0
     assert "data:image" not in bare

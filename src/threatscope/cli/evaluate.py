@@ -34,8 +34,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model, at its own thresholds, on any labelled dataset."""
-    from threatscope.config.service import Evaluate
-    from threatscope.evaluation.external_dataset import evaluate_on_folder
+    from threatscope.config.evaluation import Evaluate
+    from threatscope.evaluation.external_dataset import evaluate_folder
     from threatscope.release.registry.seen import seen_by
     from threatscope.runtime.detector import Detector
 
@@ -54,7 +54,7 @@ def evaluate(
     settings = Evaluate(prevalence=prevalence, resamples=resamples)
     detector = Detector.load(model)
     seen = seen_by(detector.version, detector.bundle)
-    figures = evaluate_on_folder(detector, source, options, settings, split, set_aside or [], seen)
+    figures = evaluate_folder(detector, source, options, settings, split, set_aside or [], seen)
     if as_json:
         print_json(figures)
         return

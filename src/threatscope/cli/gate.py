@@ -11,7 +11,7 @@ from threatscope.cli.promotion import FirstCategory, Split, Truth
 from threatscope.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from threatscope.release.gate.judgement import Judgement
+    from threatscope.release.gate.result import GateResult
 
 
 def gate(
@@ -50,13 +50,13 @@ def gate(
     earlier_reviews = _one_each(earlier_review, len(earlier), champion_review, "review")
 
     from threatscope.core.files import write_atomically
-    from threatscope.evaluation.results_file import load_truth
-    from threatscope.release.gate.results_files import Criteria, Results, Trial, read_criteria
+    from threatscope.evaluation.ground_truth import load_truth
+    from threatscope.release.gate.results_files import Criteria, ResultsFile, ResultsGate, read_criteria
 
-    def rival(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> Results:
+    def rival(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> ResultsFile:
         given = {"alarm": its_alarm, "review": its_review}
         assumed = tuple(decision for decision, threshold in given.items() if threshold is None)
-        results = Results(
+        results = ResultsFile(
             path, alarm if its_alarm is None else its_alarm, review if its_review is None else its_review, assumed
         )
         _check_thresholds(results.alarm, results.review, prefix)
@@ -66,7 +66,7 @@ def gate(
     champions += [rival(*given, "--earlier-") for given in zip(earlier, earlier_alarms, earlier_reviews, strict=True)]
     criteria, context_in_params = read_criteria(params, model) if params else (Criteria(), [])
     labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
-    trial = Trial(labels, test, Results(candidate, alarm, review), champions, criteria)
+    trial = ResultsGate(labels, test, ResultsFile(candidate, alarm, review), champions, criteria)
     if report:
         write_atomically(report, trial.report().encode())
     if as_json:
@@ -77,7 +77,7 @@ def gate(
     raise typer.Exit(0 if trial.judgement.verdict == "pass" else 1)
 
 
-def print_checks(judgement: "Judgement") -> None:
+def print_checks(judgement: "GateResult") -> None:
     """The checks, what would settle the verdict, and the notes. Classes and slices that pass are only counted."""
     listed = [check for check in judgement.checks if not check.part or check.result != "pass"]
     print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in listed])

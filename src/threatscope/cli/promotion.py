@@ -28,9 +28,11 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score anyone's predictions as our own models are scored."""
-    from threatscope.evaluation.results_file import score
+    from threatscope.evaluation.external_predictions import evaluate_results_file
 
-    figures = score(truth, predictions, threshold, split, first_category, context or [], group, resamples)
+    figures = evaluate_results_file(
+        truth, predictions, threshold, split, first_category, context or [], group, resamples
+    )
     if as_json:
         print_json(figures)
         return
@@ -58,9 +60,9 @@ def compare(
     """Compare two models on the same test images, and list the threats that only one catches."""
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.storage import Shards
+    from threatscope.evaluation.bounded_metrics import METRIC_TITLES
     from threatscope.evaluation.comparison import Comparison
-    from threatscope.evaluation.estimates import TITLES
-    from threatscope.evaluation.scoring import evaluate_on
+    from threatscope.evaluation.scoring import evaluate_model
     from threatscope.runtime.detector import Detector
 
     project, params = open_project()
@@ -70,8 +72,8 @@ def compare(
         Dataset.load(project.derived(dataset, "split")).part("test"),
         Shards(project.derived(dataset, "original")),
     )
-    before, after = (evaluate_on(detector, test, original) for detector in detectors)
-    result = Comparison.of(before, after, resamples).as_json()
+    before, after = (evaluate_model(detector, test, original) for detector in detectors)
+    result = Comparison.from_results(before, after, resamples).as_json()
     result.update(first=first, second=second, dataset=dataset)
     if as_json:
         print_json(result)
@@ -88,7 +90,7 @@ def compare(
         ["", first, second, "Change", "95% interval", "Threats"],
         [
             [
-                f"{TITLES[one['metric']]} {one['name']}",
+                f"{METRIC_TITLES[one['metric']]} {one['name']}",
                 one["first"],
                 one["second"],
                 one["difference"],

@@ -10,7 +10,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from threatscope.config.datasets import DatasetSettings
-from threatscope.config.service import Evaluate, Gate, Package
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.gate import Gate
+from threatscope.config.package import Package
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list

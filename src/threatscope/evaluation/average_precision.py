@@ -86,7 +86,7 @@ class ClassMatches:
 
 
 @dataclass(frozen=True)
-class Matches:
+class CocoMatches:
     """The threat classes that have objects. Context classes count in no figure."""
 
     classes: dict[str, ClassMatches]
@@ -119,29 +119,29 @@ class Matches:
 
     def mean_ap(self) -> tuple[float, float]:
         """mAP50 and mAP50-95."""
-        by_iou = over_classes(self.average_precisions())[0]
+        by_iou = mean_over_classes(self.average_precisions())[0]
         return float(by_iou[0]), float(by_iou.mean())
 
 
-def over_classes(average_precisions: Floats) -> Floats:
+def mean_over_classes(average_precisions: Floats) -> Floats:
     """The mean over axis 1, of the classes that have objects."""
     present = np.isfinite(average_precisions).sum(1)
     return np.where(present, np.nansum(average_precisions, 1) / np.maximum(present, 1), np.nan)
 
 
-def with_rows(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
+def threat_rows_of(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
     """The threat rows of boxes or predictions, with `row`: their image's place in `truth.images`."""
     rows = truth.images.select(image="name", row=pl.int_range(pl.len()))
     return table.filter(~pl.col("class").is_in(truth.about.context)).join(rows, "image", maintain_order="left")
 
 
-def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"] = "bbox") -> Matches:
-    boxes = with_rows(truth.boxes, truth)
+def match_coco(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"] = "bbox") -> CocoMatches:
+    boxes = threat_rows_of(truth.boxes, truth)
     present = set(boxes.filter(~pl.col("crowd"))["class"])
     ids = {name: index for index, name in enumerate(name for name in truth.about.threats if name in present)}
     boxes, found = (
         table.filter(pl.col("class").is_in(list(ids))).with_columns(id=pl.col("class").replace_strict(ids, default=-1))
-        for table in (boxes, with_rows(predictions, truth))
+        for table in (boxes, threat_rows_of(predictions, truth))
     )
     # COCO's order: by score, then by image. It counts the best 100 of each class in an image.
     found = found.sort("score", "row", descending=[True, False], maintain_order=True)
@@ -164,7 +164,7 @@ def match(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"]
         classes[name] = ClassMatches(
             rows[own], scores[own], matched[:, own] & ~ignored[:, own], ignored[:, own], truths
         )
-    return Matches(
+    return CocoMatches(
         classes, len(truth.images), partial(_judge, truth, boxes, found, len(ids), on) if len(found) else None
     )
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from threatscope.datasets.dataset import CORNERS
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.bounds import Estimate, Resampled
-from threatscope.evaluation.estimates import Estimates
 from threatscope.evaluation.matches import Flags
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 
@@ -37,9 +37,9 @@ class Comparison:
     differences: dict[MetricKey, Difference]
 
     @classmethod
-    def of(cls, first: EvaluationResult, second: EvaluationResult, resamples: int) -> "Comparison":
+    def from_results(cls, first: EvaluationResult, second: EvaluationResult, resamples: int) -> "Comparison":
         before, after = first.resampled(resamples), second.resampled(resamples)
-        first_estimates, second_estimates = Estimates(first, resamples), Estimates(second, resamples)
+        first_estimates, second_estimates = BoundedMetrics(first, resamples), BoundedMetrics(second, resamples)
         differences = {}
         for key, value in first.observed.items():
             if not math.isfinite(value):
@@ -83,5 +83,5 @@ class Comparison:
         }
 
     def _threats(self, which: Flags) -> list[dict[str, Any]]:
-        rows = self.first.outcomes.threats.filter(which).select("image", "class", *CORNERS).rows()
+        rows = self.first.matches.threats.filter(which).select("image", "class", *CORNERS).rows()
         return [{"image": image, "class": name, "box_xyxy": box} for image, name, *box in rows]

@@ -9,8 +9,8 @@ from typing import Any
 import polars as pl
 
 from threatscope.config.datasets import Ingest
+from threatscope.config.evaluation import Evaluate
 from threatscope.config.names import fold
-from threatscope.config.service import Evaluate
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset
 from threatscope.datasets.external import check_folder, refuse_errors, settings_for
@@ -19,13 +19,13 @@ from threatscope.datasets.ingestion.sources import opened
 from threatscope.datasets.splitting.seen_images import exposure
 from threatscope.datasets.storage import shards_in_place
 from threatscope.datasets.summary import tally
-from threatscope.evaluation.metrics import Figures, measure
-from threatscope.evaluation.scoring import evaluate_on
+from threatscope.evaluation.metrics import Metrics, compute_metrics
+from threatscope.evaluation.scoring import evaluate_model
 from threatscope.runtime.bundle import Manifest
 from threatscope.runtime.scanner import Scanner
 
 
-def evaluate_on_folder(
+def evaluate_folder(
     scanner: Scanner,
     source: str,
     options: dict[str, Any],
@@ -33,7 +33,7 @@ def evaluate_on_folder(
     split: str | None = None,
     set_aside: Sequence[str] = (),
     seen: pl.DataFrame | None = None,
-) -> Figures:
+) -> Metrics:
     """The figures of `metrics.json`.
 
     `options` are `ingest` settings, and `set_aside` names rules. `seen` lists the images that the model was trained
@@ -46,8 +46,8 @@ def evaluate_on_folder(
         refuse_errors(dataset)
         dataset = _of_split(dataset, split)
         truth = _usable(dataset)
-        evidence = evaluate_on(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
-    figures = measure(evidence, scanner.bundle.points, settings)
+        evaluation = evaluate_model(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
+    figures = compute_metrics(evaluation, scanner.bundle.points, settings)
     figures["notes"] = [*_seen_notes(truth, seen), *_notes(dataset, truth, manifest), *figures["notes"]]
     return figures
 

@@ -17,7 +17,7 @@ from threatscope.core.arrays import Floats
 from threatscope.core.boxes import areas, iou, overlaps
 from threatscope.core.decision import DecisionRule, Reason, image_levels
 from threatscope.datasets.dataset import CORNERS, Dataset
-from threatscope.evaluation.average_precision import with_rows
+from threatscope.evaluation.average_precision import threat_rows_of
 
 LANDS_IOU = 0.3
 Flags = NDArray[np.bool_]
@@ -49,9 +49,9 @@ class Matches:
         self.checked = referrals is not None  # Whether the model has checks on its images at all.
         self.referrals = referrals or {}
         self.referred: Flags = truth.images["name"].is_in(list(self.referrals)).to_numpy()
-        labels = with_rows(truth.boxes, truth)
+        labels = threat_rows_of(truth.boxes, truth)
         self.threats = labels.filter(~pl.col("crowd"))
-        self.boxes = with_rows(predictions, truth)
+        self.boxes = threat_rows_of(predictions, truth)
         self.scores: Floats = self.boxes["score"].to_numpy()
         self.box_rows: Indexes = self.boxes["row"].to_numpy()
         self.threat_rows: Indexes = self.threats["row"].to_numpy()
@@ -60,10 +60,10 @@ class Matches:
         threats, boxes, *corners = self._paired(self.threats)
         self.pairs = Pairs(threats, boxes, iou(*corners))
         self._landing = self.pairs.ious >= LANDS_IOU
-        self.false: Flags = np.ones(len(self.boxes), bool)
-        self.false[boxes[self._landing]] = False
+        self.is_false_box: Flags = np.ones(len(self.boxes), bool)
+        self.is_false_box[boxes[self._landing]] = False
         _, boxes, crowd, box = self._paired(labels.filter("crowd"))
-        self.false[boxes[overlaps(crowd, box) >= 0.5 * areas(box)]] = False
+        self.is_false_box[boxes[overlaps(crowd, box) >= 0.5 * areas(box)]] = False
 
     def _paired(self, labels: pl.DataFrame) -> tuple[Indexes, Indexes, Floats, Floats]:
         sides = labels.select("row").with_row_index("label"), self.boxes.select("row").with_row_index("box")
@@ -78,16 +78,16 @@ class Matches:
 
     @cached_property
     def clean_units(self) -> Flags:
-        return self.by_unit(~self.clean) == 0
+        return self.max_per_unit(~self.clean) == 0
 
-    def by_unit(self, per_image: NDArray[np.generic]) -> Floats:
+    def max_per_unit(self, per_image: NDArray[np.generic]) -> Floats:
         return _highest(per_image, self.units, self.units.max(initial=-1) + 1)
 
-    def by_image(self, per_box: NDArray[np.generic]) -> Floats:
+    def max_per_image(self, per_box: NDArray[np.generic]) -> Floats:
         """The highest value among each image's boxes, or 0."""
         return _highest(per_box, self.box_rows, len(self.clean))
 
-    def by_threat(self, per_box: NDArray[np.generic]) -> Floats:
+    def max_per_threat(self, per_box: NDArray[np.generic]) -> Floats:
         """The highest value among the boxes that land on each threat, or 0."""
         return _highest(per_box[self.pairs.boxes[self._landing]], self.pairs.threats[self._landing], len(self.threats))
 
@@ -95,21 +95,21 @@ class Matches:
         """The highest value among the threats of each image that has any, and of each such unit."""
         images = _highest(per_threat, self.threat_rows, len(self.clean))
         armed = np.bincount(self.threat_rows, minlength=len(self.clean)) > 0
-        return images[armed], self.by_unit(images)[self.by_unit(armed) > 0]
+        return images[armed], self.max_per_unit(images)[self.max_per_unit(armed) > 0]
 
-    def raised(self, rule: DecisionRule, level: int) -> Raised:
+    def apply_rule(self, rule: DecisionRule, level: int) -> Raised:
         """What `rule` raises to `level`, which is ALARM or REVIEW."""
         classes = self.boxes["class"].unique().to_list()
         class_ids = self.boxes["class"].cast(pl.Enum(classes)).to_physical().to_numpy()
         boxes = rule.box_levels(classes, class_ids, self.scores)
-        threats = image_levels(self.by_threat(boxes), self.referred[self.threat_rows])
-        images = image_levels(self.by_image(boxes), self.referred)
+        threats = image_levels(self.max_per_threat(boxes), self.referred[self.threat_rows])
+        images = image_levels(self.max_per_image(boxes), self.referred)
         return Raised(boxes >= level, threats >= level, images >= level)
 
-    def false_boxes(self, raised: Raised) -> int:
+    def count_false_boxes(self, raised: Raised) -> int:
         """The raised boxes that land on no threat. An image that only a reason raises counts as one more."""
-        referred = self.referred & raised.images & (self.by_image(raised.boxes) == 0)
-        return int((raised.boxes & self.false).sum() + referred.sum())
+        referred = self.referred & raised.images & (self.max_per_image(raised.boxes) == 0)
+        return int((raised.boxes & self.is_false_box).sum() + referred.sum())
 
 
 def _highest(values: NDArray[np.generic], owners: Indexes, count: int) -> Floats:

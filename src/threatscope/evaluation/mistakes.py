@@ -44,27 +44,27 @@ class Mistakes:
     doubtful_labels: list[Case] = field(default_factory=list)
 
 
-def find_mistakes(evidence: EvaluationResult) -> Mistakes:
+def find_mistakes(evaluation: EvaluationResult) -> Mistakes:
     """Each list of cases has the starkest first."""
-    outcomes, mistakes = evidence.outcomes, Mistakes()
-    labelled, predicted = outcomes.threats["class"].to_list(), outcomes.boxes["class"].to_list()
-    corners = outcomes.boxes.select(CORNERS).to_numpy()
+    matches, mistakes = evaluation.matches, Mistakes()
+    labelled, predicted = matches.threats["class"].to_list(), matches.boxes["class"].to_list()
+    corners = matches.boxes.select(CORNERS).to_numpy()
     near = defaultdict(list)
-    pairs = outcomes.pairs
-    for at in np.flatnonzero(evidence.alarm.boxes[pairs.boxes] & (pairs.ious >= NEAR_IOU)):
+    pairs = matches.pairs
+    for at in np.flatnonzero(evaluation.alarm.boxes[pairs.boxes] & (pairs.ious >= NEAR_IOU)):
         near[pairs.boxes[at]].append((pairs.ious[at], pairs.threats[at]))
 
     taken = mistakes.matched
-    raised = np.flatnonzero(evidence.alarm.boxes)
-    for box in raised[np.argsort(-outcomes.scores[raised], kind="stable")]:
-        name, score = predicted[box], outcomes.scores[box]
+    raised = np.flatnonzero(evaluation.alarm.boxes)
+    for box in raised[np.argsort(-matches.scores[raised], kind="stable")]:
+        name, score = predicted[box], matches.scores[box]
         on = [
             (threat not in taken, labelled[threat] == name, iou, threat)
             for iou, threat in near[box]
             if iou >= RIGHT_IOU
         ]
         free, same, _, threat = max(on, default=(False, False, 0, None))
-        where = int(outcomes.box_rows[box]), tuple(corners[box])
+        where = int(matches.box_rows[box]), tuple(corners[box])
         if threat is not None and free:
             taken.add(threat)
             mistakes.kinds["Right" if same else "Wrong class"] += 1
@@ -73,7 +73,7 @@ def find_mistakes(evidence: EvaluationResult) -> Mistakes:
                 mistakes.doubtful_labels.append(
                     Case(*where, f"labelled {labelled[threat]}, seen as {name} ({score:.2f})")
                 )
-        elif near[box] or outcomes.false[box]:  # What is left lies on a crowd.
+        elif near[box] or matches.is_false_box[box]:  # What is left lies on a crowd.
             mistakes.kinds["Duplicate" if on else "Loose box" if near[box] else "On the background"] += 1
             mistakes.confusion[None, name] += 1
             if not near[box]:
@@ -83,22 +83,22 @@ def find_mistakes(evidence: EvaluationResult) -> Mistakes:
     mistakes.kinds["Unmatched threat"] = len(labelled) - len(taken)
     mistakes.confusion.update((name, None) for threat, name in enumerate(labelled) if threat not in taken)
 
-    best, boxes = outcomes.by_threat(outcomes.scores), outcomes.threats.select(CORNERS).rows()
-    for missed in sorted(np.flatnonzero(~evidence.alarm.threats), key=best.__getitem__):
+    best, boxes = matches.max_per_threat(matches.scores), matches.threats.select(CORNERS).rows()
+    for missed in sorted(np.flatnonzero(~evaluation.alarm.threats), key=best.__getitem__):
         mistakes.misses.append(
-            Case(int(outcomes.threat_rows[missed]), boxes[missed], f"{labelled[missed]}, best score {best[missed]:.2f}")
+            Case(int(matches.threat_rows[missed]), boxes[missed], f"{labelled[missed]}, best score {best[missed]:.2f}")
         )
     return mistakes
 
 
-def missed_threats(evidence: EvaluationResult, mistakes: Mistakes) -> list[MissedThreat]:
+def missed_threats(evaluation: EvaluationResult, mistakes: Mistakes) -> list[MissedThreat]:
     """Every threat that no alarm catches or no box matches. Those that would go through come first."""
-    outcomes = evidence.outcomes
-    threat_levels = evidence.review.threats.astype(int) + evidence.alarm.threats
-    unit_levels = outcomes.by_unit(evidence.review.images.astype(int) + evidence.alarm.images).astype(int)
-    decisions = unit_levels[outcomes.units[outcomes.threat_rows]]
-    best_scores = outcomes.by_threat(outcomes.scores)
-    labels = outcomes.threats.select("image", "class").rows()
+    matches = evaluation.matches
+    threat_levels = evaluation.review.threats.astype(int) + evaluation.alarm.threats
+    unit_levels = matches.max_per_unit(evaluation.review.images.astype(int) + evaluation.alarm.images).astype(int)
+    decisions = unit_levels[matches.units[matches.threat_rows]]
+    best_scores = matches.max_per_threat(matches.scores)
+    labels = matches.threats.select("image", "class").rows()
     return [
         MissedThreat(
             image=labels[threat][0],
@@ -109,5 +109,5 @@ def missed_threats(evidence: EvaluationResult, mistakes: Mistakes) -> list[Misse
             decision=DECISIONS[decisions[threat]],
         )
         for threat in np.lexsort((best_scores, threat_levels, decisions))
-        if not evidence.alarm.threats[threat] or threat not in mistakes.matched
+        if not evaluation.alarm.threats[threat] or threat not in mistakes.matched
     ]

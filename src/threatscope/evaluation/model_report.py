@@ -13,7 +13,7 @@ from threatscope.datasets.dataset import CORNERS
 from threatscope.evaluation import curves
 from threatscope.evaluation.average_precision import RECALLS
 from threatscope.evaluation.matches import LANDS_IOU
-from threatscope.evaluation.metrics import Figures
+from threatscope.evaluation.metrics import Metrics
 from threatscope.evaluation.mistakes import RIGHT_IOU, Case, find_mistakes, missed_threats
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
@@ -30,8 +30,8 @@ class VerdictSections(NamedTuple):
 
 def model_report(
     title: str,
-    evidence: EvaluationResult,
-    figures: Figures,
+    evaluation: EvaluationResult,
+    figures: Metrics,
     facts: Mapping[str, str],
     pixels_of: Callable[[str], Pixels] | None,
     blur: bool = True,
@@ -41,7 +41,7 @@ def model_report(
 
     Without a `verdict`, the page says that the model has not been judged.
     """
-    mistakes = find_mistakes(evidence)
+    mistakes = find_mistakes(evaluation)
     cases = {
         "Misses": mistakes.misses,
         "False alarms": mistakes.false_alarms,
@@ -54,21 +54,21 @@ def model_report(
         figures=figures,
         alarm=decisions["alarm"],
         decisions=decisions,
-        units=evidence.unit_noun == "units",
+        units=evaluation.unit_noun == "units",
         verdict=verdict,
         facts=facts,
         lands_iou=LANDS_IOU,
         right_iou=RIGHT_IOU,
-        charts=_charts(evidence, decisions),
+        charts=_charts(evaluation, decisions),
         mistakes=mistakes,
-        missed=missed_threats(evidence, mistakes),
-        referrals=evidence.outcomes.referrals,
+        missed=missed_threats(evaluation, mistakes),
+        referrals=evaluation.matches.referrals,
         reasons=REASONS,
-        confused=[name for name in evidence.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
+        confused=[name for name in evaluation.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
         galleries={
             heading: (
                 len(own),
-                [_shown(case, evidence, pixels_of, heading != "Misses") for case in own[:MOST_PICTURES]],
+                [_shown(case, evaluation, pixels_of, heading != "Misses") for case in own[:MOST_PICTURES]],
             )
             for heading, own in cases.items()
         },
@@ -78,18 +78,18 @@ def model_report(
 
 
 def _shown(
-    case: Case, evidence: EvaluationResult, pixels_of: Callable[[str], Pixels] | None, predicted: bool
+    case: Case, evaluation: EvaluationResult, pixels_of: Callable[[str], Pixels] | None, predicted: bool
 ) -> dict[str, str]:
-    image = evidence.truth.images.row(case.row, named=True)
+    image = evaluation.truth.images.row(case.row, named=True)
     shown = {"name": image["name"], "caption": case.caption}
     if pixels_of is None:
         return shown
-    labels = evidence.outcomes.threats.filter(row=case.row).select(CORNERS).rows() if predicted else [case.box_xyxy]
+    labels = evaluation.matches.threats.filter(row=case.row).select(CORNERS).rows() if predicted else [case.box_xyxy]
     outlines = [(box, LABELLED) for box in labels] + [(case.box_xyxy, PREDICTED)] * predicted
     return shown | {"uri": data_uri(draw_boxes(pixels_of(image["sha256"]), 360, outlines))}
 
 
-def _charts(evidence: EvaluationResult, decisions: Mapping[str, Figures]) -> list[dict[str, Any]]:
+def _charts(evaluation: EvaluationResult, decisions: Mapping[str, Metrics]) -> list[dict[str, Any]]:
     """Each has axes that start at 0, named lines, and named marks."""
 
     def chart(title: str, x: str, y: str, xs: Any, lines: Mapping[str, Any], **more: Any) -> dict[str, Any]:
@@ -100,10 +100,10 @@ def _charts(evidence: EvaluationResult, decisions: Mapping[str, Figures]) -> lis
         }
         return {"title": title, "x": x, "y": y, "x_max": x_max, "lines": points, "marks": more.get("marks", {})}
 
-    roc = curves.roc(evidence)
+    roc = curves.roc(evaluation)
 
     def against_false_alarms(title: str, across: str, label: str, lines: Mapping[str, str]) -> dict[str, Any]:
-        def at(entry: Figures, key: str) -> float:
+        def at(entry: Metrics, key: str) -> float:
             return entry[key]["value"] if isinstance(entry[key], dict) else entry[key]
 
         marks = {name: (at(entry, across), at(entry, next(iter(lines.values())))) for name, entry in decisions.items()}
@@ -113,21 +113,25 @@ def _charts(evidence: EvaluationResult, decisions: Mapping[str, Figures]) -> lis
 
     across = (
         ("pfa_images", "Pfa an image")
-        if evidence.outcomes.clean.any()
+        if evaluation.matches.clean.any()
         else ("false_boxes_per_image", "false boxes an image")
     )
     rocs = [
         against_false_alarms("Detection against false alarms (ROC)", *across, {"threats": "pd", "images": "pd_images"})
     ]
-    if evidence.truth.images["unit"].count() and evidence.outcomes.clean_units.any():
+    if evaluation.truth.images["unit"].count() and evaluation.matches.clean_units.any():
         rocs.append(against_false_alarms("The same, by unit", "pfa", "Pfa a unit", {"units": "pd_units"}))
     edges = np.linspace(0, 1, 21)
-    steps = {name: np.repeat(shares, 2) for name, shares in curves.score_shares(evidence, edges).items()}
+    steps = {name: np.repeat(shares, 2) for name, shares in curves.score_shares(evaluation, edges).items()}
     return [
         *rocs,
         chart(
-            "Precision against recall, at IoU 0.5", "recall", "precision", RECALLS, curves.precision_by_class(evidence)
+            "Precision against recall, at IoU 0.5",
+            "recall",
+            "precision",
+            RECALLS,
+            curves.precision_by_class(evaluation),
         ),
-        chart("Boxes by confidence", "confidence", "", RECALLS, curves.by_confidence(evidence)),
+        chart("Boxes by confidence", "confidence", "", RECALLS, curves.by_confidence(evaluation)),
         chart("Score distributions", "best score", "share", np.repeat(edges, 2)[1:-1], steps),
     ]

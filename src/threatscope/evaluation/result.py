@@ -11,7 +11,7 @@ from threatscope.core.decision import ALARM, REVIEW, DecisionRule
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.progress import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
-from threatscope.evaluation.average_precision import match, over_classes
+from threatscope.evaluation.average_precision import match_coco, mean_over_classes
 from threatscope.evaluation.intervals import Resampling
 from threatscope.evaluation.matches import Flags, Matches, Referrals
 
@@ -27,15 +27,15 @@ class EvaluationResult:
         self, truth: Dataset, predictions: pl.DataFrame, rule: DecisionRule, referrals: Referrals | None = None
     ) -> None:
         self.truth, self.predictions, self.rule = truth, predictions, rule
-        self.outcomes = Matches(truth, predictions, referrals)
-        if self.outcomes.threats.is_empty():
+        self.matches = Matches(truth, predictions, referrals)
+        if self.matches.threats.is_empty():
             raise ThreatscopeError(
                 f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
             )
-        self.matches = match(truth, predictions)
-        self.alarm = self.outcomes.raised(rule, ALARM)
-        self.review = self.outcomes.raised(rule, REVIEW)  # Whatever is not `clear`.
-        self.resampling = Resampling.of(truth.images)
+        self.coco_matches = match_coco(truth, predictions)
+        self.alarm = self.matches.apply_rule(rule, ALARM)
+        self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`.
+        self.resampling = Resampling.from_images(truth.images)
 
     @property
     def unit_noun(self) -> str:
@@ -54,31 +54,31 @@ class EvaluationResult:
 
     def threats_in(self, key: MetricKey) -> Flags:
         if key.scope == "class":
-            return (self.outcomes.threats["class"] == key.name).to_numpy()
+            return (self.matches.threats["class"] == key.name).to_numpy()
         return (
-            self.slices[key.name][self.outcomes.threat_rows]
+            self.slices[key.name][self.matches.threat_rows]
             if key.scope == "slice"
             else np.ones_like(self.alarm.threats)
         )
 
     def figures(self, weights: Floats) -> dict[MetricKey, Floats]:
         """mAP50 and Pd overall, by class and by slice, for each row of (R, images) weights."""
-        precisions = self.matches.average_precisions(weights)
-        by_iou = over_classes(precisions)
+        precisions = self.coco_matches.average_precisions(weights)
+        by_iou = mean_over_classes(precisions)
         figures = {MetricKey("map50"): by_iou[:, 0], MetricKey("map50_95"): by_iou.mean(1)}
-        for column, name in enumerate(self.matches.classes):
+        for column, name in enumerate(self.coco_matches.classes):
             figures[MetricKey("map50", "class", name)] = precisions[:, column, 0]
         for name, members in self.slices.items():
-            figures[MetricKey("map50", "slice", name)] = over_classes(
-                self.matches.average_precisions(weights * members, 1)
+            figures[MetricKey("map50", "slice", name)] = mean_over_classes(
+                self.coco_matches.average_precisions(weights * members, 1)
             )[:, 0]
-        threat_weights = weights[:, self.outcomes.threat_rows]
+        threat_weights = weights[:, self.matches.threat_rows]
         for key in [key._replace(metric="pd") for key in figures if key.metric == "map50"]:
             figures[key] = _share(threat_weights, self.alarm.threats, self.threats_in(key))
-        outcomes = self.outcomes
-        firsts = np.unique(outcomes.units, return_index=True)[1]
+        matches = self.matches
+        firsts = np.unique(matches.units, return_index=True)[1]
         figures[MetricKey("pfa")] = _share(
-            weights[:, firsts], outcomes.by_unit(self.alarm.images) > 0, outcomes.clean_units
+            weights[:, firsts], matches.max_per_unit(self.alarm.images) > 0, matches.clean_units
         )
         return figures
 

@@ -14,7 +14,7 @@ from threatscope.runtime.scanner import Scanner
 TIMED_IMAGES = 20
 
 
-def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> tuple[pl.DataFrame, Referrals | None]:
+def predict_dataset(scanner: Scanner, part: Dataset, original: Shards) -> tuple[pl.DataFrame, Referrals | None]:
     """The boxes of threats down to the lowest score that counts, and what the model's checks refer, if it has any."""
     names = part.images["name"]
     found = list(with_progress(scanner.find(map(original.encoded, part.images["sha256"])), "Scanning", len(names)))
@@ -26,17 +26,17 @@ def predictions_on(scanner: Scanner, part: Dataset, original: Shards) -> tuple[p
     return threats, referrals
 
 
-def evaluate_on(scanner: Scanner, part: Dataset, original: Shards) -> EvaluationResult:
+def evaluate_model(scanner: Scanner, part: Dataset, original: Shards) -> EvaluationResult:
     # Scoring passes over context, so these alarms would go uncounted.
     if unscored := [name for name in part.about.context if name in scanner.bundle.points["alarm"].thresholds]:
         raise ThreatscopeError(
             f"The model raises alarms on {format_list(unscored)}, which is now context, so it cannot be scored."
         )
-    predictions, referrals = predictions_on(scanner, part, original)
+    predictions, referrals = predict_dataset(scanner, part, original)
     return EvaluationResult(part, predictions, scanner.bundle.rule, referrals)
 
 
-def latency_on(scanner: Scanner, part: Dataset, original: Shards) -> float:
+def measure_latency(scanner: Scanner, part: Dataset, original: Shards) -> float:
     return scanner.milliseconds(
         [original.encoded(sha256) for sha256 in part.images["sha256"].sort().head(TIMED_IMAGES)]
     )

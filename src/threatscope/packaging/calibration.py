@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy import special
 
-from threatscope.config.service import Budget, Package
+from threatscope.config.package import Budget, Package
 from threatscope.core.arrays import Floats
 from threatscope.core.decision import ALARM, CLEAR, REVIEW, image_levels
 from threatscope.core.detections import SCORE_FLOOR
@@ -47,11 +47,11 @@ def _point(validation: Matches, level: int, budget: Budget, confidence: float) -
     threats, scores = validation.truth.about.threats, validation.scores
     referred = image_levels(CLEAR, validation.referred) >= level  # The images that are raised whatever their scores.
     if not validation.clean_units.any():
-        false = scores[validation.false]
+        false = scores[validation.is_false_box]
         spent = int(referred.sum())
         risks = special.pdtr(np.arange(len(false) + spent + 1), budget.false_boxes * len(validation.clean))
         allowed = int((risks <= 1 - confidence).sum()) - 1
-        threshold = _above(false, allowed - spent, validation.by_threat(scores))
+        threshold = _above(false, allowed - spent, validation.max_per_threat(scores))
         note = (
             "Pfa cannot be measured: the validation split has no clean images. "
             f"The threshold allows {budget.false_boxes:g} false boxes an image instead."
@@ -64,13 +64,13 @@ def _point(validation: Matches, level: int, budget: Budget, confidence: float) -
     shares = budget.shares(threats)
     thresholds: dict[str, float] = {}
     notes = []
-    referred_units = validation.by_unit(referred)[validation.clean_units] > 0
+    referred_units = validation.max_per_unit(referred)[validation.clean_units] > 0
     for names, pfa in shares:
         own = scores * validation.boxes["class"].is_in(names).to_numpy()
-        clean = validation.by_unit(validation.by_image(own))[validation.clean_units]
+        clean = validation.max_per_unit(validation.max_per_image(own))[validation.clean_units]
         clean[referred_units] = 0  # They are counted once, as referrals, which the largest budget pays for.
         spent = int(referred_units.sum()) if (names, pfa) == max(shares, key=lambda share: share[1]) else 0
-        threshold = threshold_for_pfa(clean, validation.by_threat(own), pfa, confidence, spent)
+        threshold = threshold_for_pfa(clean, validation.max_per_threat(own), pfa, confidence, spent)
         thresholds |= dict.fromkeys(names, threshold)
         notes += _overspent(spent, _allowed(len(clean), pfa, confidence), len(clean))
         if len(clean) < (needed := clean_units_needed(pfa, confidence)):

@@ -17,7 +17,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.matches import Matches, Referrals
 from threatscope.evaluation.result import EvaluationResult, MetricKey
-from threatscope.evaluation.scoring import predictions_on
+from threatscope.evaluation.scoring import predict_dataset
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.io.images import decode_reduced
 from threatscope.models.torch_backend import TorchRuntime, load_network, propose
@@ -179,19 +179,19 @@ class Variants:
         return not steps.wiener and sum(map_in_threads(is_reduced, hashes)) >= LEAST_SAVING * len(hashes)
 
     def _scored(self, scanner: Scanner, part: Dataset) -> Scored:
-        return _calibrated(scanner, part, *predictions_on(scanner, part, self.original))
+        return _calibrated(scanner, part, *predict_dataset(scanner, part, self.original))
 
 
 def _calibrated(scanner: Scanner, part: Dataset, predictions: pl.DataFrame, referrals: Referrals | None) -> Scored:
     """The scanner with thresholds that are chosen on its `predictions` for `part`, and its figures with them."""
     alarm, review = choose_thresholds(Matches(part, predictions, referrals), scanner.manifest.package)
     bundle = scanner.bundle.changed(scanner.bundle.files, alarm=alarm, review=review)
-    evidence = EvaluationResult(part, predictions, bundle.rule, referrals)
+    evaluation = EvaluationResult(part, predictions, bundle.rule, referrals)
     return Scored(
         Scanner(bundle, scanner.runtime),
         predictions,
         referrals,
-        map50=evidence.observed[MetricKey("map50")],
-        pd=float(evidence.alarm.threats.mean()),
-        pd_review=float(evidence.review.threats.mean()),
+        map50=evaluation.observed[MetricKey("map50")],
+        pd=float(evaluation.alarm.threats.mean()),
+        pd_review=float(evaluation.review.threats.mean()),
     )

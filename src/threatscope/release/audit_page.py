@@ -10,8 +10,8 @@ from threatscope.datasets.splitting.seen_images import read_seen
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
-from threatscope.release.gate.judgement import Judgement
 from threatscope.release.gate.report import verdict_sections
+from threatscope.release.gate.result import GateResult
 from threatscope.release.lineage import training_selection
 from threatscope.runtime.bundle import Bundle
 
@@ -36,7 +36,7 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
     # The verdict that it went into service on, which a later refusal does not undo.
     admissions = [entry for entry in about_it if entry.action in history.GATED]
     verdict = admissions[-1] if admissions else history.last_verdict(entries, bundle.sha256)
-    judgement = Judgement.model_validate(verdict.judgement) if verdict and verdict.judgement else None
+    judgement = GateResult.model_validate(verdict.judgement) if verdict and verdict.judgement else None
 
     params = read_yaml(files / PROVENANCE / "params.yaml")
     tags = next((entry.tags for entry in reversed(about_it) if entry.tags), {})

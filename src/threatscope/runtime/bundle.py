@@ -12,7 +12,7 @@ import orjson
 from pydantic import StringConstraints
 
 from threatscope.config.networks import Network
-from threatscope.config.service import Package
+from threatscope.config.package import Package
 from threatscope.core.decision import DecisionRule
 from threatscope.core.errors import ThreatscopeError, format_list, refuse_newer
 from threatscope.core.files import sha256_of, write_atomically, write_json

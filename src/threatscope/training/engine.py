@@ -17,7 +17,7 @@ from threatscope.core.detections import Detections
 from threatscope.core.environment import cores
 from threatscope.core.errors import TrainingDiverged
 from threatscope.core.progress import with_progress
-from threatscope.evaluation.average_precision import match
+from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.predictions import predictions_table
 from threatscope.models.torch_backend import CUDA_BATCH, predict
 from threatscope.models.ultralytics.levels import start_boxes_small
@@ -126,7 +126,9 @@ class Engine:
                 found += predict(fused, images, self.plan.image_size)
         except FloatingPointError:
             raise self._diverged() from None
-        map50, map50_95 = match(truth, predictions_table(truth.images["name"], found, truth.about.classes)).mean_ap()
+        map50, map50_95 = match_coco(
+            truth, predictions_table(truth.images["name"], found, truth.about.classes)
+        ).mean_ap()
         if map50 >= self.best["map50"]:
             self.best = {"map50": map50, "epoch": len(self.history) + 1, "weights": self.learner.weights_of(served)}
         return {"val_map50": map50, "val_map50_95": map50_95}

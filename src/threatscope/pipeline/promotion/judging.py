@@ -10,19 +10,19 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.ledger import read_ledger
 from threatscope.datasets.splitting.seen_images import ledger_of_version, read_seen
 from threatscope.datasets.storage import Shards
-from threatscope.evaluation.metrics import Figures, measure
+from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.evaluation.scoring import evaluate_on, latency_on
+from threatscope.evaluation.scoring import evaluate_model, measure_latency
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.promotion.loading import DoesNotRun, load
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folders import PROVENANCE
 from threatscope.release.gate import preconditions
-from threatscope.release.gate.judge import Check, Judgement, Rival, judge, verdict
-from threatscope.release.gate.judgement import Result
-from threatscope.release.gate.ranges import with_gate_bounds
+from threatscope.release.gate.gate import Champion, overall_verdict, run_gate
 from threatscope.release.gate.report import bundle_report
+from threatscope.release.gate.report_intervals import with_gate_bounds
+from threatscope.release.gate.result import Check, GateResult, Result
 from threatscope.release.registry.catalogue import Catalogue
 from threatscope.release.registry.names import Version
 from threatscope.runtime.bundle import Bundle
@@ -36,8 +36,8 @@ class Scored:
     """The candidate on the test set."""
 
     bundle: Bundle
-    evidence: EvaluationResult
-    figures: Figures
+    evaluation: EvaluationResult
+    figures: Metrics
 
 
 class Assessment:
@@ -63,28 +63,28 @@ class Assessment:
             str(self.candidate),
             self.scored.bundle,
             self.settings.train.dataset,
-            self.scored.evidence,
+            self.scored.evaluation,
             self.scored.figures,
             judgement=self.judgement,
             pixels_of=self.original.pixels if with_pixels else None,
             blur=self.settings.evaluate.blur,
         )
 
-    def _judge(self, entries: Sequence[Entry]) -> Judgement:
+    def _judge(self, entries: Sequence[Entry]) -> GateResult:
         settings, uses = self.settings, history.uses_of_test_set(entries)
         try:
             scanner = load(self.catalogue, self.candidate)
             self.catalogue.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
             self.is_loadable = True
             unseen = self._unseen("the candidate", self.candidate)
-            evidence = evaluate_on(scanner, self.test, self.original)
+            evaluation = evaluate_model(scanner, self.test, self.original)
         except ThreatscopeError as error:  # A verdict, not an error, so that a request for such a version is answered.
             name = "the candidate can be scored" if self.is_loadable else "the candidate can be loaded"
             # A missing or damaged file says nothing about the model.
             result: Result = "fail" if isinstance(error, DoesNotRun) else "inconclusive"
             checks = [Check(name, result, " ".join(str(error).split()))]
-            return Judgement(
-                verdict=verdict(checks),
+            return GateResult(
+                verdict=overall_verdict(checks),
                 checks=checks,
                 criteria=settings.gate.model_dump(mode="json"),
                 test_set={
@@ -96,8 +96,10 @@ class Assessment:
                 notes=["Nothing was scored, so this does not count as a use of the test set."],
             )
         points = scanner.bundle.points
-        figures = with_gate_bounds(measure(evidence, points, settings.evaluate), evidence, settings.evaluate.resamples)
-        self.scored = Scored(scanner.bundle, evidence, figures)
+        figures = with_gate_bounds(
+            compute_metrics(evaluation, points, settings.evaluate), evaluation, settings.evaluate.resamples
+        )
+        self.scored = Scored(scanner.bundle, evaluation, figures)
         checks = [self._validation(), unseen, *self._as_packaged(scanner)]
 
         champion, earlier = None, []
@@ -108,7 +110,7 @@ class Assessment:
             try:
                 checks.append(self._unseen(who, version))
                 rival_scanner = load(self.catalogue, version, as_served=False)
-                rival = Rival(str(version), evaluate_on(rival_scanner, self.test, self.original))
+                rival = Champion(str(version), evaluate_model(rival_scanner, self.test, self.original))
             except ThreatscopeError as error:  # A verdict, so that an override can replace such a champion.
                 checks.append(Check(f"comparison with {who}", "inconclusive", " ".join(str(error).split())))
                 continue
@@ -117,8 +119,8 @@ class Assessment:
             else:
                 champion = rival
         withdrawals = history.withdrawals(entries, self.candidate.sha256)
-        return judge(
-            evidence,
+        return run_gate(
+            evaluation,
             points,
             settings.gate,
             champion=champion,
@@ -135,20 +137,22 @@ class Assessment:
         stale = stale_stages(self.catalogue.project, f"split@{name}")
         has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
         problem = f"{name} has changed since it was last validated and split. Run `dvc repro`"
-        return preconditions.validation(problem if has_changed else None)
+        return preconditions.check_data_validation(problem if has_changed else None)
 
     def _unseen(self, who: str, version: Version) -> Check:
         provenance = self.catalogue.files(version) / PROVENANCE
         ledger_now = read_ledger(self.catalogue.project.ledger(self.settings.train.dataset))
         # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
         ledger_then = ledger_of_version(provenance) if version is self.candidate else None
-        return preconditions.unseen(who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then)
+        return preconditions.check_no_leak(
+            who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then
+        )
 
     def _as_packaged(self, scanner: Scanner) -> list[Check]:
         """The checks on the candidate's budgets, its device and its speed."""
-        checks = preconditions.budgets_are_current(scanner.bundle.points, self.settings.package)
+        checks = preconditions.check_budgets_are_current(scanner.bundle.points, self.settings.package)
         lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
-        checks += preconditions.as_served(lacks_gpu)
+        checks += preconditions.check_device(lacks_gpu)
         if budget := self.settings.gate.latency_ms:
-            checks.append(preconditions.latency(latency_on(scanner, self.test, self.original), budget))
+            checks.append(preconditions.check_latency(measure_latency(scanner, self.test, self.original), budget))
         return checks

@@ -15,7 +15,7 @@ from threatscope.release import lineage
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Action, Entry
 from threatscope.release.audit_log.folders import PROVENANCE
-from threatscope.release.gate.judgement import Judgement
+from threatscope.release.gate.result import GateResult
 from threatscope.release.registry.names import CHALLENGER, Reference, Version
 from threatscope.release.registry.record import Record
 
@@ -32,7 +32,7 @@ _FIGURES = ("map50", "map50_95", "pd", "pfa", "images", "synthetic", "intervals"
 class Promotion:
     candidate: Version
     entries: list[Entry]  # The record afterwards.
-    judgement: Judgement | None = None  # None if the candidate is the champion already, unless in a dry run.
+    judgement: GateResult | None = None  # None if the candidate is the champion already, unless in a dry run.
     entry: Entry | None = None  # None for a dry run too.
     report: Path | None = None
 

@@ -2,14 +2,14 @@
 
 import logging
 
+from threatscope.config.evaluation import Evaluate
 from threatscope.config.paths import ModelFolders, ProjectPaths
-from threatscope.config.service import Evaluate
 from threatscope.core.files import read_json, write_atomically, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation import curves
-from threatscope.evaluation.metrics import measure
-from threatscope.evaluation.scoring import evaluate_on
+from threatscope.evaluation.metrics import compute_metrics
+from threatscope.evaluation.scoring import evaluate_model
 from threatscope.release.gate.report import bundle_report
 from threatscope.runtime.detector import Detector
 
@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
     detector, original = Detector.load(folders.bundle), Shards(project.derived(dataset, "original"))
     test, points = Dataset.load(project.derived(dataset, "split")).part("test"), detector.bundle.points
-    evidence = evaluate_on(detector, test, original)
-    figures = measure(evidence, points, settings)
+    evaluation = evaluate_model(detector, test, original)
+    figures = compute_metrics(evaluation, points, settings)
     write_json(folders.report / "metrics.json", figures)
-    write_json(folders.report / "pr.json", curves.precision_recall(evidence))
-    write_json(folders.report / "roc.json", curves.roc(evidence))
+    write_json(folders.report / "pr.json", curves.precision_recall(evaluation))
+    write_json(folders.report / "roc.json", curves.roc(evaluation))
     write_json(folders.report / "training.json", read_json(folders.run / "history.json"))
 
     for name, pixels_of in (("report.html", original.pixels), ("report-without-pixels.html", None)):
         page = bundle_report(
-            folders.name, detector.bundle, dataset, evidence, figures, pixels_of=pixels_of, blur=settings.blur
+            folders.name, detector.bundle, dataset, evaluation, figures, pixels_of=pixels_of, blur=settings.blur
         )
         write_atomically(folders.report / name, page.encode())
     pfa = "not measurable" if figures["pfa"] is None else f"{figures['pfa']:.1%}"

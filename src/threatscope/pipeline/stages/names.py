@@ -1,14 +1,14 @@
 """Checks the classes and slices that a model's gate names against the data, before any time goes into training."""
 
-from threatscope.config.service import Gate
+from threatscope.config.gate import Gate
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.slices import slice_names
-from threatscope.release.gate.names import by_part
+from threatscope.release.gate.named_settings import resolve_named_settings
 
 
 def check_gate_names(model: str, gate: Gate, dataset: Dataset) -> None:
     """The gate judges on the test split, so that is where each name must be found."""
     test = dataset.part("test")
     threats, slices = test.about.threats, list(slice_names(test))
-    by_part(gate.floors.named, threats, slices, f"params.yaml: models.{model}.gate.floors.named")
-    by_part(gate.margins.named, threats, slices, f"params.yaml: models.{model}.gate.margins.named")
+    resolve_named_settings(gate.floors.named, threats, slices, f"params.yaml: models.{model}.gate.floors.named")
+    resolve_named_settings(gate.margins.named, threats, slices, f"params.yaml: models.{model}.gate.margins.named")

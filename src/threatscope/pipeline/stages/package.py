@@ -5,8 +5,8 @@ import logging
 import polars as pl
 import torch
 
+from threatscope.config.package import Package
 from threatscope.config.paths import ModelFolders, ProjectPaths
-from threatscope.config.service import Package
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset

@@ -6,7 +6,7 @@ from threatscope.config.tracking import Tracking
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
-from threatscope.evaluation.scoring import latency_on
+from threatscope.evaluation.scoring import measure_latency
 from threatscope.models.cost import gflops, parameters
 from threatscope.models.ultralytics.networks import build
 from threatscope.pipeline.stages import evaluate, package, train
@@ -31,6 +31,6 @@ def run(project: ProjectPaths, target: str, tracking: Tracking) -> None:
     cost = {
         "parameters": parameters(unfused),
         "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),
-        "latency_ms": latency_on(Scanner(bundle), validation, Shards(project.derived(dataset, "original"))),
+        "latency_ms": measure_latency(Scanner(bundle), validation, Shards(project.derived(dataset, "original"))),
     }
     write_json(folders.report / "cost.json", cost)

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from threatscope.config.service import Budget, Package
+from threatscope.config.package import Budget, Package
 from threatscope.core.thresholds import OperatingPoint
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.bounds import Estimate, EventRate
-from threatscope.evaluation.estimates import Estimates
 from threatscope.evaluation.matches import Raised
 from threatscope.evaluation.result import MetricKey
-from threatscope.release.gate.judgement import Check
-from threatscope.release.gate.limits import Limit, Referee, counted, shown
+from threatscope.release.gate.limit_checks import Limit, Referee, counted, shown
+from threatscope.release.gate.result import Check
 
 NAMES = {"alarm": "false-alarm budget", "review": "review budget"}
 
 
 def budget_checks(
-    referee: Referee, candidate: Estimates, points: Mapping[str, OperatingPoint], budgets: Package | None
+    referee: Referee, candidate: BoundedMetrics, points: Mapping[str, OperatingPoint], budgets: Package | None
 ) -> Iterator[Check]:
     for decision, name in NAMES.items():
         point = points[decision]
@@ -27,36 +27,36 @@ def budget_checks(
         elif isinstance(estimate, EventRate):
             yield _check(referee, name, estimate, point.budget or 0, "false_boxes", "images")
         else:
-            noun = f"clean {candidate.evidence.unit_noun}"
+            noun = f"clean {candidate.evaluation.unit_noun}"
             yield _check(referee, name, estimate, point.budget or 0, "pfa", noun)
             if budgets:
                 for classes, rate, pfa in _by_class(candidate, decision, getattr(budgets, decision)):
                     yield _check(referee, f"{name} of {', '.join(classes)}", rate, pfa, "pfa", noun)
 
 
-def _false_alarms(model: Estimates, decision: str, point: OperatingPoint) -> Estimate | None:
+def _false_alarms(model: BoundedMetrics, decision: str, point: OperatingPoint) -> Estimate | None:
     """The false alarms of `model` at `alarm` or `review`, as the budget of `point` counts them, if they can be."""
-    outcomes = model.evidence.outcomes
+    matches = model.evaluation.matches
     if point.basis == "false-boxes":
-        return EventRate(outcomes.false_boxes(_raised(model, decision)), len(outcomes.clean))
-    if not outcomes.clean_units.any():
+        return EventRate(matches.count_false_boxes(_raised(model, decision)), len(matches.clean))
+    if not matches.clean_units.any():
         return None
     return model.of(MetricKey("pfa" if decision == "alarm" else "pfa_review"))
 
 
-def _by_class(model: Estimates, decision: str, budget: Budget) -> Iterator[tuple[list[str], Estimate, float]]:
+def _by_class(model: BoundedMetrics, decision: str, budget: Budget) -> Iterator[tuple[list[str], Estimate, float]]:
     """The classes that share a budget, the share of clean units that their boxes raise, and that budget."""
-    outcomes = model.evidence.outcomes
-    shares = budget.shares(model.evidence.truth.about.threats)
+    matches = model.evaluation.matches
+    shares = budget.shares(model.evaluation.truth.about.threats)
     if len(shares) == 1:
         return
     for classes, pfa in shares:
-        boxes = _raised(model, decision).boxes & outcomes.boxes["class"].is_in(classes).to_numpy()
-        yield classes, model.rate_of_units(outcomes.by_image(boxes) > 0, outcomes.clean_units), pfa
+        boxes = _raised(model, decision).boxes & matches.boxes["class"].is_in(classes).to_numpy()
+        yield classes, model.rate_of_units(matches.max_per_image(boxes) > 0, matches.clean_units), pfa
 
 
-def _raised(model: Estimates, decision: str) -> Raised:
-    return model.evidence.alarm if decision == "alarm" else model.evidence.review
+def _raised(model: BoundedMetrics, decision: str) -> Raised:
+    return model.evaluation.alarm if decision == "alarm" else model.evaluation.review
 
 
 def _check(referee: Referee, name: str, estimate: Estimate, budget: float, metric: str, noun: str) -> Check:

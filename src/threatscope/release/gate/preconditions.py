@@ -4,24 +4,24 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from threatscope.config.service import Package
+from threatscope.config.package import Package
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import exposure
-from threatscope.release.gate.judgement import Check
+from threatscope.release.gate.result import Check
 
 
-def validation(problem: str | None) -> Check:
-    return Check.of("data validation", problem is None, problem or "today's data passed")
+def check_data_validation(problem: str | None) -> Check:
+    return Check.from_condition("data validation", problem is None, problem or "today's data passed")
 
 
-def unseen(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
+def check_no_leak(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
     """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `exposure`."""
     name, found = f"{who} has not seen the test set", exposure(seen, dataset, *ledgers)
     return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.in_words())
 
 
-def budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) -> list[Check]:
+def check_budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) -> list[Check]:
     """An older version keeps the thresholds of its day, which may be looser than params.yaml allows now."""
     checks = []
     for decision, budget in (("alarm", today.alarm), ("review", today.review)):
@@ -32,16 +32,16 @@ def budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) ->
             allowed = sum(pfa for _, pfa in budget.shares(list(point.thresholds)))
         reason = f"they were chosen for a budget of {point.budget:g}, and today's is {allowed:g}"
         fits = (point.budget or 0) <= allowed + 1e-12
-        checks.append(Check.of(f"{decision} thresholds fit today's budget", fits, reason))
+        checks.append(Check.from_condition(f"{decision} thresholds fit today's budget", fits, reason))
     return checks
 
 
-def latency(milliseconds: float, budget: float) -> Check:
+def check_latency(milliseconds: float, budget: float) -> Check:
     reason = f"{milliseconds:.1f} ms an image on this machine, against a budget of {budget:g}"
-    return Check.of("latency", milliseconds <= budget, reason)
+    return Check.from_condition("latency", milliseconds <= budget, reason)
 
 
-def as_served(lacks_gpu: bool) -> list[Check]:
+def check_device(lacks_gpu: bool) -> list[Check]:
     if not lacks_gpu:
         return []
     reason = "it was packaged for a GPU, and this machine has none to judge it on"

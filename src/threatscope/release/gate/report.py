@@ -7,12 +7,12 @@ from markupsafe import Markup
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.pages import render
-from threatscope.evaluation.estimates import TITLES
-from threatscope.evaluation.metrics import Figures
+from threatscope.evaluation.bounded_metrics import METRIC_TITLES
+from threatscope.evaluation.metrics import Metrics
 from threatscope.evaluation.model_report import VerdictSections, model_report
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.release.gate.judgement import Judgement
-from threatscope.release.gate.limits import shown, shown_change
+from threatscope.release.gate.limit_checks import shown, shown_change
+from threatscope.release.gate.result import GateResult
 from threatscope.runtime.bundle import Bundle
 
 ANSWERS = {
@@ -26,10 +26,10 @@ def bundle_report(
     title: str,
     bundle: Bundle,
     dataset: str,
-    evidence: EvaluationResult,
-    figures: Figures,
+    evaluation: EvaluationResult,
+    figures: Metrics,
     *,
-    judgement: Judgement | None = None,
+    judgement: GateResult | None = None,
     pixels_of: Callable[[str], Pixels] | None = None,
     blur: bool = True,
 ) -> str:
@@ -43,16 +43,16 @@ def bundle_report(
     steps = manifest.preprocessing
     facts = {
         "Bundle": bundle.sha256,
-        "Test set": f"{dataset}, {evidence.truth.digest()}",
+        "Test set": f"{dataset}, {evaluation.truth.digest()}",
         "Network": ", ".join(f"{key} {value}" for key, value in manifest.network.model_dump().items() if value),
         "Variant": str(manifest.variant),
         "Input": f"{steps.image_size} px" + (f", after a Wiener filter of {steps.wiener} px" if steps.wiener else ""),
     }
     verdict = verdict_sections(judgement) if judgement else None
-    return model_report(title, evidence, figures, facts, pixels_of, blur, verdict)
+    return model_report(title, evaluation, figures, facts, pixels_of, blur, verdict)
 
 
-def judgement_html(judgement: Judgement) -> Markup:
+def gate_result_html(judgement: GateResult) -> Markup:
     """The verdict, the checks and the comparison, as a part of any page that extends `pages.html`.
 
     It needs no evidence, so a stored judgement is enough.
@@ -60,12 +60,12 @@ def judgement_html(judgement: Judgement) -> Markup:
     return Markup().join(verdict_sections(judgement))
 
 
-def verdict_sections(judgement: Judgement) -> VerdictSections:
+def verdict_sections(judgement: GateResult) -> VerdictSections:
     values = {
         "judgement": judgement,
         "answer": ANSWERS[judgement.verdict],
         "criteria": _flattened(judgement.criteria, "gate"),
-        "titles": {metric: title.replace("share", "Share") for metric, title in TITLES.items()},
+        "titles": {metric: title.replace("share", "Share") for metric, title in METRIC_TITLES.items()},
         "shown": shown,
         "shown_change": shown_change,
     }

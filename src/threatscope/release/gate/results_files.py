@@ -4,21 +4,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.gate import Gate
+from threatscope.config.package import Budget, Package
 from threatscope.config.params import load_params, read_yaml
-from threatscope.config.service import Budget, Evaluate, Gate, Package
 from threatscope.core.decision import DecisionRule
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.core.settings import Section
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import MODEL_LABELLED, Dataset
-from threatscope.evaluation.metrics import measure
+from threatscope.evaluation.ground_truth import Truth
+from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.evaluation.results_file import Truth, results_covering
-from threatscope.release.gate.judge import Check, Judgement, Rival, judge
-from threatscope.release.gate.ranges import with_gate_bounds
+from threatscope.evaluation.results_file import results_covering
+from threatscope.release.gate.champion_thresholds import fair_threshold
+from threatscope.release.gate.gate import Champion, run_gate
 from threatscope.release.gate.report import verdict_sections
-from threatscope.release.gate.scales import fair_threshold
+from threatscope.release.gate.report_intervals import with_gate_bounds
+from threatscope.release.gate.result import Check, GateResult
 
 
 class Criteria(Section):
@@ -30,7 +34,7 @@ class Criteria(Section):
 
 
 @dataclass(frozen=True)
-class Results:
+class ResultsFile:
     """One model's results file, and the thresholds at which it is to be served."""
 
     path: Path
@@ -71,14 +75,14 @@ def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
     return criteria, params.dataset(params.model(str(model)).train.dataset).ingest.context
 
 
-class Trial:
+class ResultsGate:
     """One candidate's results before the gate.
 
     `test` is the part of `truth` to judge on. `champions` has the current one first, and is empty for a first model.
     """
 
     def __init__(
-        self, truth: Truth, test: Dataset, candidate: Results, champions: Sequence[Results], criteria: Criteria
+        self, truth: Truth, test: Dataset, candidate: ResultsFile, champions: Sequence[ResultsFile], criteria: Criteria
     ) -> None:
         if by_model := test.images.filter(model_role=MODEL_LABELLED)["name"].to_list():
             raise ThreatscopeError(
@@ -87,7 +91,7 @@ class Trial:
             )
         self.truth, self.test, self.criteria = truth, test, criteria
         self.candidate = candidate
-        self.evidence = self._evidence(candidate)
+        self.evaluation = self._evidence(candidate)
         self.points = {decision: self._point(decision) for decision in ("alarm", "review")}
         rivals = [self._rival(results) for results in champions]
         for place in range(2, len(rivals)):  # One file may have served at several thresholds.
@@ -101,18 +105,18 @@ class Trial:
         self.judgement = self._judge(rivals, checks, notes)
 
     def report(self) -> str:
-        figures = measure(self.evidence, self.points, self.criteria.evaluate)
-        figures = with_gate_bounds(figures, self.evidence, self.criteria.evaluate.resamples)
+        figures = compute_metrics(self.evaluation, self.points, self.criteria.evaluate)
+        figures = with_gate_bounds(figures, self.evaluation, self.criteria.evaluate.resamples)
         facts = {
-            "Results": str(self.candidate.path),
+            "ResultsFile": str(self.candidate.path),
             "Test set": self.test.about.shown_as,
         }
         verdict = verdict_sections(self.judgement)
-        return model_report(self.candidate.path.name, self.evidence, figures, facts, None, verdict=verdict)
+        return model_report(self.candidate.path.name, self.evaluation, figures, facts, None, verdict=verdict)
 
-    def _judge(self, rivals: Sequence[Rival], checks: Sequence[Check] = (), notes: Sequence[str] = ()) -> Judgement:
-        return judge(
-            self.evidence,
+    def _judge(self, rivals: Sequence[Champion], checks: Sequence[Check] = (), notes: Sequence[str] = ()) -> GateResult:
+        return run_gate(
+            self.evaluation,
             self.points,
             self.criteria.gate,
             champion=rivals[0] if rivals else None,
@@ -123,12 +127,16 @@ class Trial:
             resamples=self.criteria.evaluate.resamples,
         )
 
-    def _at_fair_thresholds(self, results: Results, rival: Rival, option: str) -> Iterator[Check]:
+    def _at_fair_thresholds(self, results: ResultsFile, rival: Champion, option: str) -> Iterator[Check]:
         """If the candidate's thresholds sell a champion short, the margins must also hold at its best ones."""
         fair = {
             decision: threshold
             for decision in results.assumed
-            if (threshold := fair_threshold(self.evidence, rival.evidence, self.points[decision], self.criteria.gate))
+            if (
+                threshold := fair_threshold(
+                    self.evaluation, rival.evaluation, self.points[decision], self.criteria.gate
+                )
+            )
         }
         if not fair:
             return
@@ -148,29 +156,29 @@ class Trial:
         else:
             yield Check(name, "pass", f"{finding}, the margins hold")
 
-    def _evidence(self, results: Results) -> EvaluationResult:
+    def _evidence(self, results: ResultsFile) -> EvaluationResult:
         rule = DecisionRule.shared(self.test.about.threats, results.alarm, results.review)
         return EvaluationResult(self.test, results_covering(results.path, self.truth, self.test), rule)
 
-    def _rival(self, results: Results) -> Rival:
-        evidence = self._evidence(results)
-        if not evidence.review.threats.any():  # Any candidate would beat it.
+    def _rival(self, results: ResultsFile) -> Champion:
+        evaluation = self._evidence(results)
+        if not evaluation.review.threats.any():  # Any candidate would beat it.
             raise ThreatscopeError(
                 f"{results.path} catches no threat at {results.review:g}, so it cannot stand for a champion. "
                 "Check that it is of these images and its thresholds are right, or leave it out."
             )
-        return Rival(str(results.path), evidence)
+        return Champion(str(results.path), evaluation)
 
     def _point(self, decision: str) -> OperatingPoint:
         """The candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
         budget: Budget = getattr(self.criteria.package, decision)
-        threats, thresholds = self.test.about.threats, dict(getattr(self.evidence.rule, decision))
+        threats, thresholds = self.test.about.threats, dict(getattr(self.evaluation.rule, decision))
         if unknown := [name for name in budget.pfa_by_class if name not in threats]:
             raise ThreatscopeError(
                 f"package.{decision}.pfa_by_class has {format_list(unknown)}, but the threat classes are "
                 f"{format_list(threats, 30)}. Correct the name, or remove it."
             )
-        if not self.evidence.outcomes.clean_units.any():
+        if not self.evaluation.matches.clean_units.any():
             return OperatingPoint(thresholds=thresholds, basis="false-boxes", budget=budget.false_boxes)
         total = min(1.0, sum(pfa for _, pfa in budget.shares(threats)))
         return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total)

@@ -9,11 +9,13 @@ import pytest
 
 from benchmarks import gate as simulation
 from benchmarks.simulated import World
-from threatscope.config.service import Gate, Package
+from threatscope.config.gate import Gate
+from threatscope.config.package import Package
 from threatscope.core.errors import ThreatscopeError
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.release.gate import preconditions
-from threatscope.release.gate.judge import Check, Judgement, Rival, judge
+from threatscope.release.gate.gate import Champion, run_gate
+from threatscope.release.gate.result import Check, GateResult
 
 from builders import in_memory
 
@@ -33,16 +35,16 @@ def scores(test, missed=(), reviewed=()):
 
 
 def model(test, missed=(), reviewed=(), **more):
-    return test.evidence(scores(test, missed, reviewed), **more)
+    return test.evaluate(scores(test, missed, reviewed), **more)
 
 
 def judged(test, candidate, champion=None, earlier=(), criteria=None, points=None, **more):
-    return judge(
+    return run_gate(
         candidate,
         points or test.points(),
         Gate.parse(criteria or {}, "test"),
-        champion=champion and Rival("champion", champion),
-        earlier=[Rival(f"m/{number}", evidence) for number, evidence in enumerate(earlier, 1)],
+        champion=champion and Champion("champion", champion),
+        earlier=[Champion(f"m/{number}", evaluation) for number, evaluation in enumerate(earlier, 1)],
         resamples=200,
         **more,
     )
@@ -183,7 +185,7 @@ def test_a_class_with_no_test_threat_is_listed_and_blocks_if_it_has_a_floor_by_n
 
 def test_a_model_that_clears_what_the_champion_sent_to_review_fails():
     test = world(gun=300)
-    candidate = test.evidence(np.where(np.arange(300) < 40, 0.2, scores(test, reviewed=range(100))))
+    candidate = test.evaluate(np.where(np.arange(300) < 40, 0.2, scores(test, reviewed=range(100))))
     judgement = judged(test, candidate, model(test, reviewed=range(100)))
     assert blockers(judgement) == dict.fromkeys(
         ["Pd at review against the champion", "share stopped against the champion", "Pd at review on class gun"], "fail"
@@ -203,9 +205,9 @@ def test_referrals_catch_threats_at_review_and_use_up_its_budget():
     champion = model(test, reviewed=range(30))
     threats_referred = {f"{row}.png": ["opaque"] for row in range(30)}
     low_scores = np.where(np.arange(200) < 30, 0.1, CAUGHT)
-    assert judged(test, test.evidence(low_scores, referrals=threats_referred), champion).verdict == "pass"
+    assert judged(test, test.evaluate(low_scores, referrals=threats_referred), champion).verdict == "pass"
     all_referred = {name: ["unfamiliar"] for name in test.truth.images["name"]}
-    judgement = judged(test, test.evidence(low_scores, referrals=all_referred), champion)
+    judgement = judged(test, test.evaluate(low_scores, referrals=all_referred), champion)
     assert blockers(judgement) == {"review budget": "fail"}
 
 
@@ -331,7 +333,7 @@ def test_a_judgement_is_plain_json_with_its_criteria_and_counts_other_checks():
     arguments = test, model(test, reviewed=[0]), model(test), [model(test)], {"floors": {"named": {"gun": 0.6}}}
     judgement = judged(*arguments, other_checks=[stale], test_set_uses=2)
     stored = json.loads(json.dumps(judgement.model_dump(mode="json"), allow_nan=False))
-    assert Judgement.model_validate(stored) == judgement == judged(*arguments, other_checks=[stale], test_set_uses=2)
+    assert GateResult.model_validate(stored) == judgement == judged(*arguments, other_checks=[stale], test_set_uses=2)
     assert (judgement.verdict, judgement.checks[0]) == ("fail", stale)
     assert Gate.parse(stored["criteria"], "stored").floors.named["gun"].pd == 0.6
     assert [(entry["name"], entry["role"]) for entry in stored["comparisons"]] == [
@@ -345,7 +347,7 @@ def test_a_judgement_is_plain_json_with_its_criteria_and_counts_other_checks():
 
 def test_thresholds_chosen_for_a_looser_budget_than_todays_fail_at_either_decision():
     points = world(gun=1).points(budgets=(0.05, 0.3))
-    assert [check.result for check in preconditions.budgets_are_current(points, Package())] == ["pass", "fail"]
+    assert [check.result for check in preconditions.check_budgets_are_current(points, Package())] == ["pass", "fail"]
 
 
 @pytest.mark.parametrize(
@@ -359,7 +361,7 @@ def test_a_model_that_has_seen_a_test_image_is_found_out(tie, result):
             {"name": "new", "split": "test", "uses": 1, "copies": "c" if "content" in tie else "d"} | tie,
         ]
     )
-    assert preconditions.unseen("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result
+    assert preconditions.check_no_leak("it", dataset.images.filter(pl.col("name") == "old"), dataset).result == result
 
 
 @pytest.mark.long

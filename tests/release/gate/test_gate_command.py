@@ -117,7 +117,7 @@ def test_criteria_from_a_file_of_their_own(files, cli):
 
 
 def test_criteria_and_context_classes_from_a_project(files, cli):
-    params = (Path(__file__).parents[2] / "params.yaml").read_text()
+    params = (Path(__file__).parents[3] / "params.yaml").read_text()
     write(files, {"params.yaml": params.replace("gate: {}", "gate: {floors: {named: {gun: 0.9}}}")})
     options = "--params", "params.yaml", "--model", "fer"
     assert gate(cli, "good.json", *options, truth="people.json") == set()

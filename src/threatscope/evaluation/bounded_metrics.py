@@ -5,12 +5,12 @@ from functools import cached_property
 import numpy as np
 
 from threatscope.core.arrays import Floats
-from threatscope.evaluation.average_precision import over_classes
+from threatscope.evaluation.average_precision import mean_over_classes
 from threatscope.evaluation.bounds import Rate, Resampled, Ties
 from threatscope.evaluation.matches import Flags, Indexes
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 
-TITLES = {
+METRIC_TITLES = {
     "map50": "mAP50",
     "map50_95": "mAP50-95",
     "pd": "Pd",  # At `alarm`, as is `pfa`.
@@ -25,9 +25,9 @@ TITLES = {
 RARE_WEIGHT = 1 / 200
 
 
-class Estimates:
-    def __init__(self, evidence: EvaluationResult, resamples: int) -> None:
-        self.evidence = evidence
+class BoundedMetrics:
+    def __init__(self, evaluation: EvaluationResult, resamples: int) -> None:
+        self.evaluation = evaluation
         self.resamples = resamples
         self._estimates: dict[MetricKey, Rate | Resampled] = {}
         self._draws: dict[str, Floats] = {}  # By slice, the resampled precisions of all classes.
@@ -35,8 +35,8 @@ class Estimates:
     @cached_property
     def parts(self) -> list[tuple[str, str]]:
         """The scope and name of each class and slice that has a threat."""
-        keys = [key for key in self.evidence.observed if key.metric == "pd" and key.scope != "overall"]
-        return [(key.scope, key.name) for key in keys if self.evidence.threats_in(key).any()]
+        keys = [key for key in self.evaluation.observed if key.metric == "pd" and key.scope != "overall"]
+        return [(key.scope, key.name) for key in keys if self.evaluation.threats_in(key).any()]
 
     def of(self, key: MetricKey) -> Rate | Resampled:
         """The figure that `key` names: any of TITLES but mAP50-95, and by class or slice, mAP50 and Pd only."""
@@ -44,7 +44,7 @@ class Estimates:
             self._estimates[key] = self._map50(key) if key.metric == "map50" else self._rate(key)
         return self._estimates[key]
 
-    def change_from(self, other: "Estimates", key: MetricKey) -> Rate | Resampled:
+    def change_from(self, other: "BoundedMetrics", key: MetricKey) -> Rate | Resampled:
         """This model's figure minus that of `other`, on the same test set."""
         mine, theirs = self.of(key), other.of(key)
         if isinstance(mine, Rate) and isinstance(theirs, Rate):
@@ -54,12 +54,12 @@ class Estimates:
 
     def rate_of_units(self, images: Flags, among: Flags) -> Rate:
         """The share of the units `among` (units,) that have one of `images` (images,). A lone image is a unit."""
-        outcomes = self.evidence.outcomes
-        first_images = np.unique(outcomes.units, return_index=True)[1]
-        return Rate(outcomes.by_unit(images)[among], self._ties(first_images[among]))
+        matches = self.evaluation.matches
+        first_images = np.unique(matches.units, return_index=True)[1]
+        return Rate(matches.max_per_unit(images)[among], self._ties(first_images[among]))
 
     def threat_ties(self, key: MetricKey) -> Ties:
-        return self._ties(self.evidence.outcomes.threat_rows[self.evidence.threats_in(key)])
+        return self._ties(self.evaluation.matches.threat_rows[self.evaluation.threats_in(key)])
 
     def common_classes(self, key: MetricKey) -> tuple[Flags, float]:
         """The classes that the bounds of a mean over classes rest on, and the most that one of their threats weighs.
@@ -67,8 +67,8 @@ class Estimates:
         Every class has the same weight in mAP, so a class of five threats would leave it unknown however many the
         others have. Rare classes are left out, rarest first, as long as that helps. This looks at the labels only.
         """
-        names = self.evidence.outcomes.threats["class"].filter(self.evidence.threats_in(key))
-        counts = np.array([(names == name).sum() for name in self.evidence.matches.classes])
+        names = self.evaluation.matches.threats["class"].filter(self.evaluation.threats_in(key))
+        counts = np.array([(names == name).sum() for name in self.evaluation.coco_matches.classes])
 
         def weight(least: int) -> float:
             return float(1 / (least * (counts >= least).sum()))
@@ -77,17 +77,17 @@ class Estimates:
         return counts >= least, weight(least)
 
     def _rate(self, key: MetricKey) -> Rate:
-        outcomes = self.evidence.outcomes
-        raised = self.evidence.review if key.metric.endswith("_review") else self.evidence.alarm
+        matches = self.evaluation.matches
+        raised = self.evaluation.review if key.metric.endswith("_review") else self.evaluation.alarm
         match key.metric.removesuffix("_review"):
             case "pd":
-                return Rate(raised.threats[self.evidence.threats_in(key)].astype(float), self.threat_ties(key))
+                return Rate(raised.threats[self.evaluation.threats_in(key)].astype(float), self.threat_ties(key))
             case "pfa":
-                return self.rate_of_units(raised.images, outcomes.clean_units)
+                return self.rate_of_units(raised.images, matches.clean_units)
             case "pd_units":
                 return self.rate_of_units(self._images_with(raised.threats), self._units_with_threats)
             case "stopped":
-                return self.rate_of_units(self.evidence.review.images, self._units_with_threats)
+                return self.rate_of_units(self.evaluation.review.images, self._units_with_threats)
         raise KeyError(key)
 
     def _map50(self, key: MetricKey) -> Resampled:
@@ -101,12 +101,12 @@ class Estimates:
 
         def draw() -> Floats:
             if slice_name not in self._draws:
-                pieces = self.evidence.resampling.weights(self.resamples)
+                pieces = self.evaluation.resampling.weights(self.resamples)
                 self._draws[slice_name] = np.concatenate([self._precisions(weights, slice_name) for weights in pieces])
-            return over_classes(self._draws[slice_name][:, common])
+            return mean_over_classes(self._draws[slice_name][:, common])
 
-        value = self.evidence.observed[key]
-        each_once = np.ones((1, len(self.evidence.truth.images)))
+        value = self.evaluation.observed[key]
+        each_once = np.ones((1, len(self.evaluation.truth.images)))
         offset = value - float(self._precisions(each_once, slice_name)[0, common].mean())
         # A wrong class is a miss in one class and a false box in another.
         least_unseen = 2 if common.sum() > 1 else 1
@@ -114,18 +114,18 @@ class Estimates:
 
     def _precisions(self, weights: Floats, slice_name: str) -> Floats:
         """(R, classes): AP50 without interpolation for (R, images) weights, on one slice or on all images."""
-        members = self.evidence.slices[slice_name] if slice_name else 1
-        return self.evidence.matches.average_precisions(weights * members, ious=1, interpolated=False)[..., 0]
+        members = self.evaluation.slices[slice_name] if slice_name else 1
+        return self.evaluation.coco_matches.average_precisions(weights * members, ious=1, interpolated=False)[..., 0]
 
     def _ties(self, image_rows: Indexes) -> Ties:
-        resampling = self.evidence.resampling
+        resampling = self.evaluation.resampling
         return Ties(resampling.owners[image_rows], resampling.units[image_rows])
 
     def _images_with(self, threats: Flags) -> Flags:
-        outcomes = self.evidence.outcomes
-        return np.bincount(outcomes.threat_rows[threats], minlength=len(outcomes.clean)) > 0
+        matches = self.evaluation.matches
+        return np.bincount(matches.threat_rows[threats], minlength=len(matches.clean)) > 0
 
     @cached_property
     def _units_with_threats(self) -> Flags:
-        every_threat = np.ones_like(self.evidence.alarm.threats)
-        return self.evidence.outcomes.by_unit(self._images_with(every_threat)) > 0
+        every_threat = np.ones_like(self.evaluation.alarm.threats)
+        return self.evaluation.matches.max_per_unit(self._images_with(every_threat)) > 0

@@ -9,7 +9,7 @@ from threatscope.core.errors import ThreatscopeError, format_list
 Value = TypeVar("Value")
 
 
-def by_part(
+def resolve_named_settings(
     named: Mapping[str, Value], threats: Iterable[str], slices: Iterable[str], setting: str
 ) -> dict[tuple[str, str], Value]:
     """The values of `named`, by the scope and name of a class or slice. Letter case need not match.

@@ -11,31 +11,35 @@ import polars as pl
 import pytest
 
 from benchmarks.simulated import World
-from threatscope.config.service import Evaluate, Gate
-from threatscope.evaluation.metrics import measure, rate
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.gate import Gate
+from threatscope.evaluation.metrics import compute_metrics, rate
 from threatscope.evaluation.mistakes import find_mistakes, missed_threats
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.release.gate.judge import Judgement, Rival, judge
-from threatscope.release.gate.ranges import with_gate_bounds
-from threatscope.release.gate.report import judgement_html, verdict_sections
+from threatscope.release.gate.gate import Champion, run_gate
+from threatscope.release.gate.report import gate_result_html, verdict_sections
+from threatscope.release.gate.report_intervals import with_gate_bounds
+from threatscope.release.gate.result import GateResult
 
 ODD = "<b>knife_with_a_very_long_name</b>"
 TEST = World(np.resize(["gun", ODD], 120), scanners=2)
 
 
 def model(missed=0, **more):
-    return TEST.evidence(np.where(np.arange(120) < missed, 0.0, 0.9), **more)
+    return TEST.evaluate(np.where(np.arange(120) < missed, 0.0, 0.9), **more)
 
 
-def judgement_of(evidence):
-    return judge(evidence, TEST.points(), Gate(), champion=Rival("gema/2", model()), test_set_uses=4, resamples=200)
+def judgement_of(evaluation):
+    return run_gate(
+        evaluation, TEST.points(), Gate(), champion=Champion("gema/2", model()), test_set_uses=4, resamples=200
+    )
 
 
-def page_of(evidence, judgement=None, **more_figures):
-    figures = measure(evidence, TEST.points(), Evaluate(resamples=200)) | more_figures
+def page_of(evaluation, judgement=None, **more_figures):
+    figures = compute_metrics(evaluation, TEST.points(), Evaluate(resamples=200)) | more_figures
     facts = {"Bundle": "0123456789abcdef" * 4}
-    return model_report("gema/3", evidence, figures, facts, None, verdict=judgement and verdict_sections(judgement))
+    return model_report("gema/3", evaluation, figures, facts, None, verdict=judgement and verdict_sections(judgement))
 
 
 def words_of(page):
@@ -47,8 +51,8 @@ def words_of(page):
     [(0, "pass", "Yes: it passed"), (3, "inconclusive", "Not on this evidence"), (30, "fail", "No: it failed")],
 )
 def test_it_opens_with_the_version_and_the_verdict_and_only_a_pass_is_green(missed, verdict, answer):
-    judgement = judgement_of(evidence := model(missed))
-    page = page_of(evidence, judgement)
+    judgement = judgement_of(evaluation := model(missed))
+    page = page_of(evaluation, judgement)
     words = words_of(page)
     assert words.startswith(f"Model gema/3 May this model go into service? {answer}")
     assert re.findall(r'class="verdict (\w+)"', page) == [verdict]
@@ -69,7 +73,7 @@ def test_before_the_gate_it_has_no_verdict_and_nothing_green():
 
 def test_a_stored_judgement_is_enough_for_its_part_of_a_page():
     stored = judgement_of(model(30)).model_dump(mode="json")
-    words = words_of(str(judgement_html(Judgement.model_validate(stored))))
+    words = words_of(str(gate_result_html(GateResult.model_validate(stored))))
     assert "No: it failed the gate" in words
     assert "gate.margins.overall 0.05" in words
 
@@ -77,13 +81,13 @@ def test_a_stored_judgement_is_enough_for_its_part_of_a_page():
 @pytest.mark.parametrize("per_image", [1, 2])
 def test_the_ranges_beside_a_verdict_allow_for_threats_that_share_an_image(per_image):
     test = World(np.repeat("gun", 120), per_image=per_image, scanners=2)
-    evidence = test.evidence(np.full(120, 0.9))
-    figures = with_gate_bounds(measure(evidence, test.points(), Evaluate(resamples=200)), evidence, 200)
+    evaluation = test.evaluate(np.full(120, 0.9))
+    figures = with_gate_bounds(compute_metrics(evaluation, test.points(), Evaluate(resamples=200)), evaluation, 200)
     lowest = 0.025 ** (per_image / 120)  # Clopper and Pearson's, for that many images without a miss.
     for row in (*figures["decisions"], *figures["classes"]):
         assert row["pd"]["interval"] == pytest.approx([lowest, 1], abs=1e-4)
     assert figures["intervals"]["map50"][0] < 0.98
-    assert f"catches 100.0% of threats ({lowest:.1%} to 100.0%)" in words_of(page_of(evidence, **figures))
+    assert f"catches 100.0% of threats ({lowest:.1%} to 100.0%)" in words_of(page_of(evaluation, **figures))
 
 
 def test_every_miss_is_named():
@@ -96,8 +100,8 @@ def test_the_two_ways_of_counting_by_hand():
     test = World(np.repeat("gun", 6), per_unit=2)
     boxes = test.predictions(np.array([0.9, 0.0, 0.4, 0.0, 0.1, 0.0]))
     loose = boxes.with_columns(x2=pl.when(image="0.png").then(200).otherwise("x2"))  # An IoU of 0.4.
-    evidence = EvaluationResult(test.truth, loose, test.evidence(np.zeros(6)).rule)
-    rows = missed_threats(evidence, find_mistakes(evidence))
+    evaluation = EvaluationResult(test.truth, loose, test.evaluate(np.zeros(6)).rule)
+    rows = missed_threats(evaluation, find_mistakes(evaluation))
     assert [(row.image, row.caught_at, row.is_matched, row.decision) for row in rows] == [
         ("5.png", "clear", False, "clear"),
         ("4.png", "clear", False, "clear"),
@@ -109,10 +113,10 @@ def test_the_two_ways_of_counting_by_hand():
 
 
 def test_referrals_are_counted_and_named():
-    evidence = model(referrals={"7.png": ["opaque"], "130.png": ["opaque"]})
-    referred, clean = evidence.outcomes.referred, evidence.outcomes.clean
+    evaluation = model(referrals={"7.png": ["opaque"], "130.png": ["opaque"]})
+    referred, clean = evaluation.matches.referred, evaluation.matches.clean
     table = [{"reason": name, "images": rate(referred), "clean": rate(referred[clean])} for name in ("opaque", "any")]
-    words = words_of(page_of(evidence, referrals=table))
+    words = words_of(page_of(evaluation, referrals=table))
     assert re.search(r"any 0\.9% \([^)]*\) 2 of 220 1\.0% \([^)]*\) 1 of 100 130\.png: opaque 7\.png: opaque", words)
     assert "Referrals" not in page_of(model(), referrals=[])
 
@@ -120,7 +124,7 @@ def test_referrals_are_counted_and_named():
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_it_fits_a_screen_of_390_pixels(tmp_path):
-    page = page_of(evidence := model(30), judgement_of(evidence)).replace("<details>", "<details open>")
+    page = page_of(evaluation := model(30), judgement_of(evaluation)).replace("<details>", "<details open>")
     # A window cannot be that narrow, and the page allows no script, so another page frames and measures it.
     (tmp_path / "frame.html").write_text(
         '<iframe width="390" onload="document.title = this.contentDocument.documentElement.scrollWidth" '

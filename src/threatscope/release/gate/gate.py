@@ -3,44 +3,43 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from threatscope.config.service import Gate, Package
+from threatscope.config.gate import Gate
+from threatscope.config.package import Package
 from threatscope.core.errors import format_list
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.evaluation.estimates import Estimates
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.intervals import exact_interval
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.release.gate.budgets import budget_checks
-from threatscope.release.gate.champions import Contest
 from threatscope.release.gate.floors import floor_checks
-from threatscope.release.gate.judgement import Check, Judgement, verdict
-from threatscope.release.gate.limits import Referee
-from threatscope.release.gate.names import by_part
-
-__all__ = ["Check", "Judgement", "Rival", "judge", "verdict"]
+from threatscope.release.gate.limit_checks import Referee
+from threatscope.release.gate.named_settings import resolve_named_settings
+from threatscope.release.gate.non_inferiority import Contest
+from threatscope.release.gate.result import Check, GateResult, Verdict
 
 _ORDER = ("fail", "inconclusive", "pass", "unjudged")
 
 
-class Rival(NamedTuple):
+class Champion(NamedTuple):
     """A champion, scored on the candidate's test set with its own thresholds."""
 
     name: str  # As people know it, such as `gema/3`.
-    evidence: EvaluationResult
+    evaluation: EvaluationResult
 
 
-def judge(
+def run_gate(
     candidate: EvaluationResult,
     points: Mapping[str, OperatingPoint],
     criteria: Gate,
     *,
-    champion: Rival | None = None,
-    earlier: Sequence[Rival] = (),
+    champion: Champion | None = None,
+    earlier: Sequence[Champion] = (),
     budgets: Package | None = None,
     other_checks: Sequence[Check] = (),
     other_notes: Sequence[str] = (),
     test_set_uses: int | None = None,
     resamples: int = 1000,
-) -> Judgement:
+) -> GateResult:
     """Judge `candidate`. It reads no file, and the same arguments give the same judgement.
 
     `points` has the candidate's `alarm` and `review` operating points, whose budgets it must keep to.
@@ -53,14 +52,14 @@ def judge(
     Raises ThreatscopeError if `criteria` names a class or slice that the test set does not have.
     """
     classes = candidate.truth.about.threats
-    named_floors = by_part(criteria.floors.named, classes, candidate.slices, "gate.floors.named")
-    named_margins = by_part(criteria.margins.named, classes, candidate.slices, "gate.margins.named")
-    estimates = Estimates(candidate, resamples)
-    threats = len(candidate.outcomes.threats)
+    named_floors = resolve_named_settings(criteria.floors.named, classes, candidate.slices, "gate.floors.named")
+    named_margins = resolve_named_settings(criteria.margins.named, classes, candidate.slices, "gate.margins.named")
+    estimates = BoundedMetrics(candidate, resamples)
+    threats = len(candidate.matches.threats)
     referee = Referee(criteria.confidence, criteria.least_threats, threats)
     contest = Contest(referee, estimates, criteria.margins, named_margins)
-    champion_estimates = Estimates(champion.evidence, resamples) if champion else None
-    earlier_estimates = {rival.name: Estimates(rival.evidence, resamples) for rival in earlier}
+    champion_estimates = BoundedMetrics(champion.evaluation, resamples) if champion else None
+    earlier_estimates = {rival.name: BoundedMetrics(rival.evaluation, resamples) for rival in earlier}
 
     demanded = {part for part, floors in named_floors.items() if any(floors.model_dump().values())}
     checks = [
@@ -78,10 +77,10 @@ def judge(
     for name, rival in earlier_estimates.items():
         comparisons.append({"name": name, "role": "earlier", "figures": contest.figures(rival)})
 
-    result = verdict(checks)
+    result = overall_verdict(checks)
     needs = [check.more_threats or 0 for check in checks if check.blocks]
     threats_would_settle = result == "inconclusive" and all(needs)
-    return Judgement(
+    return GateResult(
         verdict=result,
         checks=sorted(checks, key=lambda check: (_ORDER.index(check.result), check.part is not None)),
         criteria=criteria.model_dump(mode="json"),
@@ -104,9 +103,9 @@ def _enough_threats(threats: int, least: int) -> Check:
     return Check(name, "pass", reason)
 
 
-def _untested_parts(candidate: Estimates, demanded: Collection[tuple[str, str]]) -> Iterator[Check]:
+def _untested_parts(candidate: BoundedMetrics, demanded: Collection[tuple[str, str]]) -> Iterator[Check]:
     """A class without a test threat is listed. It blocks, as a slice does, if it has a floor by name."""
-    classes = [("class", name) for name in candidate.evidence.truth.about.threats]
+    classes = [("class", name) for name in candidate.evaluation.truth.about.threats]
     for scope, name in sorted({*classes, *demanded} - {*candidate.parts}):
         part = f"{scope} {name}"
         if (scope, name) in demanded:
@@ -115,8 +114,8 @@ def _untested_parts(candidate: Estimates, demanded: Collection[tuple[str, str]])
             yield Check(part, "unjudged", "it has no threat in the test set", part)
 
 
-def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -> Iterator[str]:
-    evidence = candidate.evidence
+def _notes(candidate: BoundedMetrics, confidence: float, test_set_uses: int | None) -> Iterator[str]:
+    evaluation = candidate.evaluation
     if test_set_uses == 0:
         yield "This is the first judgement on this test set."
     elif test_set_uses:
@@ -126,8 +125,8 @@ def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -
             "been just worse than the gate allows, the chance that luck passes one could be about "
             f"{1 - confidence**tries:.0%}."
         )
-    if evidence.resampling.note:
-        yield evidence.resampling.note
+    if evaluation.resampling.note:
+        yield evaluation.resampling.note
     ties = candidate.threat_ties(MetricKey("pd"))
     if not ties.groups_count_in_full:
         groups = len(set(ties.groups.tolist()))
@@ -137,8 +136,14 @@ def _notes(candidate: Estimates, confidence: float, test_set_uses: int | None) -
             f"could have gone unseen if it strikes under {unseen_share:.0%} of them."
         )
     common, _ = candidate.common_classes(MetricKey("map50"))
-    if rare := [name for name, is_common in zip(evidence.matches.classes, common, strict=True) if not is_common]:
+    if rare := [name for name, is_common in zip(evaluation.coco_matches.classes, common, strict=True) if not is_common]:
         yield (
             f"Too rare to count in the bounds of mAP50: {format_list(rare)}. "
             "The observed figures of such a class must still keep its floors and its margin."
         )
+
+
+def overall_verdict(checks: Sequence[Check]) -> Verdict:
+    """The worst result among `checks`."""
+    results = {check.result for check in checks}
+    return "fail" if "fail" in results else "inconclusive" if "inconclusive" in results else "pass"

@@ -1,6 +1,5 @@
 """What the gate concludes: its checks, their verdict, and everything that a record needs to defend it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -29,13 +28,7 @@ class Check:
         return self.result in ("fail", "inconclusive")
 
 
-def verdict(checks: Sequence[Check]) -> Verdict:
-    """The worst result among `checks`."""
-    results = {check.result for check in checks}
-    return "fail" if "fail" in results else "inconclusive" if "inconclusive" in results else "pass"
-
-
-class Judgement(BaseModel):
+class GateResult(BaseModel):
     """`model_dump(mode="json")` gives plain JSON with no NaN, and `model_validate` reads it back."""
 
     model_config = ConfigDict(frozen=True)

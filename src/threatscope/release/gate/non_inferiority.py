@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from threatscope.config.service import Margins
-from threatscope.evaluation.estimates import TITLES, Estimates
+from threatscope.config.gate import Margins
+from threatscope.evaluation.bounded_metrics import METRIC_TITLES, BoundedMetrics
 from threatscope.evaluation.result import MetricKey
-from threatscope.release.gate.judgement import Check
-from threatscope.release.gate.limits import Limit, Referee, counted, shown, shown_change
+from threatscope.release.gate.limit_checks import Limit, Referee, counted, shown, shown_change
+from threatscope.release.gate.result import Check
 
 PART_METRICS = ("map50", "pd", "pd_review")
 # Two models with the same Pd can clear different numbers of bags, if one spends its catches on fewer of them.
@@ -18,7 +18,7 @@ OVERALL_METRICS = (*PART_METRICS, "stopped")
 @dataclass(frozen=True)
 class Contest:
     referee: Referee
-    candidate: Estimates
+    candidate: BoundedMetrics
     margins: Margins
     named: Mapping[tuple[str, str], float]  # `margins.named`, by the scope and name of their class or slice.
 
@@ -34,12 +34,14 @@ class Contest:
         usual = self.margins.classes if key.scope == "class" else self.margins.slices
         return Limit(-self.named.get((key.scope, key.name), usual), fails_past=0)
 
-    def against_champion(self, champion: Estimates) -> Iterator[Check]:
+    def against_champion(self, champion: BoundedMetrics) -> Iterator[Check]:
         for key in self.keys:
             suffix = " against the champion" if key.scope == "overall" else ""
             yield self._check(key, champion, suffix)
 
-    def against_earlier(self, earlier: Mapping[str, Estimates], champion: Estimates | None) -> Iterator[Check]:
+    def against_earlier(
+        self, earlier: Mapping[str, BoundedMetrics], champion: BoundedMetrics | None
+    ) -> Iterator[Check]:
         """For each figure, the earlier champion that is hardest to match. Small losses therefore cannot add up."""
         if not earlier:
             return
@@ -48,10 +50,10 @@ class Contest:
             if key.scope == "overall" or not champion or earlier[hardest].of(key).value > champion.of(key).value:
                 yield self._check(key, earlier[hardest], f" against the earlier champion {hardest}")
 
-    def figures(self, rival: Estimates) -> list[dict[str, Any]]:
+    def figures(self, rival: BoundedMetrics) -> list[dict[str, Any]]:
         """Both models' figures, for the record. The overall ones have the two one-sided bounds of their change."""
         keys = self.keys
-        if self.candidate.evidence.outcomes.clean_units.any():
+        if self.candidate.evaluation.matches.clean_units.any():
             keys += [MetricKey("pfa"), MetricKey("pfa_review")]
         rows = []
         for key in keys:
@@ -63,18 +65,18 @@ class Contest:
             rows.append({**key._asdict(), **values, "change": change.value, "bounds": bounds, "count": change.count})
         return rows
 
-    def _worst_change(self, rival: Estimates, key: MetricKey) -> float:
+    def _worst_change(self, rival: BoundedMetrics, key: MetricKey) -> float:
         change = self.candidate.change_from(rival, key)
         return change.lower(self.referee.confidence) if key.scope == "overall" else change.value
 
-    def _check(self, key: MetricKey, rival: Estimates, suffix: str) -> Check:
+    def _check(self, key: MetricKey, rival: BoundedMetrics, suffix: str) -> Check:
         change, limit = self.candidate.change_from(rival, key), self.limit(key)
         before, after = (shown(key.metric, model.of(key).value) for model in (rival, self.candidate))
-        noun = f"{self.candidate.evidence.unit_noun} with a threat" if key.metric == "stopped" else "threats"
+        noun = f"{self.candidate.evaluation.unit_noun} with a threat" if key.metric == "stopped" else "threats"
         finding = f"from {before} to {after} on {counted(change.count, noun)}"
         if limit.needs_proof:
             finding += f" (at worst {shown_change(key.metric, change.lower(self.referee.confidence))})"
         finding += f", against a margin of {shown_change(key.metric, limit.value).lstrip('+-')}"
         part = None if key.scope == "overall" else f"{key.scope} {key.name}"
-        name = TITLES[key.metric] + (f" on {part}" if part else "") + suffix
+        name = METRIC_TITLES[key.metric] + (f" on {part}" if part else "") + suffix
         return self.referee.check(name, change, limit, finding, noun, part)

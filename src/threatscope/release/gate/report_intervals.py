@@ -4,29 +4,29 @@ import copy
 
 import numpy as np
 
-from threatscope.evaluation.estimates import Estimates
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.intervals import CONFIDENCE
-from threatscope.evaluation.metrics import Figures
+from threatscope.evaluation.metrics import Metrics
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 
-def with_gate_bounds(figures: Figures, evidence: EvaluationResult, resamples: int) -> Figures:
+def with_gate_bounds(figures: Metrics, evaluation: EvaluationResult, resamples: int) -> Metrics:
     """A copy of `metrics.measure`'s figures, whose own ranges take threats in one image or group as independent.
 
     The ranges stay two-sided. One that the gate has no bound for is left out, unless its items are independent.
     """
     figures = copy.deepcopy(figures)
-    estimates = Estimates(evidence, resamples)
+    estimates = BoundedMetrics(evaluation, resamples)
     one_sided = (1 + CONFIDENCE) / 2
 
     def bounds(key: MetricKey) -> list[float]:
         return [estimates.of(key).lower(one_sided), estimates.of(key).upper(one_sided)]
 
-    def drop_if_tied(rate: Figures, owners: np.ndarray) -> None:
+    def drop_if_tied(rate: Metrics, owners: np.ndarray) -> None:
         if len(np.unique(owners)) < len(owners):
             rate["interval"] = None
 
-    image_owners = evidence.resampling.owners
+    image_owners = evaluation.resampling.owners
     for decision in figures["decisions"]:
         suffix = "" if decision["decision"] == "alarm" else "_review"
         for metric in ("pd", "pd_units", "pfa"):
@@ -45,5 +45,5 @@ def with_gate_bounds(figures: Figures, evidence: EvaluationResult, resamples: in
     for row in figures["slices"]:
         drop_if_tied(row["pfa"], image_owners)
     for row in figures["sizes"]:
-        drop_if_tied(row["pd"], image_owners[evidence.outcomes.threat_rows])
+        drop_if_tied(row["pd"], image_owners[evaluation.matches.threat_rows])
     return figures

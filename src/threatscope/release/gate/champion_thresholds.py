@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
-from threatscope.config.service import Gate
+from threatscope.config.gate import Gate
 from threatscope.core.arrays import Floats
 from threatscope.core.thresholds import OperatingPoint
+from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.bounds import Rate
-from threatscope.evaluation.estimates import Estimates
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 
@@ -26,10 +26,10 @@ def fair_threshold(
     """
     shared = min(point.thresholds.values())
     candidate_best, champion_best = (min(shared, _best_threshold(model, point)) for model in (candidate, champion))
-    ties = Estimates(candidate, resamples=0).threat_ties(MetricKey("pd"))
+    ties = BoundedMetrics(candidate, resamples=0).threat_ties(MetricKey("pd"))
 
     def caught(model: EvaluationResult, threshold: float) -> Rate:
-        scores = model.outcomes.by_threat(_threat_scores(model))
+        scores = model.matches.max_per_threat(_threat_scores(model))
         return Rate(((scores >= threshold) & (scores > 0)).astype(float), ties)
 
     champion_lead = caught(champion, champion_best).minus(caught(candidate, candidate_best))
@@ -41,19 +41,19 @@ def fair_threshold(
 
 def _best_threshold(model: EvaluationResult, point: OperatingPoint) -> float:
     """The lowest score of a caught threat at which the test set keeps the budget of `point`, or else infinity."""
-    outcomes, scores = model.outcomes, _threat_scores(model)
+    matches, scores = model.matches, _threat_scores(model)
     if point.basis == "false-boxes":
-        false_scores, chances = scores[outcomes.false], len(outcomes.clean)
+        false_scores, chances = scores[matches.is_false_box], len(matches.clean)
     else:
-        false_scores = outcomes.by_unit(outcomes.by_image(scores))[outcomes.clean_units]
+        false_scores = matches.max_per_unit(matches.max_per_image(scores))[matches.clean_units]
         chances = len(false_scores)
     allowed = math.floor((point.budget or 0) * chances + 1e-9)
     first_too_many = np.sort(false_scores)[::-1][allowed:].max(initial=0)
-    on_threats = outcomes.by_threat(scores)
+    on_threats = matches.max_per_threat(scores)
     return float(on_threats[on_threats > first_too_many].min(initial=math.inf))
 
 
 def _threat_scores(model: EvaluationResult) -> Floats:
     """Each box's score, or 0 for a context class."""
-    is_threat = model.outcomes.boxes["class"].is_in(model.truth.about.threats).to_numpy()
-    return np.where(is_threat, model.outcomes.scores, 0.0)
+    is_threat = model.matches.boxes["class"].is_in(model.truth.about.threats).to_numpy()
+    return np.where(is_threat, model.matches.scores, 0.0)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from threatscope.evaluation.bounds import Estimate
-from threatscope.release.gate.judgement import Check, Verdict
+from threatscope.release.gate.result import Check, Verdict
 
 ROUNDING = 1e-9  # One threat lost in 20 is within a margin of 0.05, whatever the floats say.
 LARGEST_SCALE = 1024
