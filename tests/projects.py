@@ -18,8 +18,8 @@ from threatscope.pipeline.dvc import stage_environment
 from threatscope.pipeline.project.create import create
 from threatscope.pipeline.stages.dispatch import run_stage
 from threatscope.release.audit_log.entries import Entry
+from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.names import Reference
-from threatscope.release.registry.record import Record
 
 DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
 
@@ -106,9 +106,9 @@ def put_in_service(project, number, name="gema", uri=None, action="promote"):
     """An entry with no gate before it, for tests of what follows the record."""
     record = record_of(project, name, uri)
     entries = record.sync()
-    version = record.catalogue.resolve(Reference(name, number=number), entries)
-    if record.catalogue.folders:
-        record.catalogue.keep(version)
+    version = record.versions.resolve(Reference(name, number=number), entries)
+    if record.versions.folders:
+        record.versions.save_local_copy(version)
     facts = {"version": number, "bundle_sha256": version.sha256, "tags": dict(version.tags), "verdict": "pass"}
     return record.append(Entry(model=name, action=action, who="test", **facts), entries)
 

@@ -14,7 +14,7 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import Dataset
 from threatscope.pipeline.dvc import dvc
-from threatscope.release.registry.versions import aliases
+from threatscope.release.registry.mlflow_versions import aliases
 from threatscope.runtime.bundle import WEIGHTS, Bundle
 
 from projects import DATA_STAGES, command, editing, record_of, run_stages
@@ -109,7 +109,7 @@ def set_gate(project, **gate):
 
 
 def store_of(project, uri=None):
-    return record_of(project, uri=uri).catalogue.store
+    return record_of(project, uri=uri).versions.store
 
 
 def alias(project, uri=None):

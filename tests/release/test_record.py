@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from threatscope.core.errors import ThreatscopeError
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import DamagedRecord, Entry, covers, most_complete
-from threatscope.release.audit_log.folders import RecordFolder
+from threatscope.release.audit_log.folder_copy import RecordFolder
 
 
 def chain(*steps, start=()):
@@ -93,15 +93,18 @@ def test_the_longest_copy_is_the_record_unless_copies_have_forked():
 def test_what_a_record_adds_up_to(steps, champion, way_back, rivals, ungated):
     entries = chain(*steps.split(", "))
     assert bundles([history.champion(entries)]) == champion
-    assert bundles([history.way_back(entries)]) == way_back
-    assert bundles(history.rivals(entries, "z")) == rivals
-    assert bundles(history.rivals(entries, champion)) == rivals[1:]
+    assert bundles([history.rollback_target(entries)]) == way_back
+    assert bundles(history.champions_to_compare(entries, "z")) == rivals
+    assert bundles(history.champions_to_compare(entries, champion)) == rivals[1:]
     assert history.is_ungated(entries) == ungated
 
 
 def test_a_champion_by_override_still_has_the_rivals_that_it_was_overridden_against():
     entries = chain("promote a", "promote b", "override c")
-    assert (bundles(history.rivals(entries, "c")), bundles(history.rivals(entries, "z"))) == ("ba", "c")
+    assert (
+        bundles(history.champions_to_compare(entries, "c")),
+        bundles(history.champions_to_compare(entries, "z")),
+    ) == ("ba", "c")
 
 
 def test_a_withdrawal_lasts_until_the_version_returns_and_is_remembered_after():

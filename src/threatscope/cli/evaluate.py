@@ -36,7 +36,7 @@ def evaluate(
     """Score a model, at its own thresholds, on any labelled dataset."""
     from threatscope.config.evaluation import Evaluate
     from threatscope.evaluation.external_dataset import evaluate_folder
-    from threatscope.release.registry.seen import seen_by
+    from threatscope.release.lineage.training_data import load_seen_images
     from threatscope.runtime.detector import Detector
 
     options = common.ingest_options(
@@ -53,7 +53,7 @@ def evaluate(
     )
     settings = Evaluate(prevalence=prevalence, resamples=resamples)
     detector = Detector.load(model)
-    seen = seen_by(detector.version, detector.bundle)
+    seen = load_seen_images(detector.version, detector.bundle)
     figures = evaluate_folder(detector, source, options, settings, split, set_aside or [], seen)
     if as_json:
         print_json(figures)

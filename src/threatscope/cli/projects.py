@@ -107,17 +107,17 @@ def status(as_json: Json = False) -> None:
     from threatscope.datasets.summary import in_words, summarise
     from threatscope.pipeline.dvc import stale_stages
     from threatscope.pipeline.fingerprints import forget_other_store
-    from threatscope.release.registry.record import Record
-    from threatscope.release.registry.standing import notices, standing
+    from threatscope.release.audit_log.record import Record
+    from threatscope.release.audit_log.status import model_status, notices
 
     project, params = open_project()
     folders = {name: project.derived(name, "split") for name in params.datasets}
     datasets = {name: Dataset.load(folder) if folder.is_dir() else None for name, folder in folders.items()}
     records = [Record(project, params.tracking, name) for name in params.models]
-    models = {record.name: standing(record) for record in records}
+    models = {record.name: model_status(record) for record in records}
     if records and records[0].catalogue.has_store:
         store = records[0].catalogue.store
-        with store.speaking():
+        with store.translate_errors():
             forget_other_store(project, store.uri, store.identity())
     stale = stale_stages(project)
     if as_json:

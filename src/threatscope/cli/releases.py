@@ -13,8 +13,8 @@ from threatscope.core.errors import UsageError
 if TYPE_CHECKING:
     from threatscope.pipeline.promotion.promote import Promotion
     from threatscope.release.audit_log.entries import Entry
+    from threatscope.release.audit_log.record import Record
     from threatscope.release.registry.names import Version
-    from threatscope.release.registry.record import Record
 
 MOST_REASON_CHARACTERS = 2000
 TO_SHARE = "To share it, commit releases/ and run `dvc push`."
@@ -47,8 +47,8 @@ def promote(
     from threatscope.pipeline.promotion.promote import promote
     from threatscope.pipeline.stages.register import register_in_new_store
     from threatscope.release.audit_log.history import champion
+    from threatscope.release.audit_log.record import Record
     from threatscope.release.registry.names import Reference
-    from threatscope.release.registry.record import Record
 
     project, params = open_project()
     reference = Reference.parse(model)
@@ -76,16 +76,16 @@ def promote(
 
 
 def _print_promotion(done: "Promotion") -> None:
-    from threatscope.release.audit_log.history import service_of
+    from threatscope.release.audit_log.history import service_state
 
     if (judgement := done.judgement) is None:
         print(f"{done.candidate} is the champion already.")
         return
     if done.is_promoted:
         outcome = "is now the champion" if judgement.verdict == "pass" else "is now the champion, by override"
-    elif service_of(done.entries, done.candidate.sha256) == "champion":
+    elif service_state(done.entries, done.candidate.sha256) == "champion":
         outcome = "is the champion already, and a dry run does not change that"
-    elif service_of(done.entries, done.candidate.sha256) == "champion, ungated":
+    elif service_state(done.entries, done.candidate.sha256) == "champion, ungated":
         outcome = "was not promoted, and stays in service, ungated, until it is replaced or rolled back"
     else:
         outcome = "was not promoted"
@@ -137,13 +137,13 @@ def history(
     span = _span(at) if at else None
 
     from threatscope.release.audit_log import history
-    from threatscope.release.registry.standing import notices
+    from threatscope.release.audit_log.status import notices
 
     record = _record(name)
     whole = record.refresh()
-    record.catalogue.refuse_unknown(whole)
-    entries = history.in_force(whole, *span) if span else whole
-    doubts = history.doubts(whole, *span) if span else []
+    record.versions.refuse_unknown(whole)
+    entries = history.in_service_between(whole, *span) if span else whole
+    doubts = history.uncertainties(whole, *span) if span else []
     champion = history.champion(entries)
     is_ungated = champion is not None and history.is_ungated(whole[: champion.number])
     entries = [entry for entry in entries if (reason or "").casefold() in (entry.reason or "").casefold()]
@@ -199,18 +199,18 @@ def sync(
     if keep and not (name and (reason or "").strip()):
         raise UsageError("--keep needs a model's name, and a reason. Give that with --reason.")
 
-    from threatscope.pipeline.promotion.promote import merge
     from threatscope.pipeline.promotion.publishing import publish
     from threatscope.release.audit_log.history import champion
-    from threatscope.release.registry.standing import models_with_records, notices
+    from threatscope.release.audit_log.status import models_with_records, notices
+    from threatscope.release.promotion import merge_copies
 
     for model in [name] if name else models_with_records(*open_project()):
         record = _record(model)
-        if keep and (merged := merge(record, keep, reason)):
+        if keep and (merged := merge_copies(record, keep, reason)):
             print(f"Entries of the other copies that are set aside in entry {merged.number}: {len(merged.set_aside)}.")
         entries = record.sync()
         if name:
-            record.catalogue.refuse_unknown(entries)
+            record.versions.refuse_unknown(entries)
         publish(record)
         current = champion(entries)
         in_service = f"{model}/{current.version}" if current else "nothing"
@@ -234,7 +234,7 @@ def audit(
         heading = f"{verify} does not verify." if result.problems else f"{verify} is whole."
     elif verify is None and model is not None and folder is not None:
         record, version = _resolved(model)
-        files = record.catalogue.files(version)
+        files = record.versions.files(version)
         result = write_audit(folder, str(version), files, record.entries(with_store=False))
         heading = f"Wrote the audit of {version}. Open {folder / PAGE}"
     else:
@@ -262,7 +262,7 @@ def restore(
 
 
 def _record(name: str) -> "Record":
-    from threatscope.release.registry.record import Record
+    from threatscope.release.audit_log.record import Record
 
     project, params = open_project()
     return Record(project, params.tracking, name)

@@ -70,7 +70,7 @@ def _remote(project: ProjectPaths) -> str:
 
 def _tracking(project: ProjectPaths, params: Params) -> str:
     server, store = tracking_server(project, params.tracking), Store(project, params.tracking)
-    with store.speaking(), tempfile.TemporaryDirectory() as scratch:
+    with store.translate_errors(), tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "check.txt").write_text("MLflow can store artifacts.\n")
         parent_run(store, "team check", [Path(scratch) / "check.txt"])
     _refuse_open(f"{server}/api/2.0/mlflow/registered-models/search", "Start it with `--app-name basic-auth`.")

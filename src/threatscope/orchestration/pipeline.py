@@ -113,7 +113,7 @@ def _notice_new_store(project: ProjectPaths) -> None:
     from threatscope.release.registry.store import Store
 
     store = Store(project, load_params(project.params).tracking)
-    with suppress(ThreatscopeError), store.speaking():  # `register` is more patient.
+    with suppress(ThreatscopeError), store.translate_errors():  # `register` is more patient.
         forget_other_store(project, store.uri, store.identity())
 
 

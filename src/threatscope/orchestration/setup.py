@@ -80,12 +80,12 @@ def set_up(
 
 
 def _move_records(project: ProjectPaths, params: Params) -> None:
-    from threatscope.release.registry.moving import move_record
-    from threatscope.release.registry.record import Record
+    from threatscope.release.audit_log.record import Record
+    from threatscope.release.audit_log.transfer import transfer_record
 
     for name in params.models:
         own = Record(project, params.tracking, name, sqlite_uri(project.database))
-        if champion := move_record(own, Record(project, params.tracking, name)):
+        if champion := transfer_record(own, Record(project, params.tracking, name)):
             logger.info(f"The server has the record of {name} and its champions. {champion} stays in service.")
 
 

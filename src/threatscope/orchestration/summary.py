@@ -54,10 +54,10 @@ def _model_rows(stage: str, folders: ModelFolders) -> list[dict[str, Any]]:
 
 
 def _link(project: ProjectPaths, folders: ModelFolders) -> None:
-    from threatscope.release.registry.runs import page_of
+    from threatscope.release.registry.runs import run_url
     from threatscope.release.registry.store import Store
 
     store = Store(project, load_params(project.params).tracking)
-    with suppress(ThreatscopeError), store.speaking():  # A link is not worth failing for.
-        if page := page_of(store, read_json(folders.run / "run.json")["id"]):
+    with suppress(ThreatscopeError), store.translate_errors():  # A link is not worth failing for.
+        if page := run_url(store, read_json(folders.run / "run.json")["id"]):
             create_link_artifact(page, "The run", description=f"{folders.name} in MLflow")

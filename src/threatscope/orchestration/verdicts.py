@@ -9,10 +9,10 @@ from prefect.variables import Variable
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.files import sha256_of
-from threatscope.pipeline.promotion.promote import requested_version
 from threatscope.release.audit_log import history
+from threatscope.release.audit_log.record import Record
+from threatscope.release.promotion import requested_version
 from threatscope.release.registry.names import CHALLENGER, Reference
-from threatscope.release.registry.record import Record
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ def open_cases(project: ProjectPaths, may_promote: Sequence[str], ask: bool) -> 
             yield Case(name, str(requested), True, None, "Requested in MLflow")
 
         entries = record.entries()
-        if CHALLENGER not in record.catalogue.aliases():
+        if CHALLENGER not in record.versions.aliases():
             continue
-        challenger = record.catalogue.resolve(Reference(name, CHALLENGER), entries)
+        challenger = record.versions.resolve(Reference(name, CHALLENGER), entries)
         # What someone has taken out of service does not come back by itself.
-        service = history.service_of(entries, challenger.sha256)
+        service = history.service_state(entries, challenger.sha256)
         if service in ("champion", "champion, ungated", "withdrawn") or challenger == requested:
             continue
         champion = history.champion(entries)

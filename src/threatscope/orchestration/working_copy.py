@@ -21,7 +21,7 @@ from threatscope.pipeline.dvc import recorded_outputs
 from threatscope.pipeline.fingerprints import tracking_server
 from threatscope.pipeline.project.transaction import undo_interrupted_add
 from threatscope.pipeline.promotion.publishing import publish
-from threatscope.release.registry.record import Record
+from threatscope.release.audit_log.record import Record
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from threatscope.core.errors import ThreatscopeError, UsageError, refuse_newer
 from threatscope.core.files import read_json, refuse_filled, write_atomically, write_json
 from threatscope.core.settings import Section
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE, RecordFolder, copy_version
+from threatscope.release.audit_log.folder_copy import RecordFolder
 from threatscope.release.audit_page import audit_page
-from threatscope.release.lineage import file_hashes
+from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, file_hashes
 from threatscope.runtime.bundle import Bundle
 
 FORMAT = 1

@@ -9,10 +9,10 @@ from threatscope.core.pages import render
 from threatscope.datasets.splitting.seen_images import read_seen
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
 from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.result import GateResult
-from threatscope.release.lineage import training_selection
+from threatscope.release.lineage.training_data import describe_training_data
+from threatscope.release.version_files import BUNDLE, PROVENANCE
 from threatscope.runtime.bundle import Bundle
 
 _ACTIONS = {
@@ -53,14 +53,14 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
         made=made,
         bundle=bundle,
         threats=[label for label in bundle.manifest.classes if label not in bundle.manifest.context],
-        service=history.service_of(entries, bundle.sha256),
+        service=history.service_state(entries, bundle.sha256),
         verdict=verdict,
         was_scored=verdict and history.was_scored(verdict),
         withdrawals=history.withdrawals(entries, bundle.sha256),
         # Without the gate's own answer, which would be green also for a version that has been withdrawn since.
         checks=judgement and verdict_sections(judgement).grounds,
         figures=verdict.figures if verdict and verdict.figures else read_json(files / PROVENANCE / "metrics.json"),
-        trained_on=tags.get("trained_on") or (train and training_selection(train)),
+        trained_on=tags.get("trained_on") or (train and describe_training_data(train)),
         has_settings=train is not None,
         images_seen=len(read_seen(files / PROVENANCE / "seen.parquet")),
         dataset_name=dataset_name,

@@ -8,8 +8,8 @@ from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.registry.catalogue import Catalogue
 from threatscope.release.registry.lookup import Lookup
+from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import REFERENCE
 from threatscope.runtime.bundle import MANIFEST, Bundle
 from threatscope.runtime.scanner import Scanner
@@ -63,7 +63,7 @@ def _refuse_ambiguous(project: ProjectPaths | None, folder: str) -> None:
         is_model = has_record or name in load_params(project.params).models
     elif os.environ.get("MLFLOW_TRACKING_URI"):
         try:
-            is_model = bool(Catalogue(ProjectPaths(Path.cwd()), Tracking(), name).stored())
+            is_model = bool(ModelVersions(ProjectPaths(Path.cwd()), Tracking(), name).in_store())
         except ThreatscopeError as error:
             raise ThreatscopeError(f"{error}\nIf you mean the folder, write ./{folder}.") from None
     else:

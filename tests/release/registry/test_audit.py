@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 from threatscope.release.audit import verify_audit
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_page import audit_page
-from threatscope.release.lineage import file_hashes
+from threatscope.release.version_files import file_hashes
 
 from projects import put_in_service
 from registries import GOOD, NO_FLOORS, ODD, SCISSORS_ONLY, STRICT, audit_words, promote, set_gate

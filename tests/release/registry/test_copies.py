@@ -19,10 +19,10 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.dvc import dvc
 from threatscope.pipeline.fingerprints import sqlite_uri
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.registry.moving import move_record
-from threatscope.release.registry.parent_models import donor_of, tags_for_heirs
-from threatscope.release.registry.store_copy import EXPERIMENT, StoreCopy
-from threatscope.release.registry.versions import versions
+from threatscope.release.audit_log.mlflow_copy import EXPERIMENT, MlflowCopy
+from threatscope.release.audit_log.transfer import transfer_record
+from threatscope.release.lineage.parent_models import find_parent, parent_tags
+from threatscope.release.registry.mlflow_versions import list_versions
 from threatscope.runtime.bundle import WEIGHTS
 
 from projects import command, put_in_service, record_of
@@ -80,7 +80,7 @@ def test_the_champion_is_loaded_without_mlflow_and_never_from_damaged_files(proj
 @pytest.mark.parametrize("place", ["one project", "clones with a shared store"])
 def test_of_promotions_at_once_exactly_one_wins(project, shared, tmp_path, place):
     barrier, uri = multiprocessing.get_context("fork").Barrier(3), None if place == "one project" else shared
-    known = versions(store_of(project), "gema")
+    known = list_versions(store_of(project), "gema")
 
     def contender(version):
         def work():
@@ -229,7 +229,7 @@ def test_a_fresh_clone_scans_reads_the_history_and_runs_the_gate(project, cli, t
     assert [rival["name"] for rival in result["comparisons"]] == ["gema/2", "gema/1"]
     assert {check["name"]: check["result"] for check in result["checks"]}["data validation"] == "pass"
     # The new store has the champions under their own numbers, and gives no number of the record to another bundle.
-    numbers = [version.number for version in versions(store_of(clone), "gema")]
+    numbers = [version.number for version in list_versions(store_of(clone), "gema")]
     assert (numbers, alias(clone), history(cli)) == ([GOOD, STRICT, NO_SCISSORS], STRICT, wanted)
     assert clone.git("status", "--porcelain") == ""
 
@@ -294,7 +294,7 @@ def test_a_fork_is_refused_until_one_copy_is_kept_and_the_other_is_not_lost(proj
     assert (Detector.load("gema").bundle.sha256, alias(project)) == (theirs.bundle_sha256, STRICT)
     assert history(cli)["entries"][2]["set_aside"] == [ours.as_json()]
     assert history(cli, "--at", ours.when)["certain"] is False
-    assert StoreCopy(store_of(project), "gema").read({}) == record_of(project).entries(with_store=False)
+    assert MlflowCopy(store_of(project), "gema").read({}) == record_of(project).entries(with_store=False)
 
 
 def test_a_record_from_a_shared_store_is_not_continued_by_someone_who_forgot_its_address(project, shared, cli):
@@ -323,16 +323,16 @@ def test_a_rollback_checks_the_files_that_servers_will_get(project, shared, cli,
 
 def test_the_record_moves_to_another_store_once_with_its_champions_and_their_donors(project, tmp_path):
     store = store_of(project)
-    donor = versions(store, "gema")[STRICT - 1]
-    for key, value in tags_for_heirs(donor).items():
+    donor = list_versions(store, "gema")[STRICT - 1]
+    for key, value in parent_tags(donor).items():
         store.client.set_model_version_tag("gema", str(SCISSORS_ONLY), key, value)
     put_in_service(project, SCISSORS_ONLY)
     uri = sqlite_uri(tmp_path / "team.db")
-    heir = move_record(record_of(project), record_of(project, uri=uri))
-    assert move_record(record_of(project), record_of(project, uri=uri)) is None
+    heir = transfer_record(record_of(project), record_of(project, uri=uri))
+    assert transfer_record(record_of(project), record_of(project, uri=uri)) is None
     team = record_of(ProjectPaths(tmp_path), uri=uri)  # A machine that has only the store.
     assert (team.entries(), alias(project, uri)) == (record_of(project).entries(), SCISSORS_ONLY)
-    catalogue, found = donor_of(team.catalogue, heir)
+    catalogue, found = find_parent(team.versions, heir)
     assert (found.number, catalogue.bundle(found).sha256) == (STRICT, donor.sha256)
-    team.catalogue.store.client.delete_model_version("gema", str(STRICT))
-    assert donor_of(team.catalogue, heir) is None
+    team.versions.store.client.delete_model_version("gema", str(STRICT))
+    assert find_parent(team.versions, heir) is None

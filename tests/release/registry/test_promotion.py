@@ -16,10 +16,10 @@ from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.fingerprints import database_of
-from threatscope.release.lineage import commit_matches
+from threatscope.release.lineage.git_state import commit_matches
+from threatscope.release.lineage.training_data import load_seen_images
+from threatscope.release.registry.mlflow_versions import aliases, create_version, list_versions
 from threatscope.release.registry.runs import parent_run
-from threatscope.release.registry.seen import seen_by
-from threatscope.release.registry.versions import aliases, create_version, versions
 from threatscope.runtime.bundle import Bundle
 
 from projects import command, editing, put_in_service, record_of, run_stages
@@ -67,8 +67,8 @@ def test_the_best_on_validation_data_is_the_challenger_and_has_a_card(project):
 def test_each_bundle_of_one_training_has_its_own_run_and_report_also_after_registering_again(project):
     run_stages(project, "", "register")
     store = store_of(project)
-    assert len(versions(store, "gema")) == 5
-    for version in versions(store, "gema"):
+    assert len(list_versions(store, "gema")) == 5
+    for version in list_versions(store, "gema"):
         run = store.client.get_run(version.run_id)
         assert (run.info.run_name, "box_loss" in run.data.metrics) == (str(version), True)
         assert version.sha256 in (artifacts_of(store, version.number) / "report.html").read_text()
@@ -175,8 +175,8 @@ def test_three_champions_and_two_rollbacks_with_their_thresholds(project, cli):
 def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, monkeypatch):
     gated = put_in_service(project, GOOD).bundle_sha256
     put_in_service(project, STRICT)
-    store, catalogue = store_of(project), record_of(project).catalogue
-    worse = versions(store, "gema")[SCISSORS_ONLY - 1]
+    store, catalogue = store_of(project), record_of(project).versions
+    worse = list_versions(store, "gema")[SCISSORS_ONLY - 1]
     files = catalogue.files(worse)
     store.client.delete_registered_model("gema")
     assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
@@ -185,7 +185,7 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
     through_mlflow = mlflow.pyfunc.load_model("models:/gema@champion").unwrap_python_model()
     assert through_mlflow.detector.bundle.sha256 == gated
-    assert len(seen_by("gema/1", Detector.load("gema").bundle)) > 300
+    assert len(load_seen_images("gema/1", Detector.load("gema").bundle)) > 300
     # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
     assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", IMAGE).err
     assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256
@@ -193,8 +193,8 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
 
 def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(project, cli, tmp_path):
     store = store_of(project)
-    good = versions(store, "gema")[0]
-    catalogue = record_of(project).catalogue
+    good = list_versions(store, "gema")[0]
+    catalogue = record_of(project).versions
     files = catalogue.files(good)
     shutil.copytree(files, tmp_path / "files")
     broken = Bundle.create(tmp_path / "files" / "bundle", b"no weights", **dict(Detector.load("gema/1").manifest))
@@ -242,8 +242,8 @@ def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):
     command(project.root, "git", "commit", "--quiet", "--all", "--message", "Another model")
     try:
         store.client.set_model_version_tag("gema", "1", "commit", project.commit)
-        catalogue = record_of(project).catalogue
-        files = catalogue.files(versions(store, "gema")[0])
+        catalogue = record_of(project).versions
+        files = catalogue.files(list_versions(store, "gema")[0])
         commits = (trained_at, project.commit, "0" * 40, "none", "--help")
         answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
         assert answers == [True, False, None, None, None]

@@ -13,8 +13,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
 from threatscope import Detector
+from threatscope.release.registry.mlflow_versions import create_version, list_versions
 from threatscope.release.registry.runs import parent_run
-from threatscope.release.registry.versions import create_version, versions
 
 from projects import free_port, put_in_service, record_of, started, wait_for
 from registries import (
@@ -93,8 +93,8 @@ def test_an_ungated_champion_is_judged_when_it_is_promoted(project, cli):
 def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_like_any(project, cli):
     put_in_service(project, GOOD)
     store = store_of(project)
-    worse = versions(store, "gema")[SCISSORS_ONLY - 1]
-    catalogue = record_of(project).catalogue
+    worse = list_versions(store, "gema")[SCISSORS_ONLY - 1]
+    catalogue = record_of(project).versions
     files = catalogue.files(worse)
     create_version(store, type(worse)("fer", 1, worse.tags), parent_run(store, "fer"), files)
     store.client.delete_model_version("gema", str(SCISSORS_ONLY))

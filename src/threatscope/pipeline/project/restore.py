@@ -13,11 +13,11 @@ from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.files import refuse_filled
 from threatscope.pipeline.dvc import keep_from_git, recorded_outputs, repository
 from threatscope.pipeline.project.create import copy_template
-from threatscope.release.audit_log.folders import PROVENANCE, copy_version
+from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_page import audit_page
+from threatscope.release.lineage.parent_models import find_parent, save_parent_weights
 from threatscope.release.registry.names import Version
-from threatscope.release.registry.parent_models import donor_of, save_as_donor
-from threatscope.release.registry.record import Record
+from threatscope.release.version_files import PROVENANCE, copy_version
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
         keep_only(params := editable(draft.params), [version.name])
         if "donor" in version.tags:  # The alias that named it has moved on, and the store stays here.
             params["models"][version.name]["train"]["weights"] = DONOR
-            if donor := donor_of(record.catalogue, version):
-                save_as_donor(*donor, draft.root / DONOR)
+            if donor := find_parent(record.versions, version):
+                save_parent_weights(*donor, draft.root / DONOR)
             else:
                 logger.info(
                     f"This store lacks the version that {version} started from. To retrain, put its bundle in {DONOR}/."
@@ -60,7 +60,7 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
 
 def _fetch_files(record: Record, version: Version, folder: Path) -> Path:
     """Copy the version's bundle and provenance into `folder`, and return the latter."""
-    files = record.catalogue.files(version)
+    files = record.versions.files(version)
     copy_version(files, folder)
     return folder / PROVENANCE
 

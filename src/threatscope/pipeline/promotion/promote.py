@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from threatscope.config.params import ModelSettings
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.pipeline.promotion.loading import load
 from threatscope.pipeline.promotion.publishing import publish, write_report
-from threatscope.release import lineage
+from threatscope.pipeline.promotion.smoke_test import load_and_smoke_test
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Action, Entry
-from threatscope.release.audit_log.folders import PROVENANCE
+from threatscope.release.audit_log.record import Record
 from threatscope.release.gate.result import GateResult
+from threatscope.release.lineage.git_state import commit_matches, current_user, project_state
+from threatscope.release.promotion import requested_version
 from threatscope.release.registry.names import CHALLENGER, Reference, Version
-from threatscope.release.registry.record import Record
+from threatscope.release.version_files import PROVENANCE, file_hashes
 
 if TYPE_CHECKING:
-    from threatscope.pipeline.promotion.judging import Assessment
+    from threatscope.pipeline.promotion.assessment import Assessment
 
 logger = logging.getLogger(__name__)
 
@@ -51,17 +52,17 @@ def promote(
 ) -> Promotion:
     """Judge a version, and enter the verdict. A bare name means the open request, or else the challenger."""
     # Imported here, because a rollback should not wait for the scoring libraries.
-    from threatscope.pipeline.promotion.judging import Assessment
+    from threatscope.pipeline.promotion.assessment import Assessment
 
     entries = record.refresh() if dry_run else record.sync()
     if not dry_run:
         record.refuse_away_from_its_store(entries)
     candidate = _candidate(record, reference, entries, override)
     if not dry_run:
-        if history.service_of(entries, candidate.sha256) == "champion":
+        if history.service_state(entries, candidate.sha256) == "champion":
             return Promotion(candidate, entries)
         _refuse_unnamed_return(reference, candidate, entries)
-    assessment = Assessment(record.catalogue, candidate, entries, settings)
+    assessment = Assessment(record.versions, candidate, entries, settings)
     entry = None if dry_run else _enter_verdict(record, assessment, entries, reason, override)
     report = None
     with _only_warning(record, "The report could not be written."):
@@ -72,42 +73,26 @@ def promote(
 def rollback(record: Record, reason: str | None) -> Entry:
     """Back to the last champion before this one that met the gate. Each rollback goes one further back."""
     entries = record.sync()
-    record.catalogue.refuse_unknown(entries)
-    if (earlier := history.way_back(entries)) is None:
+    record.versions.refuse_unknown(entries)
+    if (earlier := history.rollback_target(entries)) is None:
         raise ThreatscopeError(
             f"{record.name} has no earlier champion that met the gate. `threatscope history {record.name}` shows "
             f"its record, and `threatscope promote {record.name}/VERSION --override` puts any version into service."
         )
-    version = Version.in_entry(earlier)
+    version = Version.from_entry(earlier)
     try:
-        load(record.catalogue, version)
+        load_and_smoke_test(record.versions, version)
     except ThreatscopeError as error:
         raise ThreatscopeError(f"Nothing was rolled back, because {version} cannot be loaded.\n{error}") from None
     return _append(record, entries, "rollback", version, reason)
 
 
-def merge(record: Record, keep: str, reason: str | None) -> Entry | None:
-    """Keep one copy of a record whose copies disagree. Returns the entry that says so, if any entry was set aside."""
-    project = record.project
-    state = lineage.project_state(project)
-    entry = Entry(model=record.name, action="merged", who=lineage.who(project), reason=reason, project=state)
-    return record.merge(keep, entry)
-
-
-def requested_version(record: Record, entries: list[Entry]) -> Version | None:
-    """The version that the open request asks for, unless it has been deleted since."""
-    if (request := history.open_request(entries)) is None:
-        return None
-    same = [version for version in record.catalogue.stored() if version.sha256 == request.bundle_sha256]
-    return next((version for version in same if version.sha256 or version.number == request.version), None)
-
-
 def _candidate(record: Record, reference: Reference, entries: list[Entry], override: bool) -> Version:
     if not reference.is_bare:
-        return record.catalogue.resolve(reference, entries)
+        return record.versions.resolve(reference, entries)
     if (requested := requested_version(record, entries)) is None:
-        return record.catalogue.resolve(Reference(record.name, CHALLENGER), entries)
-    if override and requested.number != record.catalogue.aliases().get(CHALLENGER):
+        return record.versions.resolve(Reference(record.name, CHALLENGER), entries)
+    if override and requested.number != record.versions.aliases().get(CHALLENGER):
         raise UsageError(
             f"Someone has asked for {requested} in MLflow, and it is not the challenger. "
             f"Say which to override the gate for: {requested} or {record.name}@challenger."
@@ -123,7 +108,7 @@ def _refuse_unnamed_return(reference: Reference, candidate: Version, entries: li
     )
     if reference.number is None and not is_named_by_hash and (entry := history.withdrawal(entries, candidate.sha256)):
         raise ThreatscopeError(
-            f"{history.withdrawal_in_words(str(candidate), entry)}\n"
+            f"{history.describe_withdrawal(str(candidate), entry)}\n"
             f"To put it back all the same, name it: `threatscope promote {candidate} --reason ...`."
         )
 
@@ -164,21 +149,23 @@ def _append(
 ) -> Entry:
     project, commit = record.project, version.tags.get("commit")
     if action in history.CHANGES:
-        record.catalogue.keep(version)  # Before the entry, so that the record never names a bundle that is not kept.
+        record.versions.save_local_copy(
+            version
+        )  # Before the entry, so that the record never names a bundle that is not kept.
     if is_loadable:
-        files = record.catalogue.files(version)
-        fields["provenance"] = lineage.file_hashes(files / PROVENANCE)
-        fields["commit_matches"] = lineage.commit_matches(project, commit, version.name, files / PROVENANCE)
+        files = record.versions.files(version)
+        fields["provenance"] = file_hashes(files / PROVENANCE)
+        fields["commit_matches"] = commit_matches(project, commit, version.name, files / PROVENANCE)
     entry = Entry(
         model=version.name,
         action=action,
         version=version.number,
         bundle_sha256=version.sha256,
-        who=lineage.who(project),
+        who=current_user(project),
         reason=reason,
         data_sha256=version.tags.get("data_sha256"),
         commit=commit,
-        project=lineage.project_state(project),
+        project=project_state(project),
         tags=dict(version.tags),
         **fields,
     )
@@ -190,15 +177,15 @@ def _append(
 
 def _write_reports(record: Record, assessment: "Assessment", entry: Entry | None) -> Path | None:
     """Each verdict has a file of its own, in `releases/` and among the artifacts of the version's run."""
-    candidate, catalogue = assessment.candidate, record.catalogue
+    candidate, catalogue = assessment.candidate, record.versions
     if (page := assessment.report(with_pixels=True)) is None:
         return None
     occasion = f"entry-{entry.number}" if entry else "dry-run"
     name = f"{candidate.name}-{candidate.number}-{str(candidate.sha256)[:8]}-{occasion}.html"
     path = write_report(record, name, page)
-    runs = [version.run_id for version in catalogue.stored() if version.sha256 == candidate.sha256]
+    runs = [version.run_id for version in catalogue.in_store() if version.sha256 == candidate.sha256]
     if entry and runs and runs[0]:
-        with catalogue.store.speaking():
+        with catalogue.store.translate_errors():
             shown = page if catalogue.settings.pixels else assessment.report(with_pixels=False)
             catalogue.store.client.log_text(runs[0], shown, f"verdicts/{name}")
     return path

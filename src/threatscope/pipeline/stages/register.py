@@ -13,17 +13,24 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import in_words
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.fingerprints import link_donors, stamp_store
-from threatscope.release import lineage
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
-from threatscope.release.registry.card import model_card
-from threatscope.release.registry.mirror import Mirror
+from threatscope.release.audit_log.record import Record
+from threatscope.release.lineage.git_state import commit_matches
+from threatscope.release.lineage.parent_models import PARENT_TAGS
+from threatscope.release.lineage.training_data import describe_training_data
+from threatscope.release.registry.champion_alias import ChampionAlias
+from threatscope.release.registry.mlflow_versions import (
+    create_version,
+    find_by_bundle,
+    list_versions,
+    set_tags,
+    update_challenger,
+)
+from threatscope.release.registry.model_card import model_card
 from threatscope.release.registry.names import CHALLENGER, Version
-from threatscope.release.registry.parent_models import DONOR_TAGS
-from threatscope.release.registry.record import Record
-from threatscope.release.registry.runs import RunRecord, find_run, sync, with_test_figures
+from threatscope.release.registry.runs import RunRecord, find_run, sync_run, with_test_figures
 from threatscope.release.registry.store import Store
-from threatscope.release.registry.versions import create_version, name_challenger, set_tags, versions, with_bundle
+from threatscope.release.version_files import BUNDLE, PROVENANCE
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -33,14 +40,14 @@ def run(project: ProjectPaths, params: Params) -> None:
     for name in params.models:
         _register(Record(project, params.tracking, name), params)
     store = Store(project, params.tracking)
-    with store.speaking():
+    with store.translate_errors():
         stamp_store(project, store.uri, store.identity())
 
 
 def register_in_new_store(record: Record, params: Params) -> None:
     """Give a fresh clone's own store the model that `dvc pull` has brought, if that is up to date."""
     project, name = record.project, record.name
-    if record.catalogue.is_shared or CHALLENGER in record.catalogue.aliases():
+    if record.versions.is_shared or CHALLENGER in record.versions.aliases():
         return
     if (project.model(name).report / "metrics.json").is_file():
         link_donors(project, {known: model.train for known, model in params.models.items()})
@@ -54,7 +61,7 @@ def log_run(
     """Log a finished run, by default the training's own, with its test figures and report. Returns its id."""
     run = with_test_figures(run or _training_run(folders), read_json(folders.report / "metrics.json"))
     run = run.model_copy(update={"tags": run.tags | (tags or {})})
-    run_id = sync(store, run, read_json(folders.run / "history.json"), "FINISHED")
+    run_id = sync_run(store, run, read_json(folders.run / "history.json"), "FINISHED")
     page = folders.report / ("report.html" if store.settings.pixels else "report-without-pixels.html")
     store.client.log_text(run_id, page.read_text(encoding="utf-8"), "report.html")
     store.client.log_artifact(run_id, str(folders.report / "metrics.json"))
@@ -66,11 +73,11 @@ def _training_run(folders: ModelFolders) -> RunRecord:
 
 
 def _register(record: Record, params: Params) -> None:
-    store, name = record.catalogue.store, record.name
+    store, name = record.versions.store, record.name
     folders = record.project.model(name)
     bundle, training = Bundle.load(folders.bundle), _training_run(folders)
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
-    copied = ("data_sha256", "synthetic_data", "trained_on", *DONOR_TAGS)
+    copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS)
     tags |= {key: training.tags[key] for key in copied if key in training.tags}
     tags |= {
         "registered_as": name,  # MLflow's UI can copy a version to another model.
@@ -78,10 +85,10 @@ def _register(record: Record, params: Params) -> None:
         "commit": training.tags.get("mlflow.source.git.commit", "none"),
         "bundle_sha256": bundle.sha256,
     }
-    with store.speaking():
+    with store.translate_errors():
         run_id = log_run(store, folders, run=_run_of_bundle(store, name, training, bundle.sha256))
         entries = record.sync(runs={bundle.sha256: run_id})
-        if version := with_bundle(store, name, bundle.sha256):
+        if version := find_by_bundle(store, name, bundle.sha256):
             # Its files stay as they were first registered, and so does the commit that goes with them.
             set_tags(store, name, version.number, version.tags, tags | {"commit": version.tags.get("commit", "none")})
         else:
@@ -90,8 +97,8 @@ def _register(record: Record, params: Params) -> None:
                 wanted = Version(name, _number_for(bundle.sha256, entries), tags)
                 version = create_version(store, wanted, run_id, Path(scratch))
             if any(entry.bundle_sha256 == bundle.sha256 for entry in entries):
-                Mirror(store, name).show(entries)  # It was judged before this store knew it.
-        best = name_challenger(store, name, tags["validation_sha256"])
+                ChampionAlias(store, name).update(entries)  # It was judged before this store knew it.
+        best = update_challenger(store, name, tags["validation_sha256"])
     logger.info(
         f"{version} is the challenger"
         if best.number == version.number
@@ -102,7 +109,9 @@ def _register(record: Record, params: Params) -> None:
 def _run_of_bundle(store: Store, name: str, training: RunRecord, sha256: str) -> RunRecord:
     """A training's run goes to its first bundle. A later one, as for a new budget, gets a copy of its own."""
     run = find_run(store, training.id)
-    if run is None or all(known.sha256 == sha256 for known in versions(store, name) if known.run_id == run.info.run_id):
+    if run is None or all(
+        known.sha256 == sha256 for known in list_versions(store, name) if known.run_id == run.info.run_id
+    ):
         return training
     return training.model_copy(update={"id": hashlib.sha256(f"{training.id} {sha256}".encode()).hexdigest()[:32]})
 
@@ -134,9 +143,9 @@ def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bund
         training,
         bundle,
         read_json(folders.report / "metrics.json"),
-        trained_on=training.tags.get("trained_on") or lineage.training_selection(settings.model_dump()),
+        trained_on=training.tags.get("trained_on") or describe_training_data(settings.model_dump()),
         dataset=in_words(Dataset.load(project.derived(settings.dataset, "split"))),
         terms=params.datasets[settings.dataset].terms,
-        commit_matches=lineage.commit_matches(project, training.tags.get("mlflow.source.git.commit"), name, provenance),
+        commit_matches=commit_matches(project, training.tags.get("mlflow.source.git.commit"), name, provenance),
     )
     (provenance / "card.md").write_text(card, encoding="utf-8")

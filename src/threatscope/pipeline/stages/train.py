@@ -21,11 +21,11 @@ from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import tally
 from threatscope.pipeline.fingerprints import code_hash, donor_file
 from threatscope.release.audit_log import history
-from threatscope.release.lineage import training_selection
+from threatscope.release.audit_log.record import Record
+from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
+from threatscope.release.lineage.training_data import describe_training_data
 from threatscope.release.registry.names import Reference
-from threatscope.release.registry.parent_models import save_as_donor, tags_for_heirs
-from threatscope.release.registry.record import Record
-from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, following
+from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, log_in_background
 from threatscope.release.registry.store import Store
 from threatscope.runtime.bundle import WEIGHTS
 from threatscope.training.downloads import downloaded
@@ -60,7 +60,7 @@ def run_job(
 ) -> RunRecord:
     with _alone(job):
         record = _record(store.project, job, tags)
-        with following(store, record, job.history):
+        with log_in_background(store, record, job.history):
             trained = train(job, on_epoch)
 
         job.save_bundle(out, trained.weights)
@@ -91,10 +91,10 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
     if reference.name == name and reference.is_champion and history.champion(entries) is None:
         logger.info(f"{name}: it has no champion yet, so it starts from scratch")
         return None, {}
-    version = record.catalogue.resolve(reference, entries)
+    version = record.versions.resolve(reference, entries)
     folder = store.project.donors / str(version)
-    save_as_donor(record.catalogue, version, folder)
-    return folder / WEIGHTS, tags_for_heirs(version)
+    save_parent_weights(record.versions, version, folder)
+    return folder / WEIGHTS, parent_tags(version)
 
 
 @contextmanager
@@ -120,7 +120,7 @@ def _seen(project: ProjectPaths, job: Job) -> pl.DataFrame:
 def _trained_on(job: Job) -> str:
     """In words, the images that the model learns from, after sampling and `train.only`."""
     boxes = format_list((f"{count:,} {name}" for name, count in tally(job.training.boxes["class"]).items()), 20)
-    selection = training_selection(job.settings.model_dump())
+    selection = describe_training_data(job.settings.model_dump())
     return f"{len(job.training.images):,} images of {selection}, with these labels: {boxes}"[:MOST_TAG_CHARACTERS]
 
 

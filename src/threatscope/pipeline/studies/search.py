@@ -18,7 +18,7 @@ from threatscope.pipeline.fingerprints import sqlite_uri
 from threatscope.pipeline.stages import train
 from threatscope.pipeline.studies.study import data_stages
 from threatscope.pipeline.studies.tables import Changes
-from threatscope.release.registry.runs import RunRecord, parent_run, sync
+from threatscope.release.registry.runs import RunRecord, parent_run, sync_run
 from threatscope.release.registry.store import Store
 from threatscope.training.job import Epoch
 
@@ -65,7 +65,7 @@ def run_search(
         pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS),
         load_if_exists=True,
     )
-    with store.speaking():
+    with store.translate_errors():
         parent = parent_run(store, f"search {model}")
 
     while len([trial for trial in search.trials if trial.state.is_finished()]) < trials:
@@ -83,7 +83,7 @@ def run_search(
         raise ThreatscopeError("Every trial diverged. Search lower learning rates.")
     result = {"model": model, "best": search.best_params, "val_map50": search.best_value, "trials": rows}
     write_json(folder / "results.json", result)
-    with store.speaking():
+    with store.translate_errors():
         parent_run(store, f"search {model}", [folder / "results.json"])
     return result
 
@@ -106,7 +106,7 @@ def _run_trial(
         logger.info(f"{name}: pruned" if pruned else str(error))
         record = RunRecord.parse(read_json(job.folder / "run.json"), job.folder)
         outcome, status = (None, states.PRUNED if pruned else states.FAIL), "KILLED" if pruned else "FAILED"
-    with store.speaking():
-        sync(store, record, job.history(), status)
+    with store.translate_errors():
+        sync_run(store, record, job.history(), status)
     shutil.rmtree(job.folder)
     return outcome

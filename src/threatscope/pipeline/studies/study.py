@@ -71,7 +71,7 @@ def run_study(
     results = [summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()]
     files = write_results(project.study(name), name, results)
     store = Store(project, params.tracking)
-    with store.speaking():
+    with store.translate_errors():
         parent = parent_run(store, f"study {name}", files)
         for row, targets in trials.items():
             for target in targets:

@@ -46,14 +46,14 @@ def is_ungated(entries: Sequence[Entry]) -> bool:
     return champion(entries) is not None and succession(entries)[-1].action not in GATED
 
 
-def way_back(entries: Sequence[Entry]) -> Entry | None:
+def rollback_target(entries: Sequence[Entry]) -> Entry | None:
     """Where a rollback goes: to the last champion before today's that met the gate."""
     line = succession(entries)
     earlier = [entry for entry in line if entry.action in GATED and entry.bundle_sha256 != line[-1].bundle_sha256]
     return earlier[-1] if earlier else None
 
 
-def rivals(entries: Sequence[Entry], candidate_sha256: str | None) -> list[Entry]:
+def champions_to_compare(entries: Sequence[Entry], candidate_sha256: str | None) -> list[Entry]:
     """The champions that a candidate is compared with, newest first.
 
     They are the one in service, and those before it back to the last override, gated or not. An override sets a new
@@ -88,7 +88,7 @@ def withdrawal(entries: Sequence[Entry], sha256: str | None) -> Entry | None:
     return None if has_returned else found[-1]
 
 
-def withdrawal_in_words(version: str, entry: Entry) -> str:
+def describe_withdrawal(version: str, entry: Entry) -> str:
     reason = f'with the reason "{entry.reason}"' if entry.reason else "with no reason given"
     return f"{version} was withdrawn from service on {entry.when[:10]} by {entry.who}, {reason}."
 
@@ -113,7 +113,7 @@ def last_verdict(entries: Sequence[Entry], sha256: str | None) -> Entry | None:
     return judged[-1] if judged else None
 
 
-def service_of(entries: Sequence[Entry], sha256: str | None) -> Service:
+def service_state(entries: Sequence[Entry], sha256: str | None) -> Service:
     """Where a bundle stands today."""
     current, request = champion(entries), open_request(entries)
     if current and current.bundle_sha256 == sha256:
@@ -135,15 +135,15 @@ def uses_of_test_set(entries: Sequence[Entry]) -> int:
     return sum(map(was_scored, entries))
 
 
-def in_force(entries: Sequence[Entry], start: datetime, end: datetime) -> list[Entry]:
+def in_service_between(entries: Sequence[Entry], start: datetime, end: datetime) -> list[Entry]:
     """The entries whose versions were in service at some time from `start` to `end`."""
     until_end = [entry for entry in changes(entries) if _time(entry) <= end]
     before_start = sum(_time(entry) <= start for entry in until_end)
     return until_end[max(before_start - 1, 0) :]
 
 
-def doubts(entries: Sequence[Entry], start: datetime, end: datetime) -> list[str]:
-    """Why `in_force` may not be the whole truth about that time, as sentences."""
+def uncertainties(entries: Sequence[Entry], start: datetime, end: datetime) -> list[str]:
+    """Why `in_service_between` may not be the whole truth about that time, as sentences."""
     found = []
     chained_before = any(entry.format > 1 and _time(entry) <= start for entry in entries)
     if entries and entries[0].format == 1 and not chained_before:

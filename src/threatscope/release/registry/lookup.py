@@ -6,8 +6,8 @@ from typing import NamedTuple
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.release.audit_log import history
+from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.names import Reference, Version
-from threatscope.release.registry.record import Record
 from threatscope.runtime.bundle import Bundle
 
 
@@ -23,17 +23,17 @@ class Lookup:
 
     def answer(self) -> Answer:
         """In a project with its own store, the champion comes from files alone, without importing MLflow."""
-        catalogue = self.record.catalogue
+        catalogue = self.record.versions
         if catalogue.is_shared or not self.reference.is_champion:
             return self.asked()
         champion = history.champion(self.record.entries(with_store=False))
-        version = Version.in_entry(champion) if champion else self.record.resolve(self.reference)
+        version = Version.from_entry(champion) if champion else self.record.resolve(self.reference)
         bundle = catalogue.bundle(version)
         if catalogue.folders and not any(
             folder.version(bundle.sha256).exists() for folder in catalogue.folders.values()
         ):
             with suppress(OSError):  # A full disk must not stop a scan.
-                catalogue.keep(version)
+                catalogue.save_local_copy(version)
         catalogue.forget_downloads()
         return Answer(bundle, str(version))
 
@@ -43,6 +43,6 @@ class Lookup:
         if loaded and loaded.sha256 == version.sha256:
             return Answer(loaded, str(version))
         try:
-            return Answer(self.record.catalogue.bundle(version), str(version))
+            return Answer(self.record.versions.bundle(version), str(version))
         finally:
-            self.record.catalogue.forget_downloads()
+            self.record.versions.forget_downloads()

@@ -44,7 +44,7 @@ class Version:
     run_id: str | None = None  # Known only for a version that was read from a store.
 
     @classmethod
-    def in_entry(cls, entry: Entry) -> "Version":
+    def from_entry(cls, entry: Entry) -> "Version":
         hashes = {"bundle_sha256": entry.bundle_sha256} if entry.bundle_sha256 else {}
         return cls(entry.model, entry.version or 0, entry.tags | hashes)
 

@@ -36,7 +36,7 @@ class RunRecord(Section):
     results: dict[str, float] = {}
 
 
-def sync(store: Store, record: RunRecord, history: History = (), status: str | None = None) -> str:
+def sync_run(store: Store, record: RunRecord, history: History = (), status: str | None = None) -> str:
     """Find or create the record's run, log what it lacks, and return its id in this store."""
     client = store.client
     run = find_run(store, record.id) or client.create_run(
@@ -64,19 +64,19 @@ def sync(store: Store, record: RunRecord, history: History = (), status: str | N
     return run.info.run_id
 
 
-def page_of(store: Store, record_id: str) -> str | None:
+def run_url(store: Store, record_id: str) -> str | None:
     """The run's address in a server's UI."""
     if store.database or not (run := find_run(store, record_id)):
         return None
-    return f"{server_ui(store)}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+    return f"{server_ui_url(store)}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
 
 
-def server_ui(store: Store) -> str:
+def server_ui_url(store: Store) -> str:
     """The address of a server's UI. THREATSCOPE_MLFLOW_UI gives its name as browsers know it."""
     return os.environ.get("THREATSCOPE_MLFLOW_UI") or tracking_server(store.project, store.settings)
 
 
-def runs_page(store: Store, ui: str) -> str:
+def runs_table_url(store: Store, ui: str) -> str:
     """The project's table of runs in the UI at the address `ui`. Its first page is about language models."""
     experiment = store.client.get_experiment_by_name(store.settings.experiment) or store.experiment()[0]
     return f"{ui}/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
@@ -92,7 +92,7 @@ def find_run(store: Store, record_id: str) -> Any:
 def parent_run(store: Store, name: str, files: Sequence[Path] = ()) -> str:
     """The run that a study's or a search's runs are grouped under."""
     identity = hashlib.sha256(name.encode()).hexdigest()
-    run_id = sync(
+    run_id = sync_run(
         store,
         RunRecord(id=identity, name=name, started_ms=round(1000 * time.time()), params={}, tags={}),
         status="FINISHED",
@@ -119,7 +119,7 @@ def with_test_figures(record: RunRecord, figures: Mapping[str, Any]) -> RunRecor
 
 
 @contextmanager
-def following(store: Store, record: RunRecord, history: Callable[[], History]) -> Iterator[None]:
+def log_in_background(store: Store, record: RunRecord, history: Callable[[], History]) -> Iterator[None]:
     """Log a run's epochs as they appear, in the background, whatever becomes of the server."""
     ended, status, synced = threading.Event(), "RUNNING", None
 
@@ -130,7 +130,7 @@ def following(store: Store, record: RunRecord, history: Callable[[], History]) -
             state = history(), status
             try:
                 if state != synced:
-                    sync(store, record, *state)
+                    sync_run(store, record, *state)
                 synced, warned = state, False
             except Exception as error:  # No failure of tracking may end the training.
                 if not warned:

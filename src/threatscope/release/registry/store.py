@@ -76,7 +76,7 @@ class Store:
         return str(self.experiment()[0].creation_time)
 
     @contextmanager
-    def speaking(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Turns MLflow's errors into ours."""
         try:
             yield

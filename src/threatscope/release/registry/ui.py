@@ -10,8 +10,8 @@ from contextlib import suppress
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.registry.record import Record
-from threatscope.release.registry.runs import runs_page, server_ui
+from threatscope.release.audit_log.record import Record
+from threatscope.release.registry.runs import runs_table_url, server_ui_url
 from threatscope.release.registry.store import NO_POOL, POOL_CLASS, Store
 
 HOST = "127.0.0.1"
@@ -25,8 +25,8 @@ def show_ui(project: ProjectPaths, params: Params, port: int, announce: Callable
     """
     store = Store(project, params.tracking)
     is_server = store.uri.startswith(("http://", "https://"))
-    with store.speaking():
-        link = runs_page(store, server_ui(store) if is_server else f"http://{HOST}:{port}")
+    with store.translate_errors():
+        link = runs_table_url(store, server_ui_url(store) if is_server else f"http://{HOST}:{port}")
     if is_server:
         announce(link)
         return

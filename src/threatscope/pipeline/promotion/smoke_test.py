@@ -3,7 +3,7 @@
 import numpy as np
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.release.registry.catalogue import Catalogue
+from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Version
 from threatscope.runtime.scanner import Scanner
 
@@ -12,7 +12,7 @@ class DoesNotRun(ThreatscopeError):
     """The version's files are whole, and the fault is its own."""
 
 
-def load(catalogue: Catalogue, version: Version, as_served: bool = True) -> Scanner:
+def load_and_smoke_test(catalogue: ModelVersions, version: Version, as_served: bool = True) -> Scanner:
     """Fetch the bundle, build its network and run it once.
 
     With `as_served`, the bundle comes from where servers get it: from a shared store, even if this clone has a copy.

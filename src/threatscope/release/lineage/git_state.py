@@ -1,9 +1,7 @@
 """Where a version and a decision came from: the data it trained on, and what git holds of it."""
 
 import getpass
-import hashlib
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,9 @@ from ruamel.yaml.error import YAMLError
 from threatscope.config.paths import ProjectPaths
 
 MOST_CHANGED_FILES = 50
-_SAMPLING = {"split": "", "balance": ", resampled to balance the classes", "bootstrap": ", balanced and bootstrapped"}
 
 
-def who(project: ProjectPaths) -> str:
+def current_user(project: ProjectPaths) -> str:
     return project.git("config", "user.email") or getpass.getuser()
 
 
@@ -51,20 +48,3 @@ def commit_matches(project: ProjectPaths, commit: str | None, model: str, proven
         return inputs(*registered) == inputs(*committed)
     except (StopIteration, OSError, YAMLError, KeyError, TypeError):  # One side lacks the model, or the file.
         return False
-
-
-def file_hashes(folder: Path) -> dict[str, str]:
-    """The SHA-256 of each file under `folder`, as `sha256sum` prints it, by its path in that folder."""
-    hashes = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            hashes[path.relative_to(folder).as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
-
-
-def training_selection(train: Mapping[str, Any]) -> str:
-    """In words, which images a model trains on. `train` is that section of params.yaml."""
-    words = f"the training split of {train['dataset']}{_SAMPLING.get(train['data'], '')}"
-    if only := train.get("only"):
-        words += ", only where " + " and ".join(f"{name} is {value}" for name, value in only.items())
-    return words

@@ -21,12 +21,12 @@ from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import DamagedRecord, Entry, common_length, covers, most_complete
-from threatscope.release.registry.catalogue import Catalogue
+from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Reference, Version
 
 if TYPE_CHECKING:
-    from threatscope.release.registry.mirror import Mirror
-    from threatscope.release.registry.store_copy import StoreCopy
+    from threatscope.release.audit_log.mlflow_copy import MlflowCopy
+    from threatscope.release.registry.champion_alias import ChampionAlias
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ class _Reading:
     """Every copy, as it was at one time."""
 
     copies: dict[str, list[Entry]]
-    store_copy: "StoreCopy | None" = None
-    mirror: "Mirror | None" = None
+    store_copy: "MlflowCopy | None" = None
+    mirror: "ChampionAlias | None" = None
 
 
 class Record:
@@ -48,7 +48,7 @@ class Record:
         if not Reference.parse(name).is_bare:
             raise UsageError(f"{name} names a version. Give the model's name alone.")
         self.project, self.name = project, name
-        self.catalogue = Catalogue(project, settings, name, uri)
+        self.versions = ModelVersions(project, settings, name, uri)
         self._known: list[Entry] = []
         self._warned: set[str] = set()
 
@@ -61,7 +61,7 @@ class Record:
         reading = self._read()
         entries = self._agreed(reading)
         # Upgrading a shared store shuts out older clients, so it is left to the commands that write anyway.
-        is_unmigrated = self.catalogue.is_shared and reading.store_copy and not reading.store_copy.is_migrated
+        is_unmigrated = self.versions.is_shared and reading.store_copy and not reading.store_copy.is_migrated
         if is_unmigrated or self._is_settled(reading, entries):
             return entries
         try:
@@ -75,7 +75,7 @@ class Record:
             return self._known
 
     def resolve(self, reference: Reference) -> Version:
-        return self.catalogue.resolve(reference, self.refresh())
+        return self.versions.resolve(reference, self.refresh())
 
     def sync(self, runs: Mapping[str, str] = {}) -> list[Entry]:
         """Bring the store and this machine's copy up to date, enter a moved alias as a request, and put it back.
@@ -135,7 +135,7 @@ class Record:
                 kept = [*kept, merged]
             if reading.store_copy and not reading.store_copy.write(kept, afresh=keep != "store"):
                 raise self._too_busy()
-            for folder in self.catalogue.folders.values():
+            for folder in self.versions.folders.values():
                 folder.write(kept)
             self._known = kept
             self.sync()
@@ -148,7 +148,7 @@ class Record:
         """
         with self._writing():
             entries = self.entries(with_store=False)
-            self.catalogue.folders["releases"].write(entries)
+            self.versions.folders["releases"].write(entries)
             return entries
 
     def refuse_away_from_its_store(self, entries: list[Entry]) -> None:
@@ -167,7 +167,7 @@ class Record:
     def _read(self, with_store: bool = True, trusted: str | None = None) -> _Reading:
         """If one place is `trusted`, other copies that are damaged are left out."""
         # A record of format 1 follows the store's alias until it is migrated, so it is not held against the store.
-        is_provisional = with_store and self.catalogue.has_store and all(entry.format == 1 for entry in self._known)
+        is_provisional = with_store and self.versions.has_store and all(entry.format == 1 for entry in self._known)
         reading = _Reading({} if is_provisional else {_PROCESS: self._known})
 
         @contextmanager
@@ -182,19 +182,19 @@ class Record:
                         f"run `threatscope sync {self.name} --keep {other} --reason ...`."
                     ) from None
 
-        for place, folder in self.catalogue.folders.items():
+        for place, folder in self.versions.folders.items():
             with advised(place):
                 reading.copies[place] = folder.read()
-        if with_store and self.catalogue.has_store:
-            from threatscope.release.registry.mirror import Mirror
-            from threatscope.release.registry.store_copy import StoreCopy
+        if with_store and self.versions.has_store:
+            from threatscope.release.audit_log.mlflow_copy import MlflowCopy
+            from threatscope.release.registry.champion_alias import ChampionAlias
 
-            store = self.catalogue.store
+            store = self.versions.store
             known = {entry.sha256: entry for copy in reading.copies.values() for entry in copy}
-            with store.speaking(), advised("store"):
+            with store.translate_errors(), advised("store"):
                 # The alias first. A writer moves it after making its entry, so the entry is then sure to be seen.
-                reading.mirror = Mirror(store, self.name)
-                reading.store_copy = StoreCopy(store, self.name)
+                reading.mirror = ChampionAlias(store, self.name)
+                reading.store_copy = MlflowCopy(store, self.name)
                 reading.copies["store"] = reading.store_copy.read(known)
         return reading
 
@@ -225,14 +225,14 @@ class Record:
 
     def _settle(self, reading: _Reading, entries: list[Entry], runs: Mapping[str, str]) -> bool:
         """One round of `sync`. False means that another is needed."""
-        if machine := self.catalogue.folders.get("machine"):
+        if machine := self.versions.folders.get("machine"):
             machine.write(entries)
         if reading.store_copy is None or reading.mirror is None:
             return True
-        from threatscope.release.registry.store_copy import migrate
+        from threatscope.release.audit_log.mlflow_copy import migrate
 
-        store = self.catalogue.store
-        with store.speaking():
+        store = self.versions.store
+        with store.translate_errors():
             if not reading.store_copy.is_migrated:
                 migrate(store)
                 return False
@@ -242,36 +242,36 @@ class Record:
                 if self._claim(reading, entries, request):
                     logger.info(f"{self.name}: {request.reason} That is entered as a request, and the alias goes back.")
                 return False
-            self.catalogue.fill_store(entries, runs)
-            has_moved_alias = reading.mirror.show(entries)
+            self.versions.fill_store(entries, runs)
+            has_moved_alias = reading.mirror.update(entries)
         # If the record has grown meanwhile, the alias may just have been set behind another writer's.
         return not has_moved_alias or self.entries() == entries
 
     def _claim(self, reading: _Reading, entries: list[Entry], entry: Entry) -> Entry | None:
         """Write the next entry where it takes effect. None means that another writer came first."""
         extended = [*entries, self._completed(entry, entries)]
-        if self.catalogue.is_shared and reading.store_copy:
-            with self.catalogue.store.speaking():
+        if self.versions.is_shared and reading.store_copy:
+            with self.versions.store.translate_errors():
                 if not reading.store_copy.write(extended):
                     return None
         else:
-            self.catalogue.folders["machine"].write(extended)
+            self.versions.folders["machine"].write(extended)
         self._known = extended
         return extended[-1]
 
     def _completed(self, entry: Entry, entries: list[Entry]) -> Entry:
         champion = history.champion(entries)
-        fields = {"previous": champion.version if champion else None, "shared_store": self.catalogue.is_shared}
+        fields = {"previous": champion.version if champion else None, "shared_store": self.versions.is_shared}
         return entry.model_copy(update=fields).following(entries)
 
     def _is_away_from_its_store(self, entries: list[Entry]) -> bool:
         """Whether the last entry was made in a shared store, and nothing names a store here."""
-        is_default = not (os.environ.get("MLFLOW_TRACKING_URI") or self.catalogue.settings.uri)
-        return is_default and not self.catalogue.is_shared and bool(entries) and entries[-1].shared_store
+        is_default = not (os.environ.get("MLFLOW_TRACKING_URI") or self.versions.settings.uri)
+        return is_default and not self.versions.is_shared and bool(entries) and entries[-1].shared_store
 
     def _writing(self) -> AbstractContextManager[object]:
         """Processes of one machine take turns. The lock goes when its process dies."""
-        if (machine := self.catalogue.folders.get("machine")) is None:
+        if (machine := self.versions.folders.get("machine")) is None:
             return nullcontext()
         from filelock import FileLock
 

@@ -14,17 +14,17 @@ from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model, measure_latency
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.pipeline.promotion.loading import DoesNotRun, load
+from threatscope.pipeline.promotion.smoke_test import DoesNotRun, load_and_smoke_test
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.audit_log.folders import PROVENANCE
 from threatscope.release.gate import preconditions
 from threatscope.release.gate.gate import Champion, overall_verdict, run_gate
 from threatscope.release.gate.report import bundle_report
 from threatscope.release.gate.report_intervals import with_gate_bounds
 from threatscope.release.gate.result import Check, GateResult, Result
-from threatscope.release.registry.catalogue import Catalogue
+from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Version
+from threatscope.release.version_files import PROVENANCE
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.scanner import Scanner
 
@@ -44,9 +44,9 @@ class Assessment:
     """One candidate before the gate. `scored` is None if the candidate cannot be loaded, or cannot be scored."""
 
     def __init__(
-        self, catalogue: Catalogue, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
+        self, catalogue: ModelVersions, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
     ) -> None:
-        self.catalogue, self.candidate, self.settings = catalogue, candidate, settings
+        self.versions, self.candidate, self.settings = catalogue, candidate, settings
         project, name = catalogue.project, settings.train.dataset
         self.dataset = Dataset.load(project.derived(name, "split"))
         self.test, self.original = self.dataset.part("test"), Shards(project.derived(name, "original"))
@@ -73,8 +73,8 @@ class Assessment:
     def _judge(self, entries: Sequence[Entry]) -> GateResult:
         settings, uses = self.settings, history.uses_of_test_set(entries)
         try:
-            scanner = load(self.catalogue, self.candidate)
-            self.catalogue.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
+            scanner = load_and_smoke_test(self.versions, self.candidate)
+            self.versions.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
             self.is_loadable = True
             unseen = self._unseen("the candidate", self.candidate)
             evaluation = evaluate_model(scanner, self.test, self.original)
@@ -103,13 +103,13 @@ class Assessment:
         checks = [self._validation(), unseen, *self._as_packaged(scanner)]
 
         champion, earlier = None, []
-        for place, entry in enumerate(history.rivals(entries, self.candidate.sha256)):
-            version = Version.in_entry(entry)
+        for place, entry in enumerate(history.champions_to_compare(entries, self.candidate.sha256)):
+            version = Version.from_entry(entry)
             who = f"the earlier champion {version}" if place else "the champion"
             logger.info(f"Scoring {version}, to compare {self.candidate} with it.")
             try:
                 checks.append(self._unseen(who, version))
-                rival_scanner = load(self.catalogue, version, as_served=False)
+                rival_scanner = load_and_smoke_test(self.versions, version, as_served=False)
                 rival = Champion(str(version), evaluate_model(rival_scanner, self.test, self.original))
             except ThreatscopeError as error:  # A verdict, so that an override can replace such a champion.
                 checks.append(Check(f"comparison with {who}", "inconclusive", " ".join(str(error).split())))
@@ -127,21 +127,21 @@ class Assessment:
             earlier=earlier,
             budgets=scanner.manifest.package,
             other_checks=checks,
-            other_notes=[history.withdrawal_in_words(str(self.candidate), entry) for entry in withdrawals],
+            other_notes=[history.describe_withdrawal(str(self.candidate), entry) for entry in withdrawals],
             test_set_uses=uses,
             resamples=settings.evaluate.resamples,
         )
 
     def _validation(self) -> Check:
         name = self.settings.train.dataset
-        stale = stale_stages(self.catalogue.project, f"split@{name}")
+        stale = stale_stages(self.versions.project, f"split@{name}")
         has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
         problem = f"{name} has changed since it was last validated and split. Run `dvc repro`"
         return preconditions.check_data_validation(problem if has_changed else None)
 
     def _unseen(self, who: str, version: Version) -> Check:
-        provenance = self.catalogue.files(version) / PROVENANCE
-        ledger_now = read_ledger(self.catalogue.project.ledger(self.settings.train.dataset))
+        provenance = self.versions.files(version) / PROVENANCE
+        ledger_now = read_ledger(self.versions.project.ledger(self.settings.train.dataset))
         # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
         ledger_then = ledger_of_version(provenance) if version is self.candidate else None
         return preconditions.check_no_leak(

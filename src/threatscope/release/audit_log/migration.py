@@ -10,9 +10,9 @@ from typing import Any
 
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import FORMAT, DamagedRecord, Entry, refuse_newer_entry
+from threatscope.release.registry.mlflow_versions import aliases, stored_versions, version_of
 from threatscope.release.registry.names import CHAMPION
 from threatscope.release.registry.store import Store
-from threatscope.release.registry.versions import aliases, stored_versions, version_of
 
 # As a format 1 entry, this makes an older threatscope ask to be upgraded before it moves the alias.
 END_MARK = json.dumps({"format": FORMAT})

@@ -1,6 +1,5 @@
 """A copy of a model's record as files, with the bundles of its champions."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +8,8 @@ from pathlib import Path
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.release.audit_log.entries import DamagedRecord, Entry, check_chain, common_length
+from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version
 from threatscope.runtime.bundle import Bundle
-
-BUNDLE, PROVENANCE = "bundle", "provenance"  # The two parts of a version's files.
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,3 @@ class RecordFolder:
 
     def _entry_files(self) -> list[Path]:
         return sorted(self.path.glob(f"{'[0-9]' * 6}.json"))
-
-
-def copy_version(files: Path, folder: Path) -> None:
-    """Copy a version's bundle and provenance into `folder`, without the read-only mode that DVC may have set."""
-    for part in (BUNDLE, PROVENANCE):
-        shutil.copytree(files / part, folder / part, copy_function=shutil.copyfile)

@@ -5,8 +5,8 @@ from typing import Any
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.release.audit_log import history
+from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.names import CHALLENGER, CHAMPION, REFERENCE
-from threatscope.release.registry.record import Record
 
 
 def models_with_records(project: ProjectPaths, params: Params) -> list[str]:
@@ -15,13 +15,13 @@ def models_with_records(project: ProjectPaths, params: Params) -> list[str]:
     return sorted({*params.models, *(folder.name for folder in folders if REFERENCE.fullmatch(folder.name))})
 
 
-def standing(record: Record) -> dict[str, Any]:
+def model_status(record: Record) -> dict[str, Any]:
     """The versions' numbers, the aliases and the record's champion; and `ungated` or `requested` if they apply."""
     entries = record.refresh()
     champion, request = history.champion(entries), history.open_request(entries)
-    facts: dict[str, Any] = {CHALLENGER: None, **record.catalogue.aliases()}
+    facts: dict[str, Any] = {CHALLENGER: None, **record.versions.aliases()}
     facts[CHAMPION] = champion.version if champion else None
-    facts["versions"] = [version.number for version in record.catalogue.stored()]
+    facts["versions"] = [version.number for version in record.versions.in_store()]
     if history.is_ungated(entries):
         facts["ungated"] = True
     if request:
@@ -42,6 +42,6 @@ def notices(record: Record) -> list[str]:
             f"Someone has asked for {name}/{request.version} in MLflow. It is not served; "
             f"`threatscope promote {name}` judges it."
         )
-    if record.catalogue.folders["releases"].read() != entries:
+    if record.versions.folders["releases"].read() != entries:
         found.append(f"releases/{name} lacks the newest entries. Pull them with git, or run `threatscope sync`.")
     return found

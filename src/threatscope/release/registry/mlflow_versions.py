@@ -9,10 +9,10 @@ import mlflow
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
-from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE
-from threatscope.release.registry.card import as_description
+from threatscope.release.registry.model_card import as_description
 from threatscope.release.registry.names import CHALLENGER, Version
 from threatscope.release.registry.store import Store, is_missing
+from threatscope.release.version_files import BUNDLE, PROVENANCE
 
 # What a version's page shows of the record. These tags are never read as facts.
 VERDICT_TAGS = ("service", "verdict", "verdict_by", "verdict_at", "verdict_why")
@@ -32,7 +32,7 @@ def stored_versions(store: Store, name: str) -> list[ModelVersion]:
             return sorted(found, key=lambda version: int(version.version))
 
 
-def versions(store: Store, name: str) -> list[Version]:
+def list_versions(store: Store, name: str) -> list[Version]:
     return list(map(version_of, stored_versions(store, name)))
 
 
@@ -41,8 +41,8 @@ def version_of(stored: ModelVersion) -> Version:
     return Version(stored.name, int(stored.version), tags, stored.run_id)
 
 
-def with_bundle(store: Store, name: str, sha256: str | None) -> Version | None:
-    return next((version for version in versions(store, name) if sha256 and version.sha256 == sha256), None)
+def find_by_bundle(store: Store, name: str, sha256: str | None) -> Version | None:
+    return next((version for version in list_versions(store, name) if sha256 and version.sha256 == sha256), None)
 
 
 def registered_model(store: Store, name: str) -> RegisteredModel | None:
@@ -86,7 +86,7 @@ def create_version(store: Store, version: Version, run_id: str, files: Path) -> 
             raise
     source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
     # MLflow chooses the numbers, and never gives one twice. So a number is skipped by making it and deleting it.
-    last = max((known.number for known in versions(store, name)), default=0)
+    last = max((known.number for known in list_versions(store, name)), default=0)
     while last < version.number - 1:
         last = int(client.create_model_version(name, source, run_id).version)
         client.delete_model_version(name, str(last))
@@ -103,10 +103,10 @@ def set_tags(store: Store, name: str, number: int, present: Mapping[str, str], w
             store.client.set_model_version_tag(name, str(number), key, value)
 
 
-def name_challenger(store: Store, name: str, validation_sha256: str) -> Version:
+def update_challenger(store: Store, name: str, validation_sha256: str) -> Version:
     """The best by validation mAP50 of the versions scored on today's validation set; of equals, the newest."""
     rivals = [
-        version for version in versions(store, name) if version.tags.get("validation_sha256") == validation_sha256
+        version for version in list_versions(store, name) if version.tags.get("validation_sha256") == validation_sha256
     ]
     best = max(rivals, key=lambda version: (round(float(version.tags["val_map50"]), 6), version.number))
     if aliases(store, name).get(CHALLENGER) != best.number:

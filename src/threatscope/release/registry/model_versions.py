@@ -19,8 +19,9 @@ from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.pipeline.fingerprints import database_of, tracking_uri
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.audit_log.folders import BUNDLE, PROVENANCE, RecordFolder
+from threatscope.release.audit_log.folder_copy import RecordFolder
 from threatscope.release.registry.names import Reference, Version
+from threatscope.release.version_files import BUNDLE, PROVENANCE
 from threatscope.runtime.bundle import Bundle
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class MissingVersion(ThreatscopeError):
     """No place has a version's files."""
 
 
-class Catalogue:
+class ModelVersions:
     def __init__(self, project: ProjectPaths, settings: Tracking, name: str, uri: str | None = None) -> None:
         """`project` may be any folder, as on a machine that only serves. Then the store is the only place."""
         self.project, self.settings, self.name = project, settings, name
@@ -55,25 +56,25 @@ class Catalogue:
         """A fresh clone has none of its own, and does not need one to scan or to read the record."""
         return self.is_shared or self.project.database.exists()
 
-    def stored(self) -> list[Version]:
+    def in_store(self) -> list[Version]:
         """The versions in the store."""
         if not self.has_store:
             return []
-        from threatscope.release.registry.versions import versions
+        from threatscope.release.registry.mlflow_versions import list_versions
 
-        with self.store.speaking():
-            return versions(self.store, self.name)
+        with self.store.translate_errors():
+            return list_versions(self.store, self.name)
 
     def aliases(self) -> dict[str, int]:
         if not self.has_store:
             return {}
-        from threatscope.release.registry.versions import aliases
+        from threatscope.release.registry.mlflow_versions import aliases
 
-        with self.store.speaking():
+        with self.store.translate_errors():
             return aliases(self.store, self.name)
 
     def refuse_unknown(self, entries: Sequence[Entry]) -> None:
-        if not entries and not self.stored():
+        if not entries and not self.in_store():
             raise UsageError(
                 f"No model {self.name} is registered. "
                 "`threatscope status` lists the models, and `dvc repro` registers them."
@@ -83,13 +84,13 @@ class Catalogue:
         """The version that `reference` means. For the champion, only the record's `entries` count."""
         name = self.name
         if reference.is_champion and (champion := history.champion(entries)):
-            return Version.in_entry(champion)
+            return Version.from_entry(champion)
         self.refuse_unknown(entries)
         if reference.is_champion:
             raise UsageError(f"{name} has no champion. Run `threatscope promote {name}`, or use {name}@challenger.")
 
-        stored = self.stored()
-        known = [*(Version.in_entry(entry) for entry in entries if entry.bundle_sha256), *stored]
+        stored = self.in_store()
+        known = [*(Version.from_entry(entry) for entry in entries if entry.bundle_sha256), *stored]
         alias = reference.alias or ""
         if reference.number is not None:
             found = [version for version in known if version.number == reference.number]
@@ -129,11 +130,11 @@ class Catalogue:
         if "_downloads" in self.__dict__:
             shutil.rmtree(self.__dict__.pop("_downloads"), ignore_errors=True)
 
-    def is_kept(self, version: Version) -> bool:
+    def has_local_copy(self, version: Version) -> bool:
         """Whether the version's files are here, outside the store."""
         return self._kept(version)[0] is not None
 
-    def keep(self, version: Version, place: str = "machine") -> None:
+    def save_local_copy(self, version: Version, place: str = "machine") -> None:
         """Put the version's files into one of `folders`, unless they are there and whole."""
         folder, sha256 = self.folders[place], str(version.sha256)
         if folder.bundle(sha256) is None:
@@ -144,11 +145,11 @@ class Catalogue:
 
         `runs` gives the id of a bundle's run by the bundle's hash. Other bundles get a run that holds nothing else.
         """
+        from threatscope.release.registry.mlflow_versions import create_version
         from threatscope.release.registry.runs import parent_run
-        from threatscope.release.registry.versions import create_version
 
-        present = {version.sha256 for version in self.stored()}
-        for version in champions(entries):
+        present = {version.sha256 for version in self.in_store()}
+        for version in all_champions(entries):
             if version.sha256 not in present and (files := self._kept(version)[0]):
                 run_id = runs.get(str(version.sha256)) or parent_run(self.store, f"{version} {version.sha256}")
                 # Without this tag it does not compete for `challenger`, which in a new store is the committed model.
@@ -173,17 +174,17 @@ class Catalogue:
         return self._downloads / str(version.sha256)
 
     def _download(self, version: Version, parts: Sequence[str]) -> None:
-        if (stored := next((known for known in self.stored() if known.sha256 == version.sha256), None)) is None:
+        if (stored := next((known for known in self.in_store() if known.sha256 == version.sha256), None)) is None:
             raise MissingVersion(
                 f"The bundle of {version}, {str(version.sha256)[:12]}, is neither in the store nor whole in releases/. "
                 "Run `dvc pull`; or run `threatscope sync` in a clone that has it."
             )
-        from threatscope.release.registry.versions import download
+        from threatscope.release.registry.mlflow_versions import download
 
         folder = self._download_folder(version)
         folder.mkdir(exist_ok=True)
         for part in parts:
-            with self.store.speaking(), tempfile.TemporaryDirectory(dir=self._downloads) as scratch:
+            with self.store.translate_errors(), tempfile.TemporaryDirectory(dir=self._downloads) as scratch:
                 download(self.store, stored, part, Path(scratch))
                 Path(scratch, part).rename(folder / part)
 
@@ -207,7 +208,9 @@ class Catalogue:
         )
 
 
-def champions(entries: Sequence[Entry]) -> list[Version]:
+def all_champions(entries: Sequence[Entry]) -> list[Version]:
     """Each version that has been in service, once, by number."""
-    found = {entry.bundle_sha256: Version.in_entry(entry) for entry in history.changes(entries) if entry.bundle_sha256}
+    found = {
+        entry.bundle_sha256: Version.from_entry(entry) for entry in history.changes(entries) if entry.bundle_sha256
+    }
     return sorted(found.values(), key=lambda version: version.number)

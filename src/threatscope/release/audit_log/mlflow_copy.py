@@ -15,8 +15,8 @@ from itertools import count, takewhile
 from mlflow.entities import Param, Run, ViewType
 from mlflow.exceptions import MlflowException
 
+from threatscope.release.audit_log import migration
 from threatscope.release.audit_log.entries import FORMAT, DamagedRecord, Entry, check_chain, refuse_newer_entry
-from threatscope.release.registry import migration
 from threatscope.release.registry.names import REFERENCE
 from threatscope.release.registry.store import Store, is_missing
 
@@ -26,7 +26,7 @@ PIECE_CHARACTERS = 6000  # The most that a parameter holds.
 _FORMAT_KEY = "format"  # Once this parameter is set, no alias puts a version into service.
 
 
-class StoreCopy:
+class MlflowCopy:
     """The copy as it was when this object was made. Making one only reads, so a read-only account can."""
 
     def __init__(self, store: Store, name: str, run: Run | None = None) -> None:
@@ -137,7 +137,7 @@ def migrate(store: Store) -> None:
             break
     for name in sorted(names):
         if entries := migration.converted(store, name, params):
-            if not StoreCopy(store, name, run).write(entries):
+            if not MlflowCopy(store, name, run).write(entries):
                 return  # Another process is at it. The caller reads the store again.
             end_key = migration.old_key(name, len(migration.old_keys(name, params)) + 1)
             _write_once(store, run.info.run_id, {end_key: migration.END_MARK})

@@ -8,22 +8,22 @@ from collections.abc import Sequence
 
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
-from threatscope.release.registry.names import CHAMPION, Version
-from threatscope.release.registry.runs import MOST_TAG_CHARACTERS
-from threatscope.release.registry.store import Store
-from threatscope.release.registry.versions import (
+from threatscope.release.registry.mlflow_versions import (
     UNJUDGED,
     VERDICT_TAGS,
+    list_versions,
     registered_model,
     set_tags,
     stored_versions,
-    versions,
 )
+from threatscope.release.registry.names import CHAMPION, Version
+from threatscope.release.registry.runs import MOST_TAG_CHARACTERS
+from threatscope.release.registry.store import Store
 
 MIRRORED_TAG = "threatscope.mirrored"
 
 
-class Mirror:
+class ChampionAlias:
     """The registered model as it was when this object was made. Make it before reading the record."""
 
     def __init__(self, store: Store, name: str) -> None:
@@ -43,7 +43,7 @@ class Mirror:
         count, noted_alias = self._parsed_note()
         if self.alias == noted_alias:
             return None
-        known = {version.number: version for version in versions(self.store, self.name)}
+        known = {version.number: version for version in list_versions(self.store, self.name)}
         champion = history.champion(entries)
         unmirrored = [entry for entry in entries[count:] if entry.action in (*history.CHANGES, "requested")]
         if champion:
@@ -64,7 +64,7 @@ class Mirror:
             reason=f"The alias was {'moved' if self.alias else 'removed'} in MLflow, at some time before this.",
         )
 
-    def show(self, entries: Sequence[Entry]) -> bool:
+    def update(self, entries: Sequence[Entry]) -> bool:
         """Tag the versions, and set the alias or, lacking the champion, remove it. Returns whether it moved."""
         client, champion = self.store.client, history.champion(entries)
         if not (stored := stored_versions(self.store, self.name)):
@@ -99,7 +99,7 @@ class Mirror:
 
 def verdict_tags(entries: Sequence[Entry], sha256: str | None) -> dict[str, str]:
     """The tags that tell a version's page its verdict, who asked for it, when and why."""
-    tags = UNJUDGED | {"service": history.service_of(entries, sha256)}
+    tags = UNJUDGED | {"service": history.service_state(entries, sha256)}
     if entry := history.last_verdict(entries, sha256):
         why = [f"Blocked by {blocker}" for blocker in entry.blocked_by]
         if entry.action != "refused":
