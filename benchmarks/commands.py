@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.client import requests_for, send, serving
 from benchmarks.timing import real_data, timed
-from threatscope.config.params import dumped, editable
+from threatscope.config.params import dump_yaml, read_editable_yaml
 from threatscope.core.progress import map_in_threads
 
 logger = logging.getLogger(__name__)
@@ -57,9 +57,9 @@ def _walk(folder, scans):
     threatscope("diff", scans, "./coco")
     threatscope("init", project, "--only", "xray")
     threatscope("add", "xray", scans)
-    params = editable(project / "params.yaml")
+    params = read_editable_yaml(project / "params.yaml")
     params["models"] = {"m": {"train": TRAIN, "package": {}, "evaluate": {}, "gate": {}}}
-    (project / "params.yaml").write_bytes(dumped(params))
+    (project / "params.yaml").write_bytes(dump_yaml(params))
     stages = [*(f"{stage}@xray" for stage in STAGES), "train@m", "package@m", "evaluate@m"]
     for stage in ("prepare", *stages, "register"):
         clock(stage, "dvc", "repro", "--single-item", stage)

@@ -8,7 +8,7 @@ from threatscope.orchestration.pipeline import Pipeline
 from threatscope.orchestration.summary import show_table
 from threatscope.orchestration.verdicts import open_cases
 from threatscope.orchestration.working_copy import working_copy
-from threatscope.pipeline.project.inbox import fingerprint, is_taken, note_taken, refuse_guessing
+from threatscope.pipeline.project.inbox import inbox_fingerprint, record_added, refuse_replacing_sample, was_added
 
 # isort: split
 
@@ -66,11 +66,11 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
 
 
 def take_in(pipeline: Pipeline, inbox: Inbox) -> None:
-    if (mark := fingerprint(inbox.source)) and not is_taken(pipeline.project, inbox.dataset, mark):
-        refuse_guessing(pipeline.project, inbox.dataset)
+    if (mark := inbox_fingerprint(inbox.source)) and not was_added(pipeline.project, inbox.dataset, mark):
+        refuse_replacing_sample(pipeline.project, inbox.dataset)
         options = inbox.model_dump(exclude={"dataset", "source"}, exclude_none=True)
         pipeline.threatscope("add", inbox.dataset, inbox.source, *(f"--{key}={own}" for key, own in options.items()))
-        note_taken(pipeline.project, inbox.dataset, mark)
+        record_added(pipeline.project, inbox.dataset, mark)
 
 
 def gate(pipeline: Pipeline, model: str, option: str) -> dict[str, Any]:

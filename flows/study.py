@@ -20,13 +20,13 @@ def study(
     seeds: int = 3,
 ) -> None:
     """One of the papers' tables, or your own grid: as `threatscope study`."""
-    from threatscope.pipeline.studies.results import as_table
+    from threatscope.pipeline.studies.results import results_table
     from threatscope.pipeline.studies.study import run_study
-    from threatscope.pipeline.studies.tables import chosen
+    from threatscope.pipeline.studies.tables import choose_table
 
     with working_copy() as pipeline:
         params = load_params(pipeline.project.params)
-        table, model = chosen(name, model, vary or {}, params.models)
+        table, model = choose_table(name, model, vary or {}, params.models)
         results = run_study(pipeline.project, params, name, model, table, changes or {}, seeds, pipeline.reproduce)
-        headings, rows = as_table(results)
+        headings, rows = results_table(results)
         show_table(f"Study {name}", [dict(zip(headings, row, strict=True)) for row in rows])

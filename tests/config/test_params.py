@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from threatscope.config.overrides import overridden
+from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import Params, load_params, read_yaml
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
@@ -62,7 +62,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 
 
 def train(**changes):
-    return Train(**overridden({"dataset": "d", "data": "split", "pixels": "original", "network": "eod"}, changes))
+    return Train(**apply_overrides({"dataset": "d", "data": "split", "pixels": "original", "network": "eod"}, changes))
 
 
 def test_tuned_eod_takes_the_split_that_keeps_pretrained_weights():

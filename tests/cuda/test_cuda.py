@@ -10,7 +10,6 @@ import torch
 from threatscope import Detector
 from threatscope.config.datasets import Ingest, Split
 from threatscope.config.evaluation import Evaluate
-from threatscope.config.gate import Gate
 from threatscope.config.networks import NETWORKS
 from threatscope.config.package import Package
 from threatscope.config.paths import ProjectPaths
@@ -127,8 +126,8 @@ def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     trained = train(run)
     run.save_bundle(folders.run, trained.weights)
     write_json(folders.run / "history.json", trained.history)
-    package.run(project, folders, "xray", Package())
-    evaluate.run(project, folders, "xray", Evaluate(resamples=200), Gate())
+    package.package_model(project, folders, "xray", Package())
+    evaluate.write_evaluation(project, folders, "xray", Evaluate(resamples=200))
     assert read_json(folders.report / "metrics.json")["map50"] > 0.8
 
     detector, images = Detector.load(folders.bundle), sorted((project.raw("xray") / "images").iterdir())[:100]

@@ -7,7 +7,7 @@ import pytest
 
 from threatscope.core.errors import ThreatscopeError
 from threatscope.orchestration.git import Origin, check_out, commit_as_user, git, record
-from threatscope.pipeline.project.inbox import fingerprint
+from threatscope.pipeline.project.inbox import inbox_fingerprint
 
 from builders import write
 from projects import command, started, wait_for
@@ -70,11 +70,11 @@ def test_uncommitted_changes_and_credentials_in_gits_address_are_refused(origin,
 
 
 def test_an_inbox_is_known_by_its_listing(tmp_path):
-    assert fingerprint(str(tmp_path)) is None
-    first = fingerprint(str(write(tmp_path, {"a.jpg": 1})))
-    assert first == fingerprint(str(tmp_path)) != fingerprint(str(write(tmp_path, {"a.txt": ""})))
+    assert inbox_fingerprint(str(tmp_path)) is None
+    first = inbox_fingerprint(str(write(tmp_path, {"a.jpg": 1})))
+    assert first == inbox_fingerprint(str(tmp_path)) != inbox_fingerprint(str(write(tmp_path, {"a.txt": ""})))
     with pytest.raises(ThreatscopeError, match="no folder"):
-        fingerprint(str(tmp_path / "unmounted"))
+        inbox_fingerprint(str(tmp_path / "unmounted"))
 
 
 def test_children_end_when_their_parent_is_killed(tmp_path):

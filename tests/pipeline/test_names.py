@@ -7,7 +7,7 @@ from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.slices import in_slices
 from threatscope.pipeline.project.create import copy_template
-from threatscope.pipeline.stages.names import check_gate_names
+from threatscope.pipeline.stages.gate_names import check_gate_names
 
 from builders import in_memory, read
 from projects import editing, run_stages

@@ -114,7 +114,7 @@ def test_the_data_is_the_same_when_it_is_made_again(run, tmp_path):
 
     def hashes(project):
         return {
-            project.show(path): sha256_of(path) for path in (project.root / "data").rglob("[!.]*") if path.is_file()
+            project.relative(path): sha256_of(path) for path in (project.root / "data").rglob("[!.]*") if path.is_file()
         }
 
     assert hashes(again) == hashes(run.project)
@@ -223,10 +223,10 @@ def test_a_bad_setting_stops_the_run_before_any_work(copy):
 
 
 def test_a_change_in_nn_retrains_without_redoing_data(copy, tmp_path):
-    from threatscope.pipeline.fingerprints import PACKAGE
+    from threatscope.pipeline.installation import PACKAGE_FOLDER
 
     code = shutil.copytree(
-        PACKAGE, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")
+        PACKAGE_FOLDER, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")
     )
 
     def stale():

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from threatscope.pipeline.dvc import dvc
-from threatscope.pipeline.fingerprints import PACKAGE
+from threatscope.pipeline.installation import PACKAGE_FOLDER
 from threatscope.runtime.bundle import WEIGHTS, Bundle
 
 from projects import DATA_STAGES, command, editing, run_stages, small_project
@@ -70,7 +70,7 @@ with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # MLflow stores 
     }
     (project.root / "expected.json").write_text(json.dumps(expected, indent=2))
     for path in project.root.glob("mlruns/**/MLmodel"):  # And where the package lies.
-        path.write_text(path.read_text().replace(str(PACKAGE), "threatscope"))
+        path.write_text(path.read_text().replace(str(PACKAGE_FOLDER), "threatscope"))
     with tarfile.open(Path(__file__).with_name(f"{metadata.version('threatscope')}.tar.xz"), "w:xz", preset=9) as out:
         for name in (*KEPT, *images):
             out.add(

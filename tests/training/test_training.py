@@ -13,7 +13,7 @@ from ultralytics.cfg import get_cfg
 from ultralytics.nn.tasks import DetectionModel
 
 from threatscope.config.networks import SIZES, Network
-from threatscope.config.overrides import overridden
+from threatscope.config.overrides import apply_overrides
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.dataset import Dataset
@@ -50,7 +50,7 @@ def job(project, tmp_path):
             "epochs": 1,
         }
         return Job(
-            Train(**overridden(settings, changes)),
+            Train(**apply_overrides(settings, changes)),
             Dataset.load(project.derived("xray", "split")),
             Shards(project.derived("xray", "original")),
             tmp_path,

@@ -70,15 +70,17 @@ def open_project() -> tuple["ProjectPaths", "Params"]:
     """Also undoes an interrupted `add`, and tells DVC if the code or the store is another than last time."""
     from threatscope.config.params import load_params
     from threatscope.config.paths import ProjectPaths
-    from threatscope.pipeline.fingerprints import forget_other_store, link_package, tracking_uri
+    from threatscope.config.tracking import tracking_uri
+    from threatscope.pipeline.installation import link_installation
     from threatscope.pipeline.project.gitignore import ignore_outputs
     from threatscope.pipeline.project.transaction import undo_interrupted_add
+    from threatscope.release.registry.store_identity import forget_other_store
 
-    project = ProjectPaths.here()
+    project = ProjectPaths.current()
     undo_interrupted_add(project)
     ignore_outputs(project)
     params = load_params(project.params)
-    link_package(project)
+    link_installation(project)
     forget_other_store(project, tracking_uri(project, params.tracking))
     return project, params
 

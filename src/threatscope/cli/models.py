@@ -22,10 +22,10 @@ def model(
 ) -> None:
     """Show a network's layers and its cost."""
     from threatscope.config.networks import Network, network_values
-    from threatscope.config.overrides import value_of
+    from threatscope.config.overrides import parse_value
 
     try:
-        given = {key: value_of(text) for key, text in pairs(switches, "--set").items()}
+        given = {key: parse_value(text) for key, text in pairs(switches, "--set").items()}
         described = Network.parse(network_values(network, size) | given, network)
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None

@@ -106,9 +106,9 @@ def status(as_json: Json = False) -> None:
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.summary import in_words, summarise
     from threatscope.pipeline.dvc import stale_stages
-    from threatscope.pipeline.fingerprints import forget_other_store
     from threatscope.release.audit_log.record import Record
     from threatscope.release.audit_log.status import model_status, notices
+    from threatscope.release.registry.store_identity import forget_other_store
 
     project, params = open_project()
     folders = {name: project.derived(name, "split") for name in params.datasets}

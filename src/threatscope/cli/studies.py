@@ -14,9 +14,9 @@ Changes = Annotated[
 
 
 def _changes(given: list[str] | None) -> dict[str, Any]:
-    from threatscope.config.overrides import value_of
+    from threatscope.config.overrides import parse_value
 
-    return {key: value_of(text) for key, text in pairs(given, "--set").items()}
+    return {key: parse_value(text) for key, text in pairs(given, "--set").items()}
 
 
 def study(
@@ -35,25 +35,25 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Run one of the papers' tables, or your own grid, over several seeds."""
-    from threatscope.config.overrides import value_of
-    from threatscope.pipeline.studies.tables import TABLES, chosen
+    from threatscope.config.overrides import parse_value
+    from threatscope.pipeline.studies.tables import TABLES, choose_table
 
     if name is None:
         print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
         return
-    values = {key: list(map(value_of, text.split(","))) for key, text in pairs(vary, "--vary").items()}
+    values = {key: list(map(parse_value, text.split(","))) for key, text in pairs(vary, "--vary").items()}
     project, params = open_project()
-    table, model = chosen(name, model, values, params.models)
+    table, model = choose_table(name, model, values, params.models)
 
-    from threatscope.pipeline.studies.results import as_table, caption
+    from threatscope.pipeline.studies.results import caption, results_table
     from threatscope.pipeline.studies.study import run_study
 
     rows = run_study(project, params, name, model, table, _changes(changes), seeds)
     if as_json:
         print_json(rows)
         return
-    print_table(*as_table(rows))
-    print_lines(["", caption(rows), f"The table and its plot are in {project.show(project.study(name))}."])
+    print_table(*results_table(rows))
+    print_lines(["", caption(rows), f"The table and its plot are in {project.relative(project.study(name))}."])
 
 
 def search(
@@ -67,11 +67,11 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Search a model's training settings with Optuna, on validation data only."""
-    from threatscope.config.overrides import value_of
+    from threatscope.config.overrides import parse_value
     from threatscope.pipeline.studies.search import DEFAULT_SPACE, distribution, run_search
 
     space = {
-        key: distribution(list(map(value_of, re.split(r"\.\.|,", text))), ".." in text)
+        key: distribution(list(map(parse_value, re.split(r"\.\.|,", text))), ".." in text)
         for key, text in pairs(vary, "--vary").items()
     }
     result = run_search(*open_project(), model, space or DEFAULT_SPACE, _changes(changes), trials)

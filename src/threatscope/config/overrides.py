@@ -9,7 +9,7 @@ from ruamel.yaml.error import YAMLError
 from threatscope.core.errors import UsageError
 
 
-def value_of(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """What the text would mean in params.yaml."""
     try:
         return YAML(typ="safe").load(text)
@@ -17,7 +17,7 @@ def value_of(text: str) -> Any:
         raise UsageError(f"{text!r} is not a value that params.yaml could hold.") from None
 
 
-def overridden(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def apply_overrides(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A key such as `switches.attention` reaches into a section."""
     result = dict(values)
     for key, value in changes.items():

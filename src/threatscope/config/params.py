@@ -73,12 +73,12 @@ def read_yaml(path: Path) -> Any:
         raise ThreatscopeError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def editable(path: Path) -> Any:
-    """The settings with their comments, for `dumped`."""
+def read_editable_yaml(path: Path) -> Any:
+    """The settings with their comments, for `dump_yaml`."""
     return YAML().load(path.read_text(encoding="utf-8-sig"))
 
 
-def dumped(document: Any) -> bytes:
+def dump_yaml(document: Any) -> bytes:
     yaml, text = YAML(), io.BytesIO()
     yaml.width = 200
     yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
@@ -86,7 +86,7 @@ def dumped(document: Any) -> bytes:
     return text.getvalue()
 
 
-def keep_only(document: Any, models: Collection[str]) -> None:
+def keep_only_models(document: Any, models: Collection[str]) -> None:
     """Take out the other models, and the datasets that none of these trains on."""
     datasets = {document["models"][name]["train"]["dataset"] for name in models}
     for section, kept in (("models", models), ("datasets", datasets)):

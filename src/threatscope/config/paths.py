@@ -9,7 +9,7 @@ from pathlib import Path
 from threatscope.core.errors import UsageError
 from threatscope.core.files import read_json
 
-COMMIT = "THREATSCOPE_COMMIT"
+COMMIT_VARIABLE = "THREATSCOPE_COMMIT"
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class ProjectPaths:
     root: Path
 
     @classmethod
-    def around(cls, folder: Path) -> "ProjectPaths | None":
+    def containing(cls, folder: Path) -> "ProjectPaths | None":
         folders = (folder.absolute(), *folder.absolute().parents)
         return next((cls(own) for own in folders if (own / "params.yaml").is_file() and (own / ".dvc").is_dir()), None)
 
     @classmethod
-    def here(cls) -> "ProjectPaths":
-        if (project := cls.around(Path.cwd())) is None:
+    def current(cls) -> "ProjectPaths":
+        if (project := cls.containing(Path.cwd())) is None:
             raise UsageError(f"{Path.cwd()} is not in a project. Go to one, or make one with `threatscope init`.")
         return project
 
     @property
-    def main(self) -> Path:
+    def main_root(self) -> Path:
         """The root, or the project that `dvc exp` copied it from. The store and checkpoints outlive the copy."""
         parent = Path(os.environ.get("DVC_ROOT", self.root))
         return parent if self.root.is_relative_to(parent / ".dvc") else self.root
@@ -48,7 +48,7 @@ class ProjectPaths:
     @property
     def database(self) -> Path:
         """MLflow's, unless the project is given another store."""
-        return self.main / "mlflow.db"
+        return self.main_root / "mlflow.db"
 
     @property
     def local(self) -> Path:
@@ -58,26 +58,26 @@ class ProjectPaths:
     @property
     def releases(self) -> Path:
         """Each model's record, which git holds, and its champions' files, which DVC holds."""
-        return self.main / "releases"
+        return self.main_root / "releases"
 
     @property
     def machine_releases(self) -> Path:
         """This machine's own copy of `releases`. It lies in git's folder, which no checkout or `git clean` touches."""
-        git_folder, prefix = self.main / ".git", ""
+        git_folder, prefix = self.main_root / ".git", ""
         if not git_folder.is_dir():  # A worktree, a folder of a larger repository, or no repository at all.
             found = shutil.which("git") and self.git("rev-parse", "--git-common-dir", "--show-prefix")
             if not found:
-                return ProjectPaths(self.main).local / "releases"
+                return ProjectPaths(self.main_root).local / "releases"
             common_folder, _, prefix = found.partition("\n")
-            git_folder = self.main / common_folder
+            git_folder = self.main_root / common_folder
         return git_folder / "threatscope" / prefix / "releases"
 
     @property
     def checkpoints(self) -> Path:
-        return ProjectPaths(self.main).local / "checkpoints"
+        return ProjectPaths(self.main_root).local / "checkpoints"
 
     @property
-    def donors(self) -> Path:
+    def parent_models(self) -> Path:
         """Registered versions that a training starts from, as NAME/VERSION."""
         return self.local / "donors"
 
@@ -87,7 +87,7 @@ class ProjectPaths:
         if name.isalnum():
             shutil.rmtree(self.checkpoints / name, ignore_errors=True)
 
-    def stamp(self, stage: str) -> Path:
+    def fingerprint(self, stage: str) -> Path:
         return self.root / ".threatscope" / "code" / stage
 
     def raw(self, dataset: str) -> Path:
@@ -114,15 +114,15 @@ class ProjectPaths:
         study, _, run = target.partition("/")
         return self.study(study) / "settings" / f"{run}.json"
 
-    def show(self, path: Path) -> str:
+    def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
     @property
     def commit(self) -> str | None:
         """A worker's copy has no git, so it is told."""
-        return os.environ.get(COMMIT, self.git("rev-parse", "HEAD")) or None
+        return os.environ.get(COMMIT_VARIABLE, self.git("rev-parse", "HEAD")) or None
 
     def git(self, *arguments: str) -> str | None:
         """What git prints, or None if it fails, as it does before the first commit."""
-        done = subprocess.run(["git", *arguments], cwd=self.main, capture_output=True, text=True, check=False)
+        done = subprocess.run(["git", *arguments], cwd=self.main_root, capture_output=True, text=True, check=False)
         return done.stdout.strip() if done.returncode == 0 else None

@@ -11,7 +11,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
 from threatscope.orchestration.processes import Commands
-from threatscope.pipeline.dvc import dvc_command, recorded_outputs, repository, target_of
+from threatscope.pipeline.dvc import dvc_command, dvc_target, recorded_outputs, repository
 
 REMOTE = "team"
 MARKER = "threatscope-team"  # Tells the team's bucket from an empty or a wrong one.
@@ -57,7 +57,7 @@ class Bucket:
     def lacks(self, project: ProjectPaths, *targets: str) -> int:
         """How many files of these stages' outputs, or of all. `dvc push` succeeds even when it has nothing to send."""
         # Left to itself, DVC warns of each output that has not been made yet.
-        wanted = [target_of(project, target) for target in targets] or [
+        wanted = [dvc_target(project, target) for target in targets] or [
             str(project.root / output) for output in recorded_outputs(project)
         ]
         with repository(project) as repo:

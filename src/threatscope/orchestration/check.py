@@ -11,13 +11,13 @@ from prefect.settings import get_current_settings
 
 from threatscope.config.params import Params, read_yaml
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import tracking_server
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.orchestration.bucket import REMOTE, Bucket
 from threatscope.orchestration.events import HEARTBEAT_AUTOMATION
 from threatscope.orchestration.git import refuse_unshared
 from threatscope.orchestration.launch import NO_GPU
 from threatscope.orchestration.setup import CPU_POOL, GPU_POOL, prefect_speaking
-from threatscope.pipeline.fingerprints import tracking_server
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
 

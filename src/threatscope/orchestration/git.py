@@ -107,7 +107,7 @@ def refuse_unshared(project: ProjectPaths, *but: str) -> Origin:
 
 def deployed_from() -> dict[str, str]:
     """The build step of prefect.yaml."""
-    origin = refuse_unshared(ProjectPaths.here())
+    origin = refuse_unshared(ProjectPaths.current())
     return {"url": origin.url, "branch": origin.branch}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
-from threatscope.pipeline.dvc import keep_from_git, repository, stage_at
+from threatscope.pipeline.dvc import ignore_stage_outputs, repository, stage_at
 from threatscope.runtime.bundle import MANIFEST
 
 CODE = ".threatscope/local/code"
@@ -41,9 +41,9 @@ class Parcel:
             for path in package.rglob("*")
             if path.suffix in (".py", ".html", ".md") and "template" not in path.relative_to(package).parts
         }
-        files = {project.show(path): path for path in plain if path.is_file()} | code
+        files = {project.relative(path): path for path in plain if path.is_file()} | code
         return cls(
-            address, hashlib.sha256(repr(inputs).encode()).hexdigest()[:32], list(map(project.show, data)), files
+            address, hashlib.sha256(repr(inputs).encode()).hexdigest()[:32], list(map(project.relative, data)), files
         )
 
     def zipped(self) -> bytes:
@@ -81,4 +81,4 @@ def enter_in_lock(project: ProjectPaths, address: str, entry: dict[str, Any]) ->
         with modify_yaml(Path(stage.path).with_suffix(".lock")) as lock:
             lock.setdefault("schema", "2.0")
             lock.setdefault("stages", {})[stage.name] = entry
-        keep_from_git(stage)
+        ignore_stage_outputs(stage)

@@ -21,8 +21,8 @@ from threatscope.orchestration.dispatch import run_on
 from threatscope.orchestration.job_archive import Parcel, enter_in_lock, lock_entry
 from threatscope.orchestration.processes import Commands
 from threatscope.orchestration.summary import summarise
-from threatscope.pipeline.dvc import Step, dvc_command, graph, is_stale
-from threatscope.pipeline.fingerprints import forget_other_store
+from threatscope.pipeline.dvc import StageNode, dvc_command, is_stale, stage_graph
+from threatscope.release.registry.store_identity import forget_other_store
 
 
 class Pipeline:
@@ -35,7 +35,7 @@ class Pipeline:
 
     def reproduce(self, targets: Sequence[str] = ()) -> list[str]:
         """The targets and all that they need, or the whole pipeline. Returns the stages that had to run."""
-        steps, futures = graph(self.project, targets), dict[str, Any]()
+        steps, futures = stage_graph(self.project, targets), dict[str, Any]()
         for address in TopologicalSorter({name: step.after for name, step in steps.items()}).static_order():
             before = [futures[name] for name in steps[address].after]
             futures[address] = _stage.submit(quote(self), address, steps[address], wait_for=before)
@@ -62,7 +62,7 @@ class Pipeline:
         if self.bucket:
             self.bucket.transfer(self.commands, get_run_logger().info, direction, *arguments)
 
-    def run(self, address: str, step: Step) -> bool:
+    def run(self, address: str, step: StageNode) -> bool:
         if address == "register":
             _notice_new_store(self.project)
         with self._turn:
@@ -118,5 +118,5 @@ def _notice_new_store(project: ProjectPaths) -> None:
 
 
 @task(name="stage", task_run_name="{address}", cache_policy=NO_CACHE)  # DVC decides what needs to run.
-def _stage(pipeline: Pipeline, address: str, step: Step) -> bool:
+def _stage(pipeline: Pipeline, address: str, step: StageNode) -> bool:
     return pipeline.run(address, step)

@@ -17,12 +17,12 @@ from prefect.workers.process import ProcessWorker
 
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import sqlite_uri, tracking_server
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.orchestration.bucket import MARKER, REMOTE, Bucket
 from threatscope.orchestration.events import automations
 from threatscope.orchestration.git import commit_as_user, git, refuse_unshared
 from threatscope.pipeline.dvc import dvc, stage_environment
-from threatscope.pipeline.fingerprints import sqlite_uri, tracking_server
 
 logger = logging.getLogger(__name__)
 

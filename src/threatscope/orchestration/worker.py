@@ -12,7 +12,7 @@ import orjson
 from filelock import FileLock
 from prefect import flow, get_run_logger
 
-from threatscope.config.paths import COMMIT, ProjectPaths
+from threatscope.config.paths import COMMIT_VARIABLE, ProjectPaths
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.orchestration.bucket import Bucket
@@ -30,7 +30,7 @@ _CHECKPOINT = ("run.json", "checkpoint.pt", "history.json")
 def run_stage(bucket: str, job: str, stage: str, data: list[str], commit: str | None = None) -> None:
     """One stage of a pipeline, which another flow has sent here."""
     store, project, log = Bucket(bucket), ProjectPaths(workspace() / "stage"), get_run_logger().info
-    commands = Commands(project.root, {"PYTHONPATH": str(project.root / CODE), COMMIT: commit or ""})
+    commands = Commands(project.root, {"PYTHONPATH": str(project.root / CODE), COMMIT_VARIABLE: commit or ""})
     with FileLock(workspace() / "stage.lock"), _emptied(project.root):
         if (parcel := store.read(f"jobs/{job}/work/parcel.zip")) is None:
             raise ThreatscopeError(f"s3://{bucket} has no job {job}. This worker may be using another store.")

@@ -11,6 +11,7 @@ from prefect.settings import get_current_settings
 
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import tracking_server
 from threatscope.core.errors import ThreatscopeError
 from threatscope.orchestration.bucket import Bucket
 from threatscope.orchestration.git import Origin, check_out, git, record
@@ -18,7 +19,6 @@ from threatscope.orchestration.pipeline import Pipeline
 from threatscope.orchestration.processes import Commands
 from threatscope.orchestration.workspace import use_shared_cache, workspace
 from threatscope.pipeline.dvc import recorded_outputs
-from threatscope.pipeline.fingerprints import tracking_server
 from threatscope.pipeline.project.transaction import undo_interrupted_add
 from threatscope.pipeline.promotion.publishing import publish
 from threatscope.release.audit_log.record import Record
@@ -27,7 +27,7 @@ from threatscope.release.audit_log.record import Record
 @contextmanager
 def working_copy(recording: bool = True) -> Iterator[Pipeline]:
     """A deployment's changes are pushed to the results branch, unless the block raises. A user's are theirs."""
-    project = ProjectPaths.here()
+    project = ProjectPaths.current()
     if not deployment.id:
         undo_interrupted_add(project)
         with FileLock(project.local / "flow.lock"):

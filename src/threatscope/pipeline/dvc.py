@@ -12,7 +12,7 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
 
 
-class Step(NamedTuple):
+class StageNode(NamedTuple):
     after: list[str]
     pool: str | None  # From the stage's `meta`.
 
@@ -50,28 +50,28 @@ def track(repo: Any, *paths: Path) -> None:
     repo.add([str(path) for path in paths])
 
 
-def graph(project: ProjectPaths, targets: Sequence[str] = ()) -> dict[str, Step]:
+def stage_graph(project: ProjectPaths, targets: Sequence[str] = ()) -> dict[str, StageNode]:
     """The targets, by default all of dvc.yaml, and all that they need. Each is named as `dvc repro` takes it."""
 
     def address(stage: Any) -> str:
-        file, name = project.show(Path(stage.path)), getattr(stage, "name", None)
+        file, name = project.relative(Path(stage.path)), getattr(stage, "name", None)
         return f"{file}:{name}".removeprefix("dvc.yaml:") if name else file
 
     with repository(project) as repo:
         edges = repo.index.graph
-        wanted = [target_of(project, target) for target in targets or ["dvc.yaml"]]
+        wanted = [dvc_target(project, target) for target in targets or ["dvc.yaml"]]
         return {
-            address(stage): Step(sorted(map(address, edges.successors(stage))), (stage.meta or {}).get("pool"))
+            address(stage): StageNode(sorted(map(address, edges.successors(stage))), (stage.meta or {}).get("pool"))
             for target in wanted
             for stage in repo.stage.collect(target, with_deps=True, graph=edges)
         }
 
 
 def stage_at(repo: Any, project: ProjectPaths, address: str) -> Any:
-    return repo.stage.get_target(target_of(project, address))
+    return repo.stage.get_target(dvc_target(project, address))
 
 
-def keep_from_git(stage: Any) -> None:
+def ignore_stage_outputs(stage: Any) -> None:
     """DVC has git ignore a stage's outputs when it runs the stage, but not when it pulls them."""
     with stage.repo.scm_context(quiet=True):
         for out in (out for out in stage.outs if out.use_cache):
@@ -79,7 +79,7 @@ def keep_from_git(stage: Any) -> None:
             out.ignore()
 
 
-def target_of(project: ProjectPaths, address: str) -> str:
+def dvc_target(project: ProjectPaths, address: str) -> str:
     """DVC takes paths from the current folder, which need not be the project."""
     in_file = ":" in address or address.endswith((".dvc", "dvc.yaml"))
     return str(project.root / (address if in_file else f"dvc.yaml:{address}"))
@@ -87,19 +87,19 @@ def target_of(project: ProjectPaths, address: str) -> str:
 
 def is_stale(project: ProjectPaths, address: str) -> bool:
     with repository(project) as repo:
-        return bool(repo.status(targets=[target_of(project, address)]))
+        return bool(repo.status(targets=[dvc_target(project, address)]))
 
 
 def recorded_outputs(project: ProjectPaths) -> list[str]:
     """What `dvc pull` can fetch: the outputs that have been made at some time, and that git does not hold."""
     with repository(project) as repo:
-        return [project.show(Path(out.fs_path)) for out in repo.index.outs if out.use_cache and out.hash_info]
+        return [project.relative(Path(out.fs_path)) for out in repo.index.outs if out.use_cache and out.hash_info]
 
 
 def stale_stages(project: ProjectPaths, *targets: str) -> list[str]:
     """The stages, among the targets and all that they need, whose inputs or outputs have changed."""
     with repository(project) as repo:
-        wanted = [target_of(project, target) for target in targets or ["dvc.yaml"]]
+        wanted = [dvc_target(project, target) for target in targets or ["dvc.yaml"]]
         return [name.rpartition("dvc.yaml:")[2] for name in repo.status(targets=wanted, with_deps=True)]
 
 

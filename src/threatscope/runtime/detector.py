@@ -30,7 +30,7 @@ class Detector(Scanner):
         one that the record names, wherever MLflow's alias points.
         Text that is both a model's name and a bundle's folder is refused. A `Path` is always a folder.
         """
-        project = ProjectPaths.around(Path.cwd())
+        project = ProjectPaths.containing(Path.cwd())
         # Inside models/, a bare name is also the folder of a model that nobody has promoted.
         shadowed = project is not None and Path.cwd() == project.root / "models" and "/" not in str(model)
         if isinstance(model, os.PathLike) or ((Path(model) / MANIFEST).exists() and not shadowed):

@@ -33,7 +33,7 @@ def contents(project):
     """All that git or DVC would record. A line in data/raw/.gitignore records nothing."""
     files = [*project.root.glob("*.*"), *project.root.glob("data/**/*")]
     skipped = project.raw(".gitignore")
-    return {project.show(path): path.read_bytes() for path in files if path.is_file() and path != skipped}
+    return {project.relative(path): path.read_bytes() for path in files if path.is_file() and path != skipped}
 
 
 def copy_of(project, folder):

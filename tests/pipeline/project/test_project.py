@@ -9,8 +9,8 @@ import pytest
 from threatscope.config.params import load_params
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.sample.folders import SAMPLES
-from threatscope.pipeline import fingerprints as stamps
 from threatscope.pipeline.project.create import create
+from threatscope.release.registry import store_identity
 
 from builders import column, voc, write
 from projects import command, run_stages
@@ -147,24 +147,18 @@ def test_the_store_is_forgotten_when_it_is_another_or_gone(project):
         (False, uri, "", False),
     ):
         (project.root / "mlflow.db").touch() if exists else (project.root / "mlflow.db").unlink()
-        stamps.stamp_store(project, uri, "1")
-        stamps.forget_other_store(project, other, identity)
-        assert stamps.store_stamp(project).exists() == kept
+        store_identity.write_store_identity(project, uri, "1")
+        store_identity.forget_other_store(project, other, identity)
+        assert store_identity.store_identity_file(project).exists() == kept
 
 
 @pytest.mark.parametrize("stage", ["ingest", "split", "report"])
-def test_a_data_stage_loads_no_heavy_library_and_its_stamp_covers_what_it_loads(stage):
+def test_a_data_stage_loads_no_heavy_library(stage):
     script = (
         f"import sys, threatscope.pipeline.stages.{stage}; "
         "print(*(getattr(module, '__file__', '') for module in list(sys.modules.values())), sep='\\n')"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).splitlines())
-    ours = {
-        path
-        for path in loaded
-        if path.startswith(str(stamps.PACKAGE)) and not path.endswith(("__init__.py", "environment.py"))
-    }
-    assert ours <= set(map(str, stamps.sources(stage)))
     assert not [
         path
         for path in loaded

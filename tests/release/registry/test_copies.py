@@ -15,9 +15,9 @@ from mlflow import MlflowClient
 
 from threatscope import Detector
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import sqlite_uri
 from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.dvc import dvc
-from threatscope.pipeline.fingerprints import sqlite_uri
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.mlflow_copy import EXPERIMENT, MlflowCopy
 from threatscope.release.audit_log.transfer import transfer_record

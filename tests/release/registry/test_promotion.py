@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 
 from threatscope import Detector
+from threatscope.config.tracking import database_of
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.pipeline.fingerprints import database_of
 from threatscope.release.lineage.git_state import commit_matches
 from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.release.registry.mlflow_versions import aliases, create_version, list_versions

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from threatscope.config.datasets import Batch, Ingest
-from threatscope.config.params import Params, dumped, editable, load_params
+from threatscope.config.params import Params, dump_yaml, load_params, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
@@ -65,7 +65,7 @@ def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) 
         has_entry = name in params.datasets
         before = params.datasets[name].ingest if has_entry and not is_sample else Ingest()
         if deliveries and has_entry:
-            classes = before.classes or read_folder(raw, before, project.show(raw)).classes
+            classes = before.classes or read_folder(raw, before, project.relative(raw)).classes
             before = before.model_copy(update={"classes": classes})
             _refuse_rereading(project, name, before, options)
         with opened(source, work.folder) as folder:
@@ -74,13 +74,13 @@ def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) 
 
         same = identical_delivery(raw, deliveries, work.draft)
         if same is not None and has_entry:
-            if not _corrects_later(raw, deliveries, same, before, project.show(raw)):
+            if not _corrects_later(raw, deliveries, same, before, project.relative(raw)):
                 return _add_again(project, name, same, before, options)
             options = before.batch(same).model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
             deliveries = later_than(same, deliveries)
         if deliveries and not has_entry and (same is None or len(deliveries) > 1):
             raise ThreatscopeError(
-                f"{project.show(raw)} holds other files, and params.yaml has no entry that says how to read them. "
+                f"{project.relative(raw)} holds other files, and params.yaml has no entry that says how to read them. "
                 "Move them out of the project and `add` them first, or choose another name."
             )
         batch, reading, settings = _place(raw, deliveries if has_entry else {}, work.draft, source, before, options)
@@ -144,16 +144,16 @@ def _refuse_loss(project: ProjectPaths, name: str, source: str, is_sample: bool)
     raw, given = project.raw(name), Path(source).resolve()
     if is_sample and not is_untouched_sample(raw):
         raise ThreatscopeError(
-            f"{project.show(raw)} is the sample, but its files were changed. "
+            f"{project.relative(raw)} is the sample, but its files were changed. "
             "Move your own out and delete it, or choose another name."
         )
     if not raw.exists() and project.raw(f"{name}.dvc").exists():
         raise ThreatscopeError(
-            f"{project.show(raw)} is tracked, but not here. Run `dvc pull` first; "
-            f"or, to start afresh, delete {project.show(raw)}.dvc and the dataset's entry in params.yaml."
+            f"{project.relative(raw)} is tracked, but not here. Run `dvc pull` first; "
+            f"or, to start afresh, delete {project.relative(raw)}.dvc and the dataset's entry in params.yaml."
         )
     if raw.resolve().is_relative_to(given) or given.is_relative_to(raw.resolve()):
-        raise UsageError(f"{source} and {project.show(raw)} overlap. Give a folder outside the dataset.")
+        raise UsageError(f"{source} and {project.relative(raw)} overlap. Give a folder outside the dataset.")
 
 
 def _refuse_rereading(project: ProjectPaths, name: str, before: Ingest, options: dict[str, Any]) -> None:
@@ -235,7 +235,7 @@ def _copy(folder: Path, draft: Path, options: dict[str, Any]) -> dict[str, Any]:
 
 def _edited(project: ProjectPaths, name: str, ingest: Ingest, is_sample: bool) -> tuple[bytes, list[str]]:
     """params.yaml with the entry, and the user's comments. Also the models that leave the sample's recipe."""
-    document = editable(project.params)
+    document = read_editable_yaml(project.params)
     entry = document["datasets"].setdefault(
         name, CommentedMap(ingest=CommentedMap(), **{key: {} for key in _OTHER_SECTIONS})
     )
@@ -254,7 +254,7 @@ def _edited(project: ProjectPaths, name: str, ingest: Ingest, is_sample: bool) -
             if train["dataset"] == name and train.get("recipe") == "quick":
                 train.update({"recipe": "tuned"} | {key: None for key in _SAMPLE_BUDGET if key in train})
                 retuned.append(model)
-    Params.parse(YAML(typ="safe").load(text := dumped(document)), "params.yaml, with this data added")
+    Params.parse(YAML(typ="safe").load(text := dump_yaml(document)), "params.yaml, with this data added")
     return text, retuned
 
 

@@ -5,14 +5,14 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-from threatscope.config.params import dumped, editable, keep_only, load_params
+from threatscope.config.params import dump_yaml, keep_only_models, load_params, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.core.files import uninterrupted, write_atomically
 from threatscope.datasets.sample.folders import IMAGES, SAMPLES, write_sample
 from threatscope.datasets.sample.marker import MARKER
 from threatscope.pipeline.dvc import ignore_in_git, repository, track
-from threatscope.pipeline.fingerprints import PACKAGE
+from threatscope.pipeline.installation import PACKAGE_FOLDER
 
 # In the repository these are links to its own files, and the wheel holds what they point to.
 TEMPLATE = {
@@ -36,9 +36,11 @@ def create(folder: Path, images: int = IMAGES, only: Collection[str] = ()) -> Pr
         with uninterrupted():
             copy_template(folder)
             if only:
-                params = editable(project.params)
-                keep_only(params, [name for name, own in params["models"].items() if own["train"]["dataset"] in only])
-                write_atomically(project.params, dumped(params))
+                params = read_editable_yaml(project.params)
+                keep_only_models(
+                    params, [name for name, own in params["models"].items() if own["train"]["dataset"] in only]
+                )
+                write_atomically(project.params, dump_yaml(params))
             write_atomically(unfinished, b"")
     add_missing_samples(project, images)
     unfinished.unlink()
@@ -58,7 +60,7 @@ def copy_template(folder: Path) -> ProjectPaths:
     (folder / ".dvc").mkdir(parents=True, exist_ok=True)
     subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
     for name, target in TEMPLATE.items():
-        source = PACKAGE / "template" / name
+        source = PACKAGE_FOLDER / "template" / name
         if source.is_dir():
             shutil.copytree(source, folder / target, ignore=shutil.ignore_patterns("__pycache__"))
         else:

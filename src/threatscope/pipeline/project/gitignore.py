@@ -39,7 +39,7 @@ def untrack_outputs(project: ProjectPaths) -> None:
     if not listed:
         return
     with repository(project) as repo:
-        outputs = {project.show(Path(out.fs_path)) for out in repo.index.outs if out.use_cache}
+        outputs = {project.relative(Path(out.fs_path)) for out in repo.index.outs if out.use_cache}
         tracked = {name: output for name in listed.split("\0")[:-1] if (output := _output_of(name, outputs))}
         folders = sorted(set(tracked.values()))
         for folder in folders:

@@ -11,7 +11,7 @@ from threatscope.datasets.sample.marker import MARKER
 from threatscope.io import s3
 
 
-def fingerprint(source: str) -> str | None:
+def inbox_fingerprint(source: str) -> str | None:
     """None while it is empty."""
     if s3.is_address(source):
         files = [(one.name, one.size, one.modified) for one in s3.list_objects(source)]
@@ -23,7 +23,7 @@ def fingerprint(source: str) -> str | None:
     return hashlib.sha256(repr((source, files)).encode()).hexdigest() if files else None
 
 
-def refuse_guessing(project: ProjectPaths, dataset: str) -> None:
+def refuse_replacing_sample(project: ProjectPaths, dataset: str) -> None:
     """Real data replaces a sample and its settings. Which column is the person, and which class, only a user knows."""
     settings = load_params(project.params).dataset(dataset).ingest
     if (project.raw(dataset) / MARKER).is_file() and (settings.group or settings.context):
@@ -32,12 +32,12 @@ def refuse_guessing(project: ProjectPaths, dataset: str) -> None:
         )
 
 
-def is_taken(project: ProjectPaths, dataset: str, mark: str) -> bool:
+def was_added(project: ProjectPaths, dataset: str, mark: str) -> bool:
     path = _record(project, dataset)
     return path.is_file() and mark in path.read_text().split()
 
 
-def note_taken(project: ProjectPaths, dataset: str, mark: str) -> None:
+def record_added(project: ProjectPaths, dataset: str, mark: str) -> None:
     with _record(project, dataset).open("a") as file:
         print(mark, file=file)
 

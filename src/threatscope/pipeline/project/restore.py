@@ -6,12 +6,12 @@ from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
-from threatscope.config.params import dumped, editable, keep_only
+from threatscope.config.params import dump_yaml, keep_only_models, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.draft_folder import move_into_place, scratch_beside
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.files import refuse_filled
-from threatscope.pipeline.dvc import keep_from_git, recorded_outputs, repository
+from threatscope.pipeline.dvc import ignore_stage_outputs, recorded_outputs, repository
 from threatscope.pipeline.project.create import copy_template
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_page import audit_page
@@ -41,7 +41,7 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
         shutil.copyfile(provenance / "card.md", draft.root / "card.md")
         page = audit_page(str(version), Path(scratch), record.entries(with_store=False), date.today().isoformat())
         (draft.root / "verdict.html").write_text(page, encoding="utf-8")
-        keep_only(params := editable(draft.params), [version.name])
+        keep_only_models(params := read_editable_yaml(draft.params), [version.name])
         if "donor" in version.tags:  # The alias that named it has moved on, and the store stays here.
             params["models"][version.name]["train"]["weights"] = DONOR
             if donor := find_parent(record.versions, version):
@@ -50,7 +50,7 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
                 logger.info(
                     f"This store lacks the version that {version} started from. To retrain, put its bundle in {DONOR}/."
                 )
-        draft.params.write_bytes(dumped(params))
+        draft.params.write_bytes(dump_yaml(params))
         _fetch_outputs(record.project, draft, version)
         if Bundle.load(draft.model(version.name).bundle).sha256 != version.tags["bundle_sha256"]:
             raise ThreatscopeError(f"The dvc.lock of {version} describes another bundle: its stages ran outside DVC.")
@@ -75,7 +75,7 @@ def _fetch_outputs(source: ProjectPaths, project: ProjectPaths, version: Version
     targets = [str(project.root / path) for path in recorded_outputs(project)]
     with repository(project, config={"remote": remotes}) as repo:
         for stage in repo.index.stages:
-            keep_from_git(stage)
+            ignore_stage_outputs(stage)
         for name in remotes:
             with suppress(CheckoutError):
                 with suppress(DvcException):  # The next remote may have what this one lacks.

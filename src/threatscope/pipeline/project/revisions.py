@@ -37,10 +37,10 @@ def dataset_at(project: ProjectPaths, name: str, revision: str | None) -> Datase
 
         def fetch(path: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            files.get(f"/{copy.show(path)}", str(path), recursive=True)
+            files.get(f"/{copy.relative(path)}", str(path), recursive=True)
 
         for path in (copy.params, copy.root / "dvc.lock", copy.raw(f"{name}.dvc"), copy.ledger(name)):
-            if files.exists(f"/{copy.show(path)}"):
+            if files.exists(f"/{copy.relative(path)}"):
                 fetch(path)
         entry = read_yaml(copy.params)["datasets"].get(name) if copy.params.is_file() else None
         if entry is None:
@@ -82,7 +82,7 @@ def _lock_is_current(project: ProjectPaths, name: str, entry: dict[str, Any]) ->
     if not lock.is_file():
         return False
     stages = read_yaml(lock).get("stages", {})
-    hashes = {project.show(project.raw(name)): read_yaml(dvc_file)["outs"][0]["md5"]} if dvc_file.is_file() else {}
+    hashes = {project.relative(project.raw(name)): read_yaml(dvc_file)["outs"][0]["md5"]} if dvc_file.is_file() else {}
     for stage in _STAGES:
         recorded = stages.get(f"{stage}@{name}")
         if recorded is None or recorded["params"]["params.yaml"][f"datasets.{name}.{stage}"] != entry.get(stage):
@@ -96,7 +96,7 @@ def _lock_is_current(project: ProjectPaths, name: str, entry: dict[str, Any]) ->
 def _read_afresh(project: ProjectPaths, name: str, settings: DatasetSettings) -> Dataset:
     """What the three stages would give. Errors in the data do not stop it."""
     raw = project.raw(name)
-    dataset = ingest(raw, settings.ingest, project.show(raw))
+    dataset = ingest(raw, settings.ingest, project.relative(raw))
     # Only the user's own expectations need Great Expectations, which takes seconds to load.
     judge = expectations.run if settings.validation.expectations else expectations.run_directly
     dataset, _ = validate(dataset, settings.validation, judge)

@@ -105,9 +105,9 @@ class Transaction:
         known = {*journal.sizes.items(), *_sizes(self._replaced).items()}
         if changed := sorted(name for name, size in _sizes(target).items() if (name, size) not in known):
             raise ThreatscopeError(
-                f"An `add` to {journal.dataset} was interrupted, and {self.project.show(target / changed[0])} has "
-                f"changed since. To undo the `add`, move {self.project.show(target)} out of the project. "
-                f"To keep the project as it is, delete {self.project.show(self.folder)}."
+                f"An `add` to {journal.dataset} was interrupted, and {self.project.relative(target / changed[0])} has "
+                f"changed since. To undo the `add`, move {self.project.relative(target)} out of the project. "
+                f"To keep the project as it is, delete {self.project.relative(self.folder)}."
             )
 
 

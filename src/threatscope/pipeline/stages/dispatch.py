@@ -5,20 +5,10 @@ from importlib import import_module
 from threatscope.config.params import ModelSettings, Params, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
-from threatscope.pipeline.fingerprints import STAGES, link_donors, write_stamps
+from threatscope.pipeline.fingerprints.stages import STAGES, write_fingerprints
+from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.pipeline.project.transaction import stage_running
-
-# The section of a dataset's entry that each of its stages gets.
-DATASET_SECTIONS = {
-    "ingest": "ingest",
-    "validate": "validation",
-    "split": "split",
-    "balance": "balance",
-    "bootstrap": "bootstrap",
-    "denoise": "denoise",
-    "report": "denoise",
-}
 
 
 def run_stage(project: ProjectPaths, stage: str, target: str = "") -> None:
@@ -33,7 +23,7 @@ def run_stage(project: ProjectPaths, stage: str, target: str = "") -> None:
 def _run(project: ProjectPaths, stage: str, target: str) -> None:
     params = load_params(project.params)
     # Every stage does this, so that DVC never records a result under the hash of other code.
-    write_stamps(project)
+    write_fingerprints(project)
     if stage == "prepare":
         _prepare(project, params)
         return
@@ -41,34 +31,19 @@ def _run(project: ProjectPaths, stage: str, target: str) -> None:
         model = params.model(target)
         _check_gate(project, target, model, model.train.data if stage == "train" else "split")
     # Imported by name, because each stage's libraries take seconds to load.
-    module = import_module(f"threatscope.pipeline.stages.{stage}")
-    if stage in DATASET_SECTIONS:
-        module.run(project, target, getattr(params.dataset(target), DATASET_SECTIONS[stage]))
-    elif stage == "register":
-        module.run(project, params)
-    elif stage == "trial":
-        module.run(project, target, params.tracking)
-    else:
-        model, folders = params.model(target), project.model(target)
-        if stage == "train":
-            module.run(project, folders, model.train, params.tracking)
-        elif stage == "package":
-            module.run(project, folders, model.train.dataset, model.package)
-            project.drop_checkpoint(folders)
-        else:
-            module.run(project, folders, model.train.dataset, model.evaluate)
+    import_module(f"threatscope.pipeline.stages.{stage}").run(project, params, target)
 
 
 def _check_gate(project: ProjectPaths, name: str, model: ModelSettings, table: str) -> None:
     """`table` is one that the stage depends on, so a worker has it too."""
     from threatscope.datasets.dataset import Dataset
-    from threatscope.pipeline.stages.names import check_gate_names
+    from threatscope.pipeline.stages.gate_names import check_gate_names
 
     check_gate_names(name, model.gate, Dataset.load(project.derived(model.train.dataset, table)))
 
 
 def _prepare(project: ProjectPaths, params: Params) -> None:
-    link_donors(project, {name: model.train for name, model in params.models.items()})
+    link_pretrained_weights(project, {name: model.train for name, model in params.models.items()})
     if given := [
         one
         for dataset in params.datasets.values()

@@ -3,6 +3,7 @@
 import logging
 
 from threatscope.config.evaluation import Evaluate
+from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.files import read_json, write_atomically, write_json
 from threatscope.datasets.dataset import Dataset
@@ -15,8 +16,16 @@ from threatscope.runtime.detector import Detector
 
 logger = logging.getLogger(__name__)
 
+SETTINGS = (Evaluate,)
 
-def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
+
+def run(project: ProjectPaths, params: Params, name: str) -> None:
+    """Evaluate the bundle of the model `name`."""
+    model = params.model(name)
+    write_evaluation(project, project.model(name), model.train.dataset, model.evaluate)
+
+
+def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
     detector, original = Detector.load(folders.bundle), Shards(project.derived(dataset, "original"))
     test, points = Dataset.load(project.derived(dataset, "split")).part("test"), detector.bundle.points
     evaluation = evaluate_model(detector, test, original)

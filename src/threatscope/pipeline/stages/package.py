@@ -6,6 +6,7 @@ import polars as pl
 import torch
 
 from threatscope.config.package import Package
+from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.files import read_json, write_json
@@ -25,8 +26,17 @@ ENGINES: dict[str, list[Engine]] = {
     "torch": [],
 }
 
+SETTINGS = (Package,)
 
-def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Package) -> None:
+
+def run(project: ProjectPaths, params: Params, name: str) -> None:
+    """Package the model `name`, and delete the checkpoint of its training."""
+    model = params.model(name)
+    package_model(project, project.model(name), model.train.dataset, model.package)
+    project.drop_checkpoint(project.model(name))
+
+
+def package_model(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Package) -> None:
     runtime = _runtime(folders, settings)
     trained, split = Bundle.load(folders.run), Dataset.load(project.derived(dataset, "split"))
     aspect = pl.max_horizontal("width", "height") / pl.min_horizontal("width", "height")

@@ -12,7 +12,7 @@ from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import in_words
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.pipeline.fingerprints import link_donors, stamp_store
+from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.git_state import commit_matches
@@ -30,18 +30,22 @@ from threatscope.release.registry.model_card import model_card
 from threatscope.release.registry.names import CHALLENGER, Version
 from threatscope.release.registry.runs import RunRecord, find_run, sync_run, with_test_figures
 from threatscope.release.registry.store import Store
+from threatscope.release.registry.store_identity import write_store_identity
 from threatscope.release.version_files import BUNDLE, PROVENANCE
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
 
+SETTINGS = (Params,)
 
-def run(project: ProjectPaths, params: Params) -> None:
+
+def run(project: ProjectPaths, params: Params, _target: str) -> None:
+    """Register every model of params.yaml, and record which store has been filled."""
     for name in params.models:
         _register(Record(project, params.tracking, name), params)
     store = Store(project, params.tracking)
     with store.translate_errors():
-        stamp_store(project, store.uri, store.identity())
+        write_store_identity(project, store.uri, store.identity())
 
 
 def register_in_new_store(record: Record, params: Params) -> None:
@@ -50,7 +54,7 @@ def register_in_new_store(record: Record, params: Params) -> None:
     if record.versions.is_shared or CHALLENGER in record.versions.aliases():
         return
     if (project.model(name).report / "metrics.json").is_file():
-        link_donors(project, {known: model.train for known, model in params.models.items()})
+        link_pretrained_weights(project, {known: model.train for known, model in params.models.items()})
         if not any("@" in stage for stage in stale_stages(project, f"evaluate@{name}")):
             _register(record, params)
 

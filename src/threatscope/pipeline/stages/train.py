@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 from filelock import FileLock, Timeout
 
+from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
@@ -19,7 +20,8 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, read_seen
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import tally
-from threatscope.pipeline.fingerprints import code_hash, donor_file
+from threatscope.pipeline.fingerprints.stages import stage_fingerprint
+from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
@@ -34,8 +36,15 @@ from threatscope.training.run import train
 
 logger = logging.getLogger(__name__)
 
+SETTINGS = (Train,)
 
-def run(
+
+def run(project: ProjectPaths, params: Params, name: str) -> None:
+    """Train the model `name`."""
+    train_model(project, project.model(name), params.model(name).train, params.tracking)
+
+
+def train_model(
     project: ProjectPaths,
     folders: ModelFolders,
     settings: Train,
@@ -52,7 +61,7 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     donor, tags = _donor(store, name, settings)
-    return Job(settings, dataset, shards, project.checkpoints, donor, name, code_hash("train"), tags)
+    return Job(settings, dataset, shards, project.checkpoints, donor, name, stage_fingerprint("train"), tags)
 
 
 def run_job(
@@ -79,7 +88,7 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
 
     A name is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining.
     """
-    if file := donor_file(store.project, settings):
+    if file := pretrained_weights_file(store.project, settings):
         return file, {}
     if settings.published_weights:
         return downloaded(settings.published_weights), {}
@@ -92,7 +101,7 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
         logger.info(f"{name}: it has no champion yet, so it starts from scratch")
         return None, {}
     version = record.versions.resolve(reference, entries)
-    folder = store.project.donors / str(version)
+    folder = store.project.parent_models / str(version)
     save_parent_weights(record.versions, version, folder)
     return folder / WEIGHTS, parent_tags(version)
 

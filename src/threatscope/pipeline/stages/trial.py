@@ -1,8 +1,7 @@
 """trial: one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
-from threatscope.config.params import ModelSettings
+from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.tracking import Tracking
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -13,17 +12,19 @@ from threatscope.pipeline.stages import evaluate, package, train
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.scanner import Scanner
 
+SETTINGS = (ModelSettings,)
 
-def run(project: ProjectPaths, target: str, tracking: Tracking) -> None:
+
+def run(project: ProjectPaths, params: Params, target: str) -> None:
     """`target` is STUDY/RUN."""
     path, folders = project.trial_settings(target), project.trial(target)
     settings = ModelSettings.parse(read_json(path), path)
     dataset = settings.train.dataset
-    train.run(project, folders, settings.train, tracking, {"study": target.partition("/")[0]})
+    train.train_model(project, folders, settings.train, params.tracking, {"study": target.partition("/")[0]})
     # Rows are compared as networks. INT8 might pass for one and not for the next.
     runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
-    package.run(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
-    evaluate.run(project, folders, dataset, settings.evaluate)
+    package.package_model(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
+    evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
 
     bundle = Bundle.load(folders.bundle)
     unfused = build(bundle.manifest.network, len(bundle.manifest.classes))

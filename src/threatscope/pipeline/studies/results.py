@@ -46,7 +46,7 @@ def summarise(name: str, seeds: list[ModelFolders]) -> Row:
     }
 
 
-def as_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+def results_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     def spread(figure: Row | None) -> str:
         return (
             "-"
@@ -85,7 +85,7 @@ def caption(rows: list[Row]) -> str:
 def write_results(folder: Path, name: str, rows: list[Row]) -> list[Path]:
     paths = [folder / f"results.{kind}" for kind in ("json", "md", "png")]
     write_json(paths[0], rows)
-    headings, cells = as_table(rows)
+    headings, cells = results_table(rows)
     lines = [
         "| " + " | ".join(cell.replace("|", "/").replace("<", "&lt;") for cell in row) + " |"
         for row in (headings, ["---"] * len(headings), *cells)

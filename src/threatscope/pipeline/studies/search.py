@@ -7,14 +7,14 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from threatscope.config.overrides import overridden
+from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import sqlite_uri
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, TrainingDiverged, UsageError
 from threatscope.core.files import read_json, write_json
 from threatscope.pipeline.dvc import dvc
-from threatscope.pipeline.fingerprints import sqlite_uri
 from threatscope.pipeline.stages import train
 from threatscope.pipeline.studies.study import data_stages
 from threatscope.pipeline.studies.tables import Changes
@@ -47,7 +47,7 @@ def run_search(
     project: ProjectPaths, params: Params, model: str, space: dict[str, BaseDistribution], changes: Changes, trials: int
 ) -> dict[str, Any]:
     """Runs until the search has `trials` finished trials, so that asking again continues it."""
-    base = overridden(params.model(model).train.model_dump(exclude_unset=True), changes)
+    base = apply_overrides(params.model(model).train.model_dump(exclude_unset=True), changes)
     settings = Train.parse(base, f"Search of {model}")
     if settings.devices > 1:
         raise UsageError(
@@ -72,7 +72,7 @@ def run_search(
         # Seeded by its number, so that a continued search does not draw its first trials again.
         search.sampler = optuna.samplers.TPESampler(seed=settings.seed + len(search.trials), n_startup_trials=5)
         trial = search.ask(space)
-        own = Train.parse(overridden(base, trial.params), f"Search of {model}")
+        own = Train.parse(apply_overrides(base, trial.params), f"Search of {model}")
         search.tell(trial, *_run_trial(store, trial, f"search-{model}/{trial.number}", own, parent))
 
     rows = [

@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from threatscope.config.overrides import overridden
+from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
@@ -15,7 +15,7 @@ from threatscope.core.files import write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.pipeline.dvc import dvc
-from threatscope.pipeline.fingerprints import donor_file
+from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
 from threatscope.pipeline.studies.tables import TABLES, Changes, Table
@@ -37,11 +37,11 @@ def run_study(
     """Every row starts from `model`'s settings with `changes`. `reproduce` stands in for `dvc repro`."""
     reproduce = reproduce or (lambda targets: dvc(project, "repro", *targets))
     entry = params.model(model).model_dump(exclude_unset=True)
-    base = overridden(entry["train"] | ({"paper": name.partition("-")[0]} if name in TABLES else {}), changes)
+    base = apply_overrides(entry["train"] | ({"paper": name.partition("-")[0]} if name in TABLES else {}), changes)
 
     def settings(row: Changes, **more: Any) -> ModelSettings:
         """Checked as params.yaml would be."""
-        models = {model: entry | {"train": overridden(base, row) | more}}
+        models = {model: entry | {"train": apply_overrides(base, row) | more}}
         return Params.parse(
             params.model_dump(by_alias=True, exclude_unset=True) | {"models": models}, f"Study {name}"
         ).models[model]
@@ -49,7 +49,7 @@ def run_study(
     if name in TABLES:
         # A paper's rows name their networks: they keep the model's size, and only the switches given for the study.
         base["size"] = settings({}).train.architecture.size
-        switches = overridden({}, changes).get("switches", {})
+        switches = apply_overrides({}, changes).get("switches", {})
         table = {row: own | {"switches": switches | own["switches"]} for row, own in table.items()}
     rows = {row: settings(own).train for row, own in table.items()}
     _refuse_idle_steps(params, rows)
@@ -66,7 +66,7 @@ def run_study(
             stages[target.partition("/")[2].replace(".", "_")] = _stage(project, target, trial.train)
     pipeline = project.study(name) / "dvc.yaml"
     YAML().dump({"stages": stages}, pipeline)
-    reproduce([project.show(pipeline)])
+    reproduce([project.relative(pipeline)])
 
     results = [summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()]
     files = write_results(project.study(name), name, results)
@@ -109,12 +109,14 @@ def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
 
 def _stage(project: ProjectPaths, target: str, train: Train) -> dict[str, Any]:
     data = sorted({project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")})
-    donor = donor_file(project, train)
+    donor = pretrained_weights_file(project, train)
     return {
         "cmd": f"threatscope stage trial {target}",
         "wdir": "../..",
         "meta": {"pool": "gpu"},
-        "deps": [project.show(path) for path in (project.stamp("trial"), project.trial_settings(target), *data)]
-        + ([project.show(donor) if donor.is_relative_to(project.root) else str(donor)] if donor else []),
-        "outs": [project.show(project.trial(target).run.parent)],
+        "deps": [
+            project.relative(path) for path in (project.fingerprint("trial"), project.trial_settings(target), *data)
+        ]
+        + ([project.relative(donor) if donor.is_relative_to(project.root) else str(donor)] if donor else []),
+        "outs": [project.relative(project.trial(target).run.parent)],
     }

@@ -82,7 +82,7 @@ def grid(values: dict[str, list[Any]]) -> Table:
     }
 
 
-def chosen(name: str, model: str | None, vary: dict[str, list[Any]], models: Container[str]) -> tuple[Table, str]:
+def choose_table(name: str, model: str | None, vary: dict[str, list[Any]], models: Container[str]) -> tuple[Table, str]:
     """A study's rows, and the entry of params.yaml that they start from."""
     if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise UsageError(

@@ -44,7 +44,7 @@ def commit_matches(project: ProjectPaths, commit: str | None, model: str, proven
         data_file = next(provenance.glob("*.dvc"))
         paths = project.params, project.raw(data_file.name)
         registered = ((provenance / path.name).read_text(encoding="utf-8-sig") for path in paths)
-        committed = (project.git("show", f"{commit}:./{project.show(path)}") for path in paths)
+        committed = (project.git("show", f"{commit}:./{project.relative(path)}") for path in paths)
         return inputs(*registered) == inputs(*committed)
     except (StopIteration, OSError, YAMLError, KeyError, TypeError):  # One side lacks the model, or the file.
         return False

@@ -24,7 +24,7 @@ def load_seen_images(version: str, bundle: Bundle) -> pl.DataFrame | None:
     if "/" in version:
         return _of_registered(version, bundle.sha256)
     folder = bundle.folder.resolve()
-    if (project := ProjectPaths.around(folder)) is None:
+    if (project := ProjectPaths.containing(folder)) is None:
         return None
     folders = project.model(folder.name)
     path = folders.run / SEEN_FILE
@@ -33,7 +33,7 @@ def load_seen_images(version: str, bundle: Bundle) -> pl.DataFrame | None:
 
 def _of_registered(label: str, sha256: str) -> pl.DataFrame:
     """It is found by the bundle's hash, because the store may number it differently than the record does."""
-    project = ProjectPaths.around(Path.cwd())
+    project = ProjectPaths.containing(Path.cwd())
     tracking = load_params(project.params).tracking if project else Tracking()
     name, _, number = label.partition("/")
     catalogue = ModelVersions(project or ProjectPaths(Path.cwd()), tracking, name)

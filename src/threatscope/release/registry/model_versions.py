@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.tracking import Tracking
+from threatscope.config.tracking import Tracking, database_of, tracking_uri
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.pipeline.fingerprints import database_of, tracking_uri
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folder_copy import RecordFolder

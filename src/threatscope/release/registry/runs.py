@@ -13,8 +13,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
+from threatscope.config.tracking import tracking_server
 from threatscope.core.settings import Section
-from threatscope.pipeline.fingerprints import tracking_server
 from threatscope.release.registry.store import Store
 
 logger = logging.getLogger(__name__)

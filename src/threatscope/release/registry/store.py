@@ -15,9 +15,8 @@ from mlflow.entities import Experiment
 from mlflow.exceptions import MlflowException
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.tracking import Tracking
+from threatscope.config.tracking import Tracking, database_of, sqlite_uri, tracking_uri
 from threatscope.core.errors import ThreatscopeError, without_credentials
-from threatscope.pipeline.fingerprints import database_of, sqlite_uri, tracking_uri
 
 # MLflow's default of 7 takes four minutes to say that a server is down.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")

@@ -11,7 +11,7 @@ from threatscope.datasets.validation.checks import Verdicts, stop_on_errors
 logger = logging.getLogger(__name__)
 
 
-def save_if_sound(name: str, dataset: Dataset, verdicts: Verdicts, folder: Path, reported: int = 0) -> None:
+def save_if_valid(name: str, dataset: Dataset, verdicts: Verdicts, folder: Path, reported: int = 0) -> None:
     """`reported` counts the findings that earlier stages have printed."""
     stop_on_errors(dataset, lambda rules: f"set datasets.{name}.validate.set_aside.rules: [{', '.join(rules)}]")
     dataset.save(folder)
