@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.client import requests_for, send, serving
 from benchmarks.timing import real_data, timed
 from threatscope.config.params import dumped, editable
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 
 logger = logging.getLogger(__name__)
 

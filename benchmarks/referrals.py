@@ -10,11 +10,10 @@ from benchmarks.faults import NOT_TUNED_TO, PLATES, TUNED_TO
 from benchmarks.models import files_of, packaged, prepared
 from benchmarks.timing import interleaved, real_data
 from threatscope import Detector
-from threatscope.core.preprocessing import resized
+from threatscope.core.preprocessing import resize_longer_side
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.packaging.fit_checks import fit_checks
-from threatscope.runtime.scanner import Scanner
 
 MOST_CLEAR, MOST_OWN, MOST_NEW_PEOPLE, MOST_COST = 0.03, 0.03, 0.05, 0.1
 SPOILED = 100  # Images for each fault.
@@ -27,7 +26,7 @@ def run():
     test = Dataset.load(project.derived("xray", "split")).part("test")
     files = files_of(project, "xray", test)
     bags = [
-        (detector.decoded(file), test.boxes.filter(image=name).select(CORNERS).to_numpy())
+        (detector.decode(file), test.boxes.filter(image=name).select(CORNERS).to_numpy())
         for file, name in zip(files, test.images["name"], strict=True)
     ]
 
@@ -80,7 +79,7 @@ def _share(flags):
 
 
 def _cost(detector, files):
-    unchecked = Scanner(detector.bundle, detector.runtime)
+    unchecked = Detector(detector.bundle, detector.runner)
     unchecked.checks = None
     seconds = interleaved({"with": lambda: detector.scan(files), "without": lambda: unchecked.scan(files)}, ROUNDS)
     rates = {name: round(len(files) / time, 1) for name, time in seconds.items()}
@@ -91,7 +90,9 @@ def _at_scale(name, longer_side):
     """The dataset, and its images by hash. The checks need no network."""
     project = prepared(name)
     dataset, shards = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
-    return dataset, {sha256: resized(shards.pixels(sha256), longer_side) for sha256 in dataset.images["sha256"]}
+    return dataset, {
+        sha256: resize_longer_side(shards.pixels(sha256), longer_side) for sha256 in dataset.images["sha256"]
+    }
 
 
 def _new_people():
@@ -102,7 +103,7 @@ def _new_people():
         split = pl.col("group").replace_strict({person: "test", validated: "val"}, default="train")
         turned = replace(dataset, images=dataset.images.with_columns(split=split))
         checks = fit_checks(turned, images.get, None).checks
-        referred[person] = [checks.doubts_about(images[key]).reasons for key in turned.part("test").images["sha256"]]
+        referred[person] = [checks.check(images[key]).reasons for key in turned.part("test").images["sha256"]]
     everyone = _share(reasons for scans in referred.values() for reasons in scans)
     return {"all": everyone, **{person: _share(scans) for person, scans in referred.items()}}
 
@@ -112,6 +113,6 @@ def _photos(bags):
     dataset, images = _at_scale("photos", 320)
     checks = fit_checks(dataset, images.get, None).checks
     test = [(images[sha256], None) for sha256 in dataset.part("test").images["sha256"]]
-    inputs = {"own": (rgb for rgb, _ in test), "bags": (resized(rgb, 320) for rgb in bags)}
+    inputs = {"own": (rgb for rgb, _ in test), "bags": (resize_longer_side(rgb, 320) for rgb in bags)}
     inputs |= {name: _spoiled(test, fault) for name, fault in TUNED_TO.items()}
-    return {name: _share(checks.doubts_about(rgb).reasons for rgb in given) for name, given in inputs.items()}
+    return {name: _share(checks.check(rgb).reasons for rgb in given) for name, given in inputs.items()}

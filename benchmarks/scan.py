@@ -49,7 +49,10 @@ def compare(name):
     project, dataset = packaged(name), MODELS[name]["dataset"]
     split, detector = Dataset.load(project.derived(dataset, "split")), Detector.load(project.model(name).bundle)
     test = without_remainder(split.part("test"), BATCH)
-    files, threshold = files_of(project, dataset, test), min(detector.bundle.points["review"].thresholds.values())
+    files, threshold = (
+        files_of(project, dataset, test),
+        min(detector.bundle.operating_points["review"].thresholds.values()),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         training = files_of(project, dataset, split.part("train"))
         calibration = training[:: max(1, len(training) // CALIBRATION)][:CALIBRATION]
@@ -75,7 +78,7 @@ def compare(name):
             "images": len(files),
             "images_a_second": {route: round(len(files) / own, 1) for route, own in seconds.items()},
             "first_pass_images_a_second": {route: round(len(files) / first[route], 1) for route in (fastest, "ours")},
-            "map50": {"ours": map50(detector.find(files)), "ultralytics": map50(peers[fastest].find(files))},
+            "map50": {"ours": map50(detector.predict(files)), "ultralytics": map50(peers[fastest].find(files))},
             "latency_ms": {
                 "ours": _milliseconds(detector.scan, files),
                 "ultralytics": min(_milliseconds(lambda one, p=own: p.find([one], threshold), files) for own in alone),

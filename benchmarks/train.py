@@ -23,7 +23,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.evaluation import curves
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
 from threatscope.training.engine import first_model
 from threatscope.training.run import train
 
@@ -94,7 +94,7 @@ class Race:
 
     def scored(self, who, seconds, weights):
         about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
-        predictions, _ = predict_dataset(Scanner(bundle), self.test, self.job.shards)
+        predictions, _ = predict_dataset(Detector(bundle), self.test, self.job.shards)
         evaluation = EvaluationResult(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
         roc = curves.roc(evaluation)
         false_boxes = {

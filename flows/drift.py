@@ -6,7 +6,7 @@ from typing import Any
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.orchestration.events import announce
 from threatscope.orchestration.summary import show_table
-from threatscope.runtime.drift import as_rows
+from threatscope.runtime.drift import report_rows
 
 # isort: split
 
@@ -26,7 +26,7 @@ def drift(servers: list[str] | None = None, model: str | None = None, sources: l
 
         reports[model] = measure_drift(Detector.load(model), sources)
     for where, report in reports.items():
-        show_table(f"Drift at {where}", as_rows(report))
+        show_table(f"Drift at {where}", report_rows(report))
         if report["drifted"]:
             lines = [f"{source}: {format_list(report['sources'][source]['drifted'])}" for source in report["drifted"]]
             announce(f"Drift at {where}", "\n".join([f"Unlike the validation images of {report['model']}:", *lines]))

@@ -132,7 +132,7 @@ def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     assert read_json(folders.report / "metrics.json")["map50"] > 0.8
 
     detector, images = Detector.load(folders.bundle), sorted((project.raw("xray") / "images").iterdir())[:100]
-    assert (detector.manifest.variant.engine, detector.runtime.half) == ("cuda", True)
+    assert (detector.manifest.variant.engine, detector.runner.half) == ("cuda", True)
     together = detector.scan(images)
     with ThreadPoolExecutor(4) as pool:
         alone = [result for (result,) in pool.map(detector.scan, images)]
@@ -140,7 +140,7 @@ def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     assert scores[0] == pytest.approx(scores[1], abs=0.01)
 
     armed = max(together, key=lambda result: result.statistics["score"])
-    (explanation,) = Explainer(detector).explain(detector.decoded(armed.source), armed.detections[:1])
+    (explanation,) = Explainer(detector).explain(detector.decode(armed.source), armed.detections[:1])
     (y, x), (x1, y1, x2, y2) = np.argwhere(explanation.heat == 1)[0], explanation.detection.box_xyxy
     assert x1 - 8 <= x <= x2 + 8
     assert y1 - 8 <= y <= y2 + 8

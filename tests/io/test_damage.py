@@ -123,7 +123,7 @@ def armed_and_clean(trained, detector):
     armed = max(results, key=lambda result: result.score)
     clean = next(result for result in results if result.decision == "clear")
     assert armed.decision == "alarm"
-    return detector.decoded(armed.source), detector.decoded(clean.source)
+    return detector.decode(armed.source), detector.decode(clean.source)
 
 
 @settings(max_examples=200)
@@ -144,7 +144,7 @@ def test_a_threat_is_never_clear_however_it_is_saved(detector, armed_and_clean, 
     (result,) = detector.scan(file)
     assert result.decision in (("alarm", "review") if fate == "whole" else ("alarm", "review", "error"))
     if fate == "whole":
-        assert ENCODINGS[name].error(detector.decoded(file), armed) <= ENCODINGS[name].tolerance
+        assert ENCODINGS[name].error(detector.decode(file), armed) <= ENCODINGS[name].tolerance
 
 
 def test_a_bundle_refuses_what_its_window_clips_and_scoring_still_counts_it(trained, armed_and_clean, tmp_path):
@@ -155,4 +155,4 @@ def test_a_bundle_refuses_what_its_window_clips_and_scoring_still_counts_it(trai
     detector, (armed, _) = Detector.load(tmp_path), armed_and_clean
     files = [png(deep(armed, bits)) for bits in (12, 16, 9)]
     assert [result.decision for result in detector.scan(files)] == ["alarm", "error", "error"]
-    assert len(list(detector.find(files))) == 3
+    assert len(list(detector.predict(files))) == 3

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from threatscope.core.boxes import upright
+from threatscope.core.boxes import apply_exif_orientation
 from threatscope.core.errors import ImageError
 from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, inspect, memory_needed
 from threatscope.io.limits import read_image_file
@@ -30,7 +30,7 @@ def test_pixels_sizes_and_boxes_agree_on_exif_rotation(kind, orientation):
     file = encoded(Image.fromarray(stored), kind, exif=exif)
     pixels, facts = decode(file), inspect(file)
     assert (facts.height, facts.width) == pixels.shape[:2] == ((64, 40) if orientation > 4 else (40, 64))
-    corners = upright(np.array([[8.0, 8], [32, 16]]), orientation, (facts.width, facts.height))
+    corners = apply_exif_orientation(np.array([[8.0, 8], [32, 16]]), orientation, (facts.width, facts.height))
     x, y, width, height = cv2.boundingRect((np.atleast_3d(pixels)[..., 0] > 128).astype(np.uint8))
     assert [*corners.min(0), *corners.max(0)] == [x, y, x + width, y + height]
 

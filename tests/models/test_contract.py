@@ -22,7 +22,7 @@ from threatscope.models.torch_backend import predict, propose
 from threatscope.models.ultralytics.networks import build
 from threatscope.models.ultralytics.outputs import candidates
 from threatscope.packaging.graphs import Graphs
-from threatscope.runtime.backends.openvino import GraphRuntime
+from threatscope.runtime.backends.openvino import OpenVinoRunner
 from threatscope.runtime.bundle import Bundle
 from threatscope.training.pretrained import Donor, build_from
 
@@ -134,7 +134,7 @@ def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
     in_onnx = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
     for boxes, scores, classes, *masks in (
         in_onnx,
-        *(GraphRuntime(own.openvino())([canvas])[0] for own in (portable, ours)),
+        *(OpenVinoRunner(own.openvino())([canvas])[0] for own in (portable, ours)),
     ):
         np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
         cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.

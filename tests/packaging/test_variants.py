@@ -19,12 +19,11 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation import validation_subset
 from threatscope.io.images import decode, decode_reduced
-from threatscope.models.torch_backend import TorchRuntime
+from threatscope.models.torch_backend import TorchRunner
 from threatscope.packaging.graphs import Graphs
 from threatscope.packaging.variants import Variants
 from threatscope.runtime.bundle import Bundle, Variant
 from threatscope.runtime.drift import Drift
-from threatscope.runtime.scanner import Scanner
 
 from builders import encoded, in_memory, picture
 from projects import command
@@ -86,7 +85,7 @@ def test_a_validation_image_that_the_window_refuses_does_not_stop_packaging(trai
     deep = cv2.imencode(".png", original.pixels(clipped).astype(np.uint16) * 257)[1].tobytes()
     shards = SimpleNamespace(encoded=lambda sha256: deep if sha256 == clipped else original.encoded(sha256))
     steps = bundle.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
-    variants = Variants(bundle.changed({}, preprocessing=steps), dataset, shards)
+    variants = Variants(bundle.with_changes({}, preprocessing=steps), dataset, shards)
     finished, _ = variants.finished(variants.reference)
     assert len(json.loads(finished.files["drift.json"])["score"]["all"]) == len(variants.validation.images) - 1
 
@@ -188,7 +187,7 @@ def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, 
     exported = Bundle.load(tmp_path / "out")
     # The sample's bags fill their frames, so cropping is switched on here, and they are put on a wide belt.
     cropping = Variant(engine="onnx", crop_margin=8, shapes=[[64, 64], [64, 96], [96, 96]])
-    exported.changed(exported.files, variant=cropping).save(tmp_path / "cropping")
+    exported.with_changes(exported.files, variant=cropping).save(tmp_path / "cropping")
     for place, bag in enumerate(bags[:12]):
         belt = Image.new("RGB", (240, 200), "white")
         belt.paste(Image.open(bag).crop((30, 30, 130, 130)), (10 * place, 8 * place))
@@ -206,7 +205,7 @@ def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, 
 
 
 def test_a_result_depends_on_no_neighbour_in_either_runtime(bundle, variants, bags):
-    for scanner in (Scanner(bundle), Scanner(variants.reference.scanner.bundle, TorchRuntime(variants.model))):
+    for scanner in (Detector(bundle), Detector(variants.reference.scanner.bundle, TorchRunner(variants.model))):
         together = scanner.scan([one for bag in bags[:12] for one in (bag, np.zeros((40, 900), np.uint8), b"bad")])
         for bag, result in zip(bags[:12], together[::3], strict=True):
             (alone,) = scanner.scan(bag)
@@ -215,7 +214,7 @@ def test_a_result_depends_on_no_neighbour_in_either_runtime(bundle, variants, ba
 
 
 def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(bundle, bags):
-    scanner = Scanner(bundle)
+    scanner = Detector(bundle)
     (long,) = scanner.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags[:30]]))
     names, boxes = np.array([one.name for one in long.detections]), threats(long)
     found = [
@@ -245,7 +244,7 @@ def test_drift_tells_a_changed_scanner_from_fewer_threats(trained, bundle, cli, 
     test = Dataset.load(trained.derived("xray", "split")).part("train")
     clean = [trained.raw("xray") / name for name in test.images.filter(~test.has_threat())["name"]]
     mixed = [trained.raw("xray") / name for name in test.images["name"][:100]]
-    drift, scanner = Drift(bundle), Scanner(bundle)
+    drift, scanner = Drift(bundle), Detector(bundle)
     darker = [(np.asarray(Image.open(path)) * 0.8).astype(np.uint8) for path in mixed]
     for source, images in (("clean", clean), ("mixed", mixed), ("darker", darker), ("few", darker[:20])):
         for result in scanner.stream(images):

@@ -13,8 +13,8 @@ from threatscope.models.torch_backend import load_network
 from threatscope.models.ultralytics.networks import build
 from threatscope.packaging.graphs import Graphs
 from threatscope.runtime.bundle import Bundle, Variant
+from threatscope.runtime.detector import Detector
 from threatscope.runtime.postprocessing import Candidates
-from threatscope.runtime.scanner import Scanner
 
 CLASSES = ["person", "knife", "gun"]
 IMAGE = np.zeros((64, 64, 3), np.uint8)
@@ -44,16 +44,16 @@ def names(result):
 
 @pytest.mark.parametrize("name", ["yolov8", "yolo26", pytest.param("rtdetr", marks=pytest.mark.long)])
 def test_a_person_does_not_erase_a_gun_in_its_cell(tmp_path, name):
-    (result,) = Scanner(bundle_scoring(tmp_path, [0.9, 0.01, 0.8], name)).scan(IMAGE)
+    (result,) = Detector(bundle_scoring(tmp_path, [0.9, 0.01, 0.8], name)).scan(IMAGE)
     assert (result.decision, names(result)) == ("alarm", {"person", "gun"})
     assert result.score == pytest.approx(0.8)
 
 
 def test_nor_does_it_in_a_graph(tmp_path):
     bundle = bundle_scoring(tmp_path, [0.9, 0.01, 0.8])
-    (wanted,) = Scanner(bundle).scan(IMAGE)
+    (wanted,) = Detector(bundle).scan(IMAGE)
     late, portable = (Graphs(load_network(bundle), 64, late_boxes=late) for late in (True, False))
-    (result,) = Scanner(bundle.changed(late.openvino(), variant=Variant(engine="openvino"))).scan(IMAGE)
+    (result,) = Detector(bundle.with_changes(late.openvino(), variant=Variant(engine="openvino"))).scan(IMAGE)
     assert (result.decision, len(result.detections)) == ("alarm", len(wanted.detections))
     np.testing.assert_allclose(*([one.box_xyxy for one in each.detections] for each in (result, wanted)), atol=0.1)
     boxes, scores, classes = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": IMAGE[None]})
@@ -63,14 +63,14 @@ def test_nor_does_it_in_a_graph(tmp_path):
 
 def test_nor_does_a_threat_that_has_a_stricter_threshold(tmp_path):
     package = Package.parse({"alarm": {"pfa_by_class": {"gun": 0.1}}}, "test")
-    (result,) = Scanner(bundle_scoring(tmp_path, [0.01, 0.9, 0.8], package=package)).scan(IMAGE)
+    (result,) = Detector(bundle_scoring(tmp_path, [0.01, 0.9, 0.8], package=package)).scan(IMAGE)
     assert (result.decision, names(result)) == ("alarm", {"gun"})
 
 
 class Crowd:
     """Proposes 4,000 separate people, and one gun with a lower score than any of them."""
 
-    lanes = 1
+    worker_threads = 1
 
     def __call__(self, canvases, floor=0.0, alone=False):
         corners = np.stack(np.divmod(np.arange(4001), 64), 1).astype(np.float32)
@@ -81,6 +81,6 @@ class Crowd:
 @pytest.mark.parametrize("width", [64, 200], ids=["one tile", "several"])
 def test_a_crowd_does_not_push_a_gun_out(tmp_path, width):
     bundle = bundle_scoring(tmp_path, [0.5] * 3, preprocessing=Preprocessing(image_size=64, aspect=1.0))
-    (result,) = Scanner(bundle, Crowd()).scan(np.zeros((64, width, 3), np.uint8))
+    (result,) = Detector(bundle, Crowd()).scan(np.zeros((64, width, 3), np.uint8))
     assert (result.decision, result.score) == ("alarm", 0.8)
     assert sum(detection.name == "person" for detection in result.detections) == 100

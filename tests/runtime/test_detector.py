@@ -20,7 +20,6 @@ from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model
 from threatscope.models.heat_maps import Explainer
-from threatscope.runtime.scanner import Scanner
 
 from builders import encoded, predicted
 
@@ -130,7 +129,7 @@ def test_the_score_is_the_best_threats_whatever_the_decision(detector, held_out)
     results = detector.scan(held_out)
     assert sum(bool(result.reasons) for result in results) <= 0.05 * len(results)
     assert {"clear", "alarm"} <= {result.decision for result in results}
-    for result, found in zip(results, detector.find(held_out), strict=True):
+    for result, found in zip(results, detector.predict(held_out), strict=True):
         assert result.as_json()["score"] == pytest.approx(found.scores.max(initial=0), abs=0.001)
 
 
@@ -142,7 +141,9 @@ def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
     clean = test.images.filter(~test.has_threat())["sha256"]
     spoiled = dict.fromkeys(clean[:7], encoded(Image.new("RGB", (160, 160))))
     shards = SimpleNamespace(encoded=lambda sha256: spoiled.get(sha256) or original.encoded(sha256))
-    figures = compute_metrics(evaluate_model(detector, test, shards), detector.bundle.points, Evaluate(resamples=200))
+    figures = compute_metrics(
+        evaluate_model(detector, test, shards), detector.bundle.operating_points, Evaluate(resamples=200)
+    )
     results = detector.scan(map(shards.encoded, clean))
     referrals = {entry["reason"]: entry["clean"]["count"] for entry in figures["referrals"]}
     assert (referrals["blank"], referrals["any"]) == (7, sum(bool(result.reasons) for result in results))
@@ -151,7 +152,7 @@ def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
 
 def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_uncaught(detector, armed):
     steps = detector.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
-    twelve_bits = Scanner(detector.bundle.changed(detector.bundle.files, preprocessing=steps), detector.runtime)
+    twelve_bits = Detector(detector.bundle.with_changes(detector.bundle.files, preprocessing=steps), detector.runner)
     images = [np.asarray(armed).astype(np.uint16) * factor for factor in (257, 16)]
     assert [result.decision for result in twelve_bits.scan(images)] == ["error", "alarm"]
     clipped, sound = twelve_bits.find(images)
@@ -197,7 +198,7 @@ def test_grad_cam_peaks_inside_most_true_detections(detector, held_out):
     for path, labels in held_out.items():
         # A map shows the evidence for a class, so among several objects it may peak on another.
         for one in (
-            explainer.explain(detector.decoded(path), detector.scan(path)[0].detections) if len(labels) == 1 else []
+            explainer.explain(detector.decode(path), detector.scan(path)[0].detections) if len(labels) == 1 else []
         ):
             x1, y1, x2, y2 = box = np.array(one.detection.box_xyxy)
             if iou(box, labels).max() >= 0.5:
@@ -222,7 +223,7 @@ def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
     )
     # With no predictions, every threat is a miss to show.
     evaluation = EvaluationResult(test, predicted([]), detector.bundle.rule)
-    figures = compute_metrics(evaluation, detector.bundle.points, Evaluate(resamples=200))
+    figures = compute_metrics(evaluation, detector.bundle.operating_points, Evaluate(resamples=200))
     page, bare = (model_report("gema", evaluation, figures, {}, pixels) for pixels in (original.pixels, None))
     assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
     assert page.count('type="checkbox"') == page.count("<img") > 0

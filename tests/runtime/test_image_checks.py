@@ -51,7 +51,7 @@ def fitted(images, reasons=None, **columns):
 
 
 def share(checks, images, reason=None):
-    found = [checks.doubts_about(rgb).reasons for rgb in images]
+    found = [checks.check(rgb).reasons for rgb in images]
     return np.mean([reason in reasons if reason else bool(reasons) for reasons in found])
 
 
@@ -124,7 +124,7 @@ def test_a_plate_of_any_shape_and_dark_colour_is_opaque_and_has_its_box(checks, 
     rng = np.random.default_rng(seed)
     angles = rng.uniform(0, np.pi) + np.linspace(0, 2 * np.pi, corners, endpoint=False)
     outline = rng.uniform(50, 110, 2) + rng.uniform(35, 48, (corners, 1)) * np.c_[np.cos(angles), np.sin(angles)]
-    doubts = checks.doubts_about(cv2.fillPoly(new[2 * (seed % 50)].copy(), [outline.astype(int)], colour))
+    doubts = checks.check(cv2.fillPoly(new[2 * (seed % 50)].copy(), [outline.astype(int)], colour))
     assert "opaque" in doubts.reasons
     (box,) = doubts.opaque_boxes_xyxy
     assert box == pytest.approx([*outline.min(0), *outline.max(0)], abs=7)
@@ -134,20 +134,20 @@ def test_only_xrays_get_the_dark_alarm_unless_it_is_asked_for(checks):
     assert checks.limits.reasons == ["blank", "opaque", "unfamiliar"]
     for images in (bodies(30), photos(30)):
         assert fitted(images).checks.limits.reasons == ["blank", "unfamiliar"]
-    assert fitted(photos(30), ["opaque"]).checks.doubts_about(np.zeros((99, 99, 3), np.uint8)).reasons == ["opaque"]
-    assert not fitted(photos(30), []).checks.doubts_about(np.zeros((99, 99, 3), np.uint8)).reasons
+    assert fitted(photos(30), ["opaque"]).checks.check(np.zeros((99, 99, 3), np.uint8)).reasons == ["opaque"]
+    assert not fitted(photos(30), []).checks.check(np.zeros((99, 99, 3), np.uint8)).reasons
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.tuples(*[st.integers(0, 255)] * 3))
 def test_a_flat_image_of_any_size_and_colour_is_blank(checks, height, width, colour):
     noise = np.random.default_rng(0).integers(-2, 3, (height, width, 3))
-    assert checks.doubts_about((colour + noise).clip(0, 255).astype(np.uint8)).reasons == ["blank"]
+    assert checks.check((colour + noise).clip(0, 255).astype(np.uint8)).reasons == ["blank"]
 
 
 def test_one_small_object_is_not_blank(checks):
     rgb = np.full((416, 416, 3), 255, np.uint8)
     rgb[200:208, 200:230] = 100
-    assert "blank" not in checks.doubts_about(rgb).reasons
+    assert "blank" not in checks.check(rgb).reasons
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

@@ -45,7 +45,7 @@ def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
     served = Detector.load("gema")
     assert served.manifest.variant.engine == "openvino"
     assert any(scan["detections"] for scan in expected["scans"])
-    for detector in (served, Detector(served.bundle.changed({}, variant=Variant()), "its weights alone")):
+    for detector in (served, Detector(served.bundle.with_changes({}, variant=Variant()))):
         for scan in expected["scans"]:
             now = detector.scan(scan["source"])[0].as_json()
             assert now["decision"] == scan["decision"]

@@ -8,7 +8,7 @@ import typer
 from threatscope.cli import common
 from threatscope.cli.common import Json, Source, open_project, print_json, print_lines, print_table
 from threatscope.core.errors import UsageError
-from threatscope.core.files import refuse_filled, write_atomically
+from threatscope.core.files import require_empty_folder, write_atomically
 
 
 def check(
@@ -101,7 +101,7 @@ def convert(
         labels=labels,
         format=label_format,
     )
-    refuse_filled(out)
+    require_empty_folder(out)
     if out.resolve().is_relative_to(Path(source).resolve()):
         raise UsageError(f"{out} is inside {source}, which is never written to. Give a folder elsewhere.")
     with checked(source, options, set_aside or []) as (folder, dataset):

@@ -63,7 +63,7 @@ def explain(
 
     detector = Detector.load(model)
     try:
-        pixels = detector.decoded(image)
+        pixels = detector.decode(image)
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
     explainer, detections = Explainer(detector), detector.scan(image)[0].detections

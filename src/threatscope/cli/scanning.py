@@ -10,7 +10,7 @@ import typer
 
 from threatscope.cli.common import Dataset, Json, Model, dataset_for, open_project, print_json, print_lines, print_table
 from threatscope.core.errors import UsageError
-from threatscope.core.files import refuse_filled
+from threatscope.core.files import require_empty_folder
 
 if TYPE_CHECKING:
     from threatscope.core.results import Result
@@ -105,14 +105,14 @@ def serve(
 def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
     """Compare each source's newest images, scores and alarms with the validation set's. Exits with 1 on drift."""
     from threatscope.runtime.detector import Detector
-    from threatscope.runtime.drift import as_rows
+    from threatscope.runtime.drift import report_rows
     from threatscope.serving.scanning.run import measure_drift
 
     report = measure_drift(Detector.load(model), sources)
     if as_json:
         print_json(report)
     else:
-        rows = as_rows(report)
+        rows = report_rows(report)
         print_table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
         for source, judged in report["sources"].items():
             if counts := ", ".join(f"{count:,} {reason}" for reason, count in judged["reasons"].items()):
@@ -129,7 +129,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a graph with thresholds of its own, if it scores as well as the reference on validation data."""
-    refuse_filled(out)
+    require_empty_folder(out)
     project, params = open_project()
 
     from threatscope.datasets.dataset import Dataset
@@ -140,7 +140,7 @@ def export(
     bundle = Detector.load(model).bundle
     name = dataset_for(params, dataset, bundle.manifest.classes)
     split, original = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
-    if set(split.about.threats) != set(bundle.points["alarm"].thresholds):
+    if set(split.about.threats) != set(bundle.operating_points["alarm"].thresholds):
         raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")
     reference, written = export(bundle, engine, split, original, out)
     if as_json:

@@ -11,7 +11,7 @@ def areas(boxes_xyxy: Floats) -> Floats:
     return (boxes_xyxy[..., 2] - boxes_xyxy[..., 0]) * (boxes_xyxy[..., 3] - boxes_xyxy[..., 1])
 
 
-def overlaps(first_xyxy: Floats, second_xyxy: Floats) -> Floats:
+def intersection_areas(first_xyxy: Floats, second_xyxy: Floats) -> Floats:
     """The area that boxes share. Leading axes broadcast."""
     low = np.maximum(first_xyxy[..., :2], second_xyxy[..., :2])
     high = np.minimum(first_xyxy[..., 2:], second_xyxy[..., 2:])
@@ -19,11 +19,11 @@ def overlaps(first_xyxy: Floats, second_xyxy: Floats) -> Floats:
 
 
 def iou(first_xyxy: Floats, second_xyxy: Floats) -> Floats:
-    shared = overlaps(first_xyxy, second_xyxy)
+    shared = intersection_areas(first_xyxy, second_xyxy)
     return shared / np.maximum(areas(first_xyxy) + areas(second_xyxy) - shared, 1e-12)
 
 
-def upright(points_xy: Floats, orientation: int, upright_wh: tuple[int, int]) -> Floats:
+def apply_exif_orientation(points_xy: Floats, orientation: int, upright_wh: tuple[int, int]) -> Floats:
     """Move (N, 2) points from an image as it is stored to the image as its EXIF orientation shows it."""
     x, y = points_xy.T[::-1] if orientation >= 5 else points_xy.T
     x = upright_wh[0] - x if orientation in (2, 3, 6, 7) else x
@@ -31,7 +31,7 @@ def upright(points_xy: Floats, orientation: int, upright_wh: tuple[int, int]) ->
     return np.stack([x, y], 1)
 
 
-def outlines(mask: NDArray[np.uint8]) -> list[Floats]:
+def mask_outlines(mask: NDArray[np.uint8]) -> list[Floats]:
     """The outer edges of a binary mask's parts, each (N, 2), along the pixels' borders to a quarter pixel."""
     x, y, width, height = cv2.boundingRect(mask)
     if not width:

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.files import refuse_filled
+from threatscope.core.files import require_empty_folder
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def scratch_beside(folder: Path) -> Iterator[Path]:
 
 def move_into_place(draft: Path, folder: Path) -> None:
     """One rename. An empty `folder` is replaced, and its permissions are kept."""
-    refuse_filled(folder)
+    require_empty_folder(folder)
     is_current = folder == Path.cwd()
     if folder.exists():
         shutil.copymode(folder, draft)

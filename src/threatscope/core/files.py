@@ -24,7 +24,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
+def defer_ctrl_c() -> Iterator[None]:
     """For a few quick changes that belong together. Ctrl-C takes effect after them."""
     pressed = []
     before = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
@@ -36,7 +36,7 @@ def uninterrupted() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def refuse_filled(folder: Path) -> None:
+def require_empty_folder(folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty. Give a new folder.")
 

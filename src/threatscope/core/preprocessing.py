@@ -30,7 +30,7 @@ class Preprocessing(Section):
         return round(self.image_size * longer / span)
 
 
-def resized(pixels: Pixels, longer_side: int, averaged_below: float = 1) -> Pixels:
+def resize_longer_side(pixels: Pixels, longer_side: int, averaged_below: float = 1) -> Pixels:
     """Always RGB. Down to half size, interpolation still reads every pixel, and is much faster than averaging."""
     height, width = pixels.shape[:2]
     scale = longer_side / max(height, width)
@@ -43,11 +43,11 @@ def resized(pixels: Pixels, longer_side: int, averaged_below: float = 1) -> Pixe
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
 
 
-def to_stride(pixels: float) -> int:
+def round_up_to_stride(pixels: float) -> int:
     return math.ceil(pixels / STRIDE) * STRIDE
 
 
-def padded(rgb: Pixels, shape_hw: tuple[int, int]) -> Pixels:
+def letterbox_pad(rgb: Pixels, shape_hw: tuple[int, int]) -> Pixels:
     """Right and below."""
     below, right = shape_hw[0] - rgb.shape[0], shape_hw[1] - rgb.shape[1]
     return cv2.copyMakeBorder(rgb, 0, below, 0, right, cv2.BORDER_CONSTANT, value=(PADDING,) * 3)

@@ -7,7 +7,7 @@ import orjson
 from hotcoco import mask as rle
 
 from threatscope.core.arrays import Floats
-from threatscope.core.boxes import outlines
+from threatscope.core.boxes import mask_outlines
 
 
 def as_rle(segmentation: Any, size_wh: tuple[int, int]) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def polygons(mask_json: str, size_wh: tuple[int, int]) -> list[Floats]:
     segmentation = orjson.loads(mask_json)
     if isinstance(segmentation, list):
         return [np.array(part, float).reshape(-1, 2) for part in segmentation]
-    return outlines(np.ascontiguousarray(rle.decode(as_rle(segmentation, size_wh))))
+    return mask_outlines(np.ascontiguousarray(rle.decode(as_rle(segmentation, size_wh))))
 
 
 def one_polygon(parts: list[Floats]) -> Floats:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.core.wiener import wiener
 from threatscope.datasets.storage import Shards, ShardWriter
 from threatscope.io.drawing import encode_image

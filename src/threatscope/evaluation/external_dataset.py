@@ -22,11 +22,11 @@ from threatscope.datasets.summary import tally
 from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.scoring import evaluate_model
 from threatscope.runtime.bundle import Manifest
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
 
 
 def evaluate_folder(
-    scanner: Scanner,
+    scanner: Detector,
     source: str,
     options: dict[str, Any],
     settings: Evaluate,
@@ -47,7 +47,7 @@ def evaluate_folder(
         dataset = _of_split(dataset, split)
         truth = _usable(dataset)
         evaluation = evaluate_model(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
-    figures = compute_metrics(evaluation, scanner.bundle.points, settings)
+    figures = compute_metrics(evaluation, scanner.bundle.operating_points, settings)
     figures["notes"] = [*_seen_notes(truth, seen), *_notes(dataset, truth, manifest), *figures["notes"]]
     return figures
 

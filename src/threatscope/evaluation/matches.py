@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats
-from threatscope.core.boxes import areas, iou, overlaps
+from threatscope.core.boxes import areas, intersection_areas, iou
 from threatscope.core.decision import DecisionRule, Reason, image_levels
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.evaluation.average_precision import threat_rows_of
@@ -63,7 +63,7 @@ class Matches:
         self.is_false_box: Flags = np.ones(len(self.boxes), bool)
         self.is_false_box[boxes[self._landing]] = False
         _, boxes, crowd, box = self._paired(labels.filter("crowd"))
-        self.is_false_box[boxes[overlaps(crowd, box) >= 0.5 * areas(box)]] = False
+        self.is_false_box[boxes[intersection_areas(crowd, box) >= 0.5 * areas(box)]] = False
 
     def _paired(self, labels: pl.DataFrame) -> tuple[Indexes, Indexes, Floats, Floats]:
         sides = labels.select("row").with_row_index("label"), self.boxes.select("row").with_row_index("box")

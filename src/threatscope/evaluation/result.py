@@ -9,7 +9,7 @@ import polars as pl
 from threatscope.core.arrays import Floats
 from threatscope.core.decision import ALARM, REVIEW, DecisionRule
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
 from threatscope.evaluation.average_precision import match_coco, mean_over_classes
 from threatscope.evaluation.intervals import Resampling

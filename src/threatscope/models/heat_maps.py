@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from threatscope.core.arrays import Floats, Pixels
-from threatscope.core.boxes import iou, overlaps
+from threatscope.core.boxes import intersection_areas, iou
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection
 from threatscope.io.drawing import PREDICTED, draw_boxes
 from threatscope.models.torch_backend import as_batch, load_network, propose
-from threatscope.runtime.scanner import Prepared, Scanner
+from threatscope.runtime.detector import Detector
+from threatscope.runtime.inputs import PreparedImage
 
 PICTURE_SIDE = 640
 
@@ -36,7 +37,7 @@ def grad_cam_plus_plus(activations: Tensor, gradients: Tensor) -> Tensor:
 class Explainer:
     """Gradients need PyTorch, so this loads the bundle's weights again, whatever variant made the detections."""
 
-    def __init__(self, scanner: Scanner) -> None:
+    def __init__(self, scanner: Detector) -> None:
         self.scanner, self.model = scanner, load_network(scanner.bundle)
 
     def explain(self, pixels: Pixels, detections: Sequence[Detection]) -> list[Explanation]:
@@ -45,13 +46,16 @@ class Explainer:
         given = self.scanner.prepare(pixels)
         return [Explanation(detection, self._heat(given, detection)) for detection in detections]
 
-    def _heat(self, given: Prepared, detection: Detection) -> Floats:
+    def _heat(self, given: PreparedImage, detection: Detection) -> Floats:
         """From the level of the cell that best accounts for the detection: the other levels have no gradient."""
         box = np.array(detection.box_xyxy) * np.tile(np.divide(given.rgb.shape[1::-1], given.original_wh), 2)
-        view = max(self.scanner.views(given), key=lambda view: float(overlaps(box, np.array(view.box_xyxy))))
+        view = max(
+            self.scanner.split_into_tiles(given),
+            key=lambda view: float(intersection_areas(box, np.array(view.box_xyxy))),
+        )
         head, levels = self.model.model[-1], []
         with head.register_forward_pre_hook(lambda _, inputs: levels.extend(inputs[0])):
-            (proposals,) = propose(self.model, [view.canvas()])
+            (proposals,) = propose(self.model, [view.network_input()])
         fits = iou(proposals.boxes_xyxy + (view.left, view.top) * 2, box)
         starts = np.cumsum([0] + [level[0, 0].numel() for level in levels])
         cell = int((proposals.scores * fits**4).argmax() % starts[-1])  # Cells come once for each group of classes.
@@ -75,7 +79,7 @@ class Explainer:
         if not 0 <= layer < len(model.model) - 1:
             raise UsageError(f"Layer {layer} has no feature maps. Choose from 0 to {len(model.model) - 2}.")
         with model.model[layer].register_forward_hook(lambda *call: outputs.append(call[2])), torch.no_grad():
-            model(as_batch(model, [self.scanner.views(self.scanner.prepare(pixels))[0].canvas()]))
+            model(as_batch(model, [self.scanner.split_into_tiles(self.scanner.prepare(pixels))[0].network_input()]))
         # LIM returns all its levels; the finest stands for them.
         maps = (outputs[0][0] if isinstance(outputs[0], list) else outputs[0])[0, :most].cpu().numpy()
         columns, scale = math.ceil(math.sqrt(len(maps))), 160 / max(maps.shape[1:])

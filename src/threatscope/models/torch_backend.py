@@ -16,7 +16,7 @@ from threatscope.models.ultralytics.networks import build
 from threatscope.models.ultralytics.outputs import candidates
 from threatscope.runtime.bundle import WEIGHTS, Bundle
 from threatscope.runtime.postprocessing import Candidates, postprocess
-from threatscope.runtime.tiling import views
+from threatscope.runtime.tiling import split_into_tiles
 
 CPU_BATCH, CUDA_BATCH = 8, 32
 MOST_LANES = 4  # More would share a short list out in small batches, and a GPU takes as long for one image as for 32.
@@ -57,7 +57,7 @@ def propose(model: nn.Module, canvases: Sequence[Pixels], half: bool = False) ->
 def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], image_size: int) -> list[Detections]:
     """For a network in training. Each image is resized already, and comes with its original width and height."""
     shapes = [[image_size] * 2] * model.network.needs_squares
-    whole = [views(rgb, image_size, shapes=shapes)[0] for rgb, _ in images]
+    whole = [split_into_tiles(rgb, image_size, shapes=shapes)[0] for rgb, _ in images]
     return [
         postprocess(
             proposals,
@@ -68,15 +68,15 @@ def predict(model: nn.Module, images: Sequence[tuple[Pixels, tuple[int, int]]], 
             model.class_groups,
         )
         for proposals, view, (rgb, size_wh) in zip(
-            propose(model, [view.canvas() for view in whole]), whole, images, strict=True
+            propose(model, [view.network_input() for view in whole]), whole, images, strict=True
         )
     ]
 
 
-class TorchRuntime:
+class TorchRunner:
     def __init__(self, model: nn.Module, half: bool = False) -> None:
         self.model, self.half = model, half
-        self.lanes = min(max(2, cores()), MOST_LANES)  # They decode while the network runs.
+        self.worker_threads = min(max(2, cores()), MOST_LANES)  # They decode while the network runs.
         self._runner = ThreadPoolExecutor(1)  # Always the same, because each thread has cuDNN plan afresh.
 
     def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Candidates]:

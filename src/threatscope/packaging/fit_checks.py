@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
-from threatscope.runtime.appearance import Appearance, appearance_of
+from threatscope.runtime.appearance import Appearance, measure_appearance
 from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, dense_regions
 from threatscope.runtime.familiarity import KnownImages
 from threatscope.runtime.image_checks import ImageChecks, Limits
@@ -129,7 +129,7 @@ def _measure(rgb: Pixels) -> _Measured:
         max((region for region in regions if region.kind == kind), default=DenseRegion(kind, 0, (0, 0, 0, 0)))
         for kind in DENSITIES
     ]
-    return _Measured(appearance_of(rgb), largest)
+    return _Measured(measure_appearance(rgb), largest)
 
 
 def _dense_sides(images: Sequence[_Measured]) -> np.ndarray:

@@ -12,7 +12,7 @@ import polars as pl
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.matches import Matches, Referrals
@@ -20,13 +20,14 @@ from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.io.images import decode_reduced
-from threatscope.models.torch_backend import TorchRuntime, load_network, propose
+from threatscope.models.torch_backend import TorchRunner, load_network, propose
 from threatscope.packaging.calibration import choose_thresholds
 from threatscope.packaging.fit_checks import fit_checks
 from threatscope.packaging.graphs import Graphs
+from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.bundle import DRIFT, FORMAT, IN_INT8, Bundle, Engine, Variant
-from threatscope.runtime.drift import reference
-from threatscope.runtime.scanner import Runtime, Scanner
+from threatscope.runtime.detector import Detector
+from threatscope.runtime.drift import drift_reference
 from threatscope.runtime.tiling import Tile, choose_shapes
 
 MOST_LOSS = 0.005  # Of mAP50, and of Pd at either threshold.
@@ -40,7 +41,7 @@ LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been trie
 
 @dataclass(frozen=True)
 class Scored:
-    scanner: Scanner  # With thresholds of its own.
+    scanner: Detector  # With thresholds of its own.
     predictions: pl.DataFrame
     referrals: Referrals | None
     map50: float
@@ -66,7 +67,7 @@ class Variants:
     def __init__(self, bundle: Bundle, dataset: Dataset, original: Shards, portable: bool = False) -> None:
         """A `portable` variant is one graph, and does not rest on our JPEG decoder."""
         self.portable = portable
-        self.bundle, self.original = bundle.changed({}, variant=Variant(), format=FORMAT), original
+        self.bundle, self.original = bundle.with_changes({}, variant=Variant(), format=FORMAT), original
         self.dataset = dataset
         self.validation = dataset.part("val")
         self.panel = validation_subset(self.validation)
@@ -77,7 +78,7 @@ class Variants:
 
     @cached_property
     def reference(self) -> Scored:
-        return self._scored(Scanner(self.bundle, TorchRuntime(self.model)), self.panel)
+        return self._scored(Detector(self.bundle, TorchRunner(self.model)), self.panel)
 
     @cached_property
     def graphs(self) -> Graphs:
@@ -98,7 +99,7 @@ class Variants:
         """The first that keeps up. No clock decides, so the choice is the same on every run."""
         for engine in engines:
             for bundle, runtime in self._bundles(engine):
-                self.tried.append(scored := self._scored(Scanner(bundle, runtime), self.panel))
+                self.tried.append(scored := self._scored(Detector(bundle, runtime), self.panel))
                 if scored.keeps_up_with(self.reference):
                     return scored
         return None
@@ -127,9 +128,11 @@ class Variants:
         if not seen:
             raise ThreatscopeError(f"A scan refuses every validation image. Of the first, it says: {results[0].error}.")
         clean = list(compress(images.select(~self.validation.has_threat()).to_series(), is_read))
-        return bundle.changed({**bundle.files, **checks.to_files(), DRIFT: reference(seen, clean)}), chosen.map50
+        return bundle.with_changes(
+            {**bundle.files, **checks.to_files(), DRIFT: drift_reference(seen, clean)}
+        ), chosen.map50
 
-    def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runtime | None]]:
+    def _bundles(self, engine: Engine) -> Iterator[tuple[Bundle, Runner | None]]:
         """With every shortcut that would help, then with fewer."""
         if engine in IN_INT8:
             files = self.graphs.int8(self._calibration, engine != "int8")
@@ -147,23 +150,29 @@ class Variants:
             variant = Variant(
                 engine=engine, crop_margin=margin, reduced_jpeg=reduced, silent_strides=silent, shapes=shapes
             )
-            yield self.bundle.changed(files, variant=variant), None if files else TorchRuntime(self.model, half=True)
+            yield (
+                self.bundle.with_changes(files, variant=variant),
+                None if files else TorchRunner(self.model, half=True),
+            )
 
     @cached_property
     def _views(self) -> dict[int | None, list[Tile]]:
         """The sample's, by the crop's margin."""
         scanners = {
-            margin: Scanner(self.bundle.changed({}, variant=Variant(crop_margin=margin)), TorchRuntime(self.model))
+            margin: Detector(self.bundle.with_changes({}, variant=Variant(crop_margin=margin)), TorchRunner(self.model))
             for margin in (*MARGINS, None)
         }
         prepared = list(
             map_in_threads(partial(scanners[None].prepare, strict=False), map(self.original.encoded, self.sample))
         )
-        return {margin: [view for given in prepared for view in own.views(given)] for margin, own in scanners.items()}
+        return {
+            margin: [view for given in prepared for view in own.split_into_tiles(given)]
+            for margin, own in scanners.items()
+        }
 
     @cached_property
     def _calibration(self) -> list[Pixels]:
-        return [view.canvas() for view in self._views[None][:CALIBRATION]]
+        return [view.network_input() for view in self._views[None][:CALIBRATION]]
 
     @cached_property
     def _reducible(self) -> bool:
@@ -178,17 +187,17 @@ class Variants:
         # The filter is defined on the whole image.
         return not steps.wiener and sum(map_in_threads(is_reduced, hashes)) >= LEAST_SAVING * len(hashes)
 
-    def _scored(self, scanner: Scanner, part: Dataset) -> Scored:
+    def _scored(self, scanner: Detector, part: Dataset) -> Scored:
         return _calibrated(scanner, part, *predict_dataset(scanner, part, self.original))
 
 
-def _calibrated(scanner: Scanner, part: Dataset, predictions: pl.DataFrame, referrals: Referrals | None) -> Scored:
+def _calibrated(scanner: Detector, part: Dataset, predictions: pl.DataFrame, referrals: Referrals | None) -> Scored:
     """The scanner with thresholds that are chosen on its `predictions` for `part`, and its figures with them."""
     alarm, review = choose_thresholds(Matches(part, predictions, referrals), scanner.manifest.package)
-    bundle = scanner.bundle.changed(scanner.bundle.files, alarm=alarm, review=review)
+    bundle = scanner.bundle.with_changes(scanner.bundle.files, alarm=alarm, review=review)
     evaluation = EvaluationResult(part, predictions, bundle.rule, referrals)
     return Scored(
-        Scanner(bundle, scanner.runtime),
+        Detector(bundle, scanner.runner),
         predictions,
         referrals,
         map50=evaluation.observed[MetricKey("map50")],

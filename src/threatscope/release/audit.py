@@ -16,7 +16,7 @@ from pydantic import Field
 
 from threatscope.core.draft_folder import move_into_place, scratch_beside
 from threatscope.core.errors import ThreatscopeError, UsageError, refuse_newer
-from threatscope.core.files import read_json, refuse_filled, write_atomically, write_json
+from threatscope.core.files import read_json, require_empty_folder, write_atomically, write_json
 from threatscope.core.settings import Section
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folder_copy import RecordFolder
@@ -46,7 +46,7 @@ class Verification(NamedTuple):
 
 def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry]) -> Verification:
     """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record."""
-    refuse_filled(folder)
+    require_empty_folder(folder)
     folder = folder.resolve()
     with scratch_beside(folder) as scratch:
         draft = scratch / "audit"

@@ -28,7 +28,7 @@ class Appearance:
     dark_share: float  # Of the pixels, those with a grey value under DARK_LEVEL.
 
 
-def appearance_of(rgb: Pixels) -> Appearance:
+def measure_appearance(rgb: Pixels) -> Appearance:
     """`rgb` is (H, W, 3), at the network's scale."""
     if min(rgb.shape[:2]) < 3:  # Too thin to have neighbouring pixels.
         rgb = np.pad(rgb, ((0, 2), (0, 2), (0, 0)), "edge")

@@ -106,7 +106,7 @@ class Bundle:
         """`described` is the manifest, but for the files' hashes."""
         return cls(folder, Manifest.model_validate(described | {"files": {}}), {WEIGHTS: weights}).save(folder)
 
-    def changed(self, files: Mapping[str, bytes], **described: Any) -> Self:
+    def with_changes(self, files: Mapping[str, bytes], **described: Any) -> Self:
         """The same weights, with these other files."""
         manifest = self.manifest.model_copy(update=described)
         return type(self)(self.folder, manifest, {**files, WEIGHTS: self.files[WEIGHTS]})
@@ -123,7 +123,7 @@ class Bundle:
         return type(self)(folder, manifest, self.files, sha256_of(path), path.read_bytes())
 
     @property
-    def points(self) -> dict[str, OperatingPoint]:
+    def operating_points(self) -> dict[str, OperatingPoint]:
         if self.manifest.alarm is None or self.manifest.review is None:
             raise ThreatscopeError(f"{self.folder} has no thresholds yet. Use the bundle that `package` makes of it.")
         return {"alarm": self.manifest.alarm, "review": self.manifest.review}
@@ -133,7 +133,7 @@ class Bundle:
         def of_threats(point: OperatingPoint) -> dict[str, float]:
             return {name: value for name, value in point.thresholds.items() if name not in self.manifest.context}
 
-        return DecisionRule(of_threats(self.points["alarm"]), of_threats(self.points["review"]))
+        return DecisionRule(of_threats(self.operating_points["alarm"]), of_threats(self.operating_points["review"]))
 
 
 def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:

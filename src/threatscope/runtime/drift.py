@@ -39,7 +39,7 @@ def image_statistics(rgb: Pixels, original_wh: tuple[int, int]) -> dict[str, flo
     }
 
 
-def reference(seen: Sequence[Mapping[str, float]], clean: Sequence[bool]) -> bytes:
+def drift_reference(seen: Sequence[Mapping[str, float]], clean: Sequence[bool]) -> bytes:
     """The content of a bundle's drift file, from the statistics of each validation image."""
     stored = {}
     for name in seen[0]:
@@ -88,7 +88,7 @@ class Drift:
         return {"images": len(recent), "judged": len(recent) >= LEAST_IMAGES, "drifted": drifted, "statistics": judged}
 
 
-def as_rows(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+def report_rows(report: Mapping[str, Any]) -> list[dict[str, Any]]:
     """A report as a table for people."""
     return [
         {

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
 from threatscope.core.settings import Section
-from threatscope.runtime.appearance import Appearance, appearance_of
+from threatscope.runtime.appearance import Appearance, measure_appearance
 from threatscope.runtime.dense_regions import DenseRegion, dense_regions
 from threatscope.runtime.familiarity import KnownImages
 
@@ -21,7 +21,7 @@ class Limits(Section):
     dense_sides: dict[str, float]  # By kind of density, in pixels at the network's scale.
 
 
-class Doubts(NamedTuple):
+class CheckResult(NamedTuple):
     reasons: Sequence[Reason] = ()
     opaque_boxes_xyxy: Sequence[tuple[int, int, int, int]] = ()  # At the network's scale.
 
@@ -31,19 +31,19 @@ class ImageChecks:
     limits: Limits
     known: KnownImages
 
-    def doubts_about(self, rgb: Pixels) -> Doubts:
+    def check(self, rgb: Pixels) -> CheckResult:
         """`rgb` is the whole image, (H, W, 3), at the network's scale."""
         if not self.limits.reasons:
-            return Doubts()
-        appearance = appearance_of(rgb)
+            return CheckResult()
+        appearance = measure_appearance(rgb)
         regions = dense_regions(rgb, self.limits.dense_sides) if "opaque" in self.limits.reasons else []
         return self.judge(appearance, self.known.outlier_score(appearance.histograms), regions)
 
-    def judge(self, appearance: Appearance, outlier_score: float, regions: Sequence[DenseRegion]) -> Doubts:
+    def judge(self, appearance: Appearance, outlier_score: float, regions: Sequence[DenseRegion]) -> CheckResult:
         """Compare what was measured in an image with the limits."""
         limits = self.limits
         if appearance.is_flat and "blank" in limits.reasons:
-            return Doubts(["blank"])  # That says all: a black image is opaque and unfamiliar too.
+            return CheckResult(["blank"])  # That says all: a black image is opaque and unfamiliar too.
         reasons: list[Reason] = []
         boxes = []
         if "opaque" in limits.reasons:
@@ -53,7 +53,7 @@ class ImageChecks:
         in_range = all(low <= appearance.qualities[name] <= high for name, (low, high) in limits.qualities.items())
         if "unfamiliar" in limits.reasons and not (in_range and outlier_score <= limits.outlier_score):
             reasons.append("unfamiliar")
-        return Doubts(reasons, boxes)
+        return CheckResult(reasons, boxes)
 
     def to_files(self) -> dict[str, bytes]:
         return {LIMITS_FILE: self.limits.model_dump_json(indent=2).encode(), KNOWN_IMAGES_FILE: self.known.to_bytes()}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats
-from threatscope.core.boxes import areas, outlines, overlaps
+from threatscope.core.boxes import areas, intersection_areas, mask_outlines
 from threatscope.core.detections import MAX_DETECTIONS, Detections
 from threatscope.runtime.tiling import Tile
 
@@ -72,7 +72,7 @@ def merge_tiles(tiles: Sequence[Detections], class_groups: ClassGroups) -> Detec
         of_group: list[int] = []
         for at in by_score[np.isin(classes[by_score], group)]:
             rivals = [other for other in of_group if classes[other] == classes[at] and origins[other] != origins[at]]
-            if not (overlaps(boxes[rivals], boxes[at]) > SEEN_TWICE * areas(boxes[at])).any():
+            if not (intersection_areas(boxes[rivals], boxes[at]) > SEEN_TWICE * areas(boxes[at])).any():
                 of_group.append(at)
             if len(of_group) == MAX_DETECTIONS:
                 break
@@ -96,4 +96,4 @@ def _outlines(logits: Floats, box_xyxy: Floats) -> list[Floats]:
     x1, y1 = np.floor(box_xyxy[:2]).astype(int).tolist()
     x2, y2 = np.ceil(box_xyxy[2:]).astype(int).tolist()
     inside = cv2.resize(logits, None, fx=4, fy=4)[y1:y2, x1:x2] > 0
-    return [part + np.array([x1, y1]) for part in outlines(inside.view(np.uint8))]
+    return [part + np.array([x1, y1]) for part in mask_outlines(inside.view(np.uint8))]

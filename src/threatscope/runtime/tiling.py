@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from threatscope.core.arrays import Pixels
-from threatscope.core.preprocessing import STRIDE, padded, to_stride
+from threatscope.core.preprocessing import STRIDE, letterbox_pad, round_up_to_stride
 
 Shape = tuple[int, int]  # Height and width, multiples of the stride.
 
@@ -28,11 +28,13 @@ class Tile(NamedTuple):
     def box_xyxy(self) -> tuple[int, int, int, int]:
         return self.left, self.top, self.left + self.rgb.shape[1], self.top + self.rgb.shape[0]
 
-    def canvas(self) -> Pixels:
-        return padded(self.rgb, self.shape)
+    def network_input(self) -> Pixels:
+        return letterbox_pad(self.rgb, self.shape)
 
 
-def views(rgb: Pixels, image_size: int, margin: int | None = None, shapes: Sequence[Sequence[int]] = ()) -> list[Tile]:
+def split_into_tiles(
+    rgb: Pixels, image_size: int, margin: int | None = None, shapes: Sequence[Sequence[int]] = ()
+) -> list[Tile]:
     """A `margin` crops to the content and that many pixels about it.
 
     With `shapes`, smallest first, each view has one of those. Otherwise it has the least that holds it.
@@ -40,7 +42,7 @@ def views(rgb: Pixels, image_size: int, margin: int | None = None, shapes: Seque
     found = []
     for top, left in product(*(_tile_starts(side, image_size) for side in rgb.shape[:2])):
         tile = rgb[top : top + image_size, left : left + image_size]
-        whole = to_stride(tile.shape[0]), to_stride(tile.shape[1])
+        whole = round_up_to_stride(tile.shape[0]), round_up_to_stride(tile.shape[1])
         y, x, height, width = (margin is not None and content(tile, margin)) or (0, 0, *whole)
         height, width = next(((h, w) for h, w in shapes if h >= height and w >= width), (height, width))
         # A view that has grown takes real pixels before it takes padding.
@@ -68,7 +70,7 @@ def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
         return None
     top, left = (max(0, int(own[0]) - margin) // STRIDE * STRIDE for own in (rows, columns))
     bottom, right = min(rows[-1] + 1 + margin, height), min(columns[-1] + 1 + margin, width)
-    return top, left, to_stride(bottom - top), to_stride(right - left)
+    return top, left, round_up_to_stride(bottom - top), round_up_to_stride(right - left)
 
 
 @lru_cache(maxsize=64)

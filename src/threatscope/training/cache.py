@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from threatscope.core.arrays import Pixels
-from threatscope.core.preprocessing import resized
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
+from threatscope.core.preprocessing import resize_longer_side
 from threatscope.datasets.storage import Shards
 
 
@@ -16,7 +16,9 @@ class ImageCache:
     def __init__(self, path: Path, shards: Shards, hashes: list[str], image_size: int) -> None:
         self._path = path
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
-        images = map_in_threads(lambda sha256: resized(shards.pixels(sha256), image_size), hashes, "Resizing")
+        images = map_in_threads(
+            lambda sha256: resize_longer_side(shards.pixels(sha256), image_size), hashes, "Resizing"
+        )
         with path.open("wb") as file:
             for sha256, rgb in zip(hashes, images, strict=True):
                 self._places[sha256] = file.tell(), rgb.shape

@@ -8,7 +8,7 @@ import polars as pl
 import torch
 
 from threatscope.config.training import Kind, Train
-from threatscope.core.preprocessing import resized, to_stride
+from threatscope.core.preprocessing import resize_longer_side, round_up_to_stride
 from threatscope.core.settings import Section
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -116,7 +116,7 @@ def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
 def kind_of(training: Dataset, shards: Shards) -> Kind:
     """Baggage lies on white, and body scans are grey."""
     hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE)
-    small = [resized(shards.pixels(sha256), 64) for sha256 in hashes]
+    small = [resize_longer_side(shards.pixels(sha256), 64) for sha256 in hashes]
     if np.median([background(rgb) for rgb in small]) >= WHITE:
         return "xray"
     return "body" if np.median([np.ptp(rgb, axis=2).mean() for rgb in small]) < 2 else "photos"
@@ -124,7 +124,7 @@ def kind_of(training: Dataset, shards: Shards) -> Kind:
 
 def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]:
     longer = pl.max_horizontal("width", "height")
-    usual = to_stride(training.images.select(longer.median()).item())
+    usual = round_up_to_stride(training.images.select(longer.median()).item())
     size = settings.image_size or max(64, min(LARGEST_DEFAULT_SIZE, usual))
     if settings.architecture.needs_squares:
         return {"epochs": 100, "image_size": size, "lr": 2e-4}
@@ -134,7 +134,7 @@ def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]
     longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
     values = TUNED | {"kind": kind, "image_size": size, "finest_level_only": longest <= FINEST_REACH, "batch": 8}
     if kind in WINDOWS:
-        canvas = min(size, max(LEAST_CANVAS, to_stride(WINDOWS[kind].room * longest)))
+        canvas = min(size, max(LEAST_CANVAS, round_up_to_stride(WINDOWS[kind].room * longest)))
         values |= {"canvas": canvas, "augmentation": WINDOWS[kind]}
         if canvas >= LEAST_CANVAS and longest <= FINEST_REACH:  # It holds a dozen threats, not one or two.
             values["batch"] = 3

@@ -289,7 +289,7 @@ def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data
     assert run["tags"]["donor_sha256"] == champion.bundle_sha256
 
     served = Bundle.load(grown.model("gema").bundle)
-    served.changed({}, context=["another bundle"]).save(grown.model("gema").bundle)
+    served.with_changes({}, context=["another bundle"]).save(grown.model("gema").bundle)
     run_stages(grown, "", "register")
     images = len(dataset.images.filter(pl.col("slice:difficulty") == "normal", split="train"))
     wanted = f"Trained on {images} images of the training split of xray, only where difficulty is normal"

@@ -50,7 +50,7 @@ def serve(trained, follower_of, monkeypatch):
 @pytest.fixture
 def referring(monkeypatch):
     """Every image that can be read is referred, with two reasons, an opaque region and no detection."""
-    several = Detector.several
+    several = Detector.scan_named
 
     def referred(detector, *arguments):
         doubts = {"reasons": ["opaque", "unfamiliar"], "opaque_boxes_xyxy": [[10.0, 20.0, 60.0, 70.0]]}
@@ -60,4 +60,4 @@ def referring(monkeypatch):
             for result in results
         ]
 
-    monkeypatch.setattr(Detector, "several", referred)
+    monkeypatch.setattr(Detector, "scan_named", referred)

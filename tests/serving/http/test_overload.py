@@ -13,7 +13,6 @@ import pytest
 from PIL import Image
 
 from threatscope import Detector
-from threatscope.runtime.scanner import Scanner
 from threatscope.serving.http import capacity, uploads
 from threatscope.serving.http.limits import MIB
 from threatscope.serving.http.memory_estimates import Header, cost_of
@@ -188,14 +187,14 @@ def test_it_is_not_ready_until_the_model_is_compiled(serve):
 def test_a_tiled_image_is_decided_as_in_python_in_turns_that_stop_when_its_client_goes(serve, monkeypatch):
     service, client = serve()
     detector = service.served.current.detector
-    tiles = len(detector.views(detector.prepare(LONG)))
+    tiles = len(detector.split_into_tiles(detector.prepare(LONG)))
     assert tiles > 2 * capacity.TILES_A_TURN
     (expected,) = detector.scan(LONG)
     answer = client.post("/scan", content=LONG).json()
     assert (answer["decision"], answer["score"]) == (expected.decision, pytest.approx(expected.score, abs=1e-4))
     assert len(answer["detections"]) == len(expected.detections)
 
-    turns, runtime = [], type(detector.runtime)
+    turns, runtime = [], type(detector.runner)
     run = runtime.__call__
 
     def run_once_the_client_has_gone(self, canvases, *options, **named):
@@ -271,7 +270,7 @@ def test_the_estimate_covers_what_comes_after_decoding(trained, follower_of, ste
     manifest = served.manifest.model_copy(
         update={"preprocessing": served.manifest.preprocessing.model_copy(update=steps)}
     )
-    scanner = Scanner(replace(served.bundle, manifest=manifest), served.runtime)
+    scanner = Detector(replace(served.bundle, manifest=manifest), served.runner)
     pixels = np.asarray(picture(2, (1200, 900)))
     scanner.scan(pixels[:192, :192])
     tracemalloc.start()

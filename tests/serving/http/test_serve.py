@@ -32,7 +32,7 @@ def register_both(project):
     """The second has thresholds that nothing reaches."""
     bundle = Bundle.load(project.root / "first")
     deaf = OperatingPoint(thresholds=dict.fromkeys(bundle.manifest.classes, 1.0), basis="pfa", budget=0.05)
-    for own in (bundle, bundle.changed(bundle.files, alarm=deaf, review=deaf)):
+    for own in (bundle, bundle.with_changes(bundle.files, alarm=deaf, review=deaf)):
         own.save(project.model("gema").bundle)
         run_stages(project, "", "register")
 

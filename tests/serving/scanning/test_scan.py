@@ -170,19 +170,19 @@ def test_a_clear_video_has_its_best_score(scan, bags, tmp_path):
 def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, tmp_path, monkeypatch):
     for number in range(8):
         Image.new("RGB", (600, 600), "white").save(tmp_path / f"{number}.png")
-    monkeypatch.setattr(detector.runtime, "lanes", 4)
+    monkeypatch.setattr(detector.runner, "worker_threads", 4)
     monkeypatch.setattr("threatscope.serving.scanning.memory_budget.LEAST_BYTES", 600 * 600 * 3)
     monkeypatch.setattr("threatscope.serving.scanning.memory_budget.BYTES_PER_THREAD", 0)
     decoding, at_once = [], []
 
-    def several(images, **_):
+    def scan_named(images, **_):
         decoding.append(images)
         time.sleep(0.02)
         at_once.append(len(decoding))
         decoding.pop()
         return [Result(name, "clear", []) for name, _ in images]
 
-    monkeypatch.setattr(detector, "several", several)
+    monkeypatch.setattr(detector, "scan_named", scan_named)
     assert (len(scan(tmp_path).results), max(at_once)) == (8, 1)
 
 
@@ -235,7 +235,7 @@ def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     scan, bags, bundle, cli, tmp_path, monkeypatch
 ):
     scan(*(one.source for one in bags["all"]), "--review", tmp_path / "review", "--review-size", 12)
-    threshold = Detector.load(bundle).bundle.points["alarm"].thresholds["gun"]
+    threshold = Detector.load(bundle).bundle.operating_points["alarm"].thresholds["gun"]
     odds = {one.source: one.score / (1 - one.score) for one in bags["all"]}
     nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
     coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")

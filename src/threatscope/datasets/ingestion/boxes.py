@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from threatscope.core.boxes import upright
+from threatscope.core.boxes import apply_exif_orientation
 from threatscope.datasets.coco_masks import polygons
 from threatscope.datasets.dataset import Finding, Severity
 from threatscope.datasets.formats.coco import mask_json
@@ -105,9 +105,9 @@ def _in_pixels(box: Box, size_wh: tuple[int, int], orientation: int) -> Box:
     if box.relative:
         xyxy, mask = _scaled(xyxy, size_wh), mask and [_scaled(part, size_wh) for part in mask]
     if orientation != 1 and not box.relative:
-        xyxy = extent(upright(np.reshape(xyxy, (2, 2)), orientation, size_wh).ravel().tolist())
+        xyxy = extent(apply_exif_orientation(np.reshape(xyxy, (2, 2)), orientation, size_wh).ravel().tolist())
         parts = polygons(stored, size_wh[::-1]) if (stored := mask_json(mask)) else []
-        mask = [upright(part, orientation, size_wh).ravel().tolist() for part in parts]
+        mask = [apply_exif_orientation(part, orientation, size_wh).ravel().tolist() for part in parts]
     return box._replace(xyxy=tuple(round(value, 3) for value in xyxy), mask=mask_json(mask))
 
 

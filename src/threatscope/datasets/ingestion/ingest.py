@@ -10,7 +10,7 @@ import polars as pl
 
 from threatscope.config.datasets import Ingest
 from threatscope.core.errors import ImageError, ThreatscopeError, format_list
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
 from threatscope.datasets.formats.tree import fold
 from threatscope.datasets.ingestion.boxes import box_row, place_boxes

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.core.progress import map_in_threads, with_progress
+from threatscope.core.parallel import map_in_threads
+from threatscope.core.progress import with_progress
 from threatscope.datasets.formats.tree import as_text
 from threatscope.io import s3
 

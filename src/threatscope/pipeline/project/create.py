@@ -8,7 +8,7 @@ from pathlib import Path
 from threatscope.config.params import dumped, editable, keep_only, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.core.files import uninterrupted, write_atomically
+from threatscope.core.files import defer_ctrl_c, write_atomically
 from threatscope.datasets.sample.folders import IMAGES, SAMPLES, write_sample
 from threatscope.datasets.sample.marker import MARKER
 from threatscope.pipeline.dvc import ignore_in_git, repository, track
@@ -33,7 +33,7 @@ def create(folder: Path, images: int = IMAGES, only: Collection[str] = ()) -> Pr
         raise UsageError(f"The sample has no dataset {min(unknown)!r}. It has {format_list(SAMPLES)}.")
     project = ProjectPaths(folder.resolve())
     if not (unfinished := project.local / "unfinished").exists():
-        with uninterrupted():
+        with defer_ctrl_c():
             copy_template(folder)
             if only:
                 params = editable(project.params)

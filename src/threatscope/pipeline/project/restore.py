@@ -10,7 +10,7 @@ from threatscope.config.params import dumped, editable, keep_only
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.draft_folder import move_into_place, scratch_beside
 from threatscope.core.errors import ThreatscopeError, format_list
-from threatscope.core.files import refuse_filled
+from threatscope.core.files import require_empty_folder
 from threatscope.pipeline.dvc import keep_from_git, recorded_outputs, repository
 from threatscope.pipeline.project.create import copy_template
 from threatscope.release.audit_log.record import Record
@@ -27,7 +27,7 @@ DONOR = "donor"
 
 def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
     """The data comes from the cache of the record's project, or else from that project's remotes."""
-    refuse_filled(folder)
+    require_empty_folder(folder)
     folder = folder.resolve()  # DVC takes `..` out of the paths that it reports.
     with scratch_beside(folder) as scratch:
         provenance = _fetch_files(record, version, Path(scratch))

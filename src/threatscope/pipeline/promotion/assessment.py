@@ -26,7 +26,7 @@ from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Version
 from threatscope.release.version_files import PROVENANCE
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Assessment:
                 test_set_uses=uses,
                 notes=["Nothing was scored, so this does not count as a use of the test set."],
             )
-        points = scanner.bundle.points
+        points = scanner.bundle.operating_points
         figures = with_gate_bounds(
             compute_metrics(evaluation, points, settings.evaluate), evaluation, settings.evaluate.resamples
         )
@@ -148,10 +148,10 @@ class Assessment:
             who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then
         )
 
-    def _as_packaged(self, scanner: Scanner) -> list[Check]:
+    def _as_packaged(self, scanner: Detector) -> list[Check]:
         """The checks on the candidate's budgets, its device and its speed."""
-        checks = preconditions.check_budgets_are_current(scanner.bundle.points, self.settings.package)
-        lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runtime, "half", False)
+        checks = preconditions.check_budgets_are_current(scanner.bundle.operating_points, self.settings.package)
+        lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runner, "half", False)
         checks += preconditions.check_device(lacks_gpu)
         if budget := self.settings.gate.latency_ms:
             checks.append(preconditions.check_latency(measure_latency(scanner, self.test, self.original), budget))

@@ -33,7 +33,9 @@ def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Pa
     tiling = {"aspect": split.part("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
     steps = trained.manifest.preprocessing.model_copy(update=tiling)
     variants = Variants(
-        trained.changed({}, preprocessing=steps, package=settings), split, Shards(project.derived(dataset, "original"))
+        trained.with_changes({}, preprocessing=steps, package=settings),
+        split,
+        Shards(project.derived(dataset, "original")),
     )
     chosen = variants.fastest(ENGINES[runtime]) or variants.reference
     bundle, map50 = variants.finished(chosen)
@@ -47,7 +49,7 @@ def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Pa
         logger.info(f"{folders.name}: {one} ({role})")
     if checks := ImageChecks.from_files(bundle.files):
         logger.info(f"{folders.name}: checks on images: {format_list(checks.limits.reasons)}")
-    for note in dict.fromkeys(bundle.points["alarm"].notes + bundle.points["review"].notes):
+    for note in dict.fromkeys(bundle.operating_points["alarm"].notes + bundle.operating_points["review"].notes):
         logger.info(f"{folders.name}: {note}")
 
 

@@ -11,7 +11,7 @@ from threatscope.models.cost import gflops, parameters
 from threatscope.models.ultralytics.networks import build
 from threatscope.pipeline.stages import evaluate, package, train
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
 
 
 def run(project: ProjectPaths, target: str, tracking: Tracking) -> None:
@@ -31,6 +31,6 @@ def run(project: ProjectPaths, target: str, tracking: Tracking) -> None:
     cost = {
         "parameters": parameters(unfused),
         "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),
-        "latency_ms": measure_latency(Scanner(bundle), validation, Shards(project.derived(dataset, "original"))),
+        "latency_ms": measure_latency(Detector(bundle), validation, Shards(project.derived(dataset, "original"))),
     }
     write_json(folders.report / "cost.json", cost)

@@ -32,5 +32,5 @@ def find_parent(catalogue: ModelVersions, heir: Version) -> tuple[ModelVersions,
 def save_parent_weights(catalogue: ModelVersions, version: Version, folder: Path) -> None:
     """Its weights, and the images that it has seen: the gate counts those against its heirs too."""
     files = catalogue.files(version)
-    Bundle.load(files / BUNDLE).changed({}).save(folder)
+    Bundle.load(files / BUNDLE).with_changes({}).save(folder)
     shutil.copyfile(files / PROVENANCE / "seen.parquet", folder / "seen.parquet")

@@ -31,12 +31,12 @@ _SETTINGS = {
 openvino.Type.u8.to_dtype()
 
 
-class GraphRuntime:
+class OpenVinoRunner:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         core = openvino.Core()
         graphs = {stride: core.read_model(files[name]) for stride in STRIDES if (name := BOX_GRAPH % stride) in files}
         main = core.read_model(files[ONNX]) if ONNX in files else core.read_model(files[GRAPH], files[GRAPH_WEIGHTS])
-        self.lanes, seats = cores(), min(cores(), MOST_SEATS)
+        self.worker_threads, seats = cores(), min(cores(), MOST_SEATS)
         self._seats: dict[bool, LifoQueue[_Seat]] = {False: LifoQueue(), True: LifoQueue()}
         self._all_seats = [_Seat(core, main, graphs, own) for own in [cores(), *[cores() // seats] * seats]]
         for place, seat in enumerate(self._all_seats):

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from threatscope.core.arrays import Pixels
+from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.postprocessing import Candidates
-from threatscope.runtime.scanner import Runtime
 from threatscope.serving.http.limits import busy
 from threatscope.serving.http.uploads import Upload
 
@@ -97,13 +97,13 @@ class MemoryBudget:
 def taking_turns(detector: Detector, upload: Upload) -> Detector:
     """The same model, but it gives up the network after every few tiles, and stops once `upload` is closed."""
     polite = copy.copy(detector)
-    polite.runtime = _RuntimeInTurns(detector.runtime, upload)
+    polite.runner = _RuntimeInTurns(detector.runner, upload)
     return polite
 
 
 class _RuntimeInTurns:
-    def __init__(self, runtime: Runtime, upload: Upload) -> None:
-        self.lanes = runtime.lanes
+    def __init__(self, runtime: Runner, upload: Upload) -> None:
+        self.worker_threads = runtime.worker_threads
         self._runtime = runtime
         self._upload = upload
 

@@ -9,7 +9,7 @@ import numpy as np
 from threatscope.io.formats.signatures import open_picture
 from threatscope.io.images import memory_needed
 from threatscope.runtime.bundle import Manifest
-from threatscope.runtime.tiling import views
+from threatscope.runtime.tiling import split_into_tiles
 from threatscope.serving.http.limits import MIB
 
 # An image is ordinary up to all of these, and takes a fraction of a second.
@@ -80,4 +80,4 @@ def cost_of(header: Header, manifest: Manifest) -> Cost:
 @lru_cache(maxsize=256)
 def _count_tiles(resized_hw: tuple[int, int], image_size: int) -> int:
     without_memory = np.broadcast_to(np.uint8(0), (*resized_hw, 3))
-    return len(views(without_memory, image_size))
+    return len(split_into_tiles(without_memory, image_size))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from threatscope.core.progress import in_chunks
+from threatscope.core.parallel import split_into_chunks
 from threatscope.core.results import Result
 from threatscope.runtime.detector import Detector
 from threatscope.serving.http.capacity import AbandonedError, MemoryBudget, Queue, taking_turns
@@ -53,7 +53,7 @@ class Service:
     def __init__(self, model: str, shadow: str | None, limits: Limits) -> None:
         self.served = Follower(model)
         self.limits = limits
-        threads = self.served.current.detector.runtime.lanes
+        threads = self.served.current.detector.runner.worker_threads
         room = limits.all_uploads_bytes
         self.uploads = Uploads(limits.upload_bytes, room)
         # A quarter of the room for uploads is left to ordinary images, whatever else is waiting.
@@ -138,7 +138,7 @@ class Service:
         taken = []
         with suppress(IndexError):  # Another thread has taken them.
             # One share is left over, for the thread that finishes next.
-            share = math.ceil(self.ordinary.length / (loaded.detector.runtime.lanes + 1))
+            share = math.ceil(self.ordinary.length / (loaded.detector.runner.worker_threads + 1))
             for _ in range(max(1, share)):
                 taken.append(self._waiting.popleft())
         taken = [(upload, outcome) for upload, outcome in taken if outcome.set_running_or_notify_cancel()]
@@ -153,7 +153,7 @@ class Service:
                     outcome.set_result(None)
                 else:
                     outcome.set_exception(self._too_large(header, cost.peak_bytes))
-            for batch in in_chunks(jobs, lambda job: job.cost.scanning_bytes):
+            for batch in split_into_chunks(jobs, lambda job: job.cost.scanning_bytes):
                 self._decide_on_batch(loaded, batch)
         except Exception as error:
             for _, outcome in taken:
@@ -173,7 +173,7 @@ class Service:
             wanted = [job for job in batch if not job.upload.is_closed]
             alone = self.ordinary.length == 1 and not self.large.length and not self.explanations.length
             # A generator, so that an upload which is closed meanwhile is neither kept nor decoded.
-            results = loaded.detector.several(((job.upload.name, job.upload.content) for job in wanted), alone)
+            results = loaded.detector.scan_named(((job.upload.name, job.upload.content) for job in wanted), alone)
             for job, result in zip(wanted, results, strict=True):
                 job.outcome.set_result(_Outcome(loaded, job.header, result))
 
@@ -190,7 +190,7 @@ class Service:
             self.large_memory.reserved(needed, lambda: upload.is_closed),
             suppress(AbandonedError),
         ):
-            (result,) = taking_turns(loaded.detector, upload).several([(upload.name, upload.content)])
+            (result,) = taking_turns(loaded.detector, upload).scan_named([(upload.name, upload.content)])
             return _Outcome(loaded, header, result)
         return None
 
@@ -209,11 +209,11 @@ class Service:
             suppress(AbandonedError),
         ):
             content = upload.content
-            result = taking_turns(detector, upload).several([(upload.name, content)])[0]
+            result = taking_turns(detector, upload).scan_named([(upload.name, content)])[0]
             answer = self.answer(result, detector)
             if result.error or upload.is_closed:
                 return answer
-            return answer | self._illustrator.pictures(detector, detector.decoded(content), result)
+            return answer | self._illustrator.pictures(detector, detector.decode(content), result)
         return None
 
     def _too_large(self, header: Header, needed: int) -> HTTPException:

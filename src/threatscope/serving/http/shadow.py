@@ -39,7 +39,7 @@ class Shadow:
 
     def _compare(self, detector: Detector, content: bytes, served: Result, reserved_bytes: int) -> None:
         try:
-            decision = detector.several([(served.source, content)])[0].decision
+            decision = detector.scan_named([(served.source, content)])[0].decision
         except Exception as error:  # No one waits for this thread, so it would fail unseen.
             logger.info(f"The shadow {detector.version} failed: {error}")
             decision = "error"

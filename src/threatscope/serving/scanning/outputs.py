@@ -9,7 +9,7 @@ from pathlib import Path
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import UsageError
-from threatscope.core.files import refuse_filled
+from threatscope.core.files import require_empty_folder
 from threatscope.core.results import Result
 from threatscope.io.drawing import encode_image
 from threatscope.runtime.detector import Detector
@@ -89,7 +89,7 @@ class Writers(ExitStack):
         outputs = self.outputs
         if result.error or not (outputs.annotate or outputs.redact or outputs.explain):
             return
-        pixels = self.detector.decoded(content)
+        pixels = self.detector.decode(content)
         if outputs.annotate:
             marks = result.detections, result.reasons, result.opaque_boxes_xyxy
             save(outputs.annotate, name, annotated(self.detector, pixels, *marks))
@@ -120,5 +120,5 @@ def _review_folder(outputs: Outputs) -> Path | None:
         folder = unused_name(folder.resolve())
         logger.info(f"{outputs.review} holds a review set already. This one goes to {folder}.")
     if folder:
-        refuse_filled(folder)
+        require_empty_folder(folder)
     return folder

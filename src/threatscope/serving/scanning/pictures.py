@@ -14,7 +14,8 @@ from threatscope.core.decision import Reason
 from threatscope.core.results import Detection, Result
 from threatscope.io.drawing import encode_image
 from threatscope.io.file_names import suffix
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
+from threatscope.runtime.full_install import HEAT_MAPS
 
 Colour = tuple[int, int, int]
 
@@ -43,7 +44,7 @@ def save(folder: Path, name: str, rgb: Pixels) -> None:
 
 
 def annotated(
-    scanner: Scanner,
+    scanner: Detector,
     pixels: Pixels,
     detections: Sequence[Detection],
     reasons: Sequence[Reason] = (),
@@ -68,7 +69,7 @@ def annotated(
     return picture
 
 
-def redacted(scanner: Scanner, pixels: Pixels, results: Iterable[Result]) -> Pixels:
+def redacted(scanner: Detector, pixels: Pixels, results: Iterable[Result]) -> Pixels:
     """An RGB copy of `pixels` that is black wherever any of `results` has a threat, or cannot rule one out.
 
     A blur could be undone. Of the reasons, only `opaque` has a place: any other blacks out the whole picture.
@@ -87,19 +88,15 @@ def redacted(scanner: Scanner, pixels: Pixels, results: Iterable[Result]) -> Pix
 
 
 class HeatMaps:
-    def __init__(self, scanner: Scanner) -> None:
-        from threatscope.models.heat_maps import Explainer
-
-        self._explainer, self._turn = Explainer(scanner), threading.Lock()
+    def __init__(self, scanner: Detector) -> None:
+        self._explainer, self._turn = HEAT_MAPS.load().Explainer(scanner), threading.Lock()
 
     def of(self, pixels: Pixels, result: Result, most: int | None = None) -> list[tuple[Detection, Pixels]]:
         """One for each threat. Any thread may ask."""
-        from threatscope.models.heat_maps import heat_picture
-
         threats = [one for one in result.detections if one.name not in self._explainer.scanner.manifest.context]
         with self._turn:
             explanations = self._explainer.explain(pixels, threats[:most])
-        return [(one.detection, heat_picture(pixels, one)) for one in explanations]
+        return [(one.detection, HEAT_MAPS.load().heat_picture(pixels, one)) for one in explanations]
 
 
 def _rgb_copy(pixels: Pixels) -> Pixels:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from threatscope.config.names import fold
-from threatscope.core.files import refuse_filled
+from threatscope.core.files import require_empty_folder
 from threatscope.core.results import Detection, Result
 from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
@@ -33,9 +33,9 @@ class ReviewSet:
     """
 
     def __init__(self, folder: Path, detector: Detector, size: int) -> None:
-        refuse_filled(folder)
+        require_empty_folder(folder)
         self._folder, self._detector, self._size = folder, detector, size
-        self._threshold = min(detector.bundle.points["alarm"].thresholds.values())
+        self._threshold = min(detector.bundle.operating_points["alarm"].thresholds.values())
         self._judged: list[_Candidate] = []  # Heaps, with the surest on top.
         self._referred: list[_Candidate] = []
         self._arrivals = count()

@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from threatscope.core.errors import ImageError, UsageError
-from threatscope.core.files import uninterrupted
-from threatscope.core.progress import in_chunks, map_in_threads
+from threatscope.core.files import defer_ctrl_c
+from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
 from threatscope.io import s3
 from threatscope.io.file_types import sniff
@@ -39,12 +39,12 @@ class Scan:
     def __init__(self, writers: Writers) -> None:
         self._writers = writers
         self._detector = writers.detector
-        self._memory = MemoryBudget(self._detector.runtime.lanes)
+        self._memory = MemoryBudget(self._detector.runner.worker_threads)
 
     def run(self, listed: Iterable[Item], report: Report) -> None:
         """Only the main thread may call it."""
         for item, result, content in self.scanned(listed):
-            with uninterrupted():
+            with defer_ctrl_c():
                 self._writers.record(item.name, content, result)
                 report(result)
 
@@ -76,10 +76,12 @@ class Scan:
             return Scanned(item, scan_video(item, self._writers, self._memory.total_bytes))
 
     def _images(self, run: list[Item]) -> Iterator[Scanned]:
-        threads = self._detector.runtime.lanes
+        threads = self._detector.runner.worker_threads
         if s3.is_address(run[0].source):
             threads += s3.CONNECTIONS // 2
-        for chunk in map_in_threads(self._chunk, in_chunks(run, lambda item: item.size, threads), threads=threads):
+        for chunk in map_in_threads(
+            self._chunk, split_into_chunks(run, lambda item: item.size, threads), threads=threads
+        ):
             for outcome in chunk:
                 yield self._video(outcome) if isinstance(outcome, Item) else outcome
 
@@ -98,7 +100,7 @@ class Scan:
         # One image is decoded at a time, and only a small copy of it is kept.
         with self._memory.taking(max(map(memory_needed, images.values()), default=0)):
             named = [(chunk[place].shown, content) for place, content in images.items()]
-            results = self._detector.several(named, faint=self._writers.outputs.wants_faint_boxes)
+            results = self._detector.scan_named(named, faint=self._writers.outputs.wants_faint_boxes)
             for (place, content), result in zip(images.items(), results, strict=True):
                 self._writers.write_copies(chunk[place].name, content, result)
                 outcomes[place] = Scanned(chunk[place], result, content if self._writers.outputs.review else b"")

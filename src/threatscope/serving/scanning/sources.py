@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.io import s3
 from threatscope.serving.scanning.items import Item, Version, as_text, cannot_be_read
 

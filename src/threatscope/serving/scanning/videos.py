@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, BinaryIO, cast
 
 from threatscope.core.errors import ImageError
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.core.results import Result
 from threatscope.io.file_names import suffix
 from threatscope.io.video import Frame, VideoWriter, frames
@@ -58,14 +58,14 @@ def scan_video(item: Item, writers: Writers, memory_bytes: int) -> VideoResult:
 
 def _scanned(detector: Detector, item: Item, file: IO[bytes], memory_bytes: int) -> Iterable[tuple[Frame, Result]]:
     def scan_frame(frame: Frame) -> tuple[Frame, Result]:
-        (result,) = detector.several([(f"{item.shown}#t={frame.start:.3f}", frame.rgb)])
+        (result,) = detector.scan_named([(f"{item.shown}#t={frame.start:.3f}", frame.rgb)])
         if result.error:
             raise ImageError(result.error)
         return frame, result
 
     decoded: Iterator[Frame] = frames(cast(BinaryIO, file))
     first = next(decoded)  # A video without frames raises ImageError.
-    threads = min(detector.runtime.lanes, memory_bytes // (FRAMES_PER_THREAD * first.rgb.nbytes))
+    threads = min(detector.runner.worker_threads, memory_bytes // (FRAMES_PER_THREAD * first.rgb.nbytes))
     decoded = chain([first], decoded)
     return map_in_threads(scan_frame, decoded, threads=threads) if threads else map(scan_frame, decoded)
 
