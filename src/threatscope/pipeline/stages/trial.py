@@ -10,7 +10,7 @@ from threatscope.models.cost import gflops, parameters
 from threatscope.models.ultralytics.networks import build
 from threatscope.pipeline.stages import evaluate, package, train
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.scanner import Scanner
+from threatscope.runtime.detector import Detector
 
 SETTINGS = (ModelSettings,)
 
@@ -32,6 +32,6 @@ def run(project: ProjectPaths, params: Params, target: str) -> None:
     cost = {
         "parameters": parameters(unfused),
         "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),
-        "latency_ms": measure_latency(Scanner(bundle), validation, Shards(project.derived(dataset, "original"))),
+        "latency_ms": measure_latency(Detector(bundle), validation, Shards(project.derived(dataset, "original"))),
     }
     write_json(folders.report / "cost.json", cost)
