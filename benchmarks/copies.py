@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from benchmarks.timing import real_data
 from threatscope.config.datasets import Ingest
 from threatscope.datasets.ingestion.ingest import ingest
-from threatscope.datasets.splitting.duplicates.fingerprint import recognise
+from threatscope.datasets.splitting.duplicates.fingerprint import match_fingerprints
 from threatscope.io.images import decode
 
 # The share of each kind that must be found. Every copy is also resized and saved as a JPEG.
@@ -94,7 +94,7 @@ def _recognised(images):
     """What fingerprints alone tell, as they must once the originals have been deleted."""
     originals = images.filter(pl.col("kind").is_null())
     uncropped = images.filter(pl.col("kind").is_in(["saved_again", "turned"]))
-    recognised = recognise(uncropped["fingerprint"], originals["fingerprint"])
+    recognised = match_fingerprints(uncropped["fingerprint"], originals["fingerprint"])
     sets = dict(originals.select("fingerprint", "copies").rows())
     is_right = recognised.replace_strict(sets, default=None) == uncropped["origin_set"]
     # Half of the sets of copies against the other half, among which nothing should be recognised.
@@ -102,7 +102,7 @@ def _recognised(images):
     strangers = originals.filter(is_first_half)["fingerprint"], originals.filter(~is_first_half)["fingerprint"]
     return {
         "found_by_fingerprint": is_right.fill_null(False).mean(),
-        "wrongly_found_by_fingerprint": recognise(*strangers).count(),
+        "wrongly_found_by_fingerprint": match_fingerprints(*strangers).count(),
     }
 
 

@@ -29,7 +29,7 @@ def run():
     cv2.setNumThreads(0)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         images = write_yolo(Path(scratch), job).parent / "images"
-        names = {"names": dict(enumerate(job.dataset.about.classes)), "channels": 3}
+        names = {"names": dict(enumerate(job.dataset.info.classes)), "channels": 3}
         works = {
             route: _peer(build_yolo_dataset(get_cfg(overrides={"cache": cache}), str(images), BATCH, names))
             for route, cache in (("ultralytics", False), ("ultralytics, RAM cache", "ram"))

@@ -12,7 +12,7 @@ from benchmarks.timing import interleaved
 from threatscope.config.evaluation import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, Dataset, DatasetInfo, findings_table
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
@@ -35,7 +35,7 @@ def run():
     images = pl.concat([IMAGES.to_frame(), images], how="diagonal").fill_null(1000)
     boxes = pl.concat([BOXES.to_frame(), _table(labels).drop("score").with_columns(crowd=False)], how="diagonal")
     truth, point = (
-        Dataset(About(classes=CLASSES), images, boxes, findings_table([])),
+        Dataset(DatasetInfo(classes=CLASSES), images, boxes, findings_table([])),
         OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5)),
     )
     rule = DecisionRule.shared(CLASSES, 0.5)

@@ -22,7 +22,7 @@ import httpx
 import numpy as np
 
 from benchmarks.client import server_process
-from threatscope.datasets.sample.scenes import bag
+from threatscope.datasets.sample.scenes import draw_bag
 from threatscope.io.drawing import encode_image
 
 MOST_SECONDS, CAP_GB = 2, 4
@@ -32,7 +32,7 @@ PAUSE_SECONDS = 0.05  # Between ordinary requests.
 
 def run(bundle=None, seconds=5):
     bundle = bundle.absolute() if bundle else _benchmark_bundle()
-    ordinary = encode_image(cv2.resize(bag(np.random.default_rng(0), 1)[0], (416, 416)), ".jpg")
+    ordinary = encode_image(cv2.resize(draw_bag(np.random.default_rng(0), 1)[0], (416, 416)), ".jpg")
     loads = _loads()
     results = {}
     with (
@@ -73,8 +73,8 @@ def _loads():
     many_pixels = _flat_png(9_000, bits=8)
     most_pixels = _flat_png(12_200, bits=8)
     many_bytes = encode_image(np.random.default_rng(0).integers(0, 256, (4_000, 4_000, 3), np.uint8), ".bmp")  # 48 MB
-    many_tiles = encode_image(np.tile(bag(np.random.default_rng(0), 0)[0], (3, 150, 1)), ".jpg")
-    threat = encode_image(cv2.resize(bag(np.random.default_rng(0), 2)[0], (6_000, 6_000)), ".jpg")
+    many_tiles = encode_image(np.tile(draw_bag(np.random.default_rng(0), 0)[0], (3, 150, 1)), ".jpg")
+    threat = encode_image(cv2.resize(draw_bag(np.random.default_rng(0), 2)[0], (6_000, 6_000)), ".jpg")
     loads = {
         "4 small files of 149 megapixels": [_waits(huge)] * 4,
         "24 large images, whose clients hang up": [_hangs_up(many_pixels), _hangs_up(many_bytes)] * 12,

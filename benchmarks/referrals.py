@@ -23,7 +23,7 @@ ROUNDS = 7
 def run():
     project = packaged("yolov8")
     detector = Detector.load(project.model("yolov8").bundle)
-    test = Dataset.load(project.derived("xray", "split")).part("test")
+    test = Dataset.load(project.derived("xray", "split")).in_split("test")
     files = files_of(project, "xray", test)
     bags = [
         (detector.decode(file), test.boxes.filter(image=name).select(CORNERS).to_numpy())
@@ -103,7 +103,7 @@ def _new_people():
         split = pl.col("group").replace_strict({person: "test", validated: "val"}, default="train")
         turned = replace(dataset, images=dataset.images.with_columns(split=split))
         checks = fit_checks(turned, images.get, None).checks
-        referred[person] = [checks.check(images[key]).reasons for key in turned.part("test").images["sha256"]]
+        referred[person] = [checks.check(images[key]).reasons for key in turned.in_split("test").images["sha256"]]
     everyone = _share(reasons for scans in referred.values() for reasons in scans)
     return {"all": everyone, **{person: _share(scans) for person, scans in referred.items()}}
 
@@ -112,7 +112,7 @@ def _photos(bags):
     """The share of images that get a reason from checks that were fitted to photos."""
     dataset, images = _at_scale("photos", 320)
     checks = fit_checks(dataset, images.get, None).checks
-    test = [(images[sha256], None) for sha256 in dataset.part("test").images["sha256"]]
+    test = [(images[sha256], None) for sha256 in dataset.in_split("test").images["sha256"]]
     inputs = {"own": (rgb for rgb, _ in test), "bags": (resize_longer_side(rgb, 320) for rgb in bags)}
     inputs |= {name: _spoiled(test, fault) for name, fault in TUNED_TO.items()}
     return {name: _share(checks.check(rgb).reasons for rgb in given) for name, given in inputs.items()}

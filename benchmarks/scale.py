@@ -10,8 +10,8 @@ import polars as pl
 from ruamel.yaml import YAML
 
 from benchmarks.timing import generated, timed
-from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, recognise
-from threatscope.datasets.splitting.duplicates.ties import find_ties
+from threatscope.datasets.splitting.duplicates.dedup import find_duplicates
+from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, match_fingerprints
 from threatscope.io.images import THUMBNAIL
 from threatscope.pipeline.project.create import copy_template
 
@@ -47,13 +47,13 @@ def search_seconds(count):
         {"name": [f"{number:06}.jpg" for number in range(count)], "sha256": [rng.bytes(32).hex() for _ in range(count)]}
     )
     started = time.process_time()
-    images, _ = find_ties(images, thumbnails, {}, False, "set")
+    images, _ = find_duplicates(images, thumbnails, {}, False, "set")
     searched = time.process_time() - started
     assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(copies), "the search has missed its copies"
 
     resaved = fingerprints(thumbnails ^ rng.integers(0, 4, thumbnails.shape, np.uint8))
     started = time.process_time()
-    assert not recognise(resaved, images["fingerprint"]).has_nulls()
+    assert not match_fingerprints(resaved, images["fingerprint"]).has_nulls()
     return {"copy search": round(searched, 2), "fingerprint search": round(time.process_time() - started, 3)}
 
 

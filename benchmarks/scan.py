@@ -48,13 +48,13 @@ def run(everything=False):
 def compare(name):
     project, dataset = packaged(name), MODELS[name]["dataset"]
     split, detector = Dataset.load(project.derived(dataset, "split")), Detector.load(project.model(name).bundle)
-    test = without_remainder(split.part("test"), BATCH)
+    test = without_remainder(split.in_split("test"), BATCH)
     files, threshold = (
         files_of(project, dataset, test),
         min(detector.bundle.operating_points["review"].thresholds.values()),
     )
     with tempfile.TemporaryDirectory() as scratch:
-        training = files_of(project, dataset, split.part("train"))
+        training = files_of(project, dataset, split.in_split("train"))
         calibration = training[:: max(1, len(training) // CALIBRATION)][:CALIBRATION]
         peers = {
             route: Peer(detector, files, calibration, Path(scratch) / str(place), *settings)

@@ -18,7 +18,7 @@ def run():
     with redirect_stdout(sys.stderr):
         project = packaged("yolov8")
     split, bundle = Dataset.load(project.derived("xray", "split")), project.model("yolov8").bundle
-    files, detector = 3 * files_of(project, "xray", split.part("test")), Detector.load(bundle)
+    files, detector = 3 * files_of(project, "xray", split.in_split("test")), Detector.load(bundle)
     requests = requests_for(files)
     with serving(project.root, bundle) as port:
         works = {"batch": lambda: detector.scan(files), "http": lambda: send(port, requests)}

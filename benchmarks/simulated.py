@@ -9,7 +9,7 @@ from scipy import special
 
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, Dataset, DatasetInfo, findings_table
 from threatscope.evaluation.predictions import PREDICTIONS
 from threatscope.evaluation.result import EvaluationResult
 
@@ -52,7 +52,7 @@ class World:
         if self.scanners:
             images = images.with_columns(pl.format("s{}", row % self.scanners).alias(SLICE + "scanner"))
         boxes = _table(self._boxes(self.rows, self.classes).with_columns(crowd=False), BOXES)
-        return Dataset(About(classes=self.names, shown_as="generated"), images, boxes, findings_table([]))
+        return Dataset(DatasetInfo(classes=self.names, shown_as="generated"), images, boxes, findings_table([]))
 
     def predictions(self, scores, clean_scores=(), named=None):
         """A box on each threat, and on the first clean images, unless its score is 0. `named` renames the boxes."""

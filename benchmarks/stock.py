@@ -27,13 +27,13 @@ def write_yolo(folder, job):
         (folder / kind).mkdir(parents=True)
     images = job.training.images.select("name", "sha256", "width", "height").rows()
     for number, (name, sha256, w, h) in enumerate(images):
-        (folder / "images" / f"{number}.jpg").write_bytes(job.shards.encoded(sha256))
+        (folder / "images" / f"{number}.jpg").write_bytes(job.shards.read_bytes(sha256))
         lines = [
             f"{kind} {(x1 + x2) / 2 / w} {(y1 + y2) / 2 / h} {(x2 - x1) / w} {(y2 - y1) / h}\n"
             for kind, x1, y1, x2, y2 in rows[name]
         ]
         (folder / "labels" / f"{number}.txt").write_text("".join(lines))
-    (folder / "data.yaml").write_text(f"train: images\nval: images\nnc: {len(job.dataset.about.classes)}\n")
+    (folder / "data.yaml").write_text(f"train: images\nval: images\nnc: {len(job.dataset.info.classes)}\n")
     return folder / "data.yaml"
 
 

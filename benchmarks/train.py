@@ -74,7 +74,7 @@ class Race:
         project, self.scratch = prepared(name), scratch
         given = {"dataset": name, "data": "split", "pixels": "original", "image_size": SIZES[name], "seed": seed}
         self.job = replace(job_of(Train(network="yolov8", **given)), checkpoints=scratch)
-        self.test = Dataset.load(project.derived(name, "split")).part("test")
+        self.test = Dataset.load(project.derived(name, "split")).in_split("test")
 
     def stock(self, minutes):
         data, settings = write_yolo(self.scratch / "yolo", self.job), self.job.settings
@@ -93,7 +93,7 @@ class Race:
         return self.scored("ours", time.time() - started, trained.weights)
 
     def scored(self, who, seconds, weights):
-        about, bundle = self.test.about, self.job.save_bundle(self.scratch / "bundle", weights)
+        about, bundle = self.test.info, self.job.save_bundle(self.scratch / "bundle", weights)
         predictions, _ = predict_dataset(Detector(bundle), self.test, self.job.shards)
         evaluation = EvaluationResult(self.test, predictions, DecisionRule.shared(about.threats, 0.25))
         roc = curves.roc(evaluation)

@@ -9,7 +9,7 @@ import polars as pl
 from PIL import Image
 
 from threatscope.config.datasets import Ingest
-from threatscope.datasets.dataset import BOXES, IMAGES, SLICE, About, Dataset, findings_table
+from threatscope.datasets.dataset import BOXES, IMAGES, SLICE, Dataset, DatasetInfo, findings_table
 from threatscope.datasets.ingestion.ingest import ingest
 from threatscope.evaluation.predictions import PREDICTIONS
 
@@ -55,7 +55,7 @@ def column(dataset, name):
 
 
 def rules(dataset, severity=None):
-    return sorted({finding.rule for finding in dataset.found(severity)})
+    return sorted({finding.rule for finding in dataset.list_findings(severity)})
 
 
 def voc(*objects, size=(WIDTH, HEIGHT), extra=""):
@@ -80,7 +80,7 @@ def in_memory(images, boxes=(), classes=("gun",), context=()):
         (image, name, classes.index(name), *box[:4], box[4:] == [True], None, "labels", None, None, False)
         for image, name, *box in boxes
     ]
-    about = About(classes=list(classes), context=list(context), shown_as="raw")
+    about = DatasetInfo(classes=list(classes), context=list(context), shown_as="raw")
     return Dataset(about, table, pl.DataFrame(labels, BOXES, orient="row"), findings_table([]))
 
 

@@ -48,7 +48,7 @@ def _register_five(project):
     classes = ["gun", ODD, "scissors"]
     replace(
         dataset,
-        about=dataset.about.model_copy(update={"classes": classes}),
+        info=dataset.info.model_copy(update={"classes": classes}),
         images=dataset.images.with_columns(
             pl.when(hard).then(pl.lit("hard")).otherwise(pl.lit("normal")).alias("slice:difficulty")
         ),

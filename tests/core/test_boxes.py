@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from threatscope.core.boxes import iou, mask_outlines
-from threatscope.datasets.coco_masks import one_polygon
+from threatscope.datasets.coco_masks import join_polygons
 
 corners = st.tuples(*[st.integers(0, 15)] * 2, *[st.integers(1, 15)] * 2).map(
     lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3])
@@ -25,4 +25,4 @@ def test_iou_equals_counting_pixels(first, second):
 def test_joined_outlines_enclose_only_their_parts():
     mask = np.zeros((60, 60), np.uint8)
     mask[0:20, 0:20] = mask[40:60, 30:50] = mask[5:25, 40:60] = 1
-    assert cv2.contourArea(one_polygon(mask_outlines(mask)).astype(np.float32)) == pytest.approx(3 * 19.5**2)
+    assert cv2.contourArea(join_polygons(mask_outlines(mask)).astype(np.float32)) == pytest.approx(3 * 19.5**2)

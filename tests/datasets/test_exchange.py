@@ -8,7 +8,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.ingestion.sources import opened
+from threatscope.datasets.ingestion.sources import open_source
 
 from builders import boxes_of, read, voc, write
 
@@ -33,7 +33,7 @@ def by_pixels(dataset):
     return (
         sorted(images.values()),
         sorted((images[image], *rest) for image, *rest in boxes_of(dataset)),
-        dataset.about.classes,
+        dataset.info.classes,
     )
 
 
@@ -74,7 +74,7 @@ def zipped(path, members):
 def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, s3_server):
     folder = write(tmp_path / "voc", FILES)
     contents = {name: (folder / name).read_bytes() for name in FILES}
-    with opened(
+    with open_source(
         zipped(tmp_path / "set.zip", {"my set\\" + name.replace("/", "\\"): data for name, data in contents.items()})
     ) as unpacked:
         assert by_pixels(read(unpacked)) == by_pixels(read(folder))
@@ -83,10 +83,10 @@ def test_a_zip_and_an_s3_prefix_read_as_the_folder_does(tmp_path, s3_server):
     client.create_bucket(Bucket="scans")
     for key, data in ({f"set/{name}": data for name, data in contents.items()} | {"set-old/x.jpg": b"x"}).items():
         client.put_object(Bucket="scans", Key=key, Body=data)
-    with opened("s3://scans/set") as fetched:
+    with open_source("s3://scans/set") as fetched:
         assert read(fetched).images.equals(read(folder).images)
     for address, said in (("s3://scans/none", "holds nothing"), ("s3://other/set", "cannot be read")):
-        with pytest.raises(ThreatscopeError, match=said), opened(address):
+        with pytest.raises(ThreatscopeError, match=said), open_source(address):
             pass
 
 
@@ -97,7 +97,7 @@ def test_a_path_that_leaves_the_archive_is_refused(tmp_path, name):
     (tmp_path / "scratch").mkdir()
     with (
         pytest.raises(ThreatscopeError, match="leaves its folder"),
-        opened(zipped(tmp_path / "a.zip", {"ok.txt": "", name: ""}), tmp_path / "scratch"),
+        open_source(zipped(tmp_path / "a.zip", {"ok.txt": "", name: ""}), tmp_path / "scratch"),
     ):
         pass
     assert list((tmp_path / "scratch").iterdir()) == []
@@ -106,7 +106,7 @@ def test_a_path_that_leaves_the_archive_is_refused(tmp_path, name):
 def test_an_archive_that_swells_is_refused_before_it_is_unpacked(tmp_path):
     with (
         pytest.raises(ThreatscopeError, match="over the limit"),
-        opened(zipped(tmp_path / "a.zip", {"a.jpg": bytes(260 << 20)})),
+        open_source(zipped(tmp_path / "a.zip", {"a.jpg": bytes(260 << 20)})),
     ):
         pass
 

@@ -15,7 +15,7 @@ from builders import write
 def evaluate(trained, tmp_path, monkeypatch, cli):
     """Runs the command outside any project, on the trained model's test images with their classes `renamed`."""
     monkeypatch.chdir(tmp_path)
-    test = Dataset.load(trained.derived("xray", "split")).part("test")
+    test = Dataset.load(trained.derived("xray", "split")).in_split("test")
     write(tmp_path / "scans", {name: (trained.raw("xray") / name).read_bytes() for name in test.images["name"]})
     images = test.images.with_row_index().select(
         image="name",
@@ -69,7 +69,7 @@ def test_a_class_of_another_name_is_refused_until_the_user_says_what_it_is(evalu
 
 def test_it_says_how_many_images_the_model_has_seen(evaluate, trained, tmp_path):
     assert "flatter" not in evaluate().out
-    name = Dataset.load(trained.derived("xray", "split")).part("train").images["name"][0]
+    name = Dataset.load(trained.derived("xray", "split")).in_split("train").images["name"][0]
     write(tmp_path / "scans", {"other-name.jpg": (trained.raw("xray") / name).read_bytes()})
     assert "trained or tuned on 1 of the" in evaluate("--unlabelled", "clean").out
 

@@ -160,7 +160,7 @@ def test_a_weight_counts_as_that_many_copies_of_the_image():
         for image, *rest in truth.boxes.select("image", "class", "x1", "y1", "x2", "y2").rows()
         for copy in copies[image]
     ]
-    repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.about.classes)
+    repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.info.classes)
     found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
     np.testing.assert_allclose(
         match_coco(truth, found).average_precisions(weights[None]),

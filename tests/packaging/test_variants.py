@@ -81,9 +81,9 @@ def test_variants_are_compared_on_a_panel_and_thresholds_come_from_all_images(tr
 
 def test_a_validation_image_that_the_window_refuses_does_not_stop_packaging(trained, bundle):
     dataset, original = Dataset.load(trained.derived("xray", "split")), Shards(trained.derived("xray", "original"))
-    clipped = dataset.part("val").images["sha256"][1]
+    clipped = dataset.in_split("val").images["sha256"][1]
     deep = cv2.imencode(".png", original.pixels(clipped).astype(np.uint16) * 257)[1].tobytes()
-    shards = SimpleNamespace(encoded=lambda sha256: deep if sha256 == clipped else original.encoded(sha256))
+    shards = SimpleNamespace(read_bytes=lambda sha256: deep if sha256 == clipped else original.read_bytes(sha256))
     steps = bundle.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
     variants = Variants(bundle.with_changes({}, preprocessing=steps), dataset, shards)
     finished, _ = variants.finished(variants.reference)
@@ -241,7 +241,7 @@ def test_a_reduced_jpeg_is_the_same_picture_and_large_enough(orientation):
 
 
 def test_drift_tells_a_changed_scanner_from_fewer_threats(trained, bundle, cli, tmp_path):
-    test = Dataset.load(trained.derived("xray", "split")).part("train")
+    test = Dataset.load(trained.derived("xray", "split")).in_split("train")
     clean = [trained.raw("xray") / name for name in test.images.filter(~test.has_threat())["name"]]
     mixed = [trained.raw("xray") / name for name in test.images["name"][:100]]
     drift, scanner = Drift(bundle), Detector(bundle)

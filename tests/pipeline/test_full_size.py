@@ -38,10 +38,10 @@ def test_the_tables_and_the_split_take_a_million_images(tmp_path):
     )
     images = one.images[[0] * count].with_columns(name=names, sha256=hashes, copies=hashes.str.head(16))
     Dataset(
-        one.about, images, one.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)), one.findings
+        one.info, images, one.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)), one.findings
     ).save(tmp_path)
     dataset, ledger = split(validate(Dataset.load(tmp_path), Validate())[0], Split(), LEDGER.to_frame())
-    assert validate_derived(dataset)[0].found() == []
-    assert len(dataset.part("test").images) == pytest.approx(0.15 * count, abs=1)
-    assert len(dataset.part("test").boxes) == pytest.approx(0.15 * 8929, abs=1)
+    assert validate_derived(dataset)[0].list_findings() == []
+    assert len(dataset.in_split("test").images) == pytest.approx(0.15 * count, abs=1)
+    assert len(dataset.in_split("test").boxes) == pytest.approx(0.15 * 8929, abs=1)
     assert split(Dataset.load(tmp_path), Split(seed=1), ledger)[0].images.equals(dataset.images)

@@ -5,7 +5,7 @@ import pytest
 from threatscope.config.gate import Gate
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.slices import in_slices
+from threatscope.datasets.slices import select_slices
 from threatscope.pipeline.project.create import copy_template
 from threatscope.pipeline.stages.names import check_gate_names
 
@@ -20,9 +20,9 @@ TABLE = "filename,class,xmin,ymin,xmax,ymax,Scanner ID\na.jpg,gun,1,1,30,30,A\nb
 def test_a_slice_may_be_written_as_the_table_has_it(tmp_path, value, image):
     dataset = read(tmp_path, {"a.jpg": 1, "b.jpg": 2, "boxes.csv": TABLE}, slices=["Scanner ID"])
     only = Train.parse(TRAIN | {"only": {"Scanner ID": value}}, "params.yaml").only
-    assert in_slices(dataset, only, "train.only").images["name"].to_list() == [image]
+    assert select_slices(dataset, only, "train.only").images["name"].to_list() == [image]
     with pytest.raises(ThreatscopeError, match=r"train\.only asks for scanner_id 'c', but .* have a, süd 2"):
-        in_slices(dataset, {"scanner_id": "c"}, "train.only")
+        select_slices(dataset, {"scanner_id": "c"}, "train.only")
 
 
 def test_two_spellings_of_one_slice_are_refused():

@@ -31,7 +31,7 @@ def detector(trained):
 
 @pytest.fixture(scope="module")
 def held_out(trained):
-    test = Dataset.load(trained.derived("xray", "split")).part("test")
+    test = Dataset.load(trained.derived("xray", "split")).in_split("test")
     return {
         trained.raw("xray") / name: test.boxes.filter(image=name).select(CORNERS).to_numpy()
         for name in test.images["name"]
@@ -135,16 +135,16 @@ def test_the_score_is_the_best_threats_whatever_the_decision(detector, held_out)
 
 def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
     test, original = (
-        Dataset.load(trained.derived("xray", "split")).part("test"),
+        Dataset.load(trained.derived("xray", "split")).in_split("test"),
         Shards(trained.derived("xray", "original")),
     )
     clean = test.images.filter(~test.has_threat())["sha256"]
     spoiled = dict.fromkeys(clean[:7], encoded(Image.new("RGB", (160, 160))))
-    shards = SimpleNamespace(encoded=lambda sha256: spoiled.get(sha256) or original.encoded(sha256))
+    shards = SimpleNamespace(read_bytes=lambda sha256: spoiled.get(sha256) or original.read_bytes(sha256))
     figures = compute_metrics(
         evaluate_model(detector, test, shards), detector.bundle.operating_points, Evaluate(resamples=200)
     )
-    results = detector.scan(map(shards.encoded, clean))
+    results = detector.scan(map(shards.read_bytes, clean))
     referrals = {entry["reason"]: entry["clean"]["count"] for entry in figures["referrals"]}
     assert (referrals["blank"], referrals["any"]) == (7, sum(bool(result.reasons) for result in results))
     assert figures["decisions"][1]["pfa"]["count"] == sum(result.decision != "clear" for result in results)
@@ -218,7 +218,7 @@ def test_explain_writes_pictures(trained, armed, tmp_path, cli):
 
 def test_the_report_stands_alone_and_blurs_its_pictures(trained, detector):
     test, original = (
-        Dataset.load(trained.derived("xray", "split")).part("test"),
+        Dataset.load(trained.derived("xray", "split")).in_split("test"),
         Shards(trained.derived("xray", "original")),
     )
     # With no predictions, every threat is a miss to show.

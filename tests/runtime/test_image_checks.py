@@ -24,15 +24,15 @@ def drawn(scene, count, seed):
 
 
 def bags(count, seed=0):
-    return drawn(lambda rng, number: scenes.bag(rng, number % 2), count, seed)
+    return drawn(lambda rng, number: scenes.draw_bag(rng, number % 2), count, seed)
 
 
 def bodies(count, seed=0):
-    return drawn(lambda rng, number: scenes.body(rng, rng.uniform(0.8, 1.2), number % 2), count, seed)
+    return drawn(lambda rng, number: scenes.draw_body_scan(rng, rng.uniform(0.8, 1.2), number % 2), count, seed)
 
 
 def photos(count, seed=0):
-    return drawn(lambda rng, number: scenes.photo(rng, number % 2, number % 3 == 0), count, seed)
+    return drawn(lambda rng, number: scenes.draw_photo(rng, number % 2, number % 3 == 0), count, seed)
 
 
 def in_other_colours(images):

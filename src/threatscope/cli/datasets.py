@@ -27,9 +27,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read and validate any dataset, and look for copies and leaks."""
-    from threatscope.datasets.external import checked
+    from threatscope.datasets.external import open_and_check
     from threatscope.datasets.report import dataset_report
-    from threatscope.datasets.summary import findings_in_words, in_words, summarise
+    from threatscope.datasets.summary import describe_dataset, describe_findings, summarise
     from threatscope.io.images import decode, read_image_file
 
     options = common.ingest_options(
@@ -44,7 +44,7 @@ def check(
         labels=labels,
         format=label_format,
     )
-    with checked(source, options) as (folder, dataset):
+    with open_and_check(source, options) as (folder, dataset):
         if report:
             page = dataset_report(
                 source, dataset, lambda image: decode(read_image_file(folder / image["name"]), strict=False)
@@ -53,19 +53,20 @@ def check(
     summary = summarise(dataset)
     if as_json:
         print_json(
-            summary | {"format": dataset.about.read_as, "findings": [finding._asdict() for finding in dataset.found()]}
+            summary
+            | {"format": dataset.info.read_as, "findings": [finding._asdict() for finding in dataset.list_findings()]}
         )
     else:
         print_lines(
             [
-                f"{in_words(dataset)}. Read as {', '.join(dataset.about.read_as)}; "
+                f"{describe_dataset(dataset)}. Read as {', '.join(dataset.info.read_as)}; "
                 f"{summary['clean']:,} images are clean.",
                 "",
             ]
         )
         print_table(["Class", "Boxes"], summary["classes"].items())
-        print_lines(["", *(findings_in_words(dataset.found(), examples=3) or ["No findings."])])
-    raise typer.Exit(1 if dataset.found("error") else 0)
+        print_lines(["", *(describe_findings(dataset.list_findings(), examples=3) or ["No findings."])])
+    raise typer.Exit(1 if dataset.list_findings("error") else 0)
 
 
 def convert(
@@ -87,8 +88,8 @@ def convert(
 ) -> None:
     """Write any dataset as COCO or YOLO, with its splits."""
     from threatscope.datasets.convert import convert
-    from threatscope.datasets.external import checked, refuse_errors
-    from threatscope.datasets.summary import findings_in_words, in_words
+    from threatscope.datasets.external import open_and_check, refuse_errors
+    from threatscope.datasets.summary import describe_dataset, describe_findings
 
     options = common.ingest_options(
         rename,
@@ -104,10 +105,12 @@ def convert(
     require_empty_folder(out)
     if out.resolve().is_relative_to(Path(source).resolve()):
         raise UsageError(f"{out} is inside {source}, which is never written to. Give a folder elsewhere.")
-    with checked(source, options, set_aside or []) as (folder, dataset):
+    with open_and_check(source, options, set_aside or []) as (folder, dataset):
         refuse_errors(dataset)
         notes = convert(dataset, folder, out, to)
-    print_lines([f"Wrote {out} as {to}: {in_words(dataset)}.", *findings_in_words(dataset.found()), *notes])
+    print_lines(
+        [f"Wrote {out} as {to}: {describe_dataset(dataset)}.", *describe_findings(dataset.list_findings()), *notes]
+    )
 
 
 def diff(
@@ -121,7 +124,7 @@ def diff(
     from threatscope.core.errors import format_list
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.diff import diff
-    from threatscope.datasets.external import read
+    from threatscope.datasets.external import read_dataset
     from threatscope.pipeline.project.revisions import dataset_at
 
     def in_project(given: str) -> Dataset:
@@ -133,7 +136,7 @@ def diff(
     def load(given: str) -> Dataset:
         # A revision may hold a slash, as `origin/main` does, but a dataset's name cannot.
         is_path = Path(given).exists() or "/" in given.partition("@")[0]
-        return read(given) if is_path else in_project(given)
+        return read_dataset(given) if is_path else in_project(given)
 
     if new is None and "@" not in old:
         raise UsageError("Give two versions, such as `diff xray@HEAD xray` or `diff OLD_FOLDER NEW_FOLDER`.")

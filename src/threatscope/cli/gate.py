@@ -72,7 +72,7 @@ def gate(
     if as_json:
         print_json(trial.judgement.model_dump(mode="json"))
     else:
-        print(f"Verdict: {trial.judgement.verdict}{', on synthetic images' if test.about.synthetic else ''}.\n")
+        print(f"Verdict: {trial.judgement.verdict}{', on synthetic images' if test.info.synthetic else ''}.\n")
         print_checks(trial.judgement)
     raise typer.Exit(0 if trial.judgement.verdict == "pass" else 1)
 

@@ -104,7 +104,7 @@ def add(
 def status(as_json: Json = False) -> None:
     """Show the datasets, the stale stages, and each model's versions, challenger and champion."""
     from threatscope.datasets.dataset import Dataset
-    from threatscope.datasets.summary import in_words, summarise
+    from threatscope.datasets.summary import describe_dataset, summarise
     from threatscope.pipeline.dvc import stale_stages
     from threatscope.pipeline.fingerprints import forget_other_store
     from threatscope.release.audit_log.record import Record
@@ -131,7 +131,7 @@ def status(as_json: Json = False) -> None:
         return
     print_table(
         ["Dataset", "Contents"],
-        [[name, in_words(dataset) if dataset else "not split yet"] for name, dataset in datasets.items()],
+        [[name, describe_dataset(dataset) if dataset else "not split yet"] for name, dataset in datasets.items()],
     )
     print()
     print_table(

@@ -69,7 +69,7 @@ def compare(
     detectors = Detector.load(first), Detector.load(second)
     dataset = common.dataset_for(params, dataset, [name for one in detectors for name in one.manifest.classes])
     test, original = (
-        Dataset.load(project.derived(dataset, "split")).part("test"),
+        Dataset.load(project.derived(dataset, "split")).in_split("test"),
         Shards(project.derived(dataset, "original")),
     )
     before, after = (evaluate_model(detector, test, original) for detector in detectors)

@@ -140,7 +140,7 @@ def export(
     bundle = Detector.load(model).bundle
     name = dataset_for(params, dataset, bundle.manifest.classes)
     split, original = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
-    if set(split.about.threats) != set(bundle.operating_points["alarm"].thresholds):
+    if set(split.info.threats) != set(bundle.operating_points["alarm"].thresholds):
         raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")
     reference, written = export(bundle, engine, split, original, out)
     if as_json:

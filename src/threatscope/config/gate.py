@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, model_validator
 
-from threatscope.config.names import class_or_slice, with_keys
+from threatscope.config.names import normalise_class_or_slice, normalise_keys
 from threatscope.config.package import Confidence
 from threatscope.core.settings import Section
 
 Score = Annotated[float, Field(ge=0, le=1)]
-_NORMALISED_NAMES = AfterValidator(partial(with_keys, normalise=class_or_slice))
+_NORMALISED_NAMES = AfterValidator(partial(normalise_keys, normalise=normalise_class_or_slice))
 # A score for each class, or each slice such as `difficulty=hard`.
 ByName = Annotated[dict[str, Score], _NORMALISED_NAMES]
 

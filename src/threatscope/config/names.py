@@ -22,18 +22,18 @@ def attribute_name(heading: str) -> str:
     return "_".join(words(heading))
 
 
-def class_or_slice(name: str) -> str:
+def normalise_class_or_slice(name: str) -> str:
     """A slice as the data has it: `Scanner ID=A` is `scanner_id=a`. A class's name stays as it is."""
     column, equals, value = name.partition("=")
     return f"{attribute_name(column)}={fold(value)}" if equals else name
 
 
-def slice_values(values: Mapping[str, str]) -> dict[str, str]:
+def normalise_slice_values(values: Mapping[str, str]) -> dict[str, str]:
     """Columns and their values as the data has them."""
-    return {column: fold(value) for column, value in with_keys(values, attribute_name).items()}
+    return {column: fold(value) for column, value in normalise_keys(values, attribute_name).items()}
 
 
-def with_keys(values: Mapping[str, Value], normalise: Callable[[str], str]) -> dict[str, Value]:
+def normalise_keys(values: Mapping[str, Value], normalise: Callable[[str], str]) -> dict[str, Value]:
     """The map with each key normalised. Raises ValueError if two keys then are one."""
     spellings: dict[str, str] = {}
     for key in values:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
-from threatscope.config.names import slice_values
+from threatscope.config.names import normalise_slice_values
 from threatscope.config.networks import Network, Switches, network_values
 from threatscope.core.settings import Name, Section, Seed
 
@@ -22,7 +22,7 @@ class Train(Section):
     size: str | None = None
     switches: Switches = Switches()
     weights: str | None = None
-    only: Annotated[dict[str, str], AfterValidator(slice_values)] = {}
+    only: Annotated[dict[str, str], AfterValidator(normalise_slice_values)] = {}
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
     paper: Literal["gema", "lim", "fer", "eod"] | None = None

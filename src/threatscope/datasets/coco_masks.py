@@ -10,7 +10,7 @@ from threatscope.core.arrays import Floats
 from threatscope.core.boxes import mask_outlines
 
 
-def as_rle(segmentation: Any, size_wh: tuple[int, int]) -> dict[str, Any]:
+def to_rle(segmentation: Any, size_wh: tuple[int, int]) -> dict[str, Any]:
     """COCO's compressed run lengths, from any of its three forms of `segmentation`."""
     width, height = size_wh
     if not segmentation:
@@ -20,15 +20,15 @@ def as_rle(segmentation: Any, size_wh: tuple[int, int]) -> dict[str, Any]:
     return rle.frPyObjects(segmentation, height, width) if isinstance(segmentation["counts"], list) else segmentation
 
 
-def polygons(mask_json: str, size_wh: tuple[int, int]) -> list[Floats]:
+def mask_to_polygons(mask_json: str, size_wh: tuple[int, int]) -> list[Floats]:
     """A stored mask as outlines, each (N, 2)."""
     segmentation = orjson.loads(mask_json)
     if isinstance(segmentation, list):
         return [np.array(part, float).reshape(-1, 2) for part in segmentation]
-    return mask_outlines(np.ascontiguousarray(rle.decode(as_rle(segmentation, size_wh))))
+    return mask_outlines(np.ascontiguousarray(rle.decode(to_rle(segmentation, size_wh))))
 
 
-def one_polygon(parts: list[Floats]) -> Floats:
+def join_polygons(parts: list[Floats]) -> Floats:
     """Join outlines by lines of no width, for YOLO, which has one polygon an object."""
     if len(parts) == 1:
         return parts[0]
@@ -36,4 +36,4 @@ def one_polygon(parts: list[Floats]) -> Floats:
 
 
 def mask_area(mask_json: str, size_wh: tuple[int, int]) -> float:
-    return float(rle.area(as_rle(orjson.loads(mask_json), size_wh)))
+    return float(rle.area(to_rle(orjson.loads(mask_json), size_wh)))

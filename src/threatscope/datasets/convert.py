@@ -10,11 +10,11 @@ import orjson
 import polars as pl
 from ruamel.yaml import YAML
 
+from threatscope.config.names import fold
 from threatscope.core.files import write_json
-from threatscope.datasets.coco_masks import mask_area, one_polygon, polygons
+from threatscope.datasets.coco_masks import join_polygons, mask_area, mask_to_polygons
 from threatscope.datasets.dataset import CORNERS, MODEL_LABELLED, SLICE, SPLITS, Dataset
 from threatscope.datasets.formats.coco import CONVERTED
-from threatscope.datasets.formats.tree import fold
 from threatscope.io.file_names import stem, suffix
 from threatscope.io.review_tags import add_tag, remove_tag
 
@@ -58,7 +58,7 @@ def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
             if box["difficult"]:
                 annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
             annotations.append(annotation)
-    categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.about.classes, 1)]
+    categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.info.classes, 1)]
     document = {"info": CONVERTED, "images": images, "categories": categories, "annotations": annotations}
     write_json(out / "annotations.json", document)
     return []
@@ -75,8 +75,10 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
         size_wh, lines = (image["width"], image["height"]), []
         for box in boxes:
             x1, y1, x2, y2 = (box[corner] for corner in CORNERS)
-            parts = polygons(box["mask"], size_wh) if as_polygons else []
-            values = one_polygon(parts).ravel().tolist() if parts else [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
+            parts = mask_to_polygons(box["mask"], size_wh) if as_polygons else []
+            values = (
+                join_polygons(parts).ravel().tolist() if parts else [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
+            )
             shares = (min(1.0, max(0.0, value / size_wh[place % 2])) for place, value in enumerate(values))
             lines.append(f"{box['class_id']} {' '.join(f'{share:.8f}' for share in shares)}\n")
         label = (out / "labels" / target.removeprefix("images/")).with_suffix(".txt")
@@ -84,7 +86,7 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
         label.write_text("".join(lines))
     supplied = set(live.images["supplied_split"])
     config = {split: f"images/{split}" for split in SPLITS if split in supplied}
-    YAML().dump(config | {"names": dict(enumerate(dataset.about.classes))}, out / "data.yaml")
+    YAML().dump(config | {"names": dict(enumerate(dataset.info.classes))}, out / "data.yaml")
 
     notes = (
         [] if {"train", "val"} <= supplied else ["data.yaml lacks train or val, because the data came without them."]
@@ -99,7 +101,7 @@ def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
 
 
 def _given_slices(dataset: Dataset) -> list[str]:
-    return [name for name in dataset.slices if not (name == "difficulty" and dataset.about.difficulty_is_derived)]
+    return [name for name in dataset.slices if not (name == "difficulty" and dataset.info.difficulty_is_derived)]
 
 
 def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, list[Row], str]]:

@@ -17,7 +17,7 @@ SPLITS = ("train", "val", "test")
 CORNERS = ["x1", "y1", "x2", "y2"]
 SLICE = "slice:"  # The prefix of the columns of `images` that are slices.
 # The values of `model_role`. The labels of an image that a model only chose were changed or confirmed by a person.
-CHOSEN, MODEL_LABELLED = "chosen", "labelled"
+MODEL_CHOSEN, MODEL_LABELLED = "chosen", "labelled"
 
 IMAGES = pl.Schema(
     {
@@ -82,7 +82,7 @@ def findings_table(findings: Iterable[Finding]) -> pl.DataFrame:
     return pl.DataFrame([tuple(finding) for finding in findings], FINDINGS, orient="row")
 
 
-class About(Section):
+class DatasetInfo(Section):
     format: int = FORMAT
     classes: list[str]
     context: list[str] = []
@@ -98,7 +98,7 @@ class About(Section):
 
 @dataclass(frozen=True)
 class Dataset:
-    about: About
+    info: DatasetInfo
     images: pl.DataFrame
     boxes: pl.DataFrame
     findings: pl.DataFrame
@@ -113,10 +113,10 @@ class Dataset:
             name: with_all_columns(pl.read_parquet(folder / f"{name}.parquet", glob=False), schema)
             for name, schema in TABLES.items()
         }
-        return cls(About.parse(about, folder), **tables)
+        return cls(DatasetInfo.parse(about, folder), **tables)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "dataset.json", self.about.model_dump())
+        write_json(folder / "dataset.json", self.info.model_dump())
         for name in TABLES:
             # One chunk, so that equal tables give equal bytes however they were computed.
             getattr(self, name).rechunk().write_parquet(folder / f"{name}.parquet")
@@ -127,7 +127,7 @@ class Dataset:
 
     @property
     def threat_boxes(self) -> pl.DataFrame:
-        return self.boxes.filter(~pl.col("class").is_in(self.about.context))
+        return self.boxes.filter(~pl.col("class").is_in(self.info.context))
 
     def has_threat(self) -> pl.Expr:
         return pl.col("name").is_in(self.threat_boxes["image"].implode())
@@ -140,18 +140,18 @@ class Dataset:
     def in_use(self) -> Self:
         return self.where(pl.col("set_aside").is_null())
 
-    def part(self, split: str) -> Self:
+    def in_split(self, split: str) -> Self:
         return self.where(pl.col("split") == split, pl.col("uses") > 0)
 
-    def noting(self, findings: Iterable[Finding]) -> Self:
+    def with_findings(self, findings: Iterable[Finding]) -> Self:
         return replace(self, findings=pl.concat([self.findings, findings_table(findings)]))
 
-    def setting_aside(self, reasons: dict[str, str]) -> Self:
+    def with_set_aside(self, reasons: dict[str, str]) -> Self:
         """Take images out of use. `reasons` maps an image's name to a rule; an earlier reason stands."""
         reason = pl.col("name").replace_strict(reasons, default=None, return_dtype=pl.String)
         return replace(self, images=self.images.with_columns(pl.col("set_aside").fill_null(reason)))
 
-    def found(self, severity: Severity | None = None) -> list[Finding]:
+    def list_findings(self, severity: Severity | None = None) -> list[Finding]:
         rows = self.findings.filter(severity=severity) if severity else self.findings
         return [Finding(*row) for row in rows.iter_rows()]
 
@@ -160,5 +160,5 @@ class Dataset:
         images = self.images.select("name", "sha256", "split", "uses")
         boxes = images.join(self.boxes, left_on="name", right_on="image", how="left")
         rows = boxes.select("sha256", "split", "uses", "class", pl.col(CORNERS).round(2), "crowd", "mask")
-        text = rows.sort(rows.columns).write_csv(float_precision=2) + ",".join(sorted(self.about.context))
+        text = rows.sort(rows.columns).write_csv(float_precision=2) + ",".join(sorted(self.info.context))
         return hashlib.sha256(text.encode()).hexdigest()

@@ -43,8 +43,8 @@ def diff(old: Dataset, new: Dataset) -> dict[str, Any]:
     }
     if described := [row["image"] for row in changed("columns")]:
         changes["columns_changed"] = described
-    if set(old.about.context) != set(new.about.context):
-        changes["context"] = {"was": old.about.context, "now": new.about.context}
+    if set(old.info.context) != set(new.info.context):
+        changes["context"] = {"was": old.info.context, "now": new.info.context}
     return changes
 
 
@@ -54,7 +54,7 @@ def _states(dataset: Dataset) -> pl.DataFrame:
     labels = dataset.boxes.group_by(name="image").agg(labels=box.sort().str.join("\n"))
     place = pl.coalesce("set aside: " + pl.col("set_aside"), "split", "supplied_split")
     # A derived difficulty only repeats what the labels say.
-    slices = sorted(set(dataset.slices) - ({DIFFICULTY} if dataset.about.difficulty_is_derived else set()))
+    slices = sorted(set(dataset.slices) - ({DIFFICULTY} if dataset.info.difficulty_is_derived else set()))
     names = ["group", "unit", "model_role", *(SLICE + name for name in slices)]
     columns = pl.concat_str([f"{name}=" + pl.col(name) for name in names], separator="\n", ignore_nulls=True)
     images = dataset.images.select("name", "sha256", place=place, columns=columns)

@@ -9,25 +9,27 @@ from typing import Any
 from threatscope.config.datasets import Ingest, SetAside, Validate
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.ingestion.ingest import ingest
-from threatscope.datasets.ingestion.sources import opened
+from threatscope.datasets.ingestion.sources import open_source
 from threatscope.datasets.splitting.split import supplied_leaks
 from threatscope.datasets.validation.checks import stop_on_errors, validate
 from threatscope.datasets.validation.expectations import run_directly
 
 
-def read(source: str) -> Dataset:
-    with opened(source) as folder:
+def read_dataset(source: str) -> Dataset:
+    with open_source(source) as folder:
         return ingest(folder, Ingest(), source.rstrip("/"))
 
 
 @contextmanager
-def checked(source: str, options: dict[str, Any], set_aside: Sequence[str] = ()) -> Iterator[tuple[Path, Dataset]]:
+def open_and_check(
+    source: str, options: dict[str, Any], set_aside: Sequence[str] = ()
+) -> Iterator[tuple[Path, Dataset]]:
     """The folder that holds the files meanwhile, and the dataset with its findings. `options` are `ingest`'s."""
-    with opened(source) as folder:
-        yield folder, check_folder(folder, settings_for(folder, options), source.rstrip("/"), set_aside)
+    with open_source(source) as folder:
+        yield folder, check_folder(folder, parse_ingest_options(folder, options), source.rstrip("/"), set_aside)
 
 
-def settings_for(folder: Path, options: dict[str, Any]) -> Ingest:
+def parse_ingest_options(folder: Path, options: dict[str, Any]) -> Ingest:
     """A side table is looked for in `folder`, and then from the current folder."""
     if (table := options.get("table")) and not (folder / table).is_file() and Path(table).is_file():
         options = options | {"table": os.path.abspath(table)}  # noqa: PTH100
@@ -38,7 +40,7 @@ def check_folder(folder: Path, settings: Ingest, shown_as: str, set_aside: Seque
     """The dataset with its findings. The images that break a rule in `set_aside` are taken out of use."""
     dataset = ingest(folder, settings, shown_as)
     dataset, _ = validate(dataset, Validate(set_aside=SetAside(rules=list(set_aside))), run_directly)
-    return dataset.noting(supplied_leaks(dataset))
+    return dataset.with_findings(supplied_leaks(dataset))
 
 
 def refuse_errors(dataset: Dataset) -> None:

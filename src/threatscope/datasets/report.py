@@ -13,7 +13,7 @@ from threatscope.core.wiener import wiener
 from threatscope.datasets.dataset import CORNERS, SLICE, SPLITS, Dataset, Finding
 from threatscope.datasets.slices import DIFFICULTY_RULE
 from threatscope.datasets.splitting.disagreements import disagreements, in_counts
-from threatscope.datasets.summary import findings_by_rule, in_words, summarise
+from threatscope.datasets.summary import describe_dataset, findings_by_rule, summarise
 from threatscope.datasets.validation.advice import advice_for
 from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
 
@@ -26,7 +26,7 @@ Picture = dict[str, str]
 
 def dataset_report(title: str, dataset: Dataset, pixels_of: PixelsOf, wiener_size: int | None = None) -> str:
     """`pixels_of` decodes the image in a row of `dataset.images`."""
-    dataset = dataset.noting(_missing_clean_images(dataset))
+    dataset = dataset.with_findings(_missing_clean_images(dataset))
     live = dataset.in_use().where(pl.col("sha256").is_not_null())
     columns, tables = _tables(live)
     examples = live.images.filter(live.has_threat()).sort("sha256").head(MOST_PICTURED)
@@ -37,12 +37,12 @@ def dataset_report(title: str, dataset: Dataset, pixels_of: PixelsOf, wiener_siz
     return render(
         __file__,
         title=title,
-        about=dataset.about,
-        in_words=in_words(dataset),
+        about=dataset.info,
+        in_words=describe_dataset(dataset),
         banner=_banner(dataset),
         rules=[
             _section(dataset, severity, rule, findings, pixels_of)
-            for (severity, rule), findings in findings_by_rule(dataset.found()).items()
+            for (severity, rule), findings in findings_by_rule(dataset.list_findings()).items()
         ],
         columns=columns,
         tables=tables,
@@ -67,12 +67,12 @@ def _missing_clean_images(dataset: Dataset) -> list[Finding]:
             for split, verb in (("val", "budgeted"), ("test", "measured"))
             if split in live.images["split"] and split not in with_clean
         ]
-    return [Finding("no-clean-images", "warning", dataset.about.shown_as, message) for message in messages]
+    return [Finding("no-clean-images", "warning", dataset.info.shown_as, message) for message in messages]
 
 
 def _banner(dataset: Dataset) -> dict[str, str]:
     """The page's verdict. It is green only if there is no error and no warning."""
-    errors, warnings = len(dataset.found("error")), len(dataset.found("warning"))
+    errors, warnings = len(dataset.list_findings("error")), len(dataset.list_findings("warning"))
     counted = f"{warnings:,} warning{'s' if warnings != 1 else ''}"
     unlabelled = dataset.findings.filter(rule="unlabelled")["image"].n_unique()
     total = len(dataset.images.filter(pl.col("set_aside").ne_missing("superseded")))
@@ -133,11 +133,11 @@ def _tables(live: Dataset) -> tuple[list[str], dict[str, list[tuple[str, list[in
     columns = [split for split in (*SPLITS, "no split") if split in images["split"]]
     share = (pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1")) / pl.col("width") / pl.col("height")
     bands = [f"{100 * low:g}% to {100 * high:g}%" for low, high in pairwise([0, *SHARE_EDGES, 1])]
-    threats = boxes.filter(~pl.col("class").is_in(live.about.context))
+    threats = boxes.filter(~pl.col("class").is_in(live.info.context))
     band = np.array(bands)[np.searchsorted(SHARE_EDGES, threats.select(share).to_series().to_numpy(), "right")]
     content = pl.when(live.has_threat()).then(pl.lit("with a threat")).otherwise(pl.lit("clean"))
     tables = {
-        "Boxes by class": _counts(boxes, pl.col("class"), columns, live.about.classes),
+        "Boxes by class": _counts(boxes, pl.col("class"), columns, live.info.classes),
         "Images": _counts(images, content, columns),
         "Threats by share of the image": _counts(threats, pl.lit(pl.Series(band, dtype=pl.String)), columns, bands),
         "Images by size": _counts(

@@ -24,7 +24,7 @@ def balance(dataset: Dataset, rng: Generator) -> Dataset:
         message = (
             f"balancing is skipped: the training split has no images {'without' if sizes[0] else 'with'} a threat."
         )
-        return dataset.noting([Finding("not-balanced", "warning", dataset.about.shown_as, message)])
+        return dataset.with_findings([Finding("not-balanced", "warning", dataset.info.shown_as, message)])
 
     def to_target(uses: Counts) -> Counts:
         # Every image once before any twice, so that none of the smaller side is lost.

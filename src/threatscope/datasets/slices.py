@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import polars as pl
 
 from threatscope.config.datasets import Ingest
+from threatscope.config.names import attribute_name, fold
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.datasets.dataset import CORNERS, SLICE, Dataset, Finding
-from threatscope.datasets.formats.labels import CONFLICT, attribute_name
-from threatscope.datasets.formats.tree import fold
-from threatscope.datasets.ingestion.reading import Reading
+from threatscope.datasets.formats.labels import CONFLICT
+from threatscope.datasets.ingestion.raw_dataset import RawDataset
 
 DIFFICULTY = "difficulty"
 SMALL = 0.005
@@ -20,7 +20,7 @@ DIFFICULTY_RULE = (
 )
 
 
-def wanted_attributes(reading: Reading, settings: Ingest) -> dict[str, str]:
+def wanted_attributes(reading: RawDataset, settings: Ingest) -> dict[str, str]:
     """The attribute behind each column. Refuses a setting that names none."""
     known = sorted({name for entry in reading.entries.values() for name in entry.attributes})
     # A difficulty that differs between an image's boxes is theirs, not the image's.
@@ -38,7 +38,7 @@ def wanted_attributes(reading: Reading, settings: Ingest) -> dict[str, str]:
     return {column: attribute_name(name) for column, name in wanted.items() if name}
 
 
-def attribute_columns(reading: Reading, settings: Ingest) -> list[pl.Series]:
+def attribute_columns(reading: RawDataset, settings: Ingest) -> list[pl.Series]:
     """In the order of `reading.entries`. An image without its group is an error: it could leak."""
     columns = []
     for column, attribute in wanted_attributes(reading, settings).items():
@@ -63,7 +63,7 @@ def slice_names(dataset: Dataset) -> list[str]:
     ]
 
 
-def in_slices(dataset: Dataset, wanted: Mapping[str, str], setting: str) -> Dataset:
+def select_slices(dataset: Dataset, wanted: Mapping[str, str], setting: str) -> Dataset:
     """The images that have all the `wanted` values. `setting` names where those were given, for an error."""
     for name, value in wanted.items():
         if name not in dataset.slices:

@@ -74,13 +74,13 @@ class Shards:
     def hashes(self) -> list[str]:
         return list(self._places)
 
-    def encoded(self, sha256: str) -> bytes:
+    def read_bytes(self, sha256: str) -> bytes:
         shard, offset, length = self._places[sha256]
         with (self._folder / shard).open("rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
 
     def pixels(self, sha256: str) -> Pixels:
-        return decode(self.encoded(sha256), self.window, strict=False)
+        return decode(self.read_bytes(sha256), self.window, strict=False)
 
 
 def shards_in_place(images: pl.DataFrame, folder: Path, scratch: Path) -> Shards:

@@ -10,7 +10,7 @@ from threatscope.datasets.dataset import MODEL_LABELLED, SPLITS, Dataset, Findin
 MOST_ERRORS_SHOWN = 20
 
 
-def tally(column: pl.Series) -> dict[str, int]:
+def count_values(column: pl.Series) -> dict[str, int]:
     return dict(column.drop_nulls().value_counts(name="n").sort(column.name).rows())
 
 
@@ -23,20 +23,20 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "images": len(images),
         "boxes": len(dataset.boxes),
         "crowds": dataset.boxes["crowd"].sum(),
-        "classes": dict.fromkeys(dataset.about.classes, 0) | tally(dataset.boxes["class"]),
+        "classes": dict.fromkeys(dataset.info.classes, 0) | count_values(dataset.boxes["class"]),
         "clean": len(sound.filter(~dataset.has_threat())),
-        "set_aside": tally(images["set_aside"]),
+        "set_aside": count_values(images["set_aside"]),
         "model_labelled": len(dataset.in_use().images.filter(model_role=MODEL_LABELLED)),
-        "synthetic": dataset.about.synthetic,
+        "synthetic": dataset.info.synthetic,
     }
     if images["split"].count():
-        summary["splits"] = dict.fromkeys(SPLITS, 0) | tally(images.filter(pl.col("uses") > 0)["split"])
+        summary["splits"] = dict.fromkeys(SPLITS, 0) | count_values(images.filter(pl.col("uses") > 0)["split"])
         summary["left_out_by_sampling"] = len(images.filter(pl.col("split").is_not_null(), uses=0))
         summary["epoch_images"] = images.filter(split="train")["uses"].sum()
     return summary
 
 
-def in_words(dataset: Dataset) -> str:
+def describe_dataset(dataset: Dataset) -> str:
     summary = summarise(dataset)
     parts = [f"{count:,} {split}" for split, count in summary.get("splits", {}).items()]
     if summary.get("left_out_by_sampling"):
@@ -59,7 +59,7 @@ def findings_by_rule(findings: Iterable[Finding]) -> dict[tuple[str, str], list[
     return grouped
 
 
-def findings_in_words(findings: Iterable[Finding], examples: int = 1) -> list[str]:
+def describe_findings(findings: Iterable[Finding], examples: int = 1) -> list[str]:
     lines = []
     for (severity, rule), own in findings_by_rule(findings).items():
         lines.append(f"{'mended' if severity == 'info' else severity}: {rule} ({len(own):,})")

@@ -19,7 +19,7 @@ from scipy import sparse
 
 from threatscope.core.arrays import Floats
 from threatscope.core.detections import MAX_DETECTIONS
-from threatscope.datasets.coco_masks import as_rle
+from threatscope.datasets.coco_masks import to_rle
 from threatscope.datasets.dataset import CORNERS, Dataset
 
 IOUS = 10  # 0.50, 0.55, ... 0.95
@@ -132,13 +132,13 @@ def mean_over_classes(average_precisions: Floats) -> Floats:
 def threat_rows_of(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
     """The threat rows of boxes or predictions, with `row`: their image's place in `truth.images`."""
     rows = truth.images.select(image="name", row=pl.int_range(pl.len()))
-    return table.filter(~pl.col("class").is_in(truth.about.context)).join(rows, "image", maintain_order="left")
+    return table.filter(~pl.col("class").is_in(truth.info.context)).join(rows, "image", maintain_order="left")
 
 
 def match_coco(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"] = "bbox") -> CocoMatches:
     boxes = threat_rows_of(truth.boxes, truth)
     present = set(boxes.filter(~pl.col("crowd"))["class"])
-    ids = {name: index for index, name in enumerate(name for name in truth.about.threats if name in present)}
+    ids = {name: index for index, name in enumerate(name for name in truth.info.threats if name in present)}
     boxes, found = (
         table.filter(pl.col("class").is_in(list(ids))).with_columns(id=pl.col("class").replace_strict(ids, default=-1))
         for table in (boxes, threat_rows_of(predictions, truth))
@@ -180,7 +180,7 @@ def _judge(
     sizes = truth.images.select("width", "height").fill_null(0).rows()  # Only masks need them.
 
     def masks(table: pl.DataFrame) -> list[Any]:
-        return [as_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()]
+        return [to_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()]
 
     objects = [
         {

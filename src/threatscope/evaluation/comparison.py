@@ -65,7 +65,7 @@ class Comparison:
         return {
             "better": self.better,
             "images": len(self.first.alarm.images),
-            "synthetic": self.first.truth.about.synthetic,
+            "synthetic": self.first.truth.info.synthetic,
             "differences": [
                 {
                     **key._asdict(),

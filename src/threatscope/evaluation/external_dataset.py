@@ -12,13 +12,13 @@ from threatscope.config.datasets import Ingest
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.names import fold
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset
-from threatscope.datasets.external import check_folder, refuse_errors, settings_for
-from threatscope.datasets.ingestion.reading import Reading, read_folder
-from threatscope.datasets.ingestion.sources import opened
-from threatscope.datasets.splitting.seen_images import exposure
+from threatscope.datasets.dataset import MODEL_CHOSEN, MODEL_LABELLED, Dataset
+from threatscope.datasets.external import check_folder, parse_ingest_options, refuse_errors
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, read_folder
+from threatscope.datasets.ingestion.sources import open_source
+from threatscope.datasets.splitting.seen_images import find_test_leakage
 from threatscope.datasets.storage import shards_in_place
-from threatscope.datasets.summary import tally
+from threatscope.datasets.summary import count_values
 from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.scoring import evaluate_model
 from threatscope.runtime.bundle import Manifest
@@ -40,8 +40,8 @@ def evaluate_folder(
     and tuned on, if that is known.
     """
     manifest, shown_as = scanner.manifest, source.rstrip("/")
-    with opened(source) as folder, tempfile.TemporaryDirectory(prefix="threatscope-") as scratch:
-        ingest = _in_the_models_terms(folder, shown_as, settings_for(folder, options), manifest)
+    with open_source(source) as folder, tempfile.TemporaryDirectory(prefix="threatscope-") as scratch:
+        ingest = _in_the_models_terms(folder, shown_as, parse_ingest_options(folder, options), manifest)
         dataset = check_folder(folder, ingest, shown_as, set_aside)
         refuse_errors(dataset)
         dataset = _of_split(dataset, split)
@@ -61,7 +61,7 @@ def _in_the_models_terms(folder: Path, shown_as: str, settings: Ingest, manifest
     return settings.model_copy(update={"classes": list(dict.fromkeys([*manifest.classes, *reading.classes]))})
 
 
-def _refuse_other_names(reading: Reading, settings: Ingest, manifest: Manifest) -> None:
+def _refuse_other_names(reading: RawDataset, settings: Ingest, manifest: Manifest) -> None:
     """A `pistol` that the model calls `gun` would score 0, and the figures would blame the model."""
     context = set(map(fold, settings.context))
     labelled = {box.name for entry in reading.entries.values() for box in entry.boxes}
@@ -80,9 +80,9 @@ def _refuse_other_names(reading: Reading, settings: Ingest, manifest: Manifest) 
 def _of_split(dataset: Dataset, split: str | None) -> Dataset:
     if split is None:
         return dataset
-    if split not in (supplied := tally(dataset.images["supplied_split"])):
+    if split not in (supplied := count_values(dataset.images["supplied_split"])):
         raise UsageError(
-            f"{dataset.about.shown_as} has no {split} split. The splits that it has: {format_list(supplied)}."
+            f"{dataset.info.shown_as} has no {split} split. The splits that it has: {format_list(supplied)}."
         )
     return dataset.where(pl.col("supplied_split") == split)
 
@@ -93,7 +93,7 @@ def _usable(dataset: Dataset) -> Dataset:
     truth = in_use.where(pl.col("model_role").ne_missing(MODEL_LABELLED))
     if truth.images.is_empty() and not in_use.images.is_empty():
         raise ThreatscopeError(
-            f"All labels of {dataset.about.shown_as} are a model's, so they cannot judge one. "
+            f"All labels of {dataset.info.shown_as} are a model's, so they cannot judge one. "
             "Correct them; or, if a person has checked them, pass --labels confirmed."
         )
     return truth
@@ -102,14 +102,14 @@ def _usable(dataset: Dataset) -> Dataset:
 def _notes(dataset: Dataset, truth: Dataset, manifest: Manifest) -> list[str]:
     """What a reader must know before trusting the figures. `truth` is the part of `dataset` that was scored."""
     notes = []
-    if manifest.synthetic and not truth.about.synthetic:
+    if manifest.synthetic and not truth.info.synthetic:
         notes.append("The model was trained on synthetic images.")
-    left_out = tally(dataset.images["set_aside"])
+    left_out = count_values(dataset.images["set_aside"])
     if model_labelled := len(dataset.in_use().images) - len(truth.images):
         left_out["model-labelled"] = model_labelled
     if left_out:
         notes.append(f"Images left out: {', '.join(f'{count:,} ({rule})' for rule, count in left_out.items())}.")
-    if chosen := len(truth.images.filter(model_role=CHOSEN)):
+    if chosen := len(truth.images.filter(model_role=MODEL_CHOSEN)):
         notes.append(f"A model chose {chosen:,} of the images, so they are no fair sample.")
     if unknown := sorted(set(truth.threat_boxes["class"]) - set(manifest.classes)):
         notes.append(
@@ -125,7 +125,7 @@ def _seen_notes(truth: Dataset, seen: pl.DataFrame | None) -> list[str]:
     # Only pictures are compared: another site may well call its people and bags by the same names.
     pictures = seen.drop("group", "unit")
     as_test = replace(truth, images=truth.images.with_columns(split=pl.lit("test"), uses=1))
-    if leaked := exposure(pictures, as_test).leaked:
+    if leaked := find_test_leakage(pictures, as_test).leaked:
         return [
             f"The model was trained or tuned on {len(leaked):,} of the {len(truth.images):,} images, or on copies of "
             f"them, so the figures flatter it: {format_list(leaked, 3)}."

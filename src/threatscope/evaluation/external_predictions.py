@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from threatscope.config.evaluation import Evaluate
+from threatscope.config.names import fold
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.datasets.formats.tree import fold
 from threatscope.evaluation.ground_truth import load_truth, read_json_file
 from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.result import EvaluationResult
@@ -31,10 +31,10 @@ def evaluate_results_file(
     truth, dataset = load_truth(source, split, first_category, context, group)
     if is_from_scan(document):  # What is context to the model is no threat.
         known = set(map(fold, document["info"].get("context", [])))
-        context = list(dict.fromkeys([*context, *(name for name in dataset.about.classes if fold(name) in known)]))
-        dataset = replace(dataset, about=dataset.about.model_copy(update={"context": context}))
+        context = list(dict.fromkeys([*context, *(name for name in dataset.info.classes if fold(name) in known)]))
+        dataset = replace(dataset, info=dataset.info.model_copy(update={"context": context}))
     predictions = predictions_covering(document, results, truth, dataset)
-    rule = DecisionRule.shared(dataset.about.threats, threshold)
+    rule = DecisionRule.shared(dataset.info.threats, threshold)
     points = {"alarm": OperatingPoint(thresholds=dict(rule.alarm))}
     notes = cut_note(document, predictions, threshold)
     if is_from_scan(document):

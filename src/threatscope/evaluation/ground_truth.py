@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from threatscope.config.names import attribute_name
+from threatscope.config.names import attribute_name, fold
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.datasets.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, About, Dataset, findings_table
-from threatscope.datasets.external import checked
+from threatscope.datasets.dataset import BOXES, IMAGES, MODEL_LABELLED, SLICE, Dataset, DatasetInfo, findings_table
+from threatscope.datasets.external import open_and_check
 from threatscope.datasets.formats import coco, label_studio
-from threatscope.datasets.formats.documents import MALFORMED, load_json, problem
+from threatscope.datasets.formats.documents import MALFORMED, describe_malformed, load_json
+from threatscope.datasets.formats.file_tree import FileTree, list_files, parse_split_name, split_of_file
 from threatscope.datasets.formats.labels import DIFFICULT
-from threatscope.datasets.formats.tree import Tree, fold, list_files, split_named, split_of_file
 from threatscope.datasets.formats.unread import UNREAD
 from threatscope.datasets.ingestion.boxes import box_row
 from threatscope.datasets.ingestion.model_labels import labels_by_image
@@ -41,19 +41,21 @@ def load_truth(
 ) -> tuple[Truth, Dataset]:
     """The whole truth, which gives the ids their meaning, and the part of it to score on."""
     truth = _truth(source, first_category, group, slices)
-    about = truth.dataset.about
+    about = truth.dataset.info
     if unknown := [name for name in context if name not in about.classes]:
         raise UsageError(
             f"--context names {format_list(unknown)}, but the classes are {format_list(about.classes, 30)}."
         )
-    dataset = replace(truth.dataset.in_use(), about=about.model_copy(update={"context": context}))
+    dataset = replace(truth.dataset.in_use(), info=about.model_copy(update={"context": context}))
     return truth, dataset.where(pl.col("supplied_split") == split) if split else dataset
 
 
 def _sliced_coco_truth(path: Path, group: str | None, slices: Sequence[str]) -> Truth:
     """Each of `slices` is a key of the file's images, and so is `group`."""
     truth = truth_of_coco_file(path, group or "group")
-    entries = list(coco.by_id(read_json_file(path)["images"], "images", str(path)).values()) if slices or group else []
+    entries = (
+        list(coco.index_by_id(read_json_file(path)["images"], "images", str(path)).values()) if slices or group else []
+    )
     for key in filter(None, [group, *slices]):
         if all(entry.get(key) is None for entry in entries):
             known = sorted({name for entry in entries for name in entry})
@@ -71,10 +73,10 @@ def _truth(source: str, first_category: int, group: str | None, slices: Sequence
     """A folder in COCO's format has ids of its own. Any other is numbered as `convert --to coco` numbers it."""
     if source.lower().endswith(".json"):
         return _sliced_coco_truth(Path(source), group, slices)
-    with checked(source, {"group": group, "slices": list(slices)}) as (folder, dataset):
+    with open_and_check(source, {"group": group, "slices": list(slices)}) as (folder, dataset):
         stop_on_errors(dataset, lambda _: "convert the dataset with --set-aside, and score that")
-        if dataset.about.read_as == ["coco"]:
-            tree = Tree(folder, list_files(folder), source)
+        if dataset.info.read_as == ["coco"]:
+            tree = FileTree(folder, list_files(folder), source)
             files = coco.main_files(tree)
             if len(files) != 1:
                 raise UsageError(
@@ -88,7 +90,7 @@ def _truth(source: str, first_category: int, group: str | None, slices: Sequence
     for name in names:
         if stem(name).isdecimal() and ids.setdefault(number := str(int(stem(name))), name) != name:
             ids[number] = None
-    categories = {str(number): name for number, name in enumerate(dataset.about.classes, first_category)}
+    categories = {str(number): name for number, name in enumerate(dataset.info.classes, first_category)}
     return Truth(dataset, ids, categories)
 
 
@@ -96,16 +98,16 @@ def _without_doubted(listed: Dataset, checked_folder: Dataset, file: str) -> Dat
     """Sets aside the images that the COCO `file` lists as clean, but that the rest of its folder leaves in doubt."""
     reason = pl.col("set_aside").fill_null(pl.when(checked_folder.has_threat()).then(pl.lit(UNREAD)))
     reasons = dict(checked_folder.images.select("name", reason).rows())
-    tree = Tree(Path(), reasons, "")
+    tree = FileTree(Path(), reasons, "")
     without_boxes = listed.images.filter(~listed.has_threat())["name"]
     on_disk = {name: tree.image_named(label_studio.name_on_disk(tree, name), file) for name in without_boxes}
-    return listed.setting_aside({name: reasons[image] for name, image in on_disk.items() if image and reasons[image]})
+    return listed.with_set_aside({name: reasons[image] for name, image in on_disk.items() if image and reasons[image]})
 
 
 def read_json_file(path: Path) -> Any:
     if not path.is_file():
         raise UsageError(f"{path} does not exist.")
-    return load_json(Tree(path.parent, [], str(path).removesuffix(path.name)), path.name)
+    return load_json(FileTree(path.parent, [], str(path).removesuffix(path.name)), path.name)
 
 
 def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
@@ -115,7 +117,7 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
     """
     document = read_json_file(path)
     try:
-        images, categories = (coco.by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
+        images, categories = (coco.index_by_id(document[kind], kind, str(path)) for kind in ("images", "categories"))
         classes = _distinct({key: str(entry["name"]) for key, entry in categories.items()})
         names = _distinct({key: str(entry.get("file_name", key)) for key, entry in images.items()})
         split = split_of_file(f"{path.parent.name}/{path.name}")
@@ -123,13 +125,15 @@ def truth_of_coco_file(path: Path, group: str = "group") -> Truth:
         boxes = []
         from_cvat = coco.is_from_cvat(document)
         for annotation in document["annotations"]:
-            box = coco.box_of(annotation, classes[coco.identity(annotation["category_id"])], str(path), from_cvat)
-            image = names[coco.identity(annotation["image_id"])]
+            box = coco.parse_annotation(
+                annotation, classes[coco.normalise_id(annotation["category_id"])], str(path), from_cvat
+            )
+            image = names[coco.normalise_id(annotation["image_id"])]
             boxes.append(box_row(image, box._replace(mask=coco.mask_json(box.mask)), None))
     except MALFORMED as error:
-        message = f"{path} is not a COCO file of images, categories and annotations: {problem(error)}."
+        message = f"{path} is not a COCO file of images, categories and annotations: {describe_malformed(error)}."
         raise ThreatscopeError(message) from None
-    about = About(classes=list(classes.values()), shown_as=str(path))
+    about = DatasetInfo(classes=list(classes.values()), shown_as=str(path))
     table = pl.DataFrame(rows, IMAGES | {SLICE + DIFFICULTY: pl.String, SLICE + DIFFICULT: pl.String})
     dataset = Dataset(about, table, pl.DataFrame(boxes, BOXES, orient="row"), findings_table([]))
     return Truth(_with_model_roles(dataset, coco.is_model_labelled(document)), dict(names), classes)
@@ -156,7 +160,7 @@ def _image_row(name: str, entry: dict[str, Any], group: str, file_split: str | N
     sides = {side: int(float(entry.get(side) or 0)) or None for side in ("width", "height")}
     return {
         "name": name,
-        "supplied_split": split_named(split) or split or file_split,
+        "supplied_split": parse_split_name(split) or split or file_split,
         **sides,
         **{column: fold(str(entry[key])) for column, key in keys.items() if entry.get(key) is not None},
     }

@@ -61,7 +61,7 @@ def compute_metrics(evaluation: EvaluationResult, points: Mapping[str, Operating
         "pd": alarm["pd"]["value"],
         "pfa": alarm["pfa"]["value"],
         "images": len(truth.images),
-        "synthetic": truth.about.synthetic,
+        "synthetic": truth.info.synthetic,
         "intervals": {
             **{name: bootstrap_interval(resampled[MetricKey(name)]) for name in ("map50", "map50_95")},
             **{name: alarm[name]["interval"] for name in ("pd", "pfa")},
@@ -183,7 +183,7 @@ def _sizes(evaluation: EvaluationResult) -> list[Metrics]:
 
 
 def _notes(evaluation: EvaluationResult, points: Mapping[str, OperatingPoint]) -> list[str]:
-    about = evaluation.truth.about
+    about = evaluation.truth.info
     absent = [name for name in about.threats if name not in evaluation.coco_matches.classes]
     notes = [
         about.synthetic and "The images are synthetic. These figures say nothing about real scans.",

@@ -64,7 +64,7 @@ def model_report(
         missed=missed_threats(evaluation, mistakes),
         referrals=evaluation.matches.referrals,
         reasons=REASONS,
-        confused=[name for name in evaluation.truth.about.threats if any(name in pair for pair in mistakes.confusion)],
+        confused=[name for name in evaluation.truth.info.threats if any(name in pair for pair in mistakes.confusion)],
         galleries={
             heading: (
                 len(own),

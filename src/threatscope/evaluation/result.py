@@ -29,9 +29,7 @@ class EvaluationResult:
         self.truth, self.predictions, self.rule = truth, predictions, rule
         self.matches = Matches(truth, predictions, referrals)
         if self.matches.threats.is_empty():
-            raise ThreatscopeError(
-                f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
-            )
+            raise ThreatscopeError(f"The images of {truth.info.shown_as} to score on show no threat. Add some that do.")
         self.coco_matches = match_coco(truth, predictions)
         self.alarm = self.matches.apply_rule(rule, ALARM)
         self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`.

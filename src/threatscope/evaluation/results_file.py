@@ -7,12 +7,13 @@ from typing import Any
 
 import polars as pl
 
+from threatscope.config.names import fold
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.formats import coco
-from threatscope.datasets.formats.documents import MALFORMED, problem
-from threatscope.datasets.formats.labels import numbers
-from threatscope.datasets.formats.tree import Ambiguous, Tree, fold
+from threatscope.datasets.formats.documents import MALFORMED, describe_malformed
+from threatscope.datasets.formats.file_tree import AmbiguousImageError, FileTree
+from threatscope.datasets.formats.labels import parse_numbers
 from threatscope.evaluation.ground_truth import Truth, read_json_file
 from threatscope.evaluation.predictions import PREDICTIONS
 from threatscope.evaluation.scan_output import (
@@ -48,11 +49,11 @@ def predictions_covering(document: Any, results: Path, truth: Truth, dataset: Da
 
 def only_scanned_images(dataset: Dataset, document: dict[str, Any]) -> Dataset:
     """An image that the scan never read would count as one in which the model found nothing."""
-    tree = Tree(Path(), dataset.images["name"], "")
+    tree = FileTree(Path(), dataset.images["name"], "")
     names = []
     for image in scanned_images(document):
         if "error" not in image:
-            with suppress(Ambiguous):
+            with suppress(AmbiguousImageError):
                 names.append(tree.image_named(image["file_name"], ""))
     return dataset.where(pl.col("name").is_in([name for name in names if name]))
 
@@ -69,21 +70,21 @@ def _predictions(document: Any, path: Path, truth: Truth) -> pl.DataFrame:
     try:
         entries = with_faint_boxes(document) if has_faint_boxes(document) else entries
     except MALFORMED as error:
-        raise ThreatscopeError(f"{path} is not as a scan wrote it: {problem(error)}. Scan again.") from None
+        raise ThreatscopeError(f"{path} is not as a scan wrote it: {describe_malformed(error)}. Scan again.") from None
     class_of = _class_finder(truth, _declared(document, "categories", "name", path))
     image_of = _image_finder(truth, _declared(document, "images", "file_name", path))
     rows = []
     for place, entry in enumerate(entries, 1):
         try:
-            box = coco.box_of(entry, class_of(entry), str(path))
-            (score,) = numbers([entry["score"]])
+            box = coco.parse_annotation(entry, class_of(entry), str(path))
+            (score,) = parse_numbers([entry["score"]])
             if not 0 <= score <= 1:
                 raise ValueError(f"score is {score:g}, but should be from 0 to 1")
             rows.append((image_of(entry), box.name, score, *box.xyxy, coco.mask_json(box.mask)))
-        except Ambiguous as error:
+        except AmbiguousImageError as error:
             raise ThreatscopeError(f"{path}, prediction {place}: {error}") from None
         except MALFORMED as error:
-            raise ThreatscopeError(f"{path}, prediction {place}: {problem(error)}.") from None
+            raise ThreatscopeError(f"{path}, prediction {place}: {describe_malformed(error)}.") from None
     return pl.DataFrame(rows, PREDICTIONS, orient="row")
 
 
@@ -91,7 +92,7 @@ def _declared(document: Any, kind: str, name_key: str, path: Path) -> dict[str, 
     """The names that results in the form of a whole COCO file give to their own ids of images or categories."""
     try:
         listed = document.get(kind, []) if isinstance(document, dict) else []
-        return {coco.identity(entry["id"]): str(entry[name_key]) for entry in listed if entry.get(name_key)}
+        return {coco.normalise_id(entry["id"]): str(entry[name_key]) for entry in listed if entry.get(name_key)}
     except MALFORMED:
         raise ThreatscopeError(f"{path}: `{kind}` should be a list of objects with id and {name_key}.") from None
 
@@ -101,7 +102,7 @@ def _class_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str,
     by_name = {fold(name): name for name in truth.category_ids.values()}
 
     def find(entry: dict[str, Any]) -> str:
-        category = coco.identity(entry.get("category_id"))
+        category = coco.normalise_id(entry.get("category_id"))
         name = next((entry[key] for key in _NAME_KEYS if isinstance(entry.get(key), str)), declared.get(category))
         by_id = truth.category_ids.get(category)
         if name is None and by_id is None:
@@ -122,14 +123,14 @@ def _class_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str,
 
 def _image_finder(truth: Truth, declared: dict[str, str]) -> Callable[[dict[str, Any]], str]:
     """A `file_name` decides where there is one; then `image_id`, as the truth's id or as a file's name."""
-    tree = Tree(Path(), truth.dataset.images["name"], "")
+    tree = FileTree(Path(), truth.dataset.images["name"], "")
 
     def find(entry: dict[str, Any]) -> str:
         # A truth whose images have only ids has no names to go by.
-        if "file_name" not in entry and tree.images and (name := declared.get(coco.identity(entry["image_id"]))):
+        if "file_name" not in entry and tree.images and (name := declared.get(coco.normalise_id(entry["image_id"]))):
             entry = entry | {"file_name": name}
         given = entry.get("file_name") or entry["image_id"]
-        if "file_name" not in entry and (key := coco.identity(given)) in truth.image_ids:
+        if "file_name" not in entry and (key := coco.normalise_id(given)) in truth.image_ids:
             if (image := truth.image_ids[key]) is None:
                 raise ValueError(f"image_id {given} is one image's number and another's name. Give file_name too")
             return image

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from threatscope.datasets.formats.coco import identity
+from threatscope.datasets.formats.coco import normalise_id
 
 Json = dict[str, Any]
 
@@ -33,9 +33,9 @@ def with_faint_boxes(document: Json) -> list[Json]:
 
     The faint boxes have no masks, so all masks are left out: their mAP would stop at the threshold.
     """
-    listed = {identity(image["id"]) for image in document["images"]}  # A killed scan may have boxes of one more.
+    listed = {normalise_id(image["id"]) for image in document["images"]}  # A killed scan may have boxes of one more.
     results = [
-        entry | {"segmentation": None} for entry in document["annotations"] if identity(entry["image_id"]) in listed
+        entry | {"segmentation": None} for entry in document["annotations"] if normalise_id(entry["image_id"]) in listed
     ]
     for image in scanned_images(document):
         for category, *bbox, score in image.get("faint", []):

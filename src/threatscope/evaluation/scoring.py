@@ -17,7 +17,9 @@ TIMED_IMAGES = 20
 def predict_dataset(scanner: Detector, part: Dataset, original: Shards) -> tuple[pl.DataFrame, Referrals | None]:
     """The boxes of threats down to the lowest score that counts, and what the model's checks refer, if it has any."""
     names = part.images["name"]
-    found = list(with_progress(scanner.predict(map(original.encoded, part.images["sha256"])), "Scanning", len(names)))
+    found = list(
+        with_progress(scanner.predict(map(original.read_bytes, part.images["sha256"])), "Scanning", len(names))
+    )
     table = predictions_table(names, found, scanner.manifest.classes)
     referrals = {name: image.reasons for name, image in zip(names, found, strict=True) if image.reasons}
     threats = table.filter(~pl.col("class").is_in(scanner.manifest.context))
@@ -28,7 +30,7 @@ def predict_dataset(scanner: Detector, part: Dataset, original: Shards) -> tuple
 
 def evaluate_model(scanner: Detector, part: Dataset, original: Shards) -> EvaluationResult:
     # Scoring passes over context, so these alarms would go uncounted.
-    if unscored := [name for name in part.about.context if name in scanner.bundle.operating_points["alarm"].thresholds]:
+    if unscored := [name for name in part.info.context if name in scanner.bundle.operating_points["alarm"].thresholds]:
         raise ThreatscopeError(
             f"The model raises alarms on {format_list(unscored)}, which is now context, so it cannot be scored."
         )
@@ -38,5 +40,5 @@ def evaluate_model(scanner: Detector, part: Dataset, original: Shards) -> Evalua
 
 def measure_latency(scanner: Detector, part: Dataset, original: Shards) -> float:
     return scanner.median_latency_ms(
-        [original.encoded(sha256) for sha256 in part.images["sha256"].sort().head(TIMED_IMAGES)]
+        [original.read_bytes(sha256) for sha256 in part.images["sha256"].sort().head(TIMED_IMAGES)]
     )

@@ -34,7 +34,7 @@ def summarise(project: ProjectPaths, address: str, entry: Mapping[str, Any]) -> 
         show_table(address, _model_rows(stage, folders[stage](target)))
         _link(project, folders[stage](target))
     elif stage in ("split", "balance", "bootstrap"):
-        parts = {name: Dataset.load(project.derived(target, stage)).part(name) for name in SPLITS}
+        parts = {name: Dataset.load(project.derived(target, stage)).in_split(name) for name in SPLITS}
         show_table(
             address, [{"split": k, "images": v.images["uses"].sum(), "boxes": len(v.boxes)} for k, v in parts.items()]
         )

@@ -44,7 +44,7 @@ def _allowed(units: int, pfa: float, confidence: float) -> int:
 
 
 def _point(validation: Matches, level: int, budget: Budget, confidence: float) -> OperatingPoint:
-    threats, scores = validation.truth.about.threats, validation.scores
+    threats, scores = validation.truth.info.threats, validation.scores
     referred = image_levels(CLEAR, validation.referred) >= level  # The images that are raised whatever their scores.
     if not validation.clean_units.any():
         false = scores[validation.is_false_box]

@@ -51,7 +51,7 @@ def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Seque
 
     `reasons` are the checks to turn on. Without it all are on, but `opaque` only if the images are X-rays.
     """
-    known_images, validation = _images_to_know(dataset), dataset.part("val").images
+    known_images, validation = _images_to_know(dataset), dataset.in_split("val").images
     hashes = pl.concat([known_images["sha256"], validation["sha256"]]).unique(maintain_order=True).to_list()
     measured = dict(zip(hashes, map_in_threads(lambda sha256: _measure(rgb_of(sha256)), hashes), strict=True))
     known_measures = [measured[sha256] for sha256 in known_images["sha256"]]
@@ -110,7 +110,7 @@ def _familiar_range(values: Sequence[float], least_margin: float) -> tuple[float
 
 def _images_to_know(dataset: Dataset) -> pl.DataFrame:
     """Validation images, in the order of their hashes. Each slice's first come first, so a rare scanner is known."""
-    validation, training = (dataset.part(split).images.sort("sha256") for split in ("val", "train"))
+    validation, training = (dataset.in_split(split).images.sort("sha256") for split in ("val", "train"))
     slices = [SLICE + name for name in dataset.slices]
     for column in slices:  # A scanner that validation lacks has no validated threshold.
         training = training.filter(pl.col(column).is_in(validation[column].implode(), nulls_equal=True))

@@ -69,10 +69,10 @@ class Variants:
         self.portable = portable
         self.bundle, self.original = bundle.with_changes({}, variant=Variant(), format=FORMAT), original
         self.dataset = dataset
-        self.validation = dataset.part("val")
+        self.validation = dataset.in_split("val")
         self.panel = validation_subset(self.validation)
         fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
-        self.sample = dataset.part("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
+        self.sample = dataset.in_split("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
         self.model = load_network(self.bundle)
         self.tried: list[Scored] = []
 
@@ -115,14 +115,14 @@ class Variants:
         scanner = chosen.scanner
         checks, referrals = fit_checks(
             self.dataset,
-            lambda sha256: scanner.prepare(self.original.encoded(sha256), strict=False).rgb,
+            lambda sha256: scanner.prepare(self.original.read_bytes(sha256), strict=False).rgb,
             scanner.manifest.package.checks,
         )
         if len(self.panel.images) < len(self.validation.images):
             chosen = self._scored(scanner, self.validation)
         chosen = _calibrated(scanner, self.validation, chosen.predictions, {**(chosen.referrals or {}), **referrals})
         images, bundle = self.validation.images, chosen.scanner.bundle
-        results = list(chosen.scanner.stream(map(self.original.encoded, images["sha256"])))
+        results = list(chosen.scanner.stream(map(self.original.read_bytes, images["sha256"])))
         is_read = [not result.error for result in results]  # An image that the window refuses has no statistics.
         seen = [result.statistics for result in compress(results, is_read)]
         if not seen:
@@ -163,7 +163,7 @@ class Variants:
             for margin in (*MARGINS, None)
         }
         prepared = list(
-            map_in_threads(partial(scanners[None].prepare, strict=False), map(self.original.encoded, self.sample))
+            map_in_threads(partial(scanners[None].prepare, strict=False), map(self.original.read_bytes, self.sample))
         )
         return {
             margin: [view for given in prepared for view in own.split_into_tiles(given)]
@@ -180,7 +180,7 @@ class Variants:
 
         def is_reduced(sha256: str) -> bool:
             pixels, size_wh = decode_reduced(
-                self.original.encoded(sha256), steps.window, steps.longer_side, strict=False
+                self.original.read_bytes(sha256), steps.window, steps.longer_side, strict=False
             )
             return pixels.shape[1] < size_wh[0]
 

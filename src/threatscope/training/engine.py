@@ -39,7 +39,7 @@ MOST_PAUSE = 0.1  # Of an epoch's time, to validate and save. Beyond it, a run b
 
 def first_model(job: Job) -> tuple[nn.Module, float | None]:
     """The network as training starts, and the share of a donor's parameters that it carries."""
-    network, classes = job.settings.architecture, job.dataset.about.classes
+    network, classes = job.settings.architecture, job.dataset.info.classes
     if job.donor:
         return build_from(read_donor(job.donor), network, classes)
     model = build(network, len(classes))
@@ -127,7 +127,7 @@ class Engine:
         except FloatingPointError:
             raise self._diverged() from None
         map50, map50_95 = match_coco(
-            truth, predictions_table(truth.images["name"], found, truth.about.classes)
+            truth, predictions_table(truth.images["name"], found, truth.info.classes)
         ).mean_ap()
         if map50 >= self.best["map50"]:
             self.best = {"map50": map50, "epoch": len(self.history) + 1, "weights": self.learner.weights_of(served)}

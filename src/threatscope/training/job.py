@@ -16,7 +16,7 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, sha256_of, write_atomically, write_json
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.slices import in_slices
+from threatscope.datasets.slices import select_slices
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.runtime.bundle import Bundle
@@ -38,11 +38,11 @@ class Job:
 
     @cached_property
     def training(self) -> Dataset:
-        return in_slices(self.dataset.part("train"), self.settings.only, f"{self.label}: train.only")
+        return select_slices(self.dataset.in_split("train"), self.settings.only, f"{self.label}: train.only")
 
     @cached_property
     def validation(self) -> Dataset:
-        return self.dataset.part("val")
+        return self.dataset.in_split("val")
 
     @cached_property
     def validation_subset(self) -> Dataset:
@@ -71,13 +71,13 @@ class Job:
             self.settings.architecture,
             self.plan,
             self.preprocessing,
-            self.dataset.about,
+            self.dataset.info,
         ]
         inputs += [self.data_hash, self.donor and sha256_of(self.donor)]
         return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
 
     def save_bundle(self, folder: Path, weights: dict[str, torch.Tensor]) -> Bundle:
-        about = self.dataset.about
+        about = self.dataset.info
         return Bundle.create(
             folder,
             safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),

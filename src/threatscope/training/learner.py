@@ -34,7 +34,7 @@ class Learner:
         self.model = model.to(device, memory_format=torch.channels_last).train()
         self.average = ModelEMA(model, self.plan.average)
 
-        about = job.dataset.about
+        about = job.dataset.info
         model.args = SimpleNamespace(box=7.5, cls=self.plan.class_gain, dfl=1.5, overlap_mask=True)
         model.context_ids = [about.classes.index(name) for name in about.context]
         model.overlap_power = self.plan.overlap_power

@@ -2,7 +2,7 @@
 
 import json
 
-from threatscope.datasets.summary import in_words, summarise
+from threatscope.datasets.summary import describe_dataset, summarise
 
 from builders import boxes_of, read, rules, write
 from tool_exports import (
@@ -18,7 +18,7 @@ def test_a_real_crowd_is_counted_and_reported_and_stays_one_when_converted(tmp_p
     for dataset in (read(tmp_path / "set"), read(tmp_path / "again")):
         summary = summarise(dataset)
         assert (summary["crowds"], summary["clean"], rules(dataset, "warning")) == (1, 0, ["crowd"])
-        assert "1 on crowds" in in_words(dataset)
+        assert "1 on crowds" in describe_dataset(dataset)
 
 
 def test_a_coco_folder_with_other_tasks_files(tmp_path, cli):

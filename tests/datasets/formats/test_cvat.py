@@ -54,13 +54,15 @@ def test_cvat_for_images(tmp_path):
     </annotations>"""
     files = {f"images/Test/{name}.jpg": seed for seed, name in enumerate("abcde")}
     dataset = read(tmp_path, files | {"images/Train/a.jpg": 9, "annotations.xml": document})
-    assert (dataset.about.read_as, dataset.about.classes) == (["cvat"], ["knife", "gun"])
+    assert (dataset.info.read_as, dataset.info.classes) == (["cvat"], ["knife", "gun"])
     assert corners(dataset) == [(50, 20, 90, 60), (4, 6, 7, 8), BOX]
     assert set(dataset.boxes["image"]) == {"images/Train/a.jpg"}
     assert painted(dataset) == [[6, 5], [6, 6], [7, 4]]
     assert dataset.images["set_aside"].to_list() == [None, "no-box", "no-box", None, None, None]
     assert dataset.images["supplied_split"].to_list() == ["test"] * 5 + ["train"]
-    assert [(error.rule, error.image) for error in dataset.found("error")] == [("bad-label", "images/Test/e.jpg")]
+    assert [(error.rule, error.image) for error in dataset.list_findings("error")] == [
+        ("bad-label", "images/Test/e.jpg")
+    ]
     assert summarise(dataset)["clean"] == 2
 
 

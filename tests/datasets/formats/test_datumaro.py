@@ -77,7 +77,7 @@ def by_stem(dataset):
 @pytest.mark.parametrize("writer", BOX_WRITERS)
 def test_every_box_and_split_is_kept(exported, writer):
     dataset, wanted = read(exported / "boxes" / writer), by_stem(read(exported / "source"))
-    assert (by_stem(dataset), dataset.found("error"), len(wanted)) == (wanted, [], 24)
+    assert (by_stem(dataset), dataset.list_findings("error"), len(wanted)) == (wanted, [], 24)
 
 
 @pytest.mark.parametrize("writer", SHAPE_WRITERS)

@@ -56,7 +56,7 @@ def test_yolo_splits_follow_the_yaml_file_then_lists(tmp_path):
     )
     for dataset in (by_yaml, by_list):
         assert dataset.images["supplied_split"].to_list() == ["train", "test"]
-        assert dataset.about.classes == ["gun"]
+        assert dataset.info.classes == ["gun"]
 
 
 def test_a_label_whose_image_is_gone_does_not_land_in_another_split(tmp_path):
@@ -66,7 +66,7 @@ def test_a_label_whose_image_is_gone_does_not_land_in_another_split(tmp_path):
 
 def test_yolo_without_names_goes_by_numbers_that_can_be_renamed(tmp_path):
     dataset = read(tmp_path, {"a.png": 1, "a.txt": "10 0.2 0.5 0.2 0.5\n7 0.6 0.5 0.2 0.5"}, rename={"7": "gun"})
-    assert (dataset.about.classes, rules(dataset)) == (["gun", "10"], ["unnamed-classes"])
+    assert (dataset.info.classes, rules(dataset)) == (["gun", "10"], ["unnamed-classes"])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_yolo_rows_as_people_write_them(tmp_path, row):
     ],
 )
 def test_a_bad_yolo_row_names_its_file_and_line(tmp_path, row, said):
-    (error,) = read(tmp_path, NAMES | {"a.jpg": 1, "a.txt": ROW + row}).found("error")
+    (error,) = read(tmp_path, NAMES | {"a.jpg": 1, "a.txt": ROW + row}).list_findings("error")
     assert str(error).startswith("raw/a.txt, line 2: ")
     assert said in error.message
 
@@ -126,7 +126,7 @@ def test_clcxray_coco_with_id_gaps_crowds_masks_and_a_withheld_split(tmp_path):
             "test2017/1.jpg": 3,
         },
     )
-    assert dataset.about.classes == ["gun", "knife"]
+    assert dataset.info.classes == ["gun", "knife"]
     assert boxes_of(dataset) == [
         ("train2017/1.jpg", "gun", *BOX),
         ("train2017/1.jpg", "gun", 50, 20, 90, 60),
@@ -151,7 +151,7 @@ def test_pidray_test_sets_become_slices(tmp_path):
         ("test", "hidden"),
         ("train", None),
     ]
-    assert (len(dataset.boxes), dataset.about.difficulty_is_derived, rules(dataset)) == (4, False, [])
+    assert (len(dataset.boxes), dataset.info.difficulty_is_derived, rules(dataset)) == (4, False, [])
 
 
 def test_coco_errors_name_the_annotation(tmp_path):
@@ -159,7 +159,7 @@ def test_coco_errors_name_the_annotation(tmp_path):
         tmp_path,
         {"a.jpg": 1, "a_set.json": coco(["a.jpg"], [{"category_id": 4}, {"bbox": [1, 2, 3]}, {"image_id": 77}])},
     )
-    assert [(finding.rule, finding.message[:12]) for finding in dataset.found()] == [
+    assert [(finding.rule, finding.message[:12]) for finding in dataset.list_findings()] == [
         ("unknown-class", "annotation 1"),
         ("bad-label", "annotation 2"),
         ("missing-image", "annotation 3"),
@@ -195,7 +195,7 @@ def test_terahertz_voc_with_png_data_sizes_of_zero_and_the_person_in_the_name(tm
 def test_an_xml_entity_expansion_is_refused(tmp_path):
     entities = "".join(f'<!ENTITY e{level} "{f"&e{level - 1};" * 10}">' for level in range(1, 12))
     bomb = f'<!DOCTYPE annotation [<!ENTITY e0 "gun">{entities}]>' + voc(("&e11;", *BOX))
-    (error,) = read(tmp_path, {"a.jpg": 1, "a.xml": bomb}).found("error")
+    (error,) = read(tmp_path, {"a.jpg": 1, "a.xml": bomb}).list_findings("error")
     assert "entities" in error.message
 
 
@@ -208,7 +208,7 @@ def test_opixray_and_hixray(tmp_path, lists, name):
     levels = {"test/test_knife-1.txt": "2\n", "test/test_knife-3.txt": "3\n"} if lists == "knife" else {}
     dataset = read(tmp_path, files | levels)
     assert [box[1:] for box in boxes_of(dataset)] == [(name, *BOX)] * 3
-    assert (dataset.about.read_as, rules(dataset)) == (["opixray"], [])
+    assert (dataset.info.read_as, rules(dataset)) == (["opixray"], [])
     assert dataset.images["supplied_split"].to_list() == ["test", "test", "train"]
     assert not levels or dataset.images["slice:occlusion"].to_list() == ["1", "3", None]
 
@@ -232,7 +232,7 @@ def test_sixray_with_its_reported_faults(tmp_path):
             "ImageSet/10/test.csv": "name,Gun,Knife\nP00002,1,-1\n",
         },
     )
-    assert (dataset.about.read_as, dataset.about.classes, len(dataset.boxes)) == (["sixray"], ["Gun"], 3)
+    assert (dataset.info.read_as, dataset.info.classes, len(dataset.boxes)) == (["sixray"], ["Gun"], 3)
     assert dataset.images["set_aside"].to_list() == [None, None, None, "unlabelled", "nameless-object"]
     assert dataset.images["supplied_split"].to_list() == ["train", "train", "test", None, None]
 

@@ -84,7 +84,7 @@ LABEL_STUDIO_EXPORTS = {
 def test_label_studios_other_exports_do_not_show_that_an_image_is_clean(tmp_path, kind, names):
     images = {f"images/{name}.jpg": seed for seed, name in enumerate(names)}
     dataset = read(tmp_path, images | LABEL_STUDIO_EXPORTS[kind])
-    assert (dataset.about.read_as, corners(dataset)) == ([kind], [BOX])
+    assert (dataset.info.read_as, corners(dataset)) == ([kind], [BOX])
     assert dataset.images["set_aside"].to_list() == [None, "unlabelled"]
     assert summarise(read(tmp_path, unlabelled="clean"))["clean"] == 1
 

@@ -40,7 +40,7 @@ def test_labelme(tmp_path):
     assert corners(dataset) == [(4, 6, 6, 8), BOX, (50, 20, 90, 60), (75, 65, 85, 75), BOX]
     assert painted(dataset) == [[6, 5], [7, 4], [7, 5]]
     assert dataset.images["set_aside"].to_list() == [None, None, "no-box", "no-box", None, None]
-    assert [error.file for error in dataset.found("error")] == ["raw/e.json"]
+    assert [error.file for error in dataset.list_findings("error")] == ["raw/e.json"]
     assert summarise(dataset)["clean"] == 1
 
 
@@ -63,7 +63,7 @@ def test_dota_with_a_class_of_two_words_and_a_difficult_object(tmp_path):
     dataset = read(tmp_path, files | {"a.jpg": 1, "b.jpg": 2})
     assert boxes_of(dataset) == [("a.jpg", "box cutter", *BOX), ("b.jpg", "gun", *BOX)]
     assert column(dataset, "slice:difficult") == {"a.jpg": "yes", "b.jpg": "no"}
-    assert [(error.file, error.line) for error in dataset.found("error")] == [("raw/b.txt", 2)]
+    assert [(error.file, error.line) for error in dataset.list_findings("error")] == [("raw/b.txt", 2)]
 
 
 def test_a_box_of_one_pixel_in_the_corner_is_not_taken_for_shares(tmp_path):

@@ -34,7 +34,7 @@ from tool_exports import (
 )
 def test_yolo_rows_with_more_than_a_box(tmp_path, rest, taken_as):
     dataset = read(tmp_path, {"classes.txt": "knife", "a.jpg": 1, "a.txt": f"0 0.5 0.5 0.2 0.5 {rest}"})
-    (finding,) = [finding for finding in dataset.found() if finding.rule != "model-labelled"]
+    (finding,) = [finding for finding in dataset.list_findings() if finding.rule != "model-labelled"]
     assert (corners(dataset), dataset.boxes["mask"].to_list()) == ([(40, 20, 60, 60)], [None])
     assert (finding.rule, taken_as in finding.message) == ("extra-columns", True)
 

@@ -87,7 +87,7 @@ HARMLESS = {
 @pytest.mark.parametrize(("name", "content"), [*SURE.items(), *POSSIBLE.items()], ids=[*SURE, *POSSIBLE])
 def test_an_image_is_not_assumed_clean_beside_a_file_that_may_label_it(tmp_path, name, content):
     dataset = read(tmp_path, BASE | {name: content}, unlabelled="clean")
-    assert [(error.rule, error.file) for error in dataset.found("error")] == [("unread-file", f"raw/{name}")]
+    assert [(error.rule, error.file) for error in dataset.list_findings("error")] == [("unread-file", f"raw/{name}")]
     assert (len(dataset.images), len(dataset.boxes), summarise(dataset)["clean"]) == (2, 1, 0)
 
 
@@ -95,7 +95,7 @@ def test_an_image_is_not_assumed_clean_beside_a_file_that_may_label_it(tmp_path,
 def test_an_image_that_one_file_calls_clean_and_an_unread_one_labels_is_set_aside(tmp_path, name):
     dataset = read(tmp_path, BASE | CALLED_CLEAN | {name: SURE[name]})
     assert column(dataset, "set_aside") == {"images/a.jpg": None, "images/b.jpg": "unread-file"}
-    assert [(finding.severity, finding.file) for finding in dataset.found()] == [("warning", f"raw/{name}")]
+    assert [(finding.severity, finding.file) for finding in dataset.list_findings()] == [("warning", f"raw/{name}")]
 
 
 def test_other_files_leave_clean_images_clean(tmp_path):
@@ -108,7 +108,7 @@ def test_other_files_leave_clean_images_clean(tmp_path):
 def test_going_on_past_an_unread_file_does_not_make_its_image_clean(tmp_path):
     dataset = read(tmp_path, BASE | {"images/b.json": LABELME}, unlabelled="clean")
     eased, _ = validate(dataset, Validate.parse({"set_aside": {"rules": ["unread-file"]}}, "test"), run_directly)
-    assert (eased.found("error"), eased.in_use().images["name"].to_list()) == ([], ["images/a.jpg"])
+    assert (eased.list_findings("error"), eased.in_use().images["name"].to_list()) == ([], ["images/a.jpg"])
 
 
 def test_a_context_box_does_not_explain_an_unread_label_and_a_chosen_format_hides_none(tmp_path):
@@ -126,7 +126,7 @@ def test_masks_beside_voc_boxes_are_not_images(tmp_path):
         files[f"SegmentationClass/{name}.png"] = mask()
     dataset = read(tmp_path, files)
     assert (dataset.in_use().images["supplied_split"].to_list(), len(dataset.boxes)) == (["train", "test"], 2)
-    assert [(finding.rule, finding.severity) for finding in dataset.found()] == [("unread-file", "warning")]
+    assert [(finding.rule, finding.severity) for finding in dataset.list_findings()] == [("unread-file", "warning")]
 
 
 def test_a_mask_casts_no_doubt_on_a_namesake_in_another_split(tmp_path):
@@ -241,7 +241,9 @@ def test_an_unknown_label_in_a_side_table_counts_only_for_an_image_without_label
 
 def advice(dataset):
     return {
-        found.image: "unlabelled: clean" in found.message for found in dataset.found() if found.rule == "unlabelled"
+        found.image: "unlabelled: clean" in found.message
+        for found in dataset.list_findings()
+        if found.rule == "unlabelled"
     }
 
 
@@ -270,5 +272,5 @@ def test_clean_is_not_advised_where_labels_seem_lost(tmp_path, files):
 
 
 def test_the_advice_for_a_later_delivery_names_its_own_setting(tmp_path):
-    (finding,) = read(tmp_path, BASE | CALLED_CLEAN | {"added-002/c.jpg": 3}).found()
+    (finding,) = read(tmp_path, BASE | CALLED_CLEAN | {"added-002/c.jpg": 3}).list_findings()
     assert "ingest.batches.added-002.unlabelled: clean" in finding.message

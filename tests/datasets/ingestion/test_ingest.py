@@ -52,7 +52,7 @@ def test_classes_are_merged_and_keep_their_ids(tmp_path):
     merged = read(tmp_path, files, rename={"kk": "knife", "CK": "knife"}, classes=["knife", "HUMAN", "axe"])
     assert merged.boxes["class_id"].to_list() == [0, 0, 1, 2]
     everything = read(tmp_path, rename={"*": "object"}, context=["human"])
-    assert (everything.about.classes, everything.about.threats) == (["object", "HUMAN"], ["object"])
+    assert (everything.info.classes, everything.info.threats) == (["object", "HUMAN"], ["object"])
     with pytest.raises(ThreatscopeError, match="rename names KJ"):
         read(tmp_path, rename={"KJ": "knife"})
 
@@ -71,7 +71,7 @@ def test_a_side_table_gives_groups_units_slices_and_splits(tmp_path):
         ("ann", "1", "north", "train"),
         (None, "1", "south", "val"),
     ]
-    assert [str(error) for error in dataset.found("error")] == ["raw/b.jpg: it has no person. Give it one."]
+    assert [str(error) for error in dataset.list_findings("error")] == ["raw/b.jpg: it has no person. Give it one."]
     with pytest.raises(ThreatscopeError, match=r"no column 'subject'.*lane, person"):
         read(tmp_path, table="side.csv", group="subject")
 
@@ -85,7 +85,7 @@ def test_difficulty_is_derived_from_small_or_overlapped_threats(tmp_path):
         tmp_path, {"plain.jpg": 1, "small.jpg": 2, "under.jpg": 3, "boxes.csv": HEADER + table}, context=["person"]
     )
     assert dataset.images["slice:difficulty"].to_list() == ["normal", "hard", "hard"]
-    assert dataset.about.difficulty_is_derived
+    assert dataset.info.difficulty_is_derived
 
 
 def test_a_later_delivery_may_have_another_format_and_corrects_labels(tmp_path):
@@ -119,7 +119,8 @@ def test_labels_never_change_a_shard_and_a_new_image_changes_few(tmp_path, monke
         dataset = ingest(raw, Ingest(), "raw", tmp_path / name)
         opened = shards.Shards(tmp_path / name)
         assert all(
-            opened.encoded(sha256) == (raw / image).read_bytes() for image, sha256 in column(dataset, "sha256").items()
+            opened.read_bytes(sha256) == (raw / image).read_bytes()
+            for image, sha256 in column(dataset, "sha256").items()
         )
         return {path.name: sha256_of(path) for path in (tmp_path / name).iterdir()}
 
@@ -138,7 +139,7 @@ def test_a_hot_pixel_or_a_stray_image_does_not_darken_the_dataset(tmp_path):
     files = {f"{number:02}.png": encoded(Image.fromarray(scan)) for number, scan in enumerate(scans)}
     dataset = ingest(write(tmp_path / "raw", files), Ingest(unlabelled="clean"), "raw", tmp_path / "pixels")
     assert shards.Shards(tmp_path / "pixels").window == [0, 4095]
-    assert [(finding.rule, finding.image) for finding in dataset.found()] == [("over-window", "11.png")]
+    assert [(finding.rule, finding.image) for finding in dataset.list_findings()] == [("over-window", "11.png")]
 
 
 def test_a_threat_is_never_lost_to_an_empty_box_or_an_assumption(tmp_path):

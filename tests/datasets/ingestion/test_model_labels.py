@@ -12,7 +12,7 @@ from threatscope.config.datasets import Split
 from threatscope.datasets.convert import convert
 from threatscope.datasets.splitting.ledger import LEDGER
 from threatscope.datasets.splitting.split import split
-from threatscope.datasets.summary import in_words
+from threatscope.datasets.summary import describe_dataset
 from threatscope.io.review_tags import add_tag, has_tag, matches_tag, remove_tag
 
 from builders import HEIGHT, WIDTH, boxes_of, column, encoded, picture, read, rules, voc, write
@@ -81,7 +81,7 @@ def test_only_the_labels_that_nobody_changed_are_model_labelled(tmp_path, info):
     files = {name: seed for seed, name in enumerate(images)} | {"labels.json": coco(images, info)}
     dataset = read(tmp_path, files)
     assert [name for name, role in roles(dataset).items() if role != "chosen"] == ["same.png", "still-clean.png"]
-    assert in_words(dataset).startswith("6 images (2 model-labelled)")
+    assert describe_dataset(dataset).startswith("6 images (2 model-labelled)")
     assert set(roles(read(tmp_path, labels="confirmed")).values()) == {"chosen"}
     assert roles(read(tmp_path, rename={"*": "threat"}))["same.png"] == "labelled"
 
@@ -98,7 +98,7 @@ def test_boxes_that_moved_with_their_image_are_no_correction(tmp_path, change, b
     name = review("a.png", 1, GUN).replace(".png", "_png.rf.01ab.png")
     dataset = read(tmp_path / "in", {name: encoded(change(picture(1))), "labels.json": coco({name: [box]})})
     assert list(roles(dataset).values()) == ["labelled"]
-    assert "--labels confirmed" in dataset.found("warning")[0].message
+    assert "--labels confirmed" in dataset.list_findings("warning")[0].message
     for labels, role in ((None, "labelled"), ("confirmed", "chosen")):
         convert(read(tmp_path / "in", labels=labels), tmp_path / "in", tmp_path / role, "coco")
         assert list(roles(read(tmp_path / role)).values()) == [role]
@@ -117,11 +117,11 @@ def test_score_knows_a_resized_review_set_without_its_images(tmp_path, cli, scal
 @pytest.mark.parametrize(("kept", "rule"), [([], "threat-removed"), ([MOVED], "superseded")])
 def test_a_review_set_that_drops_a_persons_threat_is_reported(tmp_path, kept, rule):
     before, ledger = split(read(tmp_path, ordinary()), Split(), LEDGER.to_frame())
-    name = before.part("train").images["name"][0]
+    name = before.in_split("train").images["name"][0]
     seed = int(name.removesuffix(".jpg"))
     files = labelled("added-002/" + review(name, seed, ("gun", 50, 50, 70, 70)), seed, *kept)
     after, _ = split(read(tmp_path, files), Split(), ledger)
-    assert [found.rule for found in after.found() if found.image == name] == [rule]
+    assert [found.rule for found in after.list_findings() if found.image == name] == [rule]
     assert column(after, "set_aside")[name] == "superseded"
 
 
@@ -187,7 +187,8 @@ def test_test_data_stays_as_it_was_when_a_review_set_has_its_images_or_its_peopl
     settings = {"table": "who.csv", "group": "person", "batches": {"added-002": {"table": "who.csv"}}}
     before, ledger = split(read(tmp_path, ordinary() | {"who.csv": people}, **settings), Split(), LEDGER.to_frame())
     (test, other_test), (train, other_train) = (
-        [int(name.removesuffix(".jpg")) for name in before.part(part).images["name"][:2]] for part in ("test", "train")
+        [int(name.removesuffix(".jpg")) for name in before.in_split(part).images["name"][:2]]
+        for part in ("test", "train")
     )
     # Each image's name, its picture, its person and its labels.
     later = [
@@ -203,13 +204,13 @@ def test_test_data_stays_as_it_was_when_a_review_set_has_its_images_or_its_peopl
     dataset = read(tmp_path, files, **settings)
     after, ledger = split(dataset, Split(), ledger)
 
-    assert [after.part(part).digest() for part in ("val", "test")] == [
-        before.part(part).digest() for part in ("val", "test")
+    assert [after.in_split(part).digest() for part in ("val", "test")] == [
+        before.in_split(part).digest() for part in ("val", "test")
     ]
     assert "training-only" in rules(after)
     changed = {
         (remove_tag(image), *box)
-        for image, *box in {*boxes_of(after.part("train"))} ^ {*boxes_of(before.part("train"))}
+        for image, *box in {*boxes_of(after.in_split("train"))} ^ {*boxes_of(before.in_split("train"))}
     }
     assert changed == {("added-002/train-corrected.jpg", *MOVED), (f"{other_train}.jpg", *GUN)}
     assert split(dataset, Split(), ledger)[0].images.equals(after.images)
@@ -218,7 +219,7 @@ def test_test_data_stays_as_it_was_when_a_review_set_has_its_images_or_its_peopl
 def test_one_that_a_ledger_holds_in_test_is_set_aside_and_never_moved(tmp_path):
     before, ledger = split(read(tmp_path, ordinary()), Split(), LEDGER.to_frame())
     after, _ = split(read(tmp_path, labels="model"), Split(), ledger)
-    assert column(after.in_use(), "split") == column(before.part("train"), "split")
+    assert column(after.in_use(), "split") == column(before.in_split("train"), "split")
 
 
 def test_score_says_when_its_truth_is_a_models_and_passes_over_a_scans_context(tmp_path, cli):

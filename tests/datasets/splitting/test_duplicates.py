@@ -42,11 +42,13 @@ def noisy(image, rng, sigma):
 
 
 def small_bag(seed):
-    return Image.fromarray(scenes.bag(np.random.default_rng(seed), 1)[0]).resize((128, 128))
+    return Image.fromarray(scenes.draw_bag(np.random.default_rng(seed), 1)[0]).resize((128, 128))
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda rng: scenes.bag(rng, 1), lambda rng: scenes.body(rng, 1.0, False)], ids=["bags", "one person"]
+    "draw",
+    [lambda rng: scenes.draw_bag(rng, 1), lambda rng: scenes.draw_body_scan(rng, 1.0, False)],
+    ids=["bags", "one person"],
 )
 def test_saved_turned_and_cropped_copies_are_found_among_look_alikes(tmp_path, draw):
     rng, files = np.random.default_rng(0), {}
@@ -153,7 +155,9 @@ def test_a_dataset_of_one_scene_asks_for_a_group(tmp_path):
         with_visitor[name] = encoded(frame)
 
     for folder, files, words in (("still", still, "20 of the 20 images"), ("visited", with_visitor, "still camera")):
-        (finding,) = [finding for finding in read(tmp_path / folder, files).found() if finding.rule == "one-scene"]
+        (finding,) = [
+            finding for finding in read(tmp_path / folder, files).list_findings() if finding.rule == "one-scene"
+        ]
         assert words in finding.message
         assert "--group" in finding.message
     assert "one-scene" not in rules(read(tmp_path / "visited", pattern="^(?P<day>.)_", group="day"))
@@ -194,7 +198,7 @@ def test_boxes_that_moved_with_a_mirrored_copy_do_not_disagree(tmp_path):
     files |= dict.fromkeys(["mirrored.xml", "same.xml"], voc(("gun", 70, 10, 90, 30)))
     dataset, _ = validate(read(tmp_path, files), Validate(), run_directly)
     assert dataset.images["copies"].n_unique() == 1
-    assert [finding.image for finding in dataset.found() if finding.rule == "copies-disagree"] == ["same.jpg"]
+    assert [finding.image for finding in dataset.list_findings() if finding.rule == "copies-disagree"] == ["same.jpg"]
 
 
 def test_the_trees_find_the_neighbour_that_a_full_comparison_finds():

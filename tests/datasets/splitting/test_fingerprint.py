@@ -9,9 +9,9 @@ from PIL import Image
 
 from threatscope.config.datasets import Split
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, recognise
+from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, match_fingerprints
 from threatscope.datasets.splitting.ledger import LEDGER, read_ledger, write_ledger
-from threatscope.datasets.splitting.seen_images import SEEN, exposure, ledger_of_version, read_seen
+from threatscope.datasets.splitting.seen_images import SEEN, find_test_leakage, ledger_of_version, read_seen
 from threatscope.datasets.splitting.split import split
 from threatscope.io.images import inspect
 
@@ -63,7 +63,9 @@ def splits_by_picture(dataset):
 
 def test_a_stored_fingerprint_still_matches_its_picture():
     stored = "05f2da12093418f9ca2cfe441b2bfb18dff0fcf8fe0110fc1f00080f09f1d216"
-    assert recognise(fingerprint_of(encoded(picture(0)), encoded(picture(1))), pl.Series([stored])).to_list() == [
+    assert match_fingerprints(
+        fingerprint_of(encoded(picture(0)), encoded(picture(1))), pl.Series([stored])
+    ).to_list() == [
         stored,
         None,
     ]
@@ -74,7 +76,7 @@ def test_a_fingerprint_holds_no_shapes_and_a_blank_picture_has_none():
     negative = Image.fromarray(255 - np.asarray(image))
     ours, of_negative, blank = fingerprint_of(*map(encoded, (image, negative, Image.new("L", (9, 9), 200))))
     assert len(bytes.fromhex(ours)) == 32
-    assert recognise(pl.Series([of_negative, blank]), pl.Series([ours, blank])).to_list() == [ours, None]
+    assert match_fingerprints(pl.Series([of_negative, blank]), pl.Series([ours, blank])).to_list() == [ours, None]
 
 
 def test_pictures_keep_their_splits_when_their_files_are_replaced(jpegs, pngs, renamed):
@@ -82,15 +84,15 @@ def test_pictures_keep_their_splits_when_their_files_are_replaced(jpegs, pngs, r
     for dataset in (renamed, pngs):
         later, ledger = split(dataset, Split(seed=7, test=0.5), ledger)
         assert splits_by_picture(later) == splits_by_picture(first)
-        assert exposure(seen_in(first), later).leaked == []
+        assert find_test_leakage(seen_in(first), later).leaked == []
 
 
 def test_the_gate_knows_seen_pictures_in_a_test_set_drawn_afresh(jpegs, renamed):
     first, afresh = (split(dataset, Split(), NO_LEDGER)[0] for dataset in (jpegs, renamed))
     was = splits_by_picture(first)
-    expected = [name for name in afresh.part("test").images["name"] if was[name[4:-5]] != "test"]
+    expected = [name for name in afresh.in_split("test").images["name"] if was[name[4:-5]] != "test"]
     assert expected
-    assert exposure(seen_in(first), afresh).leaked == expected
+    assert find_test_leakage(seen_in(first), afresh).leaked == expected
 
 
 def test_a_released_ledger_gains_fingerprints_and_moves_nothing(tmp_path, jpegs, pngs, renamed):
@@ -121,35 +123,35 @@ def test_a_leak_that_a_released_ledger_holds_is_reported_and_set_aside(tmp_path)
     assert column(dataset, "set_aside") == {"train.png": "leak", "test.png": None}
     assert dict(ledger.select("name", "split").rows()) == {"train.png": "train", "test.png": "test"}
     assert rules(dataset) == ["leak"]
-    assert "is a copy of test.png" in dataset.found()[0].message
+    assert "is a copy of test.png" in dataset.list_findings()[0].message
     released_model_saw = dataset.images.filter(name="train.png").select("sha256", "group", "unit")
-    assert exposure(released_model_saw, dataset).leaked == ["test.png"]
+    assert find_test_leakage(released_model_saw, dataset).leaked == ["test.png"]
 
 
 def test_a_released_versions_images_are_traced_through_the_ledgers(tmp_path, jpegs, pngs, renamed):
     first, ledger = split(jpegs, Split(), NO_LEDGER)
     seen_in(first).drop("fingerprint").write_parquet(tmp_path / "seen.parquet")
     seen, its_ledger = read_seen(tmp_path / "seen.parquet"), as_released(ledger)
-    assert exposure(seen, first, its_ledger, its_ledger) == ([], [])
+    assert find_test_leakage(seen, first, its_ledger, its_ledger) == ([], [])
 
     for dataset, ledger_now in ((pngs, NO_LEDGER), (renamed, ledger)):  # By name, and by the project's fingerprints.
         afresh = split(dataset, Split(), NO_LEDGER)[0]
-        leaked = exposure(seen_in(first), afresh).leaked
+        leaked = find_test_leakage(seen_in(first), afresh).leaked
         assert leaked
-        assert exposure(seen, afresh, ledger_now, its_ledger) == (leaked, [])
+        assert find_test_leakage(seen, afresh, ledger_now, its_ledger) == (leaked, [])
 
-    untraceable = exposure(seen, afresh, NO_LEDGER, its_ledger)
-    assert untraceable == ([], afresh.part("test").images["name"].to_list())
-    assert "left no fingerprint" in untraceable.in_words()
+    untraceable = find_test_leakage(seen, afresh, NO_LEDGER, its_ledger)
+    assert untraceable == ([], afresh.in_split("test").images["name"].to_list())
+    assert "left no fingerprint" in untraceable.describe()
 
 
 @pytest.mark.parametrize(("group", "unverified"), [(None, ["new"]), ("bob", [])])
 def test_a_lost_image_casts_no_doubt_on_another_group(group, unverified):
     seen = in_memory([{"name": "lost", "group": "ann"}]).images
     dataset = in_memory([{"name": "new", "split": "test", "uses": 1, "group": group}])
-    assert exposure(seen, dataset, NO_LEDGER, NO_LEDGER) == ([], unverified)
+    assert find_test_leakage(seen, dataset, NO_LEDGER, NO_LEDGER) == ([], unverified)
 
 
 def test_a_seen_frame_exposes_its_video():
     dataset = in_memory([{"name": "1", "sequence": "v"}, {"name": "2", "sequence": "v", "split": "test", "uses": 1}])
-    assert exposure(dataset.images.head(1), dataset).leaked == ["2"]
+    assert find_test_leakage(dataset.images.head(1), dataset).leaked == ["2"]

@@ -25,7 +25,7 @@ def plain(count, start=0, **more):
 
 
 def sizes(dataset):
-    return [len(dataset.part(name).images) for name in ("train", "val", "test")]
+    return [len(dataset.in_split(name).images) for name in ("train", "val", "test")]
 
 
 def tie(most):
@@ -53,7 +53,7 @@ def test_nothing_leaks_moves_or_vanishes_as_data_grows(images, cut):
     late, ledger = done(images, ledger)
     rng = np.random.default_rng(0)
     late_with_threats = in_memory(images, [(image["name"], "gun", 0, 0, 9, 9) for image in images[::3]])
-    sampled = balance(type(late)(late.about, late.images, late_with_threats.boxes, late.findings), rng)
+    sampled = balance(type(late)(late.info, late.images, late_with_threats.boxes, late.findings), rng)
     for dataset in (early, late, sampled, bootstrap(sampled, 4, rng)):
         used = dataset.images.filter(pl.col("uses") > 0)
         for key in ("copies", "sequence", "group", "unit"):
@@ -113,14 +113,14 @@ def test_images_that_arrive_one_at_a_time_fill_all_splits():
 def test_a_missing_validation_split_is_carved_from_training():
     dataset, _ = done(plain(80, supplied_split="train") + plain(20, 80, supplied_split="test"))
     assert sizes(dataset) == [65, 15, 20]
-    assert set(dataset.part("test").images["supplied_split"]) == {"test"}
+    assert set(dataset.in_split("test").images["supplied_split"]) == {"test"}
 
 
 def test_a_supplied_leak_is_mended_on_the_training_side():
     images = [{"name": name, "supplied_split": name, "copies": "one"} for name in ("train", "val", "test")]
     dataset, _ = done(images)
     assert column(dataset, "set_aside") == {"train": "leak", "val": "leak", "test": None}
-    assert "is a copy of test" in dataset.found()[0].message
+    assert "is a copy of test" in dataset.list_findings()[0].message
 
 
 def test_the_ledger_outlasts_renaming_resaving_deleting_and_new_shares():

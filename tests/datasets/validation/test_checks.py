@@ -19,7 +19,10 @@ def validated(dataset, **settings):
     """By Great Expectations, as the pipeline does it. `check`'s quicker way must find the same."""
     result = validate(dataset, Validate.parse(settings, "test"))[0]
     if "expectations" not in settings:
-        assert validate(dataset, Validate.parse(settings, "test"), run_directly)[0].found() == result.found()
+        assert (
+            validate(dataset, Validate.parse(settings, "test"), run_directly)[0].list_findings()
+            == result.list_findings()
+        )
     return result
 
 
@@ -35,16 +38,16 @@ def validated(dataset, **settings):
 )
 def test_an_error_names_its_file_and_can_be_set_aside_by_rule_or_name(tmp_path, files, rule, file):
     dataset = read(tmp_path, GOOD | files, classes=["gun"])
-    assert [(error.rule, error.file) for error in validated(dataset).found("error")] == [(rule, file)]
+    assert [(error.rule, error.file) for error in validated(dataset).list_findings("error")] == [(rule, file)]
     for set_aside in ({"rules": [rule]}, {"files": ["a.jp*"]}, {"files": [file]}):
         eased = validated(dataset, set_aside=set_aside)
-        assert eased.found("error") == []
+        assert eased.list_findings("error") == []
         assert eased.in_use().images["name"].to_list() == ["good.jpg"]
 
 
 def test_every_failing_row_is_reported():
     dataset = in_memory([{"name": "a"}], [("a", "gun", 50, 0, number / 100, 9) for number in range(1500)])
-    assert len(validated(dataset).found("error")) == 1500
+    assert len(validated(dataset).list_findings("error")) == 1500
 
 
 def test_nan_and_an_empty_table_do_not_pass():
@@ -62,7 +65,7 @@ def test_ordinary_blemishes_are_only_warnings(tmp_path):
         "whole.xml": voc(("gun", 0, 0, 100, 80)),
     }
     dataset = validated(read(tmp_path, GOOD | files, classes=["gun", "blood"]))
-    assert [(finding.rule, finding.severity, finding.image) for finding in dataset.found()] == [
+    assert [(finding.rule, finding.severity, finding.image) for finding in dataset.list_findings()] == [
         ("whole-image-box", "warning", "whole.jpg"),
         ("empty-class", "warning", None),
         ("copies-disagree", "warning", "twin.jpg"),
@@ -92,7 +95,7 @@ def test_users_can_add_expectations(tmp_path):
         "arguments": {"min_value": 9},
         "severity": "warning",
     }
-    found = validated(dataset, expectations=[narrow, many]).found()
+    found = validated(dataset, expectations=[narrow, many]).list_findings()
     assert [(finding.severity, finding.file) for finding in found] == [("error", "raw/a.xml"), ("warning", "raw")]
     assert column(validated(dataset, expectations=[narrow], set_aside={"rules": [narrow["expect"]]}), "set_aside")[
         "a.jpg"
@@ -112,7 +115,7 @@ def test_the_suite_on_derived_data_can_fail():
         for name, split in zip("abcd", ["train", "train", "val", "test"], strict=True)
     ]
     sound = in_memory(images, [(name, "gun", 0, 0, 9, 9) for name in "acd"])
-    assert validate_derived(sound, threat_share=0.5)[0].found() == []
+    assert validate_derived(sound, threat_share=0.5)[0].list_findings() == []
     assert rules(validate_derived(sound, threat_share=0.25)[0], "error") == ["class-ratio"]
     assert rules(
         validate_derived(replace(sound, images=sound.images.with_columns(group=pl.lit("one"))))[0], "error"

@@ -51,7 +51,7 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
         params.models["fer"].train.epochs,
         params.models["gema"].train.recipe,
     ) == ("tuned", None, "quick")
-    assert (len(before.images), before.about.synthetic, before.about.context) == (24, False, ["HUMAN"])
+    assert (len(before.images), before.info.synthetic, before.info.context) == (24, False, ["HUMAN"])
     assert "# A baseline or an ablation is one more entry." in project.params.read_text()
     assert "these very files" in cli("add", "body", first).out
 
@@ -63,7 +63,7 @@ def test_add_replaces_the_sample_then_extends_the_data(project, tmp_path, cli):
     assert "no column 'person'" in cli("add", "body", later).err
     assert cli("add", "body", later, "--table", side, "--unlabelled", "clean").status == 0
     after = split()
-    assert after.about.classes == [*before.about.classes, "axe"]
+    assert after.info.classes == [*before.info.classes, "axe"]
     assert column(before, "split").items() < column(after, "split").items()
     assert column(after, "split")["added-002/x.jpg"] == column(before, "split")["3-0.jpg"]
     assert after.images["set_aside"].null_count() == 26

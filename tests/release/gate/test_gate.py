@@ -176,7 +176,7 @@ def test_a_margin_by_name_applies_whatever_its_letter_case():
 
 def test_a_class_with_no_test_threat_is_listed_and_blocks_if_it_has_a_floor_by_name():
     test = world(gun=50)
-    truth = replace(test.truth, about=test.truth.about.model_copy(update={"classes": ["gun", "bomb"]}))
+    truth = replace(test.truth, info=test.truth.info.model_copy(update={"classes": ["gun", "bomb"]}))
     candidate = EvaluationResult(truth, test.predictions(scores(test)), model(test).rule)
     assert check_named(judged(test, candidate), "class bomb").result == "unjudged"
     judgement = judged(test, candidate, criteria={"floors": {"named": {"bomb": 0.5}}})

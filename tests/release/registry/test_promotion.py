@@ -268,7 +268,7 @@ def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data
     dataset = Dataset.load(grown.derived("xray", "split"))
     replace(
         dataset,
-        about=dataset.about.model_copy(update={"classes": ["axe", *dataset.about.classes]}),
+        info=dataset.info.model_copy(update={"classes": ["axe", *dataset.info.classes]}),
         boxes=dataset.boxes.with_columns(pl.col("class_id") + 1),
     ).save(grown.derived("xray", "split"))
     changes = {"weights": "gema@champion", "steps": 2, "lr": 1e-5, "only": {"difficulty": "normal"}}
@@ -293,7 +293,7 @@ def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data
     run_stages(grown, "", "register")
     images = len(dataset.images.filter(pl.col("slice:difficulty") == "normal", split="train"))
     wanted = f"Trained on {images} images of the training split of xray, only where difficulty is normal"
-    assert images < len(dataset.part("train").images)
+    assert images < len(dataset.in_split("train").images)
     assert wanted in store.client.get_model_version("gema", "6").description
 
     with editing(grown) as params:

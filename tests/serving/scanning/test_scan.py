@@ -16,7 +16,7 @@ from threatscope import Detector
 from threatscope.core.files import read_json
 from threatscope.core.results import Result
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.formats.tree import list_files
+from threatscope.datasets.formats.file_tree import list_files
 from threatscope.io.review_tags import remove_tag
 from threatscope.pipeline.project.create import copy_template
 from threatscope.serving.scanning.pictures import REFERRED
@@ -64,7 +64,7 @@ def test_scoring_a_scans_file_gives_the_map_of_the_report(scan, cli, trained, tm
     def score(path):
         return json.loads(cli("score", trained.raw("xray"), path, "--resamples", 200, "--json").out)
 
-    names = Dataset.load(trained.derived("xray", "split")).part("test").images["name"]
+    names = Dataset.load(trained.derived("xray", "split")).in_split("test").images["name"]
     scan(*(trained.raw("xray") / name for name in names), "--coco", tmp_path / "scan.json")
     figures, report = score(tmp_path / "scan.json"), read_json(trained.model("gema").report / "metrics.json")
     assert [figures[key] for key in ("images", "map50")] == pytest.approx([len(names), report["map50"]], abs=0.002)

@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterable
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, is_model_score, numbers
+from threatscope.datasets.formats.file_tree import FileTree, split_of_file
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, is_model_score, parse_numbers
 from threatscope.datasets.formats.shapes import from_centre, from_xywh
 from threatscope.datasets.formats.sheets import HEADINGS, SUFFIXES, Sheet, open_sheet
-from threatscope.datasets.formats.tree import Tree, split_of_file
 
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 _CLEAN = _NOTHING | {"clean", "background", "negative"}
 _SCORE_HEADING = re.compile(r"((det|detection|pred|model|box)_)?(score|conf|confidence|prob|probability)(_score)?")
 
 
-def _sheets(tree: Tree) -> list[Sheet]:
+def _sheets(tree: FileTree) -> list[Sheet]:
     opened = (
         next(filter(None, (open_sheet(tree, file, ["image", x]) for x in ("x1", "cx", "x"))), None)
         for file in tree.ending(*SUFFIXES)
@@ -22,11 +22,11 @@ def _sheets(tree: Tree) -> list[Sheet]:
     return [sheet for sheet in opened if sheet]
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(_sheets(tree))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for sheet in _sheets(tree):
         labels.used.add(sheet.file)
@@ -91,7 +91,9 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
             if not row["class"]:
                 raise ValueError("the box has no class")
             predicted = score_column is not None and row[score_column].lower() not in _NOTHING
-            boxes.append((entry, Box(row["class"], _corners(numbers(cells), layout), file, line, predicted=predicted)))
+            boxes.append(
+                (entry, Box(row["class"], _corners(parse_numbers(cells), layout), file, line, predicted=predicted))
+            )
         except ValueError as error:
             labels.bad(file, f"{error}. Correct the row.", image, line)
     if any(re.search("[1-9]", row.get("rotation", "")) for _, row in rows):

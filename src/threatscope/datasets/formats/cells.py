@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from threatscope.config.names import fold, words
 from threatscope.datasets.formats.label_signs import ThreatNames, is_verdict_heading
 from threatscope.datasets.formats.labels import SAYS_CLEAN, Labels
-from threatscope.datasets.formats.tree import fold, words
 
 Cells = Mapping[tuple[str, str], list[str]]  # The images that have a text under a heading.
 

@@ -5,20 +5,13 @@ from typing import Any
 
 import orjson
 
+from threatscope.config.names import attribute_name
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.formats import label_studio, shapes
-from threatscope.datasets.formats.documents import MALFORMED, load_json, problem, refusing_malformed
-from threatscope.datasets.formats.labels import (
-    Box,
-    Labels,
-    attribute_name,
-    declared_size,
-    is_model_score,
-    is_true,
-    numbers,
-)
+from threatscope.datasets.formats.documents import MALFORMED, describe_malformed, load_json, refuse_malformed
+from threatscope.datasets.formats.file_tree import FileTree, split_of_file
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, is_model_score, is_true, parse_numbers
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file
 from threatscope.io.file_names import stem
 
 Json = dict[str, Any]
@@ -30,11 +23,11 @@ _TASKS_WITH_BOXES = ("instances", "panoptic", "keypoints", "stuff")
 _TASK_IN_NAME = re.compile(r"(?:person_)?(panoptic|keypoints|stuff|captions|image_info)(?:_|$)")
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(_files(tree))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     # A file of instances is read as soon as it is parsed, so that only one large document is in memory.
     others = {}
@@ -58,13 +51,13 @@ def read(tree: Tree) -> Labels:
     return labels
 
 
-def main_files(tree: Tree) -> list[str]:
+def main_files(tree: FileTree) -> list[str]:
     """The files that hold the objects, without those of COCO's other tasks."""
     tasks = {file: _load(tree, file)[0] for file in _files(tree)}
     return [file for file, task in tasks.items() if task == _main_task(tasks)]
 
 
-def _files(tree: Tree) -> list[str]:
+def _files(tree: FileTree) -> list[str]:
     return [name for name in json_files(tree, "coco") if not tree.has_image_for(name)]
 
 
@@ -72,10 +65,10 @@ def _main_task(tasks: dict[str, str]) -> str | None:
     return next((task for task in _TASKS_WITH_BOXES if task in tasks.values()), None)
 
 
-def _load(tree: Tree, file: str) -> tuple[str, Json]:
+def _load(tree: FileTree, file: str) -> tuple[str, Json]:
     """The file's task, and its content. A panoptic file's segments become its annotations."""
     document = load_json(tree, file)
-    with refusing_malformed(tree, file, "COCO"):
+    with refuse_malformed(tree, file, "COCO"):
         annotations = document["annotations"] = document.get("annotations") or []
         keys = {key for annotation in annotations for key in annotation}
         if "segments_info" in keys:
@@ -91,32 +84,32 @@ def _load(tree: Tree, file: str) -> tuple[str, Json]:
 
 def _segments(panoptic: Json) -> list[Json]:
     # Datumaro marks every category as stuff, so the mark counts only in a file that has things too.
-    things = {identity(category["id"]) for category in panoptic["categories"] if category.get("isthing")}
+    things = {normalise_id(category["id"]) for category in panoptic["categories"] if category.get("isthing")}
     return [
         segment | {"image_id": annotation["image_id"]}
         for annotation in panoptic["annotations"]
         for segment in annotation["segments_info"]
-        if not things or identity(segment["category_id"]) in things
+        if not things or normalise_id(segment["category_id"]) in things
     ]
 
 
-def identity(value: Any) -> str:
+def normalise_id(value: Any) -> str:
     """Tools write one id as 7, 7.0 or "7"."""
     return str(value).strip().removesuffix(".0")
 
 
-def by_id(entries: list[Json], kind: str, shown: str) -> dict[str, Json]:
+def index_by_id(entries: list[Json], kind: str, shown: str) -> dict[str, Json]:
     """In the order of the ids, which is also how COCO's own tools break ties between scores."""
     found: dict[str, Json] = {}
     for entry in entries:
-        if found.setdefault(identity(entry["id"]), entry) != entry:
+        if found.setdefault(normalise_id(entry["id"]), entry) != entry:
             raise ThreatscopeError(f"{shown}: two {kind} have the id {entry['id']}. Export the file again.")
     return {key: found[key] for key in sorted(found, key=lambda key: (len(key), key))}
 
 
 def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) -> None:
     """A file that is not of the main task labels only the images that have no box yet, and calls none clean."""
-    with refusing_malformed(labels.tree, file, "COCO"):
+    with refuse_malformed(labels.tree, file, "COCO"):
         annotations = document["annotations"]
         names = _class_names(document, labels.tree.show(file))
         images = _locate_images(labels, document, file)
@@ -130,7 +123,7 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
         from_cvat = is_from_cvat(document)
         for place, annotation in enumerate(annotations):
             which = f"annotation {annotation.get('id', place)}"
-            if (key := identity(annotation["image_id"])) not in images:
+            if (key := normalise_id(annotation["image_id"])) not in images:
                 message = f"{which} is on image {key}, which is not in `images`. Add the image there."
                 labels.report("missing-image", "warning", file, message)
                 if not key.isdecimal():  # It goes by the image's name, where an id is expected.
@@ -138,7 +131,7 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
                         labels.no_box(file, f"{which} has the image's name for its image_id", named)
             elif (image := images[key]) is None:
                 continue
-            elif (name := names.get(category := identity(annotation["category_id"]))) is None:
+            elif (name := names.get(category := normalise_id(annotation["category_id"]))) is None:
                 message = (
                     f"{which} has category {category}, which is not in `categories`. Add it, or correct the annotation."
                 )
@@ -155,9 +148,9 @@ def _add_object(
     entry = labels.entries[image]
     entry.labelled = True
     try:
-        box = box_of(annotation, name, file, from_cvat)
+        box = parse_annotation(annotation, name, file, from_cvat)
     except MALFORMED as error:
-        labels.bad(file, f"{which}: {problem(error)}. Correct it.", image)
+        labels.bad(file, f"{which}: {describe_malformed(error)}. Correct it.", image)
         return
     entry.boxes.append(box)
     if box.mask and not box.crowd and is_true(annotation.get("iscrowd")):
@@ -167,7 +160,7 @@ def _add_object(
 
 def _class_names(document: Json, shown: str) -> dict[str, str]:
     listed = document["categories"] if document["annotations"] else document.get("categories", [])
-    categories = by_id(listed, "categories", shown)
+    categories = index_by_id(listed, "categories", shown)
     if blank := [key for key, category in categories.items() if category["name"] in (None, "")]:
         raise ThreatscopeError(f"{shown}: category {blank[0]} has no name. Give it one.")
     return {key: str(category["name"]) for key, category in categories.items()}
@@ -182,7 +175,7 @@ def _locate_images(labels: Labels, document: Json, file: str) -> dict[str, str |
     level = re.search(r"test_(easy|hard|hidden)$", stem(file).lower())  # PIDray's three test sets
     split = split_of_file(file)
     images: dict[str, str | None] = {}
-    for key, given in by_id(document["images"], "images", labels.tree.show(file)).items():
+    for key, given in index_by_id(document["images"], "images", labels.tree.show(file)).items():
         name = str(given["file_name"])
         if _is_from_label_studio(document):
             name = label_studio.name_on_disk(labels.tree, name.replace("\\", "/"))
@@ -207,7 +200,7 @@ def _mark_labelled(labels: Labels, document: Json, images: dict[str, str | None]
     elif document.get("info") == CONVERTED:
         labels.mark_listed(dict.fromkeys(listed), listed)
     else:
-        annotated = (images.get(identity(annotation["image_id"])) for annotation in document["annotations"])
+        annotated = (images.get(normalise_id(annotation["image_id"])) for annotation in document["annotations"])
         labels.mark_listed(dict.fromkeys(listed), filter(None, annotated))
 
 
@@ -229,7 +222,7 @@ def is_from_cvat(document: Json) -> bool:
     return bool(document.get("licenses") == [{"name": "", "id": 0, "url": ""}])
 
 
-def box_of(annotation: Json, name: str, file: str, from_cvat: bool = False) -> Box:
+def parse_annotation(annotation: Json, name: str, file: str, from_cvat: bool = False) -> Box:
     """The object of an annotation or a result, in pixels. It needs a `bbox` or a `segmentation`.
 
     CVAT sets `iscrowd` on every run-length mask, so there it does not mean a crowd. Its annotations are known by
@@ -252,7 +245,7 @@ def box_of(annotation: Json, name: str, file: str, from_cvat: bool = False) -> B
 def _mask(annotation: Json) -> Any:
     mask = annotation.get("segmentation") or None
     if isinstance(mask, list):
-        parts = [numbers(part) for part in (mask if isinstance(mask[0], list) else [mask])]
+        parts = [parse_numbers(part) for part in (mask if isinstance(mask[0], list) else [mask])]
         if any(len(part) % 2 for part in parts):
             raise ValueError("a polygon has an odd count of numbers")
         return [part for part in parts if len(part) >= 6] or None

@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from threatscope.datasets.formats.documents import load_json, refusing_malformed
-from threatscope.datasets.formats.labels import Box, Labels, is_model_score, numbers
+from threatscope.datasets.formats.documents import load_json, refuse_malformed
+from threatscope.datasets.formats.file_tree import FileTree, split_of_file
+from threatscope.datasets.formats.labels import Box, Labels, is_model_score, parse_numbers
 from threatscope.datasets.formats.shapes import from_centre
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(json_files(tree, "createml"))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "createml"):
         labels.used.add(file)
-        with refusing_malformed(tree, file, "Create ML's JSON"):
+        with refuse_malformed(tree, file, "Create ML's JSON"):
             _read_file(labels, load_json(tree, file), file)
     return labels
 
@@ -39,7 +39,7 @@ def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> Non
         labels.put_in_split(image, None if is_sidecar else split_of_file(file), file)
         for annotation in objects:
             with labels.reporting_faults(file, image, f"a box on {image}"):
-                values = numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
+                values = parse_numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
                 predicted = is_model_score(annotation.get("confidence"))
                 labels.add(image, Box(annotation["label"], from_centre(*values), file, predicted=predicted))
     labels.mark_listed(dict.fromkeys(listed), annotated)

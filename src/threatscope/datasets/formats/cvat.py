@@ -11,29 +11,37 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from threatscope.datasets.formats import shapes
-from threatscope.datasets.formats.documents import load_xml, refusing_malformed
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true, numbers
+from threatscope.datasets.formats.documents import load_xml, refuse_malformed
+from threatscope.datasets.formats.file_tree import AmbiguousImageError, FileTree, parse_split_name, split_of_file
+from threatscope.datasets.formats.labels import (
+    Box,
+    Labels,
+    declared_size,
+    extent,
+    is_model_score,
+    is_true,
+    parse_numbers,
+)
 from threatscope.datasets.formats.signatures import format_of
-from threatscope.datasets.formats.tree import Ambiguous, Tree, split_named, split_of_file
 from threatscope.io.file_names import stem
 
 MAX_XML_BYTES = 256 << 20
 _CUBOID_KEYS = [f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy"]
 
 
-def files(tree: Tree) -> list[str]:
+def files(tree: FileTree) -> list[str]:
     return [name for name in tree.ending(".xml") if not tree.has_image_for(name) and format_of(tree, name) == "cvat"]
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(files(tree))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in files(tree):
         labels.used.add(file)
-        with refusing_malformed(tree, file, "CVAT's XML"):
+        with refuse_malformed(tree, file, "CVAT's XML"):
             _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file)
     return labels
 
@@ -54,7 +62,7 @@ def _read_file(labels: Labels, root: Element, file: str) -> None:
         entry = labels.entries[image]
         tasks[image] = (element.get("task_id"), element.get("subset"))
         entry.declared_wh = declared_size(element.get("width"), element.get("height"))
-        labels.put_in_split(image, split_named(element.get("subset", subset)) or split_of_file(file), file)
+        labels.put_in_split(image, parse_split_name(element.get("subset", subset)) or split_of_file(file), file)
         for shape in element:
             annotated.add(image)
             if not is_true(shape.get("outside")):
@@ -83,7 +91,7 @@ def _video_frames(labels: Labels, root: Element, file: str) -> dict[int, str | N
     frames: dict[int, str | None] = {}
     for name in sorted({stem(image) for image in labels.entries}):
         if (found := re.fullmatch(r"frame_(\d+)", name, re.IGNORECASE)) and (last is None or int(found[1]) <= last):
-            with suppress(Ambiguous):  # It is reported if a track reaches the frame.
+            with suppress(AmbiguousImageError):  # It is reported if a track reaches the frame.
                 if image := labels.tree.image_named(name, file):
                     frames[int(found[1])] = image
                     if size is not None and last is not None:
@@ -138,10 +146,10 @@ def _box(shape: Element, name: str, size_wh: tuple[float, float] | None, file: s
     """None for a shape that does not show how large its object is, such as points or a skeleton."""
 
     def values(*keys: str) -> list[float]:
-        return numbers(shape.attrib[key] for key in keys)
+        return parse_numbers(shape.attrib[key] for key in keys)
 
     # Datumaro writes the rotation as one of the shape's attributes.
-    (rotation,) = numbers([shape.get("rotation") or shape.findtext("attribute[@name='rotation']") or 0])
+    (rotation,) = parse_numbers([shape.get("rotation") or shape.findtext("attribute[@name='rotation']") or 0])
     match shape.tag:
         case "box":
             return Box(name, shapes.around_rotated(values("xtl", "ytl", "xbr", "ybr"), rotation), file)

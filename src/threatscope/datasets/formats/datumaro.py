@@ -3,22 +3,22 @@
 from typing import Any
 
 from threatscope.datasets.formats import shapes
-from threatscope.datasets.formats.documents import load_json, refusing_malformed
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.datasets.formats.documents import load_json, refuse_malformed
+from threatscope.datasets.formats.file_tree import FileTree, split_of_file
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file
 from threatscope.io.file_names import stem
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(json_files(tree, "datumaro"))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "datumaro"):
         labels.used.add(file)
-        with refusing_malformed(tree, file, "Datumaro's JSON"):
+        with refuse_malformed(tree, file, "Datumaro's JSON"):
             _read_file(labels, load_json(tree, file), file)
     return labels
 
@@ -62,14 +62,16 @@ def _box(annotation: dict[str, Any], name: str, file: str) -> Box | None:
         case "bbox":
             return shapes.with_attributes(Box(name, shapes.from_xywh(annotation["bbox"]), file), attributes)
         case "polygon":
-            return shapes.with_attributes(shapes.polygon_box(name, numbers(annotation["points"]), file), attributes)
+            return shapes.with_attributes(
+                shapes.polygon_box(name, parse_numbers(annotation["points"]), file), attributes
+            )
         case "mask":
             box = Box(name, shapes.around_mask(annotation["rle"]), file, mask=annotation["rle"])
             return shapes.with_attributes(box, attributes)
         case "polyline":
-            return Box(name, extent(numbers(annotation["points"])), file)
+            return Box(name, extent(parse_numbers(annotation["points"])), file)
         case "ellipse":
-            x1, y1, x2, y2, rotation = numbers([*annotation["points"], attributes.get("rotation") or 0])
+            x1, y1, x2, y2, rotation = parse_numbers([*annotation["points"], attributes.get("rotation") or 0])
             xyxy = shapes.around_ellipse((x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2, rotation)
             return Box(name, xyxy, file)
     return None

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.formats.tree import Tree
+from threatscope.datasets.formats.file_tree import FileTree
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 200_000
@@ -19,14 +19,14 @@ MAX_YAML_VALUES = 200_000
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-def load_json(tree: Tree, file: str) -> Any:
+def load_json(tree: FileTree, file: str) -> Any:
     try:
         return orjson.loads(tree.text(file))
     except orjson.JSONDecodeError as error:
         raise ThreatscopeError(f"{tree.show(file)} is not valid JSON: {error}.") from None
 
 
-def load_xml(tree: Tree, file: str, max_bytes: int) -> Element:
+def load_xml(tree: FileTree, file: str, max_bytes: int) -> Element:
     """The root, with all tags in lower case and without namespaces. Raises ValueError for a file that is refused."""
     if (tree.root / file).stat().st_size > max_bytes:
         raise ValueError(f"the file is over the limit of {max_bytes >> 20} MiB")
@@ -41,7 +41,7 @@ def load_xml(tree: Tree, file: str, max_bytes: int) -> Element:
     return root
 
 
-def load_yaml(tree: Tree, file: str) -> Any:
+def load_yaml(tree: FileTree, file: str) -> Any:
     """All values stay text, so that a class called `no` or `007` survives."""
     if (tree.root / file).stat().st_size > MAX_YAML_BYTES:
         raise ThreatscopeError(f"{tree.show(file)} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a YAML file.")
@@ -62,7 +62,7 @@ def load_yaml(tree: Tree, file: str) -> Any:
     return content
 
 
-def problem(error: Exception) -> str:
+def describe_malformed(error: Exception) -> str:
     """One of MALFORMED, in words."""
     if isinstance(error, KeyError):
         return f"it has no {error}"
@@ -70,11 +70,12 @@ def problem(error: Exception) -> str:
 
 
 @contextmanager
-def refusing_malformed(tree: Tree, file: str, format_name: str) -> Iterator[None]:
+def refuse_malformed(tree: FileTree, file: str, format_name: str) -> Iterator[None]:
     """Refuses the dataset for a fault in a file that cannot be laid to one image."""
     try:
         yield
     except MALFORMED as error:
         raise ThreatscopeError(
-            f"{tree.show(file)} cannot be read as {format_name}: {problem(error)}. Correct it, or export it again."
+            f"{tree.show(file)} cannot be read as {format_name}: {describe_malformed(error)}. "
+            "Correct it, or export it again."
         ) from None

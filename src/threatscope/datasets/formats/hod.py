@@ -3,24 +3,25 @@
 import re
 from collections import Counter
 
+from threatscope.config.names import fold
 from threatscope.datasets.formats import voc, yolo
-from threatscope.datasets.formats.labels import Entry, Labels
+from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.labels import ImageLabels, Labels
 from threatscope.datasets.formats.sheets import attach, open_sheet
-from threatscope.datasets.formats.tree import Tree, fold
 from threatscope.io.file_names import stem
 
 CLASSES = ["alcohol", "insulting_gesture", "blood", "cigarette", "gun", "knife"]
 
 
-def _table(tree: Tree) -> str | None:
+def _table(tree: FileTree) -> str | None:
     return next((name for name in tree.called("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None)
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return _table(tree) is not None
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     by_class = {name for name in tree.files if re.search(r"(^|/)class/", name, re.IGNORECASE)}
     elsewhere = {fold(stem(name)) for name in tree.images if name not in by_class}
     again = {name for name in by_class if fold(stem(name)) in elsewhere}
@@ -37,7 +38,9 @@ def read(tree: Tree) -> Labels:
     labels.used.update(filter(once.has_image_for, once.ending(".txt")))  # The same boxes, if VOC's were read.
     for entry in labels.entries.values():
         entry.describe([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
-    labels.entries |= {name: Entry(None, True, set_aside="shipped-twice") for name in tree.images if name in again}
+    labels.entries |= {
+        name: ImageLabels(None, True, set_aside="shipped-twice") for name in tree.images if name in again
+    }
     return labels
 
 

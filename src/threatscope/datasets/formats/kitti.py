@@ -1,17 +1,17 @@
 """KITTI: a text file an image, with rows of a class, three numbers, a box's corners in pixels, and 3D values."""
 
 from threatscope.datasets.formats import text_files
-from threatscope.datasets.formats.labels import Box, Labels, is_model_score, numbers
-from threatscope.datasets.formats.tree import Tree
+from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.labels import Box, Labels, is_model_score, parse_numbers
 
 _IGNORED_REGION = "dontcare"
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return text_files.row_format(tree) == "kitti"
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file, image in labels.one_file_each(text_files.label_files(tree)):
         for line, fields in text_files.rows(tree, file):
@@ -20,7 +20,7 @@ def read(tree: Tree) -> Labels:
                 words = len(shape.rstrip("n"))
                 if not text_files.ROWS["kitti"].fullmatch(shape):
                     raise ValueError("it should be a class and 14 numbers, or 15 with a score")
-                name, corners = " ".join(fields[:words]), numbers(fields[words + 3 : words + 7])
+                name, corners = " ".join(fields[:words]), parse_numbers(fields[words + 3 : words + 7])
                 if name.lower() == _IGNORED_REGION:
                     labels.no_box(file, f"a region is marked {name}", image, always=True)
                 else:

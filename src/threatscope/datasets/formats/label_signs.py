@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from threatscope.config.names import words
 from threatscope.datasets.formats.labels import SAYS_CLEAN
-from threatscope.datasets.formats.tree import words
 
 _NUMBER = r"\d{1,6}(?:\.\d{1,20})?"
 _FOUR_NUMBERS = rf"(?<![\w.:/-]){_NUMBER}(?:[\s,;|\[\]()\"]{{1,80}}-?{_NUMBER}){{3}}(?![\w:/])"

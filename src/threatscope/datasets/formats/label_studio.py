@@ -8,11 +8,12 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
+from threatscope.config.names import attribute_name
 from threatscope.datasets.formats import label_signs, shapes
-from threatscope.datasets.formats.documents import load_json, refusing_malformed
-from threatscope.datasets.formats.labels import Box, Labels, attribute_name, declared_size, numbers
+from threatscope.datasets.formats.documents import load_json, refuse_malformed
+from threatscope.datasets.formats.file_tree import FileTree, split_of_file
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, parse_numbers
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, split_of_file
 from threatscope.io.file_names import suffix
 from threatscope.io.images import SUFFIXES
 
@@ -24,22 +25,22 @@ _SHAPE_KEYS = {"x", "points", "rle", "vertices", "sequence", "imageDataURL"}
 _TASK_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"}
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(json_files(tree, "label-studio"))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "label-studio"):
         labels.used.add(file)
         document = load_json(tree, file)
-        with refusing_malformed(tree, file, "Label Studio's JSON"):
+        with refuse_malformed(tree, file, "Label Studio's JSON"):
             for task in _tasks(document if isinstance(document, list) else [document]):
                 _read_task(labels, task, file)
     return labels
 
 
-def name_on_disk(tree: Tree, path: str) -> str:
+def name_on_disk(tree: FileTree, path: str) -> str:
     """Label Studio puts a hash before a file's name when it is uploaded or downloaded. The user's own copy has none.
 
     Returns `path` with the name that an image at hand has, or else as it is.
@@ -170,11 +171,11 @@ def _box(region: Json, file: str) -> Box | None:
     is_ellipse = "radiusX" in region
     if not is_ellipse and "height" not in region:
         return None
-    (rotation,) = numbers([region.get("rotation") or 0])
+    (rotation,) = parse_numbers([region.get("rotation") or 0])
     # An angle holds in pixels: percentages stretch the two axes differently.
     sides = 2 * (_size(region) if rotation else (1.0, 1.0))
     keys = ("x", "y", "radiusX", "radiusY") if is_ellipse else ("x", "y", "width", "height")
-    values = [value / 100 * side for value, side in zip(numbers(region[key] for key in keys), sides, strict=True)]
+    values = [value / 100 * side for value, side in zip(parse_numbers(region[key] for key in keys), sides, strict=True)]
     if is_ellipse:
         x, y, radius_x, radius_y = values
         xyxy = shapes.around_ellipse(x, y, radius_x, radius_y, rotation)

@@ -4,23 +4,24 @@ import base64
 import math
 from typing import Any
 
+from threatscope.config.names import words
 from threatscope.core.errors import ImageError, ThreatscopeError
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_json
+from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true
 from threatscope.datasets.formats.signatures import json_files
-from threatscope.datasets.formats.tree import Tree, words
 from threatscope.io.images import decode
 
 _BY_EXTENT = {"rectangle", "oriented_rectangle", "rotation", "quadrilateral", "cuboid", "line", "linestrip"}
 _IGNORED_REGION = "__ignore__"
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return bool(json_files(tree, "labelme"))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
 
     def named_inside(file: str) -> str | None:

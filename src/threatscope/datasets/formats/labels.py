@@ -10,10 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from threatscope.config.names import attribute_name as attribute_name
+from threatscope.config.names import fold
 from threatscope.datasets.dataset import SPLITS, Finding, Severity
-from threatscope.datasets.formats.documents import MALFORMED, problem
-from threatscope.datasets.formats.tree import Ambiguous, Tree, fold, split_named, split_of_folder, starts_of
+from threatscope.datasets.formats.documents import MALFORMED, describe_malformed
+from threatscope.datasets.formats.file_tree import (
+    AmbiguousImageError,
+    FileTree,
+    name_prefixes,
+    parse_split_name,
+    split_of_folder,
+)
 from threatscope.io.file_names import stem
 from threatscope.io.review_tags import has_tag
 
@@ -50,7 +56,7 @@ class Doubt(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class ImageLabels:
     split: str | None
     labelled: bool = False  # Someone looked. With no boxes, the image is then clean.
     assumed: bool = False  # It has no labels, and the user said that such images are clean.
@@ -67,9 +73,9 @@ class Entry:
 
 
 class Labels:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: FileTree) -> None:
         self.tree = tree
-        self.entries = {name: Entry(split_of_folder(posixpath.dirname(name))) for name in tree.images}
+        self.entries = {name: ImageLabels(split_of_folder(posixpath.dirname(name))) for name in tree.images}
         self.classes: list[str] = []  # As declared, in order.
         self.slices: list[str] = []  # Attributes that the format itself makes slices of.
         self.findings: list[Finding] = []
@@ -106,7 +112,7 @@ class Labels:
         try:
             yield
         except MALFORMED as error:
-            self.bad(file, f"{subject}: {problem(error)}. Correct it.", image, line)
+            self.bad(file, f"{subject}: {describe_malformed(error)}. Correct it.", image, line)
 
     def doubt(self, rule: str, file: str, message: str, images: Collection[str], any_unlabelled: bool = False) -> None:
         self.doubts.append(Doubt(rule, self.tree.show(file), message, images, any_unlabelled))
@@ -178,7 +184,7 @@ class Labels:
         subject = repr(reference) if reference else "this file's name"
         try:
             image = self.tree.image_named(reference, file) if reference else self.tree.image_for(file)
-        except Ambiguous as error:
+        except AmbiguousImageError as error:
             self.report("ambiguous-image", "error", file, f"{subject} is ambiguous: {error}", line=line)
             self.doubt("ambiguous-image", file, str(error), error.images)
             return None
@@ -191,7 +197,7 @@ class Labels:
                 line=line,
             )
             # A label such as `a (1).xml` or `a_v2.txt` was probably meant for `a.jpg`.
-            similar = (self.tree.images_called(start, file) for start in starts_of(stem(reference or file)))
+            similar = (self.tree.images_called(start, file) for start in name_prefixes(stem(reference or file)))
             self.doubt("missing-image", file, "it names no image.", next(filter(None, similar), []))
         return image
 
@@ -236,7 +242,7 @@ class Labels:
         # VOC's Layout and Segmentation folders list other tasks' splits.
         for file in [name for name in lists if "/main/" in f"/{name.lower()}"] or lists:
             for image in self.listed_in(file):
-                self.put_in_split(image, split_named(stem(file)), file)
+                self.put_in_split(image, parse_split_name(stem(file)), file)
         for file in self.tree.called("trainval.txt")[:1]:
             for image in self.listed_in(file):
                 self.entries[image].split = self._listed.get(image, "train")
@@ -247,13 +253,13 @@ class Labels:
         for heading, text in values.items():
             self.note(file, heading, text, image)
         if given := values.get("split"):
-            if split_named(given) is None:
+            if parse_split_name(given) is None:
                 self.bad(file, f"split is {given!r}. Use train, val or test, or leave it empty.", image, line)
-            self.put_in_split(image, split_named(given), file)
+            self.put_in_split(image, parse_split_name(given), file)
 
 
-def is_split_list(tree: Tree, name: str) -> bool:
-    return split_named(stem(name)) is not None and not tree.has_image_for(name)
+def is_split_list(tree: FileTree, name: str) -> bool:
+    return parse_split_name(stem(name)) is not None and not tree.has_image_for(name)
 
 
 def is_true(value: Any) -> bool:
@@ -264,12 +270,12 @@ def is_true(value: Any) -> bool:
 def is_model_score(value: Any) -> bool:
     """Whether it lies between 0 and 1. For people's labels, tools write no score, or a constant 1, 0 or -1."""
     try:
-        return bool(value) and 0 < numbers([value])[0] < 1
+        return bool(value) and 0 < parse_numbers([value])[0] < 1
     except ValueError:
         return False
 
 
-def numbers(values: Iterable[Any]) -> list[float]:
+def parse_numbers(values: Iterable[Any]) -> list[float]:
     """Finite numbers, with a point or a comma before their decimals. Raises ValueError for anything else."""
     result = []
     for value in values:
@@ -286,7 +292,7 @@ def numbers(values: Iterable[Any]) -> list[float]:
 def declared_size(width: Any, height: Any) -> tuple[float, float] | None:
     """Tools write 0, or nothing, when they do not know."""
     try:
-        size = numbers([width, height])
+        size = parse_numbers([width, height])
     except ValueError:
         return None
     return (size[0], size[1]) if min(size) > 0 else None

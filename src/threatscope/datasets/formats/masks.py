@@ -7,8 +7,9 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from threatscope.config.names import fold
 from threatscope.core.errors import ImageError
-from threatscope.datasets.formats.tree import Tree, fold, starts_of
+from threatscope.datasets.formats.file_tree import FileTree, name_prefixes
 from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import decode, read_image_file
 
@@ -21,7 +22,7 @@ _MOST_MASK_LEVELS = 32
 _LOSSY = (".jpg", ".jpeg")
 
 
-def find_masks(tree: Tree) -> dict[str, list[str]]:
+def find_masks(tree: FileTree) -> dict[str, list[str]]:
     """Each mask, and the images that it may belong to by its name. There may be none."""
     by_folder = defaultdict(list)
     for name in tree.images:
@@ -47,17 +48,17 @@ def find_masks(tree: Tree) -> dict[str, list[str]]:
     return {name: [image for image in images if image not in masks] for name, images in masks.items()}
 
 
-def _owners(tree: Tree, mask: str, mask_folders: set[str]) -> list[str]:
+def _owners(tree: FileTree, mask: str, mask_folders: set[str]) -> list[str]:
     """The images in other folders that have the longest start of the mask's name: `a` for `a_gtFine_color.png`."""
     excluded = mask_folders | {posixpath.dirname(mask)}
-    for start in starts_of(stem(mask)):
+    for start in name_prefixes(stem(mask)):
         named = tree.images_called(start, mask) or tree.images_called(start + "_leftImg8bit", mask)
         if images := [image for image in named if posixpath.dirname(image) not in excluded]:
             return images
     return []
 
 
-def _masks_among_images(tree: Tree, names: list[str], has_jpegs: bool) -> dict[str, list[str]]:
+def _masks_among_images(tree: FileTree, names: list[str], has_jpegs: bool) -> dict[str, list[str]]:
     """In a folder of any name: `a_mask.png` for `a.jpg`, or an `a_mask.jpg` or `a.png` that looks like a mask."""
     masks: dict[str, list[str]] = {}
     suspects: dict[str, list[str]] = {}
@@ -73,7 +74,7 @@ def _masks_among_images(tree: Tree, names: list[str], has_jpegs: bool) -> dict[s
     return masks | suspects if suspects and _look_like_masks(tree, list(suspects)) else masks
 
 
-def _pixels(tree: Tree, name: str) -> NDArray[np.uint8] | None:
+def _pixels(tree: FileTree, name: str) -> NDArray[np.uint8] | None:
     """(pixels, channels), or None for a file that cannot be decoded."""
     try:
         pixels = decode(read_image_file(tree.root / name), window=(0, 255))
@@ -82,12 +83,12 @@ def _pixels(tree: Tree, name: str) -> NDArray[np.uint8] | None:
     return pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)
 
 
-def _look_like_masks(tree: Tree, names: list[str]) -> bool:
+def _look_like_masks(tree: FileTree, names: list[str]) -> bool:
     """By the first, the middle and the last of them."""
     return all(_looks_like_a_mask(tree, name) for name in sorted({names[0], names[len(names) // 2], names[-1]}))
 
 
-def _looks_like_a_mask(tree: Tree, name: str) -> bool:
+def _looks_like_a_mask(tree: FileTree, name: str) -> bool:
     """A mask has a black background, and flat patches of a few colours. Noise and shading give a scan many more."""
     if (pixels := _pixels(tree, name)) is None:
         return False
@@ -98,7 +99,7 @@ def _looks_like_a_mask(tree: Tree, name: str) -> bool:
     return bool(counts[0] and np.count_nonzero(counts) <= _MOST_MASK_LEVELS and repeats >= 0.8 * len(pixels))
 
 
-def is_blank(tree: Tree, mask: str) -> bool:
+def is_blank(tree: FileTree, mask: str) -> bool:
     """Whether the mask is all background."""
     pixels = _pixels(tree, mask)
     return pixels is not None and not pixels.any()

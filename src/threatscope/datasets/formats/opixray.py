@@ -3,16 +3,16 @@
 import re
 
 from threatscope.datasets.formats import text_files
-from threatscope.datasets.formats.labels import Box, Labels, numbers
-from threatscope.datasets.formats.tree import Tree
+from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.labels import Box, Labels, parse_numbers
 from threatscope.io.file_names import stem
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return text_files.row_format(tree) == "opixray"
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file, image in labels.one_file_each(text_files.label_files(tree)):
         for line, fields in text_files.rows(tree, file):
@@ -20,7 +20,7 @@ def read(tree: Tree) -> Labels:
                 if len(fields) < 6:
                     raise ValueError(f"{len(fields)} fields, but a row is `<image> <class> x1 y1 x2 y2`")
                 # The first field is often another image's name.
-                labels.entries[image].boxes.append(Box(" ".join(fields[1:-4]), numbers(fields[-4:]), file, line))
+                labels.entries[image].boxes.append(Box(" ".join(fields[1:-4]), parse_numbers(fields[-4:]), file, line))
             except ValueError as error:
                 labels.bad(file, f"{error}. Correct the line.", image, line)
     for file in tree.ending(".txt"):

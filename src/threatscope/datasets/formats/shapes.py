@@ -8,8 +8,8 @@ import numpy as np
 from hotcoco import mask as rle
 from numpy.typing import NDArray
 
-from threatscope.datasets.coco_masks import as_rle
-from threatscope.datasets.formats.labels import Box, extent, is_model_score, is_true, numbers
+from threatscope.datasets.coco_masks import to_rle
+from threatscope.datasets.formats.labels import Box, extent, is_model_score, is_true, parse_numbers
 from threatscope.io.images import MAX_PIXELS
 
 
@@ -17,7 +17,7 @@ def from_xywh(values: Sequence[Any]) -> list[float]:
     """Corners, from left, top, width and height."""
     if len(values) != 4:
         raise ValueError(f"bbox has {len(values)} numbers, but should be x, y, width and height")
-    x, y, width, height = numbers(values)
+    x, y, width, height = parse_numbers(values)
     return [x, y, x + width, y + height]
 
 
@@ -31,7 +31,7 @@ def flat_points(pairs: Iterable[Sequence[Any]]) -> list[float]:
     points = list(pairs)
     if not points or any(len(point) != 2 for point in points):
         raise ValueError("its points should be pairs of x and y")
-    return numbers(value for point in points for value in point)
+    return parse_numbers(value for point in points for value in point)
 
 
 def around_rotated(xyxy: Sequence[float], degrees: float, pivot_xy: Sequence[float] | None = None) -> list[float]:
@@ -58,7 +58,7 @@ def around_mask(mask: Any) -> list[float]:
     if isinstance(mask, list):
         return extent([value for part in mask for value in part])
     height, width = mask["size"]
-    return from_xywh(rle.toBbox(as_rle(mask, (width, height))).tolist())
+    return from_xywh(rle.toBbox(to_rle(mask, (width, height))).tolist())
 
 
 def polygon_box(name: str, points: list[float], file: str) -> Box:
@@ -90,7 +90,7 @@ def with_attributes(box: Box, attributes: Mapping[str, Any]) -> Box:
     They write a rotated rectangle as it was before its rotation. A mask is written as it lies.
     """
     if not box.mask and (rotation := attributes.get("rotation")):
-        box = box._replace(xyxy=around_rotated(box.xyxy, numbers([rotation])[0]))
+        box = box._replace(xyxy=around_rotated(box.xyxy, parse_numbers([rotation])[0]))
     if is_model_score(attributes.get("score")):
         box = box._replace(predicted=True)
     return box._replace(difficult=True) if is_true(attributes.get("difficult")) else box

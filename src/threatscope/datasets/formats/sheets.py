@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from threatscope.config.names import attribute_name
 from threatscope.core.errors import ThreatscopeError, format_list
-from threatscope.datasets.formats.labels import Labels, attribute_name
-from threatscope.datasets.formats.tree import Tree
+from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.labels import Labels
 
 SUFFIXES = (".csv", ".tsv")
 _SEPARATORS = ",;\t|"
@@ -37,7 +38,7 @@ HEADINGS = {
 
 @dataclass(frozen=True)
 class Sheet:
-    tree: Tree
+    tree: FileTree
     file: str
     separator: str
     header: list[str]
@@ -69,7 +70,7 @@ class Sheet:
             ) from None
 
 
-def open_sheet(tree: Tree, file: str, needs: Sequence[str]) -> Sheet | None:
+def open_sheet(tree: FileTree, file: str, needs: Sequence[str]) -> Sheet | None:
     """The table, if one of its first rows is a header with the columns that it `needs`."""
     top = tree.text(file, 1 << 16)
     found = []

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from threatscope.datasets.formats.tree import Tree
+from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.io.file_names import suffix
 
 # A file of one image's labels shows its format at once. A dataset's may begin with a long list of classes.
@@ -67,7 +67,7 @@ BINARY = {
 }
 
 
-def format_of(tree: Tree, file: str) -> str | None:
+def format_of(tree: FileTree, file: str) -> str | None:
     """A reader's name, such as `coco`, or the description of a format that has no reader."""
     if (signatures := _BY_CONTENT.get(suffix(file))) is None:
         return BINARY.get(suffix(file))
@@ -79,11 +79,11 @@ def format_of(tree: Tree, file: str) -> str | None:
     return "coco" if is_cut_short and re.search(r'"(categories|annotations)"\s*:\s*\[', head) else None
 
 
-def json_files(tree: Tree, name: str) -> list[str]:
+def json_files(tree: FileTree, name: str) -> list[str]:
     """The JSON files in the format called `name`."""
     return [file for file, found in _json_formats(tree).items() if found == name]
 
 
 @lru_cache(maxsize=1)
-def _json_formats(tree: Tree) -> dict[str, str | None]:
+def _json_formats(tree: FileTree) -> dict[str, str | None]:
     return {file: format_of(tree, file) for file in tree.ending(".json")}

@@ -3,19 +3,19 @@
 import re
 
 from threatscope.datasets.formats import voc
+from threatscope.datasets.formats.file_tree import FileTree, parse_split_name
 from threatscope.datasets.formats.labels import Labels
 from threatscope.datasets.formats.sheets import open_sheet
-from threatscope.datasets.formats.tree import Tree, split_named
 from threatscope.io.file_names import stem
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     # Calling a bag clean on its name alone needs more evidence than the names: the authors' own folders.
     own_folders = any(re.search(r"(^|/)(jpegimage|imageset)/", name, re.IGNORECASE) for name in tree.files)
     return own_folders and all(re.fullmatch(r"[PN]\d{5,7}", stem(name), re.IGNORECASE) for name in tree.images)
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = voc.read(tree)
     for name, entry in labels.entries.items():
         entry.labelled |= stem(name).upper().startswith("N")
@@ -35,5 +35,5 @@ def read(tree: Tree) -> Labels:
                 and image not in placed
             ):
                 placed.add(image)
-                labels.put_in_split(image, split_named(stem(file)), file)
+                labels.put_in_split(image, parse_split_name(stem(file)), file)
     return labels

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 
+from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.datasets.formats.labels import is_split_list
-from threatscope.datasets.formats.tree import Tree
 from threatscope.io.file_names import stem
 
 # Each format's row, in the letters of `row_shape`.
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNOREC
 
 
 @lru_cache(maxsize=1)
-def label_files(tree: Tree) -> list[str]:
+def label_files(tree: FileTree) -> list[str]:
     """Text files named like an image, or lying among such files."""
     texts = [name for name in tree.ending(".txt") if not is_split_list(tree, name)]
     folders = {posixpath.dirname(name) for name in texts if tree.has_image_for(name)}
@@ -39,7 +39,7 @@ def label_files(tree: Tree) -> list[str]:
     ]
 
 
-def rows(tree: Tree, file: str) -> Iterator[tuple[int, list[str]]]:
+def rows(tree: FileTree, file: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and fields. Commas part fields only where nothing else does."""
     for line, text in enumerate(tree.text(file).splitlines(), 1):
         fields = text.partition("#")[0].replace(";", " ").replace(", ", " ").split()
@@ -53,7 +53,7 @@ def row_shape(fields: list[str]) -> str:
 
 
 @lru_cache(maxsize=1)
-def row_format(tree: Tree) -> str | None:
+def row_format(tree: FileTree) -> str | None:
     """The format of the first row that is in one of ROWS. Label files that are all empty are YOLO's."""
     files = [name for name in label_files(tree) if tree.has_image_for(name)]
     first_rows = list(islice((fields for file in files for _, fields in rows(tree, file)), _ROWS_TRIED))

@@ -10,16 +10,17 @@ from collections import defaultdict
 
 import orjson
 
+from threatscope.config.names import attribute_name
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.formats import label_signs
 from threatscope.datasets.formats.cells import speaking_of_threats
+from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.datasets.formats.label_signs import ThreatNames
-from threatscope.datasets.formats.labels import Labels, attribute_name
+from threatscope.datasets.formats.labels import Labels
 from threatscope.datasets.formats.masks import is_blank
 from threatscope.datasets.formats.sheets import SUFFIXES as TABLE_SUFFIXES
 from threatscope.datasets.formats.sheets import open_sheet
 from threatscope.datasets.formats.signatures import BINARY, NOT_LABELS, format_of
-from threatscope.datasets.formats.tree import Tree
 from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
 
@@ -36,7 +37,7 @@ _DOCUMENTS = (".json", ".geojson", ".xml", *_SETTINGS)  # In these, a line is no
 _AFFIX = re.compile(r"(?i)^(gt|labels?)[_-]|[ ._-]+(gt|labels?|anno?(tations?)?|b?box(es)?|objects|mask|seg)$")
 
 
-def describe(tree: Tree, file: str) -> str | None:
+def describe(tree: FileTree, file: str) -> str | None:
     """The name of a file's format, if we know it."""
     return format_of(tree, file) if (tree.root / file).is_file() else "a broken link"
 
@@ -136,7 +137,7 @@ def _labelled_by_listing(labels: Labels, file: str, threats: ThreatNames) -> tup
     return sorted(images), goes_by_ids or is_partly_searched or _is_damaged(tree, file)
 
 
-def _cells(tree: Tree, file: str, threats: ThreatNames) -> dict[tuple[str, str], list[str]]:
+def _cells(tree: FileTree, file: str, threats: ThreatNames) -> dict[tuple[str, str], list[str]]:
     """The images that have each text under each heading. Empty unless it is a sound table with a column of images."""
     cells: dict[tuple[str, str], list[str]] = defaultdict(list)
     if suffix(file) not in TABLE_SUFFIXES or (sheet := open_sheet(tree, file, ["image"])) is None:
@@ -159,7 +160,7 @@ def _cells(tree: Tree, file: str, threats: ThreatNames) -> dict[tuple[str, str],
     return cells
 
 
-def _text(tree: Tree, file: str) -> str | None:
+def _text(tree: FileTree, file: str) -> str | None:
     """The start of a text file, in lower case. None for a binary file."""
     if b"\0\0\0" in tree.head(file, 1024):
         return None
@@ -171,7 +172,7 @@ def _text(tree: Tree, file: str) -> str | None:
     return text
 
 
-def _is_damaged(tree: Tree, file: str) -> bool:
+def _is_damaged(tree: FileTree, file: str) -> bool:
     """Whether it is JSON that was cut short, or whose content was never fetched."""
     if suffix(file) != ".json":
         return False
@@ -182,7 +183,7 @@ def _is_damaged(tree: Tree, file: str) -> bool:
     return False
 
 
-def _mentioned(tree: Tree, record: str) -> tuple[set[str], bool]:
+def _mentioned(tree: FileTree, record: str) -> tuple[set[str], bool]:
     """The images that a text names, and whether it names any with its suffix.
 
     A number is taken for an image's stem only at the start.

@@ -6,19 +6,19 @@ from xml.etree.ElementTree import Element
 
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_xml
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, numbers
+from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
 from threatscope.datasets.formats.signatures import format_of
-from threatscope.datasets.formats.tree import Tree
 
 MAX_XML_BYTES = 16 << 20
 _SHAPES = ("bndbox", "robndbox", "polygon", "segm")
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.ending(".xml"))
 
 
-def read(tree: Tree) -> Labels:
+def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     files = [name for name in tree.ending(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"]
     # By the XML file's own name: its <filename> is often stale.
@@ -33,7 +33,7 @@ def read(tree: Tree) -> Labels:
     return labels
 
 
-def _is_from_cvat(tree: Tree) -> bool:
+def _is_from_cvat(tree: FileTree) -> bool:
     """Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built."""
     if any("color_rgb" in tree.text(file, 256) for file in tree.called("labelmap.txt")):
         return True
@@ -70,12 +70,12 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
 
 def _box(element: Element, name: str, file: str) -> Box:
     if (turned := element.find("robndbox")) is not None:
-        x, y, width, height, radians = numbers(map(turned.findtext, ("cx", "cy", "w", "h", "angle")))
+        x, y, width, height, radians = parse_numbers(map(turned.findtext, ("cx", "cy", "w", "h", "angle")))
         return Box(name, shapes.around_rotated(shapes.from_centre(x, y, width, height), math.degrees(radians)), file)
     for path in ("bndbox", "segm/box"):
         corners = [element.findtext(f"{path}/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
         if None not in corners:
-            return Box(name, numbers(corners), file)
+            return Box(name, parse_numbers(corners), file)
     if pairs := [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]:
         points = shapes.flat_points(pairs)
         if element.findtext("type", "").strip() == "bounding_box":

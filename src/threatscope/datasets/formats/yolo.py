@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from threatscope.config.names import fold
 from threatscope.datasets.dataset import SPLITS
 from threatscope.datasets.formats import label_studio, yolo_rows
-from threatscope.datasets.formats.labels import Box, Labels, numbers
+from threatscope.datasets.formats.file_tree import FileTree, parse_split_name
+from threatscope.datasets.formats.labels import Box, Labels, parse_numbers
 from threatscope.datasets.formats.text_files import label_files, row_format, rows
-from threatscope.datasets.formats.tree import Tree, fold, split_named
 from threatscope.datasets.formats.yolo_classes import ClassList, class_lists, list_for
 from threatscope.io.file_names import stem
 
@@ -35,11 +36,11 @@ class _File(NamedTuple):
     objects: list[_Object]
 
 
-def recognises(tree: Tree) -> bool:
+def recognises(tree: FileTree) -> bool:
     return row_format(tree) == "yolo" or (row_format(tree) is None and _is_from_label_studio(tree))
 
 
-def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
+def read(tree: FileTree, unless_named: Sequence[str] = ()) -> Labels:
     """`unless_named` are the classes to assume where no file names them."""
     labels = Labels(tree)
     lists = class_lists(tree) or [ClassList("the format", list(unless_named))]
@@ -79,14 +80,14 @@ def read(tree: Tree, unless_named: Sequence[str] = ()) -> Labels:
     return labels
 
 
-def _is_from_cvat(tree: Tree, configs: Iterable[dict[str, Any]]) -> bool:
+def _is_from_cvat(tree: FileTree, configs: Iterable[dict[str, Any]]) -> bool:
     """Its YOLO 1.1 has a folder such as `obj_train_data`. Its Ultralytics YOLO has `path: .` and lists of images."""
     if tree.called("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
         return True
     return any(config.get("path") == "." and config.get("train") in ("train.txt", "Train.txt") for config in configs)
 
 
-def _is_from_label_studio(tree: Tree) -> bool:
+def _is_from_label_studio(tree: FileTree) -> bool:
     """Its export has `notes.json`, with the classes, beside `classes.txt`."""
     has_notes = any('"categories"' in tree.text(file, 4096) for file in tree.called("notes.json"))
     return has_notes and bool(label_files(tree))
@@ -109,7 +110,7 @@ def _objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[
     pose = _pose_shape(classes)
     for line, fields in rows(labels.tree, file):
         try:
-            class_id, *values = numbers(fields[:5] if "kpt_shape" in classes.config else fields)
+            class_id, *values = parse_numbers(fields[:5] if "kpt_shape" in classes.config else fields)
             if class_id < 0 or not class_id.is_integer():
                 raise ValueError(f"the class is {fields[0]}, but should be a whole number from 0")
         except ValueError as error:
@@ -159,7 +160,7 @@ def _add_boxes(labels: Labels, files: list[_File]) -> None:
 
 def _take_splits(labels: Labels, source: str, config: dict[str, Any]) -> bool:
     """Follow the YAML file's paths. Images given whole for two splits belong to the first, and the other is drawn."""
-    given = {split_named(key): value for key, value in config.items()}
+    given = {parse_split_name(key): value for key, value in config.items()}
     members: dict[str, set[str]] = {}
     for split in SPLITS:
         paths = given.get(split) or []
@@ -184,5 +185,5 @@ def _images_at(labels: Labels, path: str, beside: str) -> Iterable[str]:
             return labels.listed_in(lists[0])
         if images := [name for name in labels.tree.images if fold(name).startswith(tail + "/")]:
             # A tail such as `images`, left of a missing `test/images`, must not claim every split's images.
-            return [] if start and any(map(split_named, parts[:start][-1:])) else images
+            return [] if start and any(map(parse_split_name, parts[:start][-1:])) else images
     return []

@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from threatscope.config.names import fold
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.formats.documents import load_yaml
-from threatscope.datasets.formats.tree import Tree, fold
+from threatscope.datasets.formats.file_tree import FileTree
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "classes.names", "obj.names", "_darknet.labels")
 
@@ -26,7 +27,7 @@ class ClassList:
         return list(map(fold, self.names)) == list(map(fold, other.names))
 
 
-def class_lists(tree: Tree) -> list[ClassList]:
+def class_lists(tree: FileTree) -> list[ClassList]:
     """The YAML files first, then the plain lists."""
     found = []
     for file in tree.ending(".yaml", ".yml"):
@@ -40,7 +41,7 @@ def class_lists(tree: Tree) -> list[ClassList]:
     return found
 
 
-def list_for(folder: str, lists: list[ClassList], tree: Tree) -> ClassList:
+def list_for(folder: str, lists: list[ClassList], tree: FileTree) -> ClassList:
     """The list that the label files in `folder` were made with: the nearest.
 
     A YAML file above the folder is what trainers go by, so it outranks the plain lists while those agree.

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from threatscope.core.boxes import apply_exif_orientation
-from threatscope.datasets.coco_masks import polygons
+from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import Finding, Severity
 from threatscope.datasets.formats.coco import mask_json
-from threatscope.datasets.formats.labels import Box, Entry, extent
-from threatscope.datasets.ingestion.reading import Reading
+from threatscope.datasets.formats.labels import Box, ImageLabels, extent
+from threatscope.datasets.ingestion.raw_dataset import RawDataset
 from threatscope.io.images import ImageInfo
 
 # A box that loses more of its area to the image's edge is left as it is, for validation to refuse.
@@ -17,7 +17,7 @@ MOST_CLIPPED = 0.5
 ROUNDING_PIXELS = 2
 
 
-def place_boxes(name: str, entry: Entry, facts: ImageInfo, context: list[str], reading: Reading) -> list[Box]:
+def place_boxes(name: str, entry: ImageLabels, facts: ImageInfo, context: list[str], reading: RawDataset) -> list[Box]:
     """Adds to the reading's findings, and sets the entry aside if it loses its only threat."""
     findings, shown = reading.findings, reading.show(name)
     size_wh = facts.width, facts.height
@@ -86,7 +86,7 @@ def box_row(image: str, box: Box, class_id: int | None) -> tuple[Any, ...]:
     return image, box.name, class_id, *box.xyxy, box.crowd, box.mask, box.file, box.line, box.area, box.difficult
 
 
-def _is_in_shares(box: Box, reading: Reading) -> bool:
+def _is_in_shares(box: Box, reading: RawDataset) -> bool:
     """Among boxes in pixels, one of a whole pixel in the top left corner is just that."""
     if not 0 <= min(box.xyxy) <= max(box.xyxy) <= 1.5:
         return False
@@ -106,7 +106,7 @@ def _in_pixels(box: Box, size_wh: tuple[int, int], orientation: int) -> Box:
         xyxy, mask = _scaled(xyxy, size_wh), mask and [_scaled(part, size_wh) for part in mask]
     if orientation != 1 and not box.relative:
         xyxy = extent(apply_exif_orientation(np.reshape(xyxy, (2, 2)), orientation, size_wh).ravel().tolist())
-        parts = polygons(stored, size_wh[::-1]) if (stored := mask_json(mask)) else []
+        parts = mask_to_polygons(stored, size_wh[::-1]) if (stored := mask_json(mask)) else []
         mask = [apply_exif_orientation(part, orientation, size_wh).ravel().tolist() for part in parts]
     return box._replace(xyxy=tuple(round(value, 3) for value in xyxy), mask=mask_json(mask))
 

@@ -3,21 +3,21 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
+from threatscope.config.names import fold
 from threatscope.core.errors import format_list
 from threatscope.datasets.dataset import Finding
-from threatscope.datasets.formats.labels import Doubt, Entry
-from threatscope.datasets.formats.tree import fold
+from threatscope.datasets.formats.labels import Doubt, ImageLabels
 from threatscope.datasets.formats.unread import UNREAD
 
 
-def splits_without_labels(entries: Iterable[Entry]) -> set[str]:
+def splits_without_labels(entries: Iterable[ImageLabels]) -> set[str]:
     """The supplied splits in which no image has labels, while other images do. Such labels were withheld, or lost."""
     entries = list(entries)
     labelled = {entry.split for entry in entries if entry.labelled}
     return {entry.split for entry in entries if entry.split and labelled} - labelled
 
 
-def assume_clean(entries: Mapping[str, Entry], shown_as: str) -> list[Finding]:
+def assume_clean(entries: Mapping[str, ImageLabels], shown_as: str) -> list[Finding]:
     """Takes a delivery's unlabelled images as clean, as the user asked, except in a split that has no labels at all."""
     missing = splits_without_labels(entries.values())
     for entry in entries.values():
@@ -30,7 +30,7 @@ def assume_clean(entries: Mapping[str, Entry], shown_as: str) -> list[Finding]:
     return [Finding("unlabelled-split", "error", shown_as, message.format(split)) for split in sorted(missing)]
 
 
-def apply_doubts(entries: Mapping[str, Entry], doubts: Iterable[Doubt], context: Container[str]) -> list[Finding]:
+def apply_doubts(entries: Mapping[str, ImageLabels], doubts: Iterable[Doubt], context: Container[str]) -> list[Finding]:
     """Sets aside a delivery's images that have no threat's box, but may hold a threat. `context` has folded names.
 
     That is an error where the user said that such images are clean, because that was then a mistake.
@@ -68,7 +68,7 @@ def apply_doubts(entries: Mapping[str, Entry], doubts: Iterable[Doubt], context:
     return findings
 
 
-def _set_aside(entry: Entry, doubt: Doubt) -> None:
+def _set_aside(entry: ImageLabels, doubt: Doubt) -> None:
     if entry.assumed:
         entry.labelled = entry.assumed = False
     if not entry.labelled and not entry.set_aside:
@@ -76,7 +76,7 @@ def _set_aside(entry: Entry, doubt: Doubt) -> None:
     entry.set_aside = entry.set_aside or doubt.rule
 
 
-def set_aside_unlabelled(entries: Mapping[str, Entry], setting: str | None) -> dict[str, str]:
+def set_aside_unlabelled(entries: Mapping[str, ImageLabels], setting: str | None) -> dict[str, str]:
     """Sets aside a delivery's images that have no labels, and returns what to tell the user of each.
 
     `setting` is the one that would make them clean, or None if other findings speak against that. It holds for the

@@ -9,17 +9,17 @@ import numpy as np
 import polars as pl
 
 from threatscope.config.datasets import Ingest
+from threatscope.config.names import fold
 from threatscope.core.errors import ImageError, ThreatscopeError, format_list
 from threatscope.core.parallel import map_in_threads
-from threatscope.datasets.dataset import BOXES, IMAGES, About, Dataset, Finding, findings_table
-from threatscope.datasets.formats.tree import fold
+from threatscope.datasets.dataset import BOXES, IMAGES, Dataset, DatasetInfo, Finding, findings_table
 from threatscope.datasets.ingestion.boxes import box_row, place_boxes
 from threatscope.datasets.ingestion.model_labels import mark_model_labels
-from threatscope.datasets.ingestion.reading import Reading, read_folder
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, read_folder
 from threatscope.datasets.ingestion.superseding import newest_labels
 from threatscope.datasets.sample.marker import MARKER
 from threatscope.datasets.slices import DIFFICULTY, attribute_columns, derived_difficulty, wanted_attributes
-from threatscope.datasets.splitting.duplicates.ties import find_ties
+from threatscope.datasets.splitting.duplicates.dedup import find_duplicates
 from threatscope.datasets.storage import ShardWriter
 from threatscope.io.images import THUMBNAIL, ImageInfo, inspect, read_image_file
 
@@ -27,7 +27,7 @@ from threatscope.io.images import THUMBNAIL, ImageInfo, inspect, read_image_file
 def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = None) -> Dataset:
     """With `pixels`, every readable image is also stored there, whatever its labels."""
     reading = read_folder(root, settings, shown_as)
-    about = describe(reading, settings)
+    about = dataset_info(reading, settings)
     wanted_attributes(reading, settings)  # A wrong name is refused before the slow part.
     images, boxes = _read_images(reading, settings, about, pixels)
     images = images.with_columns(attribute_columns(reading, settings))
@@ -36,15 +36,15 @@ def ingest(root: Path, settings: Ingest, shown_as: str, pixels: Path | None = No
     if DIFFICULTY in dataset.slices:
         return dataset
     images = dataset.images.with_columns(derived_difficulty(dataset))
-    return replace(dataset, about=about.model_copy(update={"difficulty_is_derived": True}), images=images)
+    return replace(dataset, info=about.model_copy(update={"difficulty_is_derived": True}), images=images)
 
 
-def describe(reading: Reading, settings: Ingest) -> About:
+def dataset_info(reading: RawDataset, settings: Ingest) -> DatasetInfo:
     classes = settings.classes or reading.classes
     spelt = {fold(name): name for name in classes}
     if unknown := [name for name in settings.context if fold(name) not in spelt]:
         raise ThreatscopeError(f"context names {format_list(unknown)}, but the classes are {format_list(classes, 30)}.")
-    return About(
+    return DatasetInfo(
         classes=classes,
         context=[spelt[fold(name)] for name in settings.context],
         read_as=list(dict.fromkeys(reading.formats)),
@@ -54,7 +54,7 @@ def describe(reading: Reading, settings: Ingest) -> About:
 
 
 def _read_images(
-    reading: Reading, settings: Ingest, about: About, pixels: Path | None
+    reading: RawDataset, settings: Ingest, about: DatasetInfo, pixels: Path | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     def read(name: str) -> tuple[bytes, str, ImageInfo] | ImageError:
         try:
@@ -96,12 +96,12 @@ def _read_images(
 
     known = ["name", "sha256", "width", "height", "supplied_split", "set_aside"]
     table = pl.DataFrame(images, {column: IMAGES[column] for column in known}, orient="row")
-    table, findings = find_ties(table, thumbnails, unpadded, bool(settings.group), reading.shown_as)
+    table, findings = find_duplicates(table, thumbnails, unpadded, bool(settings.group), reading.shown_as)
     reading.findings += findings
     return pl.concat([IMAGES.to_frame(), table], how="diagonal"), pl.DataFrame(boxes, BOXES, orient="row")
 
 
-def _window(whites: dict[str, float], reading: Reading) -> list[float] | None:
+def _window(whites: dict[str, float], reading: RawDataset) -> list[float] | None:
     """The bit depth that holds nine in ten of the deep images, so that a stray one does not darken the rest."""
     if not whites:
         return None

@@ -9,9 +9,9 @@ from dataclasses import replace
 import polars as pl
 
 from threatscope.config.datasets import Ingest
-from threatscope.datasets.dataset import CHOSEN, CORNERS, MODEL_LABELLED, Dataset, Finding
-from threatscope.datasets.formats.labels import LABELLED_BY, Entry
-from threatscope.datasets.ingestion.reading import Reading, batch_number, batch_of
+from threatscope.datasets.dataset import CORNERS, MODEL_CHOSEN, MODEL_LABELLED, Dataset, Finding
+from threatscope.datasets.formats.labels import LABELLED_BY, ImageLabels
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_folder, delivery_number
 from threatscope.io.review_tags import has_tag, is_altered, labels_hash, matches_tag
 
 _UNCHANGED = "its labels are a model's, and nobody has changed or confirmed them. It is used for training only."
@@ -21,14 +21,14 @@ _ALTERED = (
 )
 
 
-def is_from_model(name: str, entry: Entry) -> bool:
+def is_from_model(name: str, entry: ImageLabels) -> bool:
     """Whether the files say that a model chose the image, or labelled it at first."""
     return has_tag(name) or _names_a_model(entry)
 
 
-def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> Dataset:
+def mark_model_labels(dataset: Dataset, reading: RawDataset, settings: Ingest) -> Dataset:
     """Fill in `model_role`, and add a finding for each image whose labels are still a model's."""
-    said = {name: settings.batch(batch_of(name)).labels for name in reading.entries}
+    said = {name: settings.batch(delivery_folder(name)).labels for name in reading.entries}
     if not any(said[name] == "model" or is_from_model(name, entry) for name, entry in reading.entries.items()):
         return dataset
     all_labels = labels_by_image(dataset)
@@ -36,7 +36,7 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
     first_seen: dict[str, tuple[str, str]] = {}  # By an image's hash, its first name and its labels' hash there.
     images = dataset.images.drop_nulls("sha256").select("name", "sha256", "width", "height").rows()
     altered = {name for name, sha256, width, height in images if is_altered(name, (width, height), sha256)}
-    for name, sha256, *_ in sorted(images, key=lambda image: batch_number(image[0])):
+    for name, sha256, *_ in sorted(images, key=lambda image: delivery_number(image[0])):
         entry = reading.entries[name]
         if not entry.labelled:
             continue
@@ -49,10 +49,10 @@ def mark_model_labels(dataset: Dataset, reading: Reading, settings: Ingest) -> D
         if (is_declared or is_unchanged or name in altered) and said[name] != "confirmed":
             roles[name] = MODEL_LABELLED
         elif is_declared or has_tag(name) or first_name in roles:
-            roles[name] = CHOSEN
+            roles[name] = MODEL_CHOSEN
 
     role = pl.col("name").replace_strict(roles, default=None, return_dtype=pl.String)
-    return replace(dataset, images=dataset.images.with_columns(model_role=role)).noting(
+    return replace(dataset, images=dataset.images.with_columns(model_role=role)).with_findings(
         Finding("model-labelled", "warning", reading.show(name), _ALTERED if name in altered else _UNCHANGED, name)
         for name in roles
         if roles[name] == MODEL_LABELLED
@@ -65,5 +65,5 @@ def labels_by_image(dataset: Dataset) -> dict[str, list[tuple[str, list[float]]]
     return {image: [(label, xyxy) for label, *xyxy in rows] for image, rows in boxes.items()}
 
 
-def _names_a_model(entry: Entry) -> bool:
+def _names_a_model(entry: ImageLabels) -> bool:
     return entry.attributes.get(LABELLED_BY, "").casefold() == "model"

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.parallel import map_in_threads
 from threatscope.core.progress import with_progress
-from threatscope.datasets.formats.tree import as_text
+from threatscope.datasets.formats.file_tree import as_text
 from threatscope.io import s3
 
 MAX_FILES = 5_000_000
@@ -21,7 +21,7 @@ ALWAYS_ALLOWED_BYTES = 256 << 20
 
 
 @contextmanager
-def opened(source: str, scratch: Path | None = None) -> Iterator[Path]:
+def open_source(source: str, scratch: Path | None = None) -> Iterator[Path]:
     """The source as a folder. A zip or a prefix is fetched to a temporary one, inside `scratch` if it is given."""
     path = Path(source)
     if path.is_dir():

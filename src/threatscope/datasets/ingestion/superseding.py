@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset, Finding
-from threatscope.datasets.formats.tree import fold
-from threatscope.datasets.ingestion.reading import Reading, batch_number, batch_of
+from threatscope.config.names import fold
+from threatscope.datasets.dataset import MODEL_CHOSEN, MODEL_LABELLED, Dataset, Finding
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_folder, delivery_number
 from threatscope.io.file_names import stem
 
 BY_MODEL, ASSUMED, BY_PERSON = range(3)
@@ -34,7 +34,7 @@ class Version(NamedTuple):
         return self.authority, self.delivery
 
 
-def newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
+def newest_labels(dataset: Dataset, reading: RawDataset) -> Dataset:
     """Sets aside each image for which the dataset has better labels, with a finding."""
     if len(reading.formats) == 1 and not any(entry.assumed for entry in reading.entries.values()):
         return dataset
@@ -52,8 +52,8 @@ def newest_labels(dataset: Dataset, reading: Reading) -> Dataset:
                 findings.setdefault(version.name, _superseded(version, labelled[-1], reading))
     is_outdated = (pl.col("rule") == "model-labelled") & pl.col("image").is_in(list(findings))
     dataset = replace(dataset, findings=dataset.findings.filter(~is_outdated))
-    dataset = dataset.noting(findings[name] for name in sorted(findings))
-    return _set_aside_late_images(dataset.setting_aside(dict.fromkeys(findings, "superseded")), reading)
+    dataset = dataset.with_findings(findings[name] for name in sorted(findings))
+    return _set_aside_late_images(dataset.with_set_aside(dict.fromkeys(findings, "superseded")), reading)
 
 
 def _without_repeats_of_labelled(dataset: Dataset) -> Dataset:
@@ -67,7 +67,7 @@ def _without_repeats_of_labelled(dataset: Dataset) -> Dataset:
     return replace(dataset, images=dataset.images.with_columns(set_aside=reason), findings=findings)
 
 
-def _repeated(dataset: Dataset, reading: Reading, *keys: str) -> list[list[Version]]:
+def _repeated(dataset: Dataset, reading: RawDataset, *keys: str) -> list[list[Version]]:
     """The sets of labelled images that agree on `keys`."""
     threats = dict(dataset.threat_boxes.group_by("image").len().rows())
     has_labels = ~pl.col("set_aside").is_in(["unlabelled", "superseded"]).fill_null(False)
@@ -81,10 +81,10 @@ def _repeated(dataset: Dataset, reading: Reading, *keys: str) -> list[list[Versi
             Version(
                 name,
                 BY_MODEL if row["model_role"] == MODEL_LABELLED else authority,
-                batch_number(name),
+                delivery_number(name),
                 threats.get(name, 0),
                 in_use=row["set_aside"] is None,
-                chosen=row["model_role"] == CHOSEN,
+                chosen=row["model_role"] == MODEL_CHOSEN,
             )
         )
     return [sorted(versions, key=lambda version: version.rank) for versions in sets.values()]
@@ -103,7 +103,7 @@ def _better(version: Version, versions: list[Version]) -> Version | None:
     return None
 
 
-def _superseded(version: Version, better: Version, reading: Reading) -> Finding:
+def _superseded(version: Version, better: Version, reading: RawDataset) -> Finding:
     threats = version.threats if version.authority == BY_PERSON else 0
     return superseded(reading.show(version.name), version.name, threats, better.name, better.threats)
 
@@ -118,7 +118,7 @@ def superseded(shown: str, name: str, threats: int, newer: str, newer_threats: i
     return Finding("superseded", "info", shown, f"it is also {newer}, whose labels are used.", name)
 
 
-def _set_aside_late_images(dataset: Dataset, reading: Reading) -> Dataset:
+def _set_aside_late_images(dataset: Dataset, reading: RawDataset) -> Dataset:
     """An image is not taken as clean if another delivery had labels for it, before or after the image itself came."""
     unused = {}
     for finding in reading.findings:
@@ -129,7 +129,11 @@ def _set_aside_late_images(dataset: Dataset, reading: Reading) -> Dataset:
     findings = []
     for name in dataset.in_use().images["name"] if unused else ():
         file = unused.get(fold(stem(name)))
-        if file and reading.entries[name].assumed and batch_of(file.removeprefix(reading.show(""))) != batch_of(name):
+        if (
+            file
+            and reading.entries[name].assumed
+            and delivery_folder(file.removeprefix(reading.show(""))) != delivery_folder(name)
+        ):
             message = f"it has no labels here, but {file} labels an image of this name. It is set aside."
             findings.append(Finding("labelled-elsewhere", "warning", reading.show(name), message, name))
-    return dataset.noting(findings).setting_aside({str(finding.image): finding.rule for finding in findings})
+    return dataset.with_findings(findings).with_set_aside({str(finding.image): finding.rule for finding in findings})

@@ -12,11 +12,11 @@ from threatscope.core.arrays import Pixels
 from threatscope.datasets.sample import scenes
 from threatscope.datasets.sample.marker import mark_as_sample
 
-IMAGES = 800
+SAMPLE_IMAGE_COUNT = 800
 PEOPLE = 10
 
 
-def write_sample(name: str, folder: Path, images: int = IMAGES, seed: int = 0) -> None:
+def write_sample(name: str, folder: Path, images: int = SAMPLE_IMAGE_COUNT, seed: int = 0) -> None:
     (folder / "images").mkdir(parents=True)
     SAMPLES[name](folder, images, np.random.default_rng([seed, list(SAMPLES).index(name)]))
     mark_as_sample(folder)
@@ -25,7 +25,7 @@ def write_sample(name: str, folder: Path, images: int = IMAGES, seed: int = 0) -
 def _xray(folder: Path, images: int, rng: Generator) -> None:
     classes = _start_yolo(folder, list(scenes.METALS))
     for number in range(images):
-        pixels, objects = scenes.bag(rng, _threat_count(number))
+        pixels, objects = scenes.draw_bag(rng, _threat_count(number))
         rows = [(classes.index(name), _outline(mask)) for name, mask in objects]
         _write_yolo(folder, f"bag_{number:04}", pixels, rows)
 
@@ -35,7 +35,7 @@ def _photos(folder: Path, images: int, rng: Generator) -> None:
     table = ["filename,difficulty"]
     for number in range(images):
         hard = number % 3 == 0
-        pixels, objects = scenes.photo(rng, _threat_count(number), hard)
+        pixels, objects = scenes.draw_photo(rng, _threat_count(number), hard)
         boxes = [(classes.index(name), cv2.boundingRect(mask)) for name, mask in objects]
         rows = [(class_id, [x + w / 2, y + h / 2, w, h]) for class_id, (x, y, w, h) in boxes]
         _write_yolo(folder, f"photo_{number:04}", pixels, rows)
@@ -48,7 +48,7 @@ def _body(folder: Path, images: int, rng: Generator) -> None:
     table = ["filename,class,xmin,ymin,xmax,ymax,person"]
     for number in range(images):
         turn, person = divmod(number, PEOPLE)
-        pixels, objects = scenes.body(rng, builds[person], armed=turn % 5 in (0, 2))
+        pixels, objects = scenes.draw_body_scan(rng, builds[person], armed=turn % 5 in (0, 2))
         Image.fromarray(pixels).save(folder / "images" / f"scan_{number:04}.jpg", quality=90)
         for name, mask in objects:
             x, y, w, h = cv2.boundingRect(mask)

@@ -24,7 +24,7 @@ METALS = {"gun": np.array([2.6, 2.0, 0.9]), "knife": np.array([2.0, 1.0, 0.1]), 
 PAINTS = {"gun": (35, 35, 40), "knife": (225, 228, 235), "bottle": (20, 120, 45)}
 
 
-def bag(rng: Generator, threats: int) -> tuple[Pixels, Objects]:
+def draw_bag(rng: Generator, threats: int) -> tuple[Pixels, Objects]:
     """Beer-Lambert: attenuations add where objects overlap, and exp(-sum) of the light gets through."""
     case = np.zeros((SIDE, SIDE), np.uint8)
     cv2.rectangle(case, rng.integers(4, 18, 2).tolist(), rng.integers(142, 156, 2).tolist(), 1, -1)
@@ -38,7 +38,7 @@ def bag(rng: Generator, threats: int) -> tuple[Pixels, Objects]:
     return _photographed(rng, 255 * np.exp(-attenuation), noise=3), objects
 
 
-def body(rng: Generator, build: float, armed: bool) -> tuple[Pixels, Objects]:
+def draw_body_scan(rng: Generator, build: float, armed: bool) -> tuple[Pixels, Objects]:
     """A passive scan: the body is warm and bright, and what hides it is dark. `build` is the person's width."""
     figure = np.zeros((SIDE, SIDE), np.uint8)
     x, half = int(rng.integers(66, 94)), round(34 * build)
@@ -57,7 +57,7 @@ def body(rng: Generator, build: float, armed: bool) -> tuple[Pixels, Objects]:
     return _photographed(rng, cv2.blur(warmth, (3, 3)), noise=20), objects
 
 
-def photo(rng: Generator, threats: int, hard: bool) -> tuple[Pixels, Objects]:
+def draw_photo(rng: Generator, threats: int, hard: bool) -> tuple[Pixels, Objects]:
     """In a hard case the objects are smaller and the light is dim."""
     picture = rng.uniform((130, 80, 70), (190, 140, 160)) + 16 * _texture(rng, 6)
     for _ in range(rng.integers(2, 6)):

@@ -41,7 +41,7 @@ def disagreements(dataset: Dataset, findings: Iterable[Finding]) -> list[Disagre
     for finding, other in pairs.items():
         ours, theirs = labels.get(str(finding.image), []), labels.get(other, [])
         copies = Copy(str(finding.image), ours, _unmatched(ours, theirs)), Copy(other, theirs, _unmatched(theirs, ours))
-        found.append(Disagreement(finding, *_difference(*copies, dataset.about.context), copies))
+        found.append(Disagreement(finding, *_difference(*copies, dataset.info.context), copies))
     return sorted(found, key=lambda disagreement: (disagreement.kind, -disagreement.size))
 
 

@@ -7,19 +7,19 @@ import polars as pl
 
 from threatscope.core.errors import format_list
 from threatscope.datasets.dataset import Dataset, with_all_columns
-from threatscope.datasets.splitting.duplicates.fingerprint import recognise
+from threatscope.datasets.splitting.duplicates.fingerprint import match_fingerprints
 from threatscope.datasets.splitting.ledger import LEDGER, file_hash, name_without_suffix, read_ledger
 
 SEEN = pl.Schema(dict.fromkeys(["sha256", "group", "unit", "fingerprint"], pl.String))
 
 
-class Exposure(NamedTuple):
+class Leakage(NamedTuple):
     """The names of test images."""
 
     leaked: list[str]  # The model has seen them, their copies, their video, their group or their unit.
     unverified: list[str]  # They are newer than the model, and images that it saw are gone and left no fingerprint.
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         if self.leaked:
             examples = format_list(self.leaked, 3)
             return f"it has seen {len(self.leaked)} test images, their copies or their groups: {examples}"
@@ -41,12 +41,12 @@ def ledger_of_version(provenance: Path) -> pl.DataFrame:
     return pl.concat([LEDGER.to_frame(), *map(read_ledger, sorted(provenance.glob("*.splits.csv")))])
 
 
-def exposure(
+def find_test_leakage(
     seen: pl.DataFrame,
     dataset: Dataset,
     ledger_now: pl.DataFrame | None = None,
     ledger_then: pl.DataFrame | None = None,
-) -> Exposure:
+) -> Leakage:
     """Compare the test split of `dataset` with `seen`, which has the columns of SEEN.
 
     The project's ledger and the version's own trace the seen images that were listed with no fingerprint.
@@ -64,7 +64,7 @@ def exposure(
 
     recognised = dataset.images.filter(
         _is_among("sha256", seen)
-        | recognise(dataset.images["fingerprint"], gone["fingerprint"]).is_not_null()
+        | match_fingerprints(dataset.images["fingerprint"], gone["fingerprint"]).is_not_null()
         | name_without_suffix().is_in(resaved["stem"].implode())
     )
     is_leaked = pl.any_horizontal(
@@ -73,14 +73,14 @@ def exposure(
         _is_among("group", seen),
         _is_among("unit", seen),
     )
-    test = dataset.part("test").images
+    test = dataset.in_split("test").images
     leaked = test.filter(is_leaked)["name"].to_list()
     if ledger_then is None or lost.is_empty():
-        return Exposure(leaked, [])
+        return Leakage(leaked, [])
     is_newer = ~file_hash().is_in(ledger_then["hash"].implode())
     # A lost image cannot have come back as an image of another group.
     may_be_lost_image = pl.col("group").is_null() | lost["group"].has_nulls()
-    return Exposure(leaked, test.filter(~is_leaked, is_newer, may_be_lost_image)["name"].to_list())
+    return Leakage(leaked, test.filter(~is_leaked, is_newer, may_be_lost_image)["name"].to_list())
 
 
 def _is_among(column: str, others: pl.DataFrame) -> pl.Expr:

@@ -14,7 +14,7 @@ import polars as pl
 from threatscope.config.datasets import Split
 from threatscope.datasets.dataset import SLICE, SPLITS, Dataset, Finding
 from threatscope.datasets.slices import DIFFICULTY
-from threatscope.datasets.splitting.duplicates.fingerprint import recognise
+from threatscope.datasets.splitting.duplicates.fingerprint import match_fingerprints
 from threatscope.datasets.splitting.duplicates.neighbours import components, same_value
 from threatscope.datasets.splitting.ledger import LEDGER, file_hash, name_without_suffix
 from threatscope.datasets.splitting.training_only import is_training_only, keep_to_training
@@ -48,7 +48,7 @@ def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Data
     named = rows.with_columns(split=rank.replace_strict(dict(enumerate(SPLITS)), default=None, return_dtype=pl.String))
     placed = named.filter(aside.is_null()).select("name", "split", "cluster", uses=pl.lit(1, pl.Int32))
     images = dataset.images.update(placed, on="name").with_columns(pl.col("uses").fill_null(0))
-    result = replace(dataset, images=images).setting_aside(
+    result = replace(dataset, images=images).with_set_aside(
         dict(named.drop_nulls("aside").select("name", "aside").rows())
     )
     entries = named.drop_nulls("split").select(LEDGER.names())
@@ -56,13 +56,13 @@ def split(dataset: Dataset, settings: Split, ledger: pl.DataFrame) -> tuple[Data
     if named["aside"].count() and len(extended) > len(ledger):
         # What is set aside can depend on which images are new. The next run must find nothing to change.
         return split(dataset, settings, extended)
-    return keep_to_training(result.noting(_findings(named, dataset.about.shown_as)), settings), extended
+    return keep_to_training(result.with_findings(_findings(named, dataset.info.shown_as)), settings), extended
 
 
 def supplied_leaks(dataset: Dataset) -> list[Finding]:
     """What `split` would mend in the splits that came with the data."""
     rows = _recalled(dataset.in_use().images.drop_nulls("sha256"), LEDGER.to_frame(), Split())
-    return _findings(_mend(rows.with_columns(rank="wanted")), dataset.about.shown_as)
+    return _findings(_mend(rows.with_columns(rank="wanted")), dataset.info.shown_as)
 
 
 def _ranked(column: str) -> pl.Expr:
@@ -90,7 +90,7 @@ def _recalled(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) -> pl
     rows = rows.with_columns(supplied=pl.when("training_only").then(pl.lit(TRAIN, pl.Int8)).otherwise("supplied"))
     gone = ledger.join(rows, "hash", how="anti").with_columns(picture="fingerprint")
     unknown = rows.select(pl.when(~pl.col("hash").is_in(ledger["hash"].implode())).then("fingerprint")).to_series()
-    rows = rows.with_columns(picture=recognise(unknown, gone["picture"]))
+    rows = rows.with_columns(picture=match_fingerprints(unknown, gone["picture"]))
     for column, keys, entries in (
         ("rank", ["name", "hash"], ledger),
         ("by_hash", ["hash"], ledger),

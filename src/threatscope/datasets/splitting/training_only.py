@@ -6,14 +6,14 @@ from dataclasses import replace
 import polars as pl
 
 from threatscope.config.datasets import Split
-from threatscope.datasets.dataset import CHOSEN, MODEL_LABELLED, Dataset, Finding
-from threatscope.datasets.ingestion.reading import batch_number
+from threatscope.datasets.dataset import MODEL_CHOSEN, MODEL_LABELLED, Dataset, Finding
+from threatscope.datasets.ingestion.raw_dataset import delivery_number
 from threatscope.datasets.ingestion.superseding import superseded
 
 
 def is_training_only(settings: Split) -> pl.Expr:
     """For each image, whether it may be used for training only. No setting frees a model's own labels."""
-    roles = [MODEL_LABELLED] if settings.model_chosen == "any" else [MODEL_LABELLED, CHOSEN]
+    roles = [MODEL_LABELLED] if settings.model_chosen == "any" else [MODEL_LABELLED, MODEL_CHOSEN]
     return pl.col("model_role").is_in(roles).fill_null(False)
 
 
@@ -27,20 +27,20 @@ def keep_to_training(dataset: Dataset, settings: Split) -> Dataset:
     findings = []
     for name, split in misplaced.select("name", "split").rows():
         message = f"a model chose or labelled it, but it, its group or a copy belongs to {split}. It is set aside."
-        findings.append(Finding("training-only", "warning", f"{dataset.about.shown_as}/{name}", message, name))
+        findings.append(Finding("training-only", "warning", f"{dataset.info.shown_as}/{name}", message, name))
     return _with_corrections(_without(dataset, findings, "training-only"))
 
 
 def _with_corrections(dataset: Dataset) -> Dataset:
     in_use = dataset.images.drop_nulls("split")
-    corrections = dict(in_use.filter(model_role=CHOSEN).select("sha256", "name").rows())
+    corrections = dict(in_use.filter(model_role=MODEL_CHOSEN).select("sha256", "name").rows())
     repeated = in_use.filter(pl.col("model_role").is_null(), pl.col("sha256").is_in(list(corrections)))
     threats = Counter(dataset.threat_boxes["image"])
     findings = []
     for name, sha256 in repeated.select("name", "sha256").rows():
         newer = corrections[sha256]
-        if batch_number(name) < batch_number(newer):
-            findings.append(superseded(f"{dataset.about.shown_as}/{name}", name, threats[name], newer, threats[newer]))
+        if delivery_number(name) < delivery_number(newer):
+            findings.append(superseded(f"{dataset.info.shown_as}/{name}", name, threats[name], newer, threats[newer]))
     return _without(dataset, findings, "superseded")
 
 
@@ -53,4 +53,4 @@ def _without(dataset: Dataset, findings: list[Finding], reason: str) -> Dataset:
         cluster=pl.when(is_kept).then("cluster"),
         uses=pl.when(is_kept).then("uses").otherwise(0),
     )
-    return replace(dataset, images=images).setting_aside(reasons).noting(findings)
+    return replace(dataset, images=images).with_set_aside(reasons).with_findings(findings)

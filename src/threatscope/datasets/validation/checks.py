@@ -132,8 +132,12 @@ def validate(dataset: Dataset, settings: Validate, judge: Judge = expectations.r
         )
     dataset = _set_aside(dataset, settings.set_aside)
     live = dataset.in_use().where(pl.col("sha256").is_not_null())
-    findings, verdicts = judge(rules, _tables(live) | {"copies": _copies(live)}, dataset.about.shown_as)
-    return _set_aside(dataset.noting(findings), settings.set_aside), verdicts
+    findings, verdicts = judge(rules, _tables(live) | {"copies": _copies(live)}, dataset.info.shown_as)
+    return _set_aside(dataset.with_findings(findings), settings.set_aside), verdicts
+
+
+def validate_quickly(dataset: Dataset, settings: Validate) -> Dataset:
+    return validate(dataset, settings, expectations.run if settings.expectations else expectations.run_directly)[0]
 
 
 def validate_derived(
@@ -148,18 +152,18 @@ def validate_derived(
             {"found": [found], "wanted": [threat_share], "drift": [abs(found - threat_share)]}
         )
         rules.append(RATIO)
-    findings, verdicts = expectations.run(rules, tables, dataset.about.shown_as)
-    known = set(dataset.found())
-    return dataset.noting(finding for finding in findings if finding not in known), verdicts
+    findings, verdicts = expectations.run(rules, tables, dataset.info.shown_as)
+    known = set(dataset.list_findings())
+    return dataset.with_findings(finding for finding in findings if finding not in known), verdicts
 
 
 def share_with_threats(dataset: Dataset) -> float:
     uses = pl.col("uses")
-    return dataset.part("train").images.select(uses.filter(dataset.has_threat()).sum() / uses.sum()).item()
+    return dataset.in_split("train").images.select(uses.filter(dataset.has_threat()).sum() / uses.sum()).item()
 
 
 def stop_on_errors(dataset: Dataset, how_to_set_aside: Callable[[list[str]], str]) -> None:
-    if not (errors := dataset.found("error")):
+    if not (errors := dataset.list_findings("error")):
         return
     lines = [str(error) for error in errors[:MOST_ERRORS_SHOWN]]
     if len(errors) > MOST_ERRORS_SHOWN:
@@ -173,16 +177,16 @@ def _set_aside(dataset: Dataset, wanted: SetAside) -> Dataset:
     """An error on an image that is out of use stays on record, as a warning."""
 
     def is_named(path: str) -> bool:
-        path = path.removeprefix(dataset.about.shown_as + "/")
-        forms = (path, path.rpartition("/")[2], f"{dataset.about.shown_as}/{path}")
+        path = path.removeprefix(dataset.info.shown_as + "/")
+        forms = (path, path.rpartition("/")[2], f"{dataset.info.shown_as}/{path}")
         return any(form == name or fnmatchcase(form, name) for name in wanted.files for form in forms)
 
-    findings = dataset.found()
+    findings = dataset.list_findings()
     reasons = {name: "by-name" for name in dataset.images["name"] if is_named(name)} if wanted.files else {}
     for finding in findings:
         if finding.image and (finding.rule in wanted.rules or (finding.severity == "error" and is_named(finding.file))):
             reasons.setdefault(finding.image, finding.rule)
-    dataset = dataset.setting_aside(reasons)
+    dataset = dataset.with_set_aside(reasons)
     aside = set(dataset.images.drop_nulls("set_aside")["name"])
 
     def eased(finding: Finding) -> Finding:
@@ -191,7 +195,7 @@ def _set_aside(dataset: Dataset, wanted: SetAside) -> Dataset:
             return finding._replace(severity="warning", message=f"(set aside) {finding.message}")
         return finding
 
-    return Dataset(dataset.about, dataset.images, dataset.boxes, findings_table(map(eased, findings)))
+    return Dataset(dataset.info, dataset.images, dataset.boxes, findings_table(map(eased, findings)))
 
 
 def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
@@ -211,13 +215,13 @@ def _tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
     )
     per_image = dataset.threat_boxes.group_by(name="image").len("threats")
     images = dataset.images.join(per_image, "name", how="left", maintain_order="left").with_columns(
-        pl.col("threats").fill_null(0), image="name", file=pl.lit(dataset.about.shown_as + "/") + pl.col("name")
+        pl.col("threats").fill_null(0), image="name", file=pl.lit(dataset.info.shown_as + "/") + pl.col("name")
     )
-    threats = boxes.filter(~pl.col("class").is_in(dataset.about.context))
-    classes = pl.DataFrame({"class": dataset.about.classes}, {"class": pl.String})
+    threats = boxes.filter(~pl.col("class").is_in(dataset.info.context))
+    classes = pl.DataFrame({"class": dataset.info.classes}, {"class": pl.String})
     shown_in = _with_counts(classes, threats.unique(["class", "image"]), "images")["images"]
     # A dataset of one threat, or of a few images, may well have it in all of them.
-    telling = len(dataset.about.threats) > 1 and len(images) >= 20
+    telling = len(dataset.info.threats) > 1 and len(images) >= 20
     classes = _with_counts(classes, boxes, "boxes").with_columns(
         namesakes=pl.len().over(pl.col("class").str.to_lowercase().str.replace_all(r"[\W_]", "")),
         ubiquity=shown_in / len(images) if telling else 0.0,
@@ -231,7 +235,7 @@ def _with_counts(keys: pl.DataFrame, rows: pl.DataFrame, name: str) -> pl.DataFr
 
 
 def _split_tables(dataset: Dataset) -> dict[str, pl.DataFrame]:
-    images, shown = dataset.images, dataset.about.shown_as
+    images, shown = dataset.images, dataset.info.shown_as
     splits = pl.DataFrame({"split": SPLITS})
     remedy = (
         "At least 3 unrelated images or groups are needed. "
@@ -278,7 +282,7 @@ def _copies(dataset: Dataset) -> pl.DataFrame:
         )
 
     rows = [
-        (f"{dataset.about.shown_as}/{name}", name, other, difference(name, other))
+        (f"{dataset.info.shown_as}/{name}", name, other, difference(name, other))
         for name, other in images.select("name", "other").rows()
     ]
     return pl.DataFrame(

@@ -61,6 +61,11 @@ def build(rule: Rule) -> Any:
         ) from None
 
 
+def check_expectation(expectation: Expectation) -> None:
+    """Raises ThreatscopeError if Great Expectations has no such expectation, or refuses its arguments."""
+    build(Rule.of_user(expectation))
+
+
 def run(rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str) -> tuple[list[Finding], list[Any]]:
     """The findings, and Great Expectations' verdict on each rule."""
     batches = _context()

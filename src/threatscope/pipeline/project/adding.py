@@ -10,17 +10,18 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from threatscope.config.datasets import Batch, Ingest
+from threatscope.config.names import fold
 from threatscope.config.params import Params, dumped, editable, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
 from threatscope.core.progress import with_progress
 from threatscope.core.settings import Name, Section
+from threatscope.datasets.formats.file_tree import list_files
 from threatscope.datasets.formats.labels import CONFLICT
-from threatscope.datasets.formats.tree import fold, list_files
-from threatscope.datasets.ingestion.ingest import describe
-from threatscope.datasets.ingestion.reading import Reading, batch_number, read_folder
-from threatscope.datasets.ingestion.sources import opened
+from threatscope.datasets.ingestion.ingest import dataset_info
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_number, read_folder
+from threatscope.datasets.ingestion.sources import open_source
 from threatscope.datasets.sample.marker import MARKER, is_untouched_sample
 from threatscope.datasets.slices import wanted_attributes
 from threatscope.pipeline.dvc import track
@@ -48,7 +49,7 @@ class _Named(Section):
 
 @dataclass(frozen=True)
 class Added:
-    reading: Reading | None  # None if the dataset had these very files already.
+    reading: RawDataset | None  # None if the dataset had these very files already.
     settings: Ingest
     new_classes: list[str]
     retuned: list[str]  # The models that left the sample's recipe.
@@ -68,7 +69,7 @@ def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) 
             classes = before.classes or read_folder(raw, before, project.show(raw)).classes
             before = before.model_copy(update={"classes": classes})
             _refuse_rereading(project, name, before, options)
-        with opened(source, work.folder) as folder:
+        with open_source(source, work.folder) as folder:
             options = _copy(folder, work.draft, options)
         untrack_outputs(project)
 
@@ -94,7 +95,7 @@ def _corrects_later(raw: Path, deliveries: Deliveries, batch: str, settings: Ing
     if not later_than(batch, deliveries):
         return False
     dataset = read_folder(raw, settings, shown_as)
-    again = Reading(raw / batch, shown_as, entries_of(dataset, batch))
+    again = RawDataset(raw / batch, shown_as, entries_of(dataset, batch))
     return is_overruled(dataset, deliveries, batch, again, settings.context)
 
 
@@ -113,7 +114,7 @@ def _add_again(project: ProjectPaths, name: str, batch: str, before: Ingest, opt
 
 def _place(
     raw: Path, deliveries: Deliveries, draft: Path, source: str, before: Ingest, options: dict[str, Any]
-) -> tuple[str, Reading, Ingest]:
+) -> tuple[str, RawDataset, Ingest]:
     """The delivery's folder in the dataset, its labels, and the dataset's settings with it.
 
     It takes the place of an earlier delivery if that loses or hides nothing, and gets the next number otherwise.
@@ -136,7 +137,7 @@ def _place(
     if not deliveries:  # The user may have written the entry before adding any data.
         given = before.model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
         return "", *_read(draft, source, before, given, "")
-    batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}"
+    batch = f"added-{max(delivery_number(f'{part}/') for part in deliveries) + 1:03}"
     return batch, *_read(draft, source, before, options, batch)
 
 
@@ -178,7 +179,7 @@ def _refuse_rereading(project: ProjectPaths, name: str, before: Ingest, options:
         )
 
 
-def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[Reading, Ingest]:
+def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[RawDataset, Ingest]:
     """The delivery's labels, and the dataset's settings with it. `batch` is empty for the first delivery."""
     own = {key: value for key, value in options.items() if key in Batch.model_fields}
     shared = before.model_dump(exclude=set(Batch.model_fields)) | {key: options[key] for key in options.keys() - own}
@@ -191,7 +192,7 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
 
     known = before.classes or []
     shared["classes"] = known + [found for found in reading.classes if fold(found) not in map(fold, known)]
-    shared["context"] = describe(reading, alone.model_copy(update={"classes": shared["classes"]})).context
+    shared["context"] = dataset_info(reading, alone.model_copy(update={"classes": shared["classes"]})).context
     if not batch:
         shared["group"] = shared["group"] or _evident_group(reading)
     elif own:
@@ -204,7 +205,7 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
     return reading, settings
 
 
-def _evident_group(reading: Reading) -> str | None:
+def _evident_group(reading: RawDataset) -> str | None:
     """A column that plainly says whose images they are. Ignoring it would put one person in several splits."""
     entries = [entry for entry in reading.entries.values() if entry.labelled]
     for column in GROUP_COLUMNS:

@@ -9,7 +9,7 @@ from threatscope.config.params import dumped, editable, keep_only, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.core.files import defer_ctrl_c, write_atomically
-from threatscope.datasets.sample.folders import IMAGES, SAMPLES, write_sample
+from threatscope.datasets.sample.folders import SAMPLE_IMAGE_COUNT, SAMPLES, write_sample
 from threatscope.datasets.sample.marker import MARKER
 from threatscope.pipeline.dvc import ignore_in_git, repository, track
 from threatscope.pipeline.fingerprints import PACKAGE
@@ -27,7 +27,7 @@ TEMPLATE = {
 }
 
 
-def create(folder: Path, images: int = IMAGES, only: Collection[str] = ()) -> ProjectPaths:
+def create(folder: Path, images: int = SAMPLE_IMAGE_COUNT, only: Collection[str] = ()) -> ProjectPaths:
     """With the sample's datasets, or `only` some, and their models. An interrupted call can be made again."""
     if unknown := set(only) - SAMPLES.keys():
         raise UsageError(f"The sample has no dataset {min(unknown)!r}. It has {format_list(SAMPLES)}.")
@@ -67,7 +67,7 @@ def copy_template(folder: Path) -> ProjectPaths:
     return ProjectPaths(folder.resolve())
 
 
-def add_missing_samples(project: ProjectPaths, images: int = IMAGES) -> list[str]:
+def add_missing_samples(project: ProjectPaths, images: int = SAMPLE_IMAGE_COUNT) -> list[str]:
     """A dataset that DVC tracks is never missing: it may only be waiting for `dvc pull`."""
     names = [name for name in load_params(project.params).datasets if name in SAMPLES]
     untracked = [name for name in names if not project.raw(f"{name}.dvc").exists()]

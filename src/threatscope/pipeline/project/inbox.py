@@ -6,7 +6,7 @@ from pathlib import Path
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError
-from threatscope.datasets.formats.tree import list_files
+from threatscope.datasets.formats.file_tree import list_files
 from threatscope.datasets.sample.marker import MARKER
 from threatscope.io import s3
 

@@ -10,10 +10,11 @@ import hashlib
 from collections import Counter
 from pathlib import Path
 
+from threatscope.config.names import fold
 from threatscope.datasets.dataset import Finding
-from threatscope.datasets.formats.labels import LABELLED_BY, Entry
-from threatscope.datasets.formats.tree import fold, list_files
-from threatscope.datasets.ingestion.reading import Reading, batch_number, batch_of
+from threatscope.datasets.formats.file_tree import list_files
+from threatscope.datasets.formats.labels import LABELLED_BY, ImageLabels
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_folder, delivery_number
 from threatscope.io.review_tags import has_tag
 
 Deliveries = dict[str, list[str]]  # Each delivery's folder, which is "" for the first, and the files in it.
@@ -22,7 +23,7 @@ Deliveries = dict[str, list[str]]  # Each delivery's folder, which is "" for the
 def deliveries_in(raw: Path) -> Deliveries:
     deliveries: Deliveries = {}
     for name in list_files(raw):
-        batch = batch_of(name)
+        batch = delivery_folder(name)
         deliveries.setdefault(batch, []).append(name.removeprefix(f"{batch}/"))
     return deliveries
 
@@ -49,12 +50,16 @@ def later_than(batch: str, deliveries: Deliveries) -> Deliveries:
     return {other: files for other, files in deliveries.items() if _number(other) > _number(batch)}
 
 
-def entries_of(dataset: Reading, batch: str) -> dict[str, Entry]:
+def entries_of(dataset: RawDataset, batch: str) -> dict[str, ImageLabels]:
     """One delivery's images, by their names inside it."""
-    return {name.removeprefix(f"{batch}/"): entry for name, entry in dataset.entries.items() if batch_of(name) == batch}
+    return {
+        name.removeprefix(f"{batch}/"): entry
+        for name, entry in dataset.entries.items()
+        if delivery_folder(name) == batch
+    }
 
 
-def is_overruled(dataset: Reading, deliveries: Deliveries, batch: str, new: Reading, context: list[str]) -> bool:
+def is_overruled(dataset: RawDataset, deliveries: Deliveries, batch: str, new: RawDataset, context: list[str]) -> bool:
     """Whether a later delivery would overrule a correction in `new`, if that took the place of the dataset's `batch`.
 
     Labels that `batch` had already are no correction, or an inbox would undo every night what was corrected elsewhere.
@@ -72,12 +77,12 @@ def is_overruled(dataset: Reading, deliveries: Deliveries, batch: str, new: Read
             return True
         # A review set's labels may be a model's, which overrule nothing.
         restores_threat = _threats(entry, context) > _threats(rival, context) and not has_tag(rival_name)
-        if restores_threat or batch_of(rival_name) in same_folder:
+        if restores_threat or delivery_folder(rival_name) in same_folder:
             return True
     return False
 
 
-def loses_nothing(dataset: Reading, batch: str, new: Reading) -> bool:
+def loses_nothing(dataset: RawDataset, batch: str, new: RawDataset) -> bool:
     """Whether `new` has every image of the dataset's `batch`, unchanged and labelled at least as fully."""
     prefix = f"{batch}/" if batch else ""
     images = entries_of(dataset, batch)
@@ -99,17 +104,19 @@ def loses_nothing(dataset: Reading, batch: str, new: Reading) -> bool:
 
 
 def _number(batch: str) -> int:
-    return batch_number(f"{batch}/")
+    return delivery_number(f"{batch}/")
 
 
 def _newest_first(deliveries: Deliveries) -> list[str]:
     return sorted(deliveries, key=_number, reverse=True)
 
 
-def _newest_rivals(dataset: Reading, later: Deliveries, new: Reading) -> dict[str, str]:
+def _newest_rivals(dataset: RawDataset, later: Deliveries, new: RawDataset) -> dict[str, str]:
     """For each image of `new` that the `later` deliveries label with equal authority, its newest name there."""
     theirs = {
-        name: dataset.root / name for name in sorted(dataset.entries, key=batch_number) if batch_of(name) in later
+        name: dataset.root / name
+        for name in sorted(dataset.entries, key=delivery_number)
+        if delivery_folder(name) in later
     }
     ours = {name: new.root / name for name in new.entries}
     newest = {(sha256, _authority(dataset.entries[name])): name for name, sha256 in _hashes(theirs, ours).items()}
@@ -128,24 +135,24 @@ def _hashes(files: dict[str, Path], others: dict[str, Path]) -> dict[str, bytes]
     return hashes
 
 
-def _same_labels(first: Entry, second: Entry) -> bool:
+def _same_labels(first: ImageLabels, second: ImageLabels) -> bool:
     return sorted(_boxes(first)) == sorted(_boxes(second)) and first.attributes == second.attributes
 
 
-def _class_counts(entry: Entry) -> Counter[str]:
+def _class_counts(entry: ImageLabels) -> Counter[str]:
     """A box that is given twice counts once."""
     return Counter(name for name, _ in {(fold(box.name), tuple(box.xyxy)) for box in entry.boxes})
 
 
-def _threats(entry: Entry, context: list[str]) -> int:
+def _threats(entry: ImageLabels, context: list[str]) -> int:
     return sum(count for name, count in _class_counts(entry).items() if name not in map(fold, context))
 
 
-def _boxes(entry: Entry) -> list[tuple[str, list[float]]]:
+def _boxes(entry: ImageLabels) -> list[tuple[str, list[float]]]:
     return [(box.name, list(box.xyxy)) for box in entry.boxes]
 
 
-def _says_as_much(later: Entry, earlier: Entry) -> bool:
+def _says_as_much(later: ImageLabels, earlier: ImageLabels) -> bool:
     return (
         _authority(later) >= _authority(earlier)
         and _class_counts(later) >= _class_counts(earlier)
@@ -154,7 +161,7 @@ def _says_as_much(later: Entry, earlier: Entry) -> bool:
     )
 
 
-def _authority(entry: Entry) -> int:
+def _authority(entry: ImageLabels) -> int:
     """A person's labels rank highest, then the assumption that an image is clean, then a model's labels."""
     if entry.set_aside == "unlabelled":
         return 0
@@ -165,18 +172,20 @@ def _authority(entry: Entry) -> int:
     return 2 if entry.assumed else 4
 
 
-def _errors(reading: Reading, prefix: str) -> set[tuple[str, str | None]]:
+def _errors(reading: RawDataset, prefix: str) -> set[tuple[str, str | None]]:
     """The errors in one delivery's labels, as (rule, image)."""
     errors = [finding for finding in _findings_in(reading, prefix) if finding.severity == "error"]
     return {(error.rule, error.image and error.image.removeprefix(prefix)) for error in errors}
 
 
-def _unused_labels(reading: Reading, prefix: str) -> set[tuple[str, str]]:
+def _unused_labels(reading: RawDataset, prefix: str) -> set[tuple[str, str]]:
     """One delivery's labels that name an image which it lacks, as (file, message)."""
     unused = [finding for finding in _findings_in(reading, prefix) if finding.rule == "missing-image"]
     return {(finding.file.removeprefix(reading.show(prefix)), finding.message) for finding in unused}
 
 
-def _findings_in(reading: Reading, prefix: str) -> list[Finding]:
+def _findings_in(reading: RawDataset, prefix: str) -> list[Finding]:
     batch = prefix.rstrip("/")
-    return [finding for finding in reading.findings if batch_of(finding.file.removeprefix(reading.show(""))) == batch]
+    return [
+        finding for finding in reading.findings if delivery_folder(finding.file.removeprefix(reading.show(""))) == batch
+    ]

@@ -19,8 +19,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.ingestion.ingest import ingest
 from threatscope.datasets.splitting.ledger import read_ledger
 from threatscope.datasets.splitting.split import split
-from threatscope.datasets.validation import expectations
-from threatscope.datasets.validation.checks import validate
+from threatscope.datasets.validation.checks import validate_quickly
 from threatscope.pipeline.dvc import stale_stages
 
 logger = logging.getLogger(__name__)
@@ -97,9 +96,7 @@ def _read_afresh(project: ProjectPaths, name: str, settings: DatasetSettings) ->
     """What the three stages would give. Errors in the data do not stop it."""
     raw = project.raw(name)
     dataset = ingest(raw, settings.ingest, project.show(raw))
-    # Only the user's own expectations need Great Expectations, which takes seconds to load.
-    judge = expectations.run if settings.validation.expectations else expectations.run_directly
-    dataset, _ = validate(dataset, settings.validation, judge)
+    dataset = validate_quickly(dataset, settings.validation)
     unreadable = dataset.images.filter(dataset.images["sha256"].is_null())["name"]
-    dataset = dataset.setting_aside(dict.fromkeys(unreadable, "corrupt-image"))
+    dataset = dataset.with_set_aside(dict.fromkeys(unreadable, "corrupt-image"))
     return split(dataset, settings.split, read_ledger(project.ledger(name)))[0]

@@ -49,7 +49,7 @@ class Assessment:
         self.versions, self.candidate, self.settings = catalogue, candidate, settings
         project, name = catalogue.project, settings.train.dataset
         self.dataset = Dataset.load(project.derived(name, "split"))
-        self.test, self.original = self.dataset.part("test"), Shards(project.derived(name, "original"))
+        self.test, self.original = self.dataset.in_split("test"), Shards(project.derived(name, "original"))
         self.test_sha256 = self.test.digest()
         self.is_loadable = False
         self.scored: Scored | None = None
@@ -90,7 +90,7 @@ class Assessment:
                 test_set={
                     "images": len(self.test.images),
                     "threats": len(self.test.threat_boxes),
-                    "synthetic": self.test.about.synthetic,
+                    "synthetic": self.test.info.synthetic,
                 },
                 test_set_uses=uses,
                 notes=["Nothing was scored, so this does not count as a use of the test set."],

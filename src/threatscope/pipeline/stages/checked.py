@@ -5,7 +5,7 @@ from pathlib import Path
 
 from threatscope.core.files import write_json
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.summary import findings_in_words, in_words
+from threatscope.datasets.summary import describe_dataset, describe_findings
 from threatscope.datasets.validation.checks import Verdicts, stop_on_errors
 
 logger = logging.getLogger(__name__)
@@ -16,4 +16,6 @@ def save_if_sound(name: str, dataset: Dataset, verdicts: Verdicts, folder: Path,
     stop_on_errors(dataset, lambda rules: f"set datasets.{name}.validate.set_aside.rules: [{', '.join(rules)}]")
     dataset.save(folder)
     write_json(folder / "expectations.json", verdicts)
-    logger.info("\n".join([f"{name}: {in_words(dataset)}", *findings_in_words(dataset.found()[reported:])]))
+    logger.info(
+        "\n".join([f"{name}: {describe_dataset(dataset)}", *describe_findings(dataset.list_findings()[reported:])])
+    )

@@ -74,7 +74,7 @@ def _prepare(project: ProjectPaths, params: Params) -> None:
         for dataset in params.datasets.values()
         for one in dataset.validation.expectations + dataset.split.expectations
     ]:
-        from threatscope.datasets.validation.expectations import Rule, build
+        from threatscope.datasets.validation.expectations import check_expectation
 
         for expectation in given:
-            build(Rule.of_user(expectation))
+            check_expectation(expectation)

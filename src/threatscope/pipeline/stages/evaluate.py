@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
     detector, original = Detector.load(folders.bundle), Shards(project.derived(dataset, "original"))
-    test, points = Dataset.load(project.derived(dataset, "split")).part("test"), detector.bundle.operating_points
+    test, points = Dataset.load(project.derived(dataset, "split")).in_split("test"), detector.bundle.operating_points
     evaluation = evaluate_model(detector, test, original)
     figures = compute_metrics(evaluation, points, settings)
     write_json(folders.report / "metrics.json", figures)

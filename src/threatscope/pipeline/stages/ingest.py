@@ -5,7 +5,7 @@ import logging
 from threatscope.config.datasets import Ingest
 from threatscope.config.paths import ProjectPaths
 from threatscope.datasets.ingestion.ingest import ingest
-from threatscope.datasets.summary import in_words
+from threatscope.datasets.summary import describe_dataset
 
 logger = logging.getLogger(__name__)
 
@@ -14,4 +14,4 @@ def run(project: ProjectPaths, name: str, settings: Ingest) -> None:
     raw = project.raw(name)
     dataset = ingest(raw, settings, project.show(raw), project.derived(name, "original"))
     dataset.save(project.derived(name, "ingest"))
-    logger.info(f"{name}: {in_words(dataset)}")
+    logger.info(f"{name}: {describe_dataset(dataset)}")

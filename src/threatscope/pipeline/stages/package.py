@@ -30,7 +30,7 @@ def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Pa
     runtime = _runtime(folders, settings)
     trained, split = Bundle.load(folders.run), Dataset.load(project.derived(dataset, "split"))
     aspect = pl.max_horizontal("width", "height") / pl.min_horizontal("width", "height")
-    tiling = {"aspect": split.part("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
+    tiling = {"aspect": split.in_split("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
     steps = trained.manifest.preprocessing.model_copy(update=tiling)
     variants = Variants(
         trained.with_changes({}, preprocessing=steps, package=settings),

@@ -10,7 +10,7 @@ from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.summary import in_words
+from threatscope.datasets.summary import describe_dataset
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.fingerprints import link_donors, stamp_store
 from threatscope.release.audit_log.entries import Entry
@@ -144,7 +144,7 @@ def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bund
         bundle,
         read_json(folders.report / "metrics.json"),
         trained_on=training.tags.get("trained_on") or describe_training_data(settings.model_dump()),
-        dataset=in_words(Dataset.load(project.derived(settings.dataset, "split"))),
+        dataset=describe_dataset(Dataset.load(project.derived(settings.dataset, "split"))),
         terms=params.datasets[settings.dataset].terms,
         commit_matches=commit_matches(project, training.tags.get("mlflow.source.git.commit"), name, provenance),
     )

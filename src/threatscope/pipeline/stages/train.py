@@ -18,7 +18,7 @@ from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, read_seen
 from threatscope.datasets.storage import Shards
-from threatscope.datasets.summary import tally
+from threatscope.datasets.summary import count_values
 from threatscope.pipeline.fingerprints import code_hash, donor_file
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
@@ -119,7 +119,7 @@ def _seen(project: ProjectPaths, job: Job) -> pl.DataFrame:
 
 def _trained_on(job: Job) -> str:
     """In words, the images that the model learns from, after sampling and `train.only`."""
-    boxes = format_list((f"{count:,} {name}" for name, count in tally(job.training.boxes["class"]).items()), 20)
+    boxes = format_list((f"{count:,} {name}" for name, count in count_values(job.training.boxes["class"]).items()), 20)
     selection = describe_training_data(job.settings.model_dump())
     return f"{len(job.training.images):,} images of {selection}, with these labels: {boxes}"[:MOST_TAG_CHARACTERS]
 
@@ -137,7 +137,7 @@ def _record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunReco
         )
         facts = {
             "data_sha256": job.data_hash,
-            "synthetic_data": str(job.dataset.about.synthetic).lower(),
+            "synthetic_data": str(job.dataset.info.synthetic).lower(),
             "trained_on": _trained_on(job),
             "checkpoint": job.folder.name,
             "mlflow.source.git.commit": project.commit,

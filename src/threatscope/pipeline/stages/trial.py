@@ -27,7 +27,7 @@ def run(project: ProjectPaths, target: str, tracking: Tracking) -> None:
 
     bundle = Bundle.load(folders.bundle)
     unfused = build(bundle.manifest.network, len(bundle.manifest.classes))
-    validation = Dataset.load(project.derived(dataset, "split")).part("val")
+    validation = Dataset.load(project.derived(dataset, "split")).in_split("val")
     cost = {
         "parameters": parameters(unfused),
         "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),

@@ -98,7 +98,7 @@ def _refuse_idle_steps(params: Params, rows: dict[str, Train]) -> None:
 
 def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
     """Rows differ in the length of an epoch, so a budget of epochs becomes that many of the base model's steps."""
-    training = Dataset.load(project.derived(base.dataset, base.data)).part("train")
+    training = Dataset.load(project.derived(base.dataset, base.data)).in_split("train")
     planned = plan(base, training, Shards(project.derived(base.dataset, base.pixels)))
     if planned.steps:
         return {"epochs": None, "minutes": None}

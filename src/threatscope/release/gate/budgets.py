@@ -47,7 +47,7 @@ def _false_alarms(model: BoundedMetrics, decision: str, point: OperatingPoint) -
 def _by_class(model: BoundedMetrics, decision: str, budget: Budget) -> Iterator[tuple[list[str], Estimate, float]]:
     """The classes that share a budget, the share of clean units that their boxes raise, and that budget."""
     matches = model.evaluation.matches
-    shares = budget.shares(model.evaluation.truth.about.threats)
+    shares = budget.shares(model.evaluation.truth.info.threats)
     if len(shares) == 1:
         return
     for classes, pfa in shares:

@@ -55,5 +55,5 @@ def _best_threshold(model: EvaluationResult, point: OperatingPoint) -> float:
 
 def _threat_scores(model: EvaluationResult) -> Floats:
     """Each box's score, or 0 for a context class."""
-    is_threat = model.matches.boxes["class"].is_in(model.truth.about.threats).to_numpy()
+    is_threat = model.matches.boxes["class"].is_in(model.truth.info.threats).to_numpy()
     return np.where(is_threat, model.matches.scores, 0.0)

@@ -51,7 +51,7 @@ def run_gate(
 
     Raises ThreatscopeError if `criteria` names a class or slice that the test set does not have.
     """
-    classes = candidate.truth.about.threats
+    classes = candidate.truth.info.threats
     named_floors = resolve_named_settings(criteria.floors.named, classes, candidate.slices, "gate.floors.named")
     named_margins = resolve_named_settings(criteria.margins.named, classes, candidate.slices, "gate.margins.named")
     estimates = BoundedMetrics(candidate, resamples)
@@ -87,7 +87,7 @@ def run_gate(
         test_set={
             "images": len(candidate.truth.images),
             "threats": threats,
-            "synthetic": candidate.truth.about.synthetic,
+            "synthetic": candidate.truth.info.synthetic,
         },
         test_set_uses=test_set_uses,
         comparisons=comparisons,
@@ -105,7 +105,7 @@ def _enough_threats(threats: int, least: int) -> Check:
 
 def _untested_parts(candidate: BoundedMetrics, demanded: Collection[tuple[str, str]]) -> Iterator[Check]:
     """A class without a test threat is listed. It blocks, as a slice does, if it has a floor by name."""
-    classes = [("class", name) for name in candidate.evaluation.truth.about.threats]
+    classes = [("class", name) for name in candidate.evaluation.truth.info.threats]
     for scope, name in sorted({*classes, *demanded} - {*candidate.parts}):
         part = f"{scope} {name}"
         if (scope, name) in demanded:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from threatscope.config.names import class_or_slice, fold
+from threatscope.config.names import fold, normalise_class_or_slice
 from threatscope.core.errors import ThreatscopeError, format_list
 
 Value = TypeVar("Value")
@@ -36,4 +36,4 @@ def resolve_named_settings(
 
 
 def _plain(name: str) -> str:
-    return fold(class_or_slice(name))
+    return fold(normalise_class_or_slice(name))

@@ -7,7 +7,7 @@ import polars as pl
 from threatscope.config.package import Package
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.splitting.seen_images import exposure
+from threatscope.datasets.splitting.seen_images import find_test_leakage
 from threatscope.release.gate.result import Check
 
 
@@ -16,9 +16,9 @@ def check_data_validation(problem: str | None) -> Check:
 
 
 def check_no_leak(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
-    """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `exposure`."""
-    name, found = f"{who} has not seen the test set", exposure(seen, dataset, *ledgers)
-    return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.in_words())
+    """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `find_test_leakage`."""
+    name, found = f"{who} has not seen the test set", find_test_leakage(seen, dataset, *ledgers)
+    return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.describe())
 
 
 def check_budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) -> list[Check]:

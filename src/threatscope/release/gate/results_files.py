@@ -86,7 +86,7 @@ class ResultsGate:
     ) -> None:
         if by_model := test.images.filter(model_role=MODEL_LABELLED)["name"].to_list():
             raise ThreatscopeError(
-                f"{test.about.shown_as} has images whose labels are a model's, so they cannot judge one: "
+                f"{test.info.shown_as} has images whose labels are a model's, so they cannot judge one: "
                 f"{format_list(by_model, 3)}. Have a person correct or confirm their labels, or take them out."
             )
         self.truth, self.test, self.criteria = truth, test, criteria
@@ -109,7 +109,7 @@ class ResultsGate:
         figures = with_gate_bounds(figures, self.evaluation, self.criteria.evaluate.resamples)
         facts = {
             "ResultsFile": str(self.candidate.path),
-            "Test set": self.test.about.shown_as,
+            "Test set": self.test.info.shown_as,
         }
         verdict = verdict_sections(self.judgement)
         return model_report(self.candidate.path.name, self.evaluation, figures, facts, None, verdict=verdict)
@@ -157,7 +157,7 @@ class ResultsGate:
             yield Check(name, "pass", f"{finding}, the margins hold")
 
     def _evidence(self, results: ResultsFile) -> EvaluationResult:
-        rule = DecisionRule.shared(self.test.about.threats, results.alarm, results.review)
+        rule = DecisionRule.shared(self.test.info.threats, results.alarm, results.review)
         return EvaluationResult(self.test, results_covering(results.path, self.truth, self.test), rule)
 
     def _rival(self, results: ResultsFile) -> Champion:
@@ -172,7 +172,7 @@ class ResultsGate:
     def _point(self, decision: str) -> OperatingPoint:
         """The candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
         budget: Budget = getattr(self.criteria.package, decision)
-        threats, thresholds = self.test.about.threats, dict(getattr(self.evaluation.rule, decision))
+        threats, thresholds = self.test.info.threats, dict(getattr(self.evaluation.rule, decision))
         if unknown := [name for name in budget.pfa_by_class if name not in threats]:
             raise ThreatscopeError(
                 f"package.{decision}.pfa_by_class has {format_list(unknown)}, but the threat classes are "

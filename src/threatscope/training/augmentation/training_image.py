@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.boxes import areas
 from threatscope.core.preprocessing import PADDING
-from threatscope.datasets.coco_masks import polygons
+from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.training.cache import ImageCache
 
@@ -47,7 +47,9 @@ def labelled(dataset: Dataset, cache: ImageCache, context: bool, masks: bool) ->
     images: list[Labelled] = []
     for name, sha256, uses, *size_wh in dataset.images.select("name", "sha256", "uses", "width", "height").rows():
         own, scale = rows.get(name, []), np.divide(cache[sha256].shape[1::-1], size_wh)
-        outlines = [[part * scale for part in polygons(boxes["mask"][row], tuple(size_wh))] for row in own if masks]
+        outlines = [
+            [part * scale for part in mask_to_polygons(boxes["mask"][row], tuple(size_wh))] for row in own if masks
+        ]
         images += [Labelled(len(images), sha256, classes[own], corners[own] * np.tile(scale, 2), outlines)] * uses
     return images
 

@@ -34,7 +34,7 @@ def fingerprints(thumbnails: Pixels) -> pl.Series:
     return pl.Series("fingerprint", [row.tobytes().hex() if row.any() else None for row in levels], pl.String)
 
 
-def recognise(wanted: pl.Series, known: pl.Series) -> pl.Series:
+def match_fingerprints(wanted: pl.Series, known: pl.Series) -> pl.Series:
     """For each of the `wanted` fingerprints, the nearest `known` one that shows the same picture, or else null."""
     asked, known = wanted.drop_nulls().unique(), known.drop_nulls().unique().sort()
     if asked.is_empty() or known.is_empty():

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from threatscope.core.arrays import Pixels
-from threatscope.datasets.formats.tree import split_named
+from threatscope.datasets.formats.file_tree import parse_split_name
 from threatscope.datasets.splitting.duplicates.alignment import WHOLE, Floats, Indexes, resample, standardised
 from threatscope.datasets.splitting.duplicates.neighbours import in_chunks
 from threatscope.datasets.splitting.duplicates.roboflow import DELIVERY, ROBOFLOW
@@ -79,7 +79,7 @@ def _numbered(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _without_splits(folder: str) -> str:
-    return "/".join(part for part in re.sub(DELIVERY, "", folder).split("/") if not split_named(part))
+    return "/".join(part for part in re.sub(DELIVERY, "", folder).split("/") if not parse_split_name(part))
 
 
 def _likeness_by_chance(outlines: Floats, rows: Indexes) -> tuple[float, float]:

@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from threatscope.config.datasets import Batch, Ingest
+from threatscope.config.names import attribute_name, fold
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.datasets.dataset import Finding
-from threatscope.datasets.formats.labels import Entry, Labels, attribute_name
-from threatscope.datasets.formats.recognise import read_labels
-from threatscope.datasets.formats.tree import Tree, fold, list_files
+from threatscope.datasets.formats.file_tree import FileTree, list_files
+from threatscope.datasets.formats.labels import ImageLabels, Labels
+from threatscope.datasets.formats.readers import read_labels
 from threatscope.datasets.ingestion.clean_images import apply_doubts, assume_clean, set_aside_unlabelled
 from threatscope.io.review_tags import remove_tag
 
@@ -20,20 +21,20 @@ from threatscope.io.review_tags import remove_tag
 BATCH = re.compile(r"added-\d{3,}(?=/)")
 
 
-def batch_of(name: str) -> str:
+def delivery_folder(name: str) -> str:
     found = BATCH.match(name)
     return found[0] if found else ""
 
 
-def batch_number(name: str) -> int:
-    return int(batch_of(name).rpartition("-")[2] or 1)
+def delivery_number(name: str) -> int:
+    return int(delivery_folder(name).rpartition("-")[2] or 1)
 
 
 @dataclass
-class Reading:
+class RawDataset:
     root: Path
     shown_as: str
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, ImageLabels] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     slices: list[str] = field(default_factory=list)
     formats: list[str] = field(default_factory=list)
@@ -49,21 +50,21 @@ class Reading:
         return any(not box.relative and max(box.xyxy) > 1.5 for entry in self.entries.values() for box in entry.boxes)
 
 
-def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True) -> Reading:
+def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True) -> RawDataset:
     """Boxes come back under their final class names, and `classes` in the order that the data gives.
 
     Unless the folder is the `whole` dataset, `rename` may name classes that it lacks.
     """
     if not root.is_dir():
         raise ThreatscopeError(f"{shown_as} does not exist. Run `dvc pull`, or `threatscope add`.")
-    reading = Reading(root, shown_as, files=list_files(root))
+    reading = RawDataset(root, shown_as, files=list_files(root))
     batches: dict[str, list[str]] = {}
     for name in reading.files:
-        batch = batch_of(name)
+        batch = delivery_folder(name)
         batches.setdefault(batch, []).append(name[len(batch) + 1 :] if batch else name)
     deliveries = {}
     for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
-        tree = Tree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
+        tree = FileTree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
         deliveries[batch] = _add_batch(
             reading, tree, f"{batch}/" if batch else "", settings.batch(batch), settings.context
         )
@@ -81,7 +82,7 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
     return reading
 
 
-def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch, context: list[str]) -> Labels:
+def _add_batch(reading: RawDataset, tree: FileTree, prefix: str, settings: Batch, context: list[str]) -> Labels:
     name, labels = read_labels(tree, settings, context)
     reading.formats.append(name)
     reading.classes += labels.classes
@@ -101,7 +102,7 @@ def _add_batch(reading: Reading, tree: Tree, prefix: str, settings: Batch, conte
     return labels
 
 
-def _judge_images_without_threats(reading: Reading, labels: Labels, batch: str, settings: Ingest) -> None:
+def _judge_images_without_threats(reading: RawDataset, labels: Labels, batch: str, settings: Ingest) -> None:
     """This needs the classes' final names, which tell threats from context."""
     prefix = f"{batch}/" if batch else ""
     for found in apply_doubts(labels.entries, labels.doubts, set(map(fold, settings.context))):
@@ -119,7 +120,7 @@ def _judge_images_without_threats(reading: Reading, labels: Labels, batch: str, 
         reading.findings.append(Finding("unlabelled", "warning", reading.show(prefix + name), message, prefix + name))
 
 
-def _name_classes(reading: Reading, settings: Ingest, whole: bool) -> None:
+def _name_classes(reading: RawDataset, settings: Ingest, whole: bool) -> None:
     """Rename, and merge names that differ only in case or spaces. params.yaml's spelling wins, then the commonest."""
     used = Counter(box.name for entry in reading.entries.values() for box in entry.boxes)
     given = [*reading.classes, *sorted(used, key=lambda name: (fold(name), -used[name], name))]

@@ -18,7 +18,7 @@ _LEAST_IMAGES, _NEARLY_ALL = 10, 0.8
 _SAME_SCENE = 0.15
 
 
-def find_ties(
+def find_duplicates(
     images: pl.DataFrame, thumbnails: Pixels, unpadded: dict[int, Pixels], has_groups: bool, shown_as: str
 ) -> tuple[pl.DataFrame, list[Finding]]:
     """`images` with the columns `fingerprint`, `copies`, `framing` and `sequence`, and what there is to report.

@@ -25,10 +25,10 @@ from threatscope.datasets.formats import (
     yolo,
 )
 from threatscope.datasets.formats.documents import load_json
+from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.datasets.formats.label_signs import ThreatNames
 from threatscope.datasets.formats.labels import DIFFICULT, Labels
 from threatscope.datasets.formats.masks import find_masks
-from threatscope.datasets.formats.tree import Tree
 from threatscope.io.file_names import suffix
 
 # These are made of general formats, so they are asked first.
@@ -48,7 +48,7 @@ READERS = GENERAL | SOURCES | PARTICULAR
 NO_LABELS = "images"
 
 
-def read_labels(tree: Tree, batch: Batch, context: Iterable[str] = ()) -> tuple[str, Labels]:
+def read_labels(tree: FileTree, batch: Batch, context: Iterable[str] = ()) -> tuple[str, Labels]:
     """The name of the format that was read, and the labels. The `context` classes are no threats."""
     if not tree.images:
         raise ThreatscopeError(f"{tree.shown_as} holds no images. Give the folder that has both images and labels.")
@@ -77,12 +77,12 @@ def read_labels(tree: Tree, batch: Batch, context: Iterable[str] = ()) -> tuple[
     return name, labels
 
 
-def _formats_in(tree: Tree) -> list[str]:
+def _formats_in(tree: FileTree) -> list[str]:
     found = [name for name, reader in PARTICULAR.items() if reader.recognises(tree)]
     return found or [name for name, reader in (GENERAL | SOURCES).items() if reader.recognises(tree)]
 
 
-def _choose(tree: Tree, found: list[str]) -> str:
+def _choose(tree: FileTree, found: list[str]) -> str:
     candidates = [name for name in found if name not in SOURCES] or found
     if len(candidates) > 1:
         readings = filter(None, (_try_reading(tree, name) for name in candidates))
@@ -95,7 +95,7 @@ def _choose(tree: Tree, found: list[str]) -> str:
     return candidates[0] if candidates else NO_LABELS
 
 
-def _try_reading(tree: Tree, name: str) -> Labels | None:
+def _try_reading(tree: FileTree, name: str) -> Labels | None:
     try:
         return READERS[name].read(tree)
     except ThreatscopeError:

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from threatscope.config.names import fold as fold
-from threatscope.config.names import words as words
+from threatscope.config.names import fold, words
 from threatscope.core.errors import ThreatscopeError
 from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
@@ -25,7 +24,7 @@ _SPLIT = r"(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)\d*"
 _KIND = r"(?:jpeg)?(?:images?|imgs?|labels?|annotations?|anns?|jpe?gs?|pngs?|txts?|xmls?)"
 
 
-class Ambiguous(Exception):
+class AmbiguousImageError(Exception):
     """A label fits several images."""
 
     def __init__(self, images: list[str]) -> None:
@@ -56,40 +55,40 @@ def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
     return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
 
-def starts_of(name: str) -> list[str]:
+def name_prefixes(name: str) -> list[str]:
     """The name, then what is left as its last words are cut off one by one: `a_b (1)`, `a_b`, `a`."""
     return [name, *(name[: found.start()] for found in reversed(list(re.finditer(r"[ ._-]+", name))))]
 
 
-def split_named(word: str) -> str | None:
+def parse_split_name(word: str) -> str | None:
     found = re.fullmatch(rf"{_SPLIT}(?:[ _-]?(?:{_KIND}|set|data))?", word.strip().lower())
     return found and {"tr": "train", "va": "val", "te": "test"}[found[1][:2]]
 
 
 @lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
-    return next(filter(None, map(split_named, reversed(folder.split("/")))), None)
+    return next(filter(None, map(parse_split_name, reversed(folder.split("/")))), None)
 
 
 def split_of_file(name: str) -> str | None:
     """The split that a file of labels names, as `instances_val2017.json` and `valid/boxes.csv` do."""
-    named = set(filter(None, map(split_named, words(stem(name)))))
+    named = set(filter(None, map(parse_split_name, words(stem(name)))))
     return named.pop() if len(named) == 1 else split_of_folder(posixpath.dirname(name))
 
 
 @lru_cache(maxsize=4096)
 def _place(folder: str) -> tuple[str, ...]:
-    return tuple(split_named(word) or word for word in words(folder) if not re.fullmatch(_KIND, word))
+    return tuple(parse_split_name(word) or word for word in words(folder) if not re.fullmatch(_KIND, word))
 
 
-class Tree:
+class FileTree:
     def __init__(self, root: Path, files: Iterable[str], shown_as: str) -> None:
         self.root, self.shown_as = root, shown_as
         self.files = list(files)
         self.images = [name for name in self.files if suffix(name) in SUFFIXES]
 
-    def without(self, files: Container[str]) -> "Tree":
-        return Tree(self.root, (name for name in self.files if name not in files), self.shown_as)
+    def without(self, files: Container[str]) -> "FileTree":
+        return FileTree(self.root, (name for name in self.files if name not in files), self.shown_as)
 
     @cached_property
     def folders(self) -> set[str]:
@@ -215,5 +214,5 @@ def _key(name: str) -> str:
 
 def _one(images: list[str]) -> str | None:
     if len(images) > 1:
-        raise Ambiguous(images)
+        raise AmbiguousImageError(images)
     return images[0] if images else None
