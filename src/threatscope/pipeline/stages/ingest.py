@@ -6,7 +6,7 @@ from threatscope.config.datasets import Ingest
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.datasets.ingestion.ingest import ingest
-from threatscope.datasets.summary import in_words
+from threatscope.datasets.summary import describe_dataset
 
 logger = logging.getLogger(__name__)
 
@@ -19,4 +19,4 @@ def run(project: ProjectPaths, params: Params, name: str) -> None:
     raw = project.raw(name)
     dataset = ingest(raw, settings, project.relative(raw), project.derived(name, "original"))
     dataset.save(project.derived(name, "ingest"))
-    logger.info(f"{name}: {in_words(dataset)}")
+    logger.info(f"{name}: {describe_dataset(dataset)}")
