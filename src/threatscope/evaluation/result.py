@@ -9,7 +9,7 @@ import polars as pl
 from threatscope.core.arrays import Floats
 from threatscope.core.decision import ALARM, REVIEW, DecisionRule
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
 from threatscope.evaluation.average_precision import match_coco, mean_over_classes
 from threatscope.evaluation.intervals import Resampling
@@ -29,9 +29,7 @@ class EvaluationResult:
         self.truth, self.predictions, self.rule = truth, predictions, rule
         self.matches = Matches(truth, predictions, referrals)
         if self.matches.threats.is_empty():
-            raise ThreatscopeError(
-                f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
-            )
+            raise ThreatscopeError(f"The images of {truth.info.shown_as} to score on show no threat. Add some that do.")
         self.coco_matches = match_coco(truth, predictions)
         self.alarm = self.matches.apply_rule(rule, ALARM)
         self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`.

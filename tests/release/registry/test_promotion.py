@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 
 from threatscope import Detector
+from threatscope.config.tracking import database_of
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.pipeline.fingerprints import database_of
 from threatscope.release.lineage.git_state import commit_matches
 from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.release.registry.mlflow_versions import aliases, create_version, list_versions
@@ -268,7 +268,7 @@ def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data
     dataset = Dataset.load(grown.derived("xray", "split"))
     replace(
         dataset,
-        about=dataset.about.model_copy(update={"classes": ["axe", *dataset.about.classes]}),
+        info=dataset.info.model_copy(update={"classes": ["axe", *dataset.info.classes]}),
         boxes=dataset.boxes.with_columns(pl.col("class_id") + 1),
     ).save(grown.derived("xray", "split"))
     changes = {"weights": "gema@champion", "steps": 2, "lr": 1e-5, "only": {"difficulty": "normal"}}
@@ -289,11 +289,11 @@ def test_retraining_starts_from_the_records_champion_and_the_card_names_its_data
     assert run["tags"]["donor_sha256"] == champion.bundle_sha256
 
     served = Bundle.load(grown.model("gema").bundle)
-    served.changed({}, context=["another bundle"]).save(grown.model("gema").bundle)
+    served.with_changes({}, context=["another bundle"]).save(grown.model("gema").bundle)
     run_stages(grown, "", "register")
     images = len(dataset.images.filter(pl.col("slice:difficulty") == "normal", split="train"))
     wanted = f"Trained on {images} images of the training split of xray, only where difficulty is normal"
-    assert images < len(dataset.part("train").images)
+    assert images < len(dataset.in_split("train").images)
     assert wanted in store.client.get_model_version("gema", "6").description
 
     with editing(grown) as params:
