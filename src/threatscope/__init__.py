@@ -1,21 +1,63 @@
-"""Threat detectors, from labelled images to a registered model."""
+"""Threat detectors, from labelled images to a model in service. docs/python.md is the guide to these names."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from threatscope.core.environment import stay_offline
+from threatscope.core.errors import ThreatscopeError, UsageError
 
 if TYPE_CHECKING:
+    from threatscope.api.datasets import DatasetCheck, check, convert, diff
+    from threatscope.api.deliveries import Delivery
+    from threatscope.api.evaluation import Evaluation, ModelComparison, evaluate
+    from threatscope.api.project import Project
+    from threatscope.api.releases import History, PromotionResult
+    from threatscope.api.status import Status
+    from threatscope.core.results import Detection, Result
     from threatscope.runtime.detector import Detector
 
-__all__ = ["Detector"]
+__all__ = [
+    "DatasetCheck",
+    "Delivery",
+    "Detection",
+    "Detector",
+    "Evaluation",
+    "History",
+    "ModelComparison",
+    "Project",
+    "PromotionResult",
+    "Result",
+    "Status",
+    "ThreatscopeError",
+    "UsageError",
+    "check",
+    "convert",
+    "diff",
+    "evaluate",
+]
+
+# Each module is imported on the first use of one of its names. A lane that only scans never loads the pipeline.
+_NAMES_BY_MODULE = {
+    "threatscope.api.datasets": ("DatasetCheck", "check", "convert", "diff"),
+    "threatscope.api.deliveries": ("Delivery",),
+    "threatscope.api.evaluation": ("Evaluation", "ModelComparison", "evaluate"),
+    "threatscope.api.project": ("Project",),
+    "threatscope.api.releases": ("History", "PromotionResult"),
+    "threatscope.api.status": ("Status",),
+    "threatscope.core.results": ("Detection", "Result"),
+    "threatscope.runtime.detector": ("Detector",),
+}
 
 # The libraries read these switches when they are imported, and any of our modules may be the first to do so.
 stay_offline()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Detector":
-        from threatscope.runtime.detector import Detector
-
-        return Detector
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(module), name)
     raise AttributeError(f"module 'threatscope' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,225 @@
+"""`Project`: the whole job from Python, from a folder of images to a model in service."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from threatscope.api.options import ReadOptions, Source, ingest_settings
+from threatscope.config.params import Params
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.errors import UsageError, format_list
+from threatscope.pipeline.project.opening import open_project
+
+if TYPE_CHECKING:
+    from threatscope.api.deliveries import Delivery
+    from threatscope.api.evaluation import Evaluation, Model, ModelComparison
+    from threatscope.api.releases import History, PromotionResult
+    from threatscope.api.status import Status
+    from threatscope.datasets.dataset import Dataset
+    from threatscope.datasets.storage import Shards
+    from threatscope.release.audit_log.entries import Entry
+    from threatscope.release.audit_log.record import Record
+    from threatscope.runtime.detector import Detector
+
+SAMPLE_IMAGES = 800
+MAX_REASON_CHARACTERS = 2000
+
+
+class Project:
+    """A folder with data, settings and a DVC pipeline. Get one from `Project.open` or `Project.create`.
+
+    Each method does what the command of the same name does, whatever the current folder is. Each reads params.yaml
+    afresh. Refused work raises ThreatscopeError, and a wrong call raises its subclass UsageError.
+    """
+
+    def __init__(self, paths: ProjectPaths) -> None:
+        self._paths = paths
+
+    def __repr__(self) -> str:
+        return f"Project.open({str(self.root)!r})"
+
+    @classmethod
+    def open(cls, folder: Source = ".") -> Self:
+        """Open the project that `folder` is, or lies in."""
+        folder = Path(folder).resolve()
+        paths = ProjectPaths.around(folder) if folder.is_dir() else None
+        if paths is None:
+            raise UsageError(f"{folder} is not in a project. Go to one, or make one with `threatscope init`.")
+        return cls(paths)
+
+    @classmethod
+    def create(cls, folder: Source, *, only: Collection[str] = (), images: int = SAMPLE_IMAGES) -> Self:
+        """Make a project in `folder`: git, DVC, the pipeline, its settings and a generated sample.
+
+        `only` picks some of the sample's datasets (xray, body, photos) with their models. Each gets `images` images.
+        """
+        from threatscope.pipeline.project.create import create
+
+        return cls(create(Path(folder), images, [only] if isinstance(only, str) else only))
+
+    @property
+    def root(self) -> Path:
+        """The project's folder."""
+        return self._paths.root
+
+    @property
+    def params(self) -> Params:
+        """The settings in params.yaml, with every default filled in. To change them, use `configure`."""
+        return open_project(self._paths)
+
+    def configure(self, changes: Mapping[str, Any]) -> None:
+        """Set values in params.yaml by their dotted keys, as in `{"models.gema.train.minutes": 30}`.
+
+        The file keeps its comments. If any value is not allowed, UsageError names it and nothing is changed.
+        """
+        from threatscope.pipeline.project.configuring import set_params
+
+        set_params(self._paths, changes)
+
+    def add(self, dataset: str, source: Source, **options: Unpack[ReadOptions]) -> "Delivery":
+        """Copy labelled images into the project, track them with DVC, and write their entry in params.yaml.
+
+        `source` is a folder, a zip or an s3:// prefix. It replaces the sample called `dataset`, or extends your data.
+        """
+        from threatscope.api.deliveries import Delivery
+        from threatscope.pipeline.project.adding import add
+
+        settings = ingest_settings(options)
+        params = self.params
+        added = add(self._paths, dataset, os.fspath(source), settings)
+        return Delivery.from_added(dataset, added, settings.get("labels"), params)
+
+    def reproduce(self, *stages: str) -> None:
+        """Run `dvc repro`: every stale stage, or only those that `stages` need, such as `evaluate@gema`.
+
+        The stages run in child processes, which write their progress to standard error.
+        """
+        from threatscope.pipeline.dvc import dvc
+
+        open_project(self._paths)
+        dvc(self._paths, "repro", "--", *stages)
+
+    def status(self) -> "Status":
+        """Return the datasets, the stale stages, and each model's versions, challenger and champion."""
+        from threatscope.api.status import Status
+
+        return Status.read(self._paths, self.params)
+
+    def detector(self, model: "Model") -> "Detector":
+        """Load a model to scan with: NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder."""
+        from threatscope.runtime.detector import Detector
+
+        return model if isinstance(model, Detector) else Detector.load(model, project=self.root)
+
+    def evaluate(
+        self, model: "Model", *, dataset: str | None = None, prevalence: float = 0.01, resamples: int = 1000
+    ) -> "Evaluation":
+        """Score a model on the test split of one of the project's datasets: by default, the one with its classes.
+
+        The newest version of a model is `NAME@challenger`. For other data, use `threatscope.evaluate`.
+        """
+        from threatscope.api.evaluation import evaluate_on_test_split, evaluation_settings
+
+        settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
+        params = self.params
+        detector = self.detector(model)
+        dataset = choose_dataset(params, dataset, detector.manifest.classes)
+        unit = params.datasets[dataset].ingest.unit
+        return evaluate_on_test_split(detector, *self._load_split(dataset), settings, unit)
+
+    def compare(
+        self, first: "Model", second: "Model", *, dataset: str | None = None, resamples: int = 1000
+    ) -> "ModelComparison":
+        """Compare two models on the same test images, and list the threats that only one of them catches."""
+        from threatscope.api.evaluation import ModelComparison, evaluation_settings, name_of_model
+        from threatscope.evaluation.comparison import Comparison
+        from threatscope.evaluation.scoring import evaluate_model
+
+        settings = evaluation_settings(resamples=resamples)
+        params = self.params
+        detectors = [self.detector(first), self.detector(second)]
+        classes = [name for detector in detectors for name in detector.manifest.classes]
+        dataset = choose_dataset(params, dataset, classes)
+        split, shards = self._load_split(dataset)
+        first_result, second_result = (evaluate_model(detector, split.part("test"), shards) for detector in detectors)
+        figures = Comparison.from_results(first_result, second_result, settings.resamples).as_json()
+        names = {"first": name_of_model(first), "second": name_of_model(second), "dataset": dataset}
+        return ModelComparison(figures | names)
+
+    def promote(
+        self, model: str, *, reason: str | None = None, override: bool = False, dry_run: bool = False
+    ) -> "PromotionResult":
+        """Run the gate on a version, enter the verdict in the record, and make it the champion if it passes.
+
+        `model` is NAME/VERSION, NAME@ALIAS, or NAME: the version that was asked for in MLflow, or else the challenger.
+        A verdict other than a pass does not raise, so look at the result's `promoted`. With `override`, the version is
+        promoted even without a pass, which needs a `reason`. A `dry_run` judges, and enters nothing.
+        """
+        reason = reason_for_the_record(reason)
+        if override and not (reason or "").strip():
+            raise UsageError("An override needs a reason. Give it with --reason.")
+
+        from threatscope.api.releases import PromotionResult
+        from threatscope.pipeline.promotion.promote import promote
+        from threatscope.pipeline.stages.register import register_in_new_store
+        from threatscope.release.audit_log.record import Record
+        from threatscope.release.registry.names import Reference
+
+        params = self.params
+        reference = Reference.parse(model)
+        settings = params.model(reference.name)
+        record = Record(self._paths, params.tracking, reference.name)
+        register_in_new_store(record, params)
+        return PromotionResult(promote(record, reference, settings, reason, override, dry_run))
+
+    def rollback(self, model: str, *, reason: str | None = None) -> "Entry":
+        """Put the last champion before this one that met the gate back into service. Return the record's new entry."""
+        from threatscope.pipeline.promotion.promote import rollback
+
+        return rollback(self._record(model), reason_for_the_record(reason))
+
+    def history(self, model: str, *, at: str | date | None = None, reason: str | None = None) -> "History":
+        """Return a model's record: who promoted what, when and why.
+
+        `at` is a date or a time, in UTC unless it says otherwise. It limits the record to what was in service then.
+        `reason` limits it to the entries whose reason has these words.
+        """
+        from threatscope.api.releases import History
+
+        return History.read(self._record(model), at, reason)
+
+    def _record(self, model: str) -> "Record":
+        from threatscope.release.audit_log.record import Record
+
+        return Record(self._paths, self.params.tracking, model)
+
+    def _load_split(self, dataset: str) -> tuple["Dataset", "Shards"]:
+        """Return a dataset as the `split` stage left it, and its original image files."""
+        from threatscope.datasets.dataset import Dataset
+        from threatscope.datasets.storage import Shards
+
+        return Dataset.load(self._paths.derived(dataset, "split")), Shards(self._paths.derived(dataset, "original"))
+
+
+def reason_for_the_record(reason: str | None) -> str | None:
+    """Return a reason as the record can hold it. Raise UsageError if it is too long."""
+    if not reason:
+        return reason
+    if len(reason) > MAX_REASON_CHARACTERS:
+        raise UsageError(f"The reason is too long for the record. Shorten it to {MAX_REASON_CHARACTERS:,} characters.")
+    return reason.encode(errors="replace").decode()  # A terminal may send bytes that are not UTF-8.
+
+
+def choose_dataset(params: Params, name: str | None, classes: Iterable[str]) -> str:
+    """Return `name` if the project has that dataset. Without a name, return the one dataset with all of `classes`."""
+    if name:
+        params.dataset(name)
+        return name
+    wanted = set(classes)
+    fitting = [name for name, dataset in params.datasets.items() if wanted <= set(dataset.ingest.classes or wanted)]
+    candidates = fitting or list(params.datasets)
+    if len(candidates) != 1:
+        raise UsageError(f"Say which dataset to score on, with --dataset: {format_list(candidates)}.")
+    return candidates[0]
