@@ -10,11 +10,12 @@ import polars as pl
 
 from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.options import ReadOptions, Source, ingest_settings
+from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
-from threatscope.core.files import refuse_filled, write_atomically
+from threatscope.core.files import require_empty_folder, write_atomically
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.external import checked, refuse_errors
-from threatscope.datasets.summary import findings_in_words, in_words, summarise
+from threatscope.datasets.external import open_and_check, refuse_errors
+from threatscope.datasets.summary import describe_findings, describe_dataset, summarise
 
 EXAMPLES_OF_A_FINDING = 3
 EXAMPLES_OF_A_CHANGE = 5
@@ -29,7 +30,7 @@ class DatasetCheck(Displayable):
     @property
     def passed(self) -> bool:
         """Whether the dataset has no errors. Warnings do not count."""
-        return not self._dataset.found("error")
+        return not self._dataset.list_findings("error")
 
     @property
     def images(self) -> pl.DataFrame:
@@ -47,15 +48,15 @@ class DatasetCheck(Displayable):
         return self._dataset.findings
 
     def as_json(self) -> dict[str, Any]:
-        findings = [finding._asdict() for finding in self._dataset.found()]
-        return summarise(self._dataset) | {"format": self._dataset.about.read_as, "findings": findings}
+        findings = [finding._asdict() for finding in self._dataset.list_findings()]
+        return summarise(self._dataset) | {"format": self._dataset.info.read_as, "findings": findings}
 
     def blocks(self) -> list[Block]:
         summary = summarise(self._dataset)
-        formats = ", ".join(self._dataset.about.read_as)
-        findings = findings_in_words(self._dataset.found(), examples=EXAMPLES_OF_A_FINDING)
+        formats = ", ".join(self._dataset.info.read_as)
+        findings = describe_findings(self._dataset.list_findings(), examples=EXAMPLES_OF_A_FINDING)
         return [
-            f"{in_words(self._dataset)}. Read as {formats}; {summary['clean']:,} images are clean.",
+            f"{describe_dataset(self._dataset)}. Read as {formats}; {summary['clean']:,} images are clean.",
             "",
             Table(["Class", "Boxes"], summary["classes"].items()),
             "",
@@ -70,7 +71,7 @@ def check(source: Source, *, report: Source | None = None, **options: Unpack[Rea
     written to that file. Faults in the data are findings of the result; they do not raise.
     """
     source = os.fspath(source)
-    with checked(source, ingest_settings(options)) as (folder, dataset):
+    with open_and_check(source, ingest_settings(options)) as (folder, dataset):
         if report:
             _write_report(Path(report), source, folder, dataset)
     return DatasetCheck(dataset)
@@ -101,13 +102,13 @@ def convert(
     settings = ingest_settings(options)
     source = os.fspath(source)
     out = Path(out)
-    refuse_filled(out)
+    require_empty_folder(out)
     if out.resolve().is_relative_to(Path(source).resolve()):
         raise UsageError(f"{out} is inside {source}, which is never written to. Give a folder elsewhere.")
-    with checked(source, settings, set_aside) as (folder, dataset):
+    with open_and_check(source, settings, set_aside) as (folder, dataset):
         refuse_errors(dataset)
         notes = write_dataset(dataset, folder, out, to)
-    return [f"Wrote {out} as {to}: {in_words(dataset)}.", *findings_in_words(dataset.found()), *notes]
+    return [f"Wrote {out} as {to}: {describe_dataset(dataset)}.", *describe_findings(dataset.list_findings()), *notes]
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,18 +150,19 @@ def diff(old: Source, new: Source | None = None) -> DatasetDiff:
 
 
 def _read_version(version: str) -> Dataset:
-    from threatscope.datasets.external import read
+    from threatscope.datasets.external import read_dataset
 
     # A revision may hold a slash, as `origin/main` does, but a dataset's name cannot.
     is_path = Path(version).exists() or "/" in version.partition("@")[0]
-    return read(version) if is_path else _read_from_project(version)
+    return read_dataset(version) if is_path else _read_from_project(version)
 
 
 def _read_from_project(version: str) -> Dataset:
-    from threatscope.pipeline.project.opening import open_project
+    from threatscope.pipeline.project.opening import prepare_for_work
     from threatscope.pipeline.project.revisions import dataset_at
 
-    paths, params = open_project(Path.cwd())
+    paths = ProjectPaths.current()
+    params = prepare_for_work(paths)
     name, _, revision = version.partition("@")
     params.dataset(name)
     return dataset_at(paths, name, revision or None)

@@ -11,13 +11,17 @@ import polars as pl
 
 from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.options import ReadOptions, Source, Split, ingest_settings
-from threatscope.config.service import Evaluate
+from threatscope.config.evaluation import Evaluate
 from threatscope.core.errors import ThreatscopeError, UsageError
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.storage import Shards
 from threatscope.evaluation import curves
-from threatscope.evaluation.estimates import TITLES
-from threatscope.evaluation.external_dataset import evaluate_on_folder
+from threatscope.evaluation.metrics import compute_metrics
+from threatscope.evaluation.scoring import evaluate_model
+from threatscope.evaluation.bounded_metrics import METRIC_TITLES
+from threatscope.evaluation.external_dataset import evaluate_folder
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.release.registry.seen import seen_by
+from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.runtime.detector import Detector
 
 if TYPE_CHECKING:
@@ -145,9 +149,22 @@ def evaluate(
     ingest = ingest_settings(options)
     settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
     detector = model if isinstance(model, Detector) else Detector.load(model)
-    seen_images = seen_by(detector.version, detector.bundle)
-    figures, result = evaluate_on_folder(detector, os.fspath(source), ingest, settings, split, set_aside, seen_images)
+    seen_images = load_seen_images(detector.version, detector.bundle)
+    figures, result = evaluate_folder(detector, os.fspath(source), ingest, settings, split, set_aside, seen_images)
     return Evaluation(figures, result, ingest.get("unit"))
+
+
+def evaluate_on_test_split(
+    detector: Detector, dataset: Dataset, shards: Shards, settings: Evaluate, unit: str | None
+) -> Evaluation:
+    """Score `detector` on the test split of a project's dataset, as the `evaluate` stage does."""
+    result = evaluate_model(detector, dataset.in_split("test"), shards)
+    return Evaluation(compute_metrics(result, detector.bundle.operating_points, settings), result, unit)
+
+
+def name_of_model(model: Model) -> str:
+    """Return what the caller called a model."""
+    return model.version if isinstance(model, Detector) else os.fspath(model)
 
 
 def evaluation_settings(**values: float) -> Evaluate:
@@ -184,7 +201,7 @@ class ModelComparison(Displayable):
         images = "synthetic test images" if figures["synthetic"] else "test images"
         columns = ("first", "second", "difference", "interval", "threats")
         rows = [
-            [f"{TITLES[change['metric']]} {change['name']}", *(change[column] for column in columns)]
+            [f"{METRIC_TITLES[change['metric']]} {change['name']}", *(change[column] for column in columns)]
             for change in figures["differences"]
         ]
         blocks: list[Block] = [

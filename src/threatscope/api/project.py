@@ -10,7 +10,7 @@ from threatscope.api.options import ReadOptions, Source, ingest_settings
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
-from threatscope.pipeline.project.opening import open_project
+from threatscope.pipeline.project.opening import prepare_for_work
 
 if TYPE_CHECKING:
     from threatscope.api.deliveries import Delivery
@@ -67,7 +67,7 @@ class Project:
     @property
     def params(self) -> Params:
         """The settings in params.yaml, with every default filled in. To change them, use `configure`."""
-        return open_project(self._paths)
+        return prepare_for_work(self._paths)
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Set values in params.yaml by their dotted keys, as in `{"models.gema.train.minutes": 30}`.
@@ -98,7 +98,7 @@ class Project:
         """
         from threatscope.pipeline.dvc import dvc
 
-        open_project(self._paths)
+        prepare_for_work(self._paths)
         dvc(self._paths, "repro", "--", *stages)
 
     def status(self) -> "Status":
@@ -143,7 +143,7 @@ class Project:
         classes = [name for detector in detectors for name in detector.manifest.classes]
         dataset = choose_dataset(params, dataset, classes)
         split, shards = self._load_split(dataset)
-        first_result, second_result = (evaluate_model(detector, split.part("test"), shards) for detector in detectors)
+        first_result, second_result = (evaluate_model(detector, split.in_split("test"), shards) for detector in detectors)
         figures = Comparison.from_results(first_result, second_result, settings.resamples).as_json()
         names = {"first": name_of_model(first), "second": name_of_model(second), "dataset": dataset}
         return ModelComparison(figures | names)

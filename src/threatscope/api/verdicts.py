@@ -1,10 +1,10 @@
 """Describes the gate's judgement for a reader."""
 
 from threatscope.api.display import Block, Table
-from threatscope.release.gate.judgement import Judgement
+from threatscope.release.gate.result import GateResult
 
 
-def describe_checks(judgement: Judgement) -> list[Block]:
+def describe_checks(judgement: GateResult) -> list[Block]:
     """Return the checks, what would settle the verdict, and the notes. Classes and slices that pass are counted."""
     listed = [check for check in judgement.checks if not check.part or check.result != "pass"]
     rows = [[check.result, check.name, check.reason] for check in listed]

@@ -1,17 +1,14 @@
 """The gate as a command of its own, on results files."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from threatscope.api.display import as_text
 from threatscope.cli import common
-from threatscope.cli.common import Json, print_json, print_lines, print_table
-from threatscope.cli.promotion import FirstCategory, Split, Truth
+from threatscope.cli.common import FirstCategory, Json, Split, Truth, print_json
 from threatscope.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from threatscope.release.gate.result import GateResult
 
 
 def gate(
@@ -46,59 +43,51 @@ def gate(
         raise UsageError(f"--report is {report}, but should end in .html.")
     _check_thresholds(alarm, review, "--")
     earlier = earlier or []
-    earlier_alarms = _one_each(earlier_alarm, len(earlier), champion_alarm, "alarm")
-    earlier_reviews = _one_each(earlier_review, len(earlier), champion_review, "review")
+    earlier_alarms = _earlier_thresholds(earlier_alarm, len(earlier), champion_alarm, "alarm")
+    earlier_reviews = _earlier_thresholds(earlier_review, len(earlier), champion_review, "review")
 
+    from threatscope.api.verdicts import describe_checks
     from threatscope.core.files import write_atomically
     from threatscope.evaluation.ground_truth import load_truth
     from threatscope.release.gate.results_files import Criteria, ResultsFile, ResultsGate, read_criteria
 
-    def rival(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> ResultsFile:
-        given = {"alarm": its_alarm, "review": its_review}
-        assumed = tuple(decision for decision, threshold in given.items() if threshold is None)
+    def champion_file(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> ResultsFile:
+        thresholds = {"alarm": its_alarm, "review": its_review}
+        assumed = tuple(decision for decision, threshold in thresholds.items() if threshold is None)
         results = ResultsFile(
             path, alarm if its_alarm is None else its_alarm, review if its_review is None else its_review, assumed
         )
         _check_thresholds(results.alarm, results.review, prefix)
         return results
 
-    champions = [rival(champion, champion_alarm, champion_review, "--champion-")] if champion else []
-    champions += [rival(*given, "--earlier-") for given in zip(earlier, earlier_alarms, earlier_reviews, strict=True)]
+    champions = [champion_file(champion, champion_alarm, champion_review, "--champion-")] if champion else []
+    champions += [champion_file(*values, "--earlier-") for values in zip(earlier, earlier_alarms, earlier_reviews, strict=True)]
     criteria, context_in_params = read_criteria(params, model) if params else (Criteria(), [])
     labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
-    trial = ResultsGate(labels, test, ResultsFile(candidate, alarm, review), champions, criteria)
+    outcome = ResultsGate(labels, test, ResultsFile(candidate, alarm, review), champions, criteria)
     if report:
-        write_atomically(report, trial.report().encode())
+        write_atomically(report, outcome.report().encode())
     if as_json:
-        print_json(trial.judgement.model_dump(mode="json"))
+        print_json(outcome.judgement.model_dump(mode="json"))
     else:
-        print(f"Verdict: {trial.judgement.verdict}{', on synthetic images' if test.info.synthetic else ''}.\n")
-        print_checks(trial.judgement)
-    raise typer.Exit(0 if trial.judgement.verdict == "pass" else 1)
+        print(f"Verdict: {outcome.judgement.verdict}{', on synthetic images' if test.info.synthetic else ''}.\n")
+        print(as_text(describe_checks(outcome.judgement)))
+    raise typer.Exit(0 if outcome.judgement.verdict == "pass" else 1)
 
 
-def print_checks(judgement: "GateResult") -> None:
-    """The checks, what would settle the verdict, and the notes. Classes and slices that pass are only counted."""
-    listed = [check for check in judgement.checks if not check.part or check.result != "pass"]
-    print_table(["Result", "Check", "Why"], [[check.result, check.name, check.reason] for check in listed])
-    lines = [""]
-    if unlisted := len(judgement.checks) - len(listed):
-        lines.append(f"Checks on classes and slices that passed: {unlisted:,}. --json lists them.")
-    if judgement.what_would_settle:
-        lines.append(judgement.what_would_settle)
-    print_lines([*lines, *judgement.notes])
+def _earlier_thresholds(values: list[float] | None, files: int, of_champion: float | None, decision: str) -> list[float | None]:
+    """Return one threshold for each earlier champion. None means that it shares the candidate's.
 
-
-def _one_each(given: list[float] | None, files: int, of_champion: float | None, decision: str) -> list[float | None]:
-    """The earlier champions' thresholds. If the champion has one of its own, they cannot be assumed to share any."""
-    if not given and of_champion is None:
+    If the champion has a threshold of its own, then each earlier champion must be given one too.
+    """
+    if not values and of_champion is None:
         return [None] * files
-    if len(given or []) != files:
+    if len(values or []) != files:
         raise UsageError(
-            f"There are {files} --earlier and {len(given or [])} --earlier-{decision}. "
+            f"There are {files} --earlier and {len(values or [])} --earlier-{decision}. "
             "Give each earlier champion the threshold that it was served at, in the same order."
         )
-    return list(given or [])
+    return list(values or [])
 
 
 def _check_thresholds(alarm: float, review: float, prefix: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import typer
 
-from threatscope.cli import datasets, evaluate, gate, models, projects, promotion, releases, scanning, studies, team
+from threatscope.cli import datasets, evaluation, gate, models, projects, releases, scanning, studies, team
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.logs import logging_to_stderr
 
@@ -18,9 +18,9 @@ COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
     "Models": [models.model, models.explain, studies.study, studies.search],
     "Judging and promoting": [
-        evaluate.evaluate,
-        promotion.score,
-        promotion.compare,
+        evaluation.evaluate,
+        evaluation.score,
+        evaluation.compare,
         gate.gate,
         releases.promote,
         releases.rollback,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from threatscope.cli.common import Json, Model, pairs, print_json, print_lines, print_table
+from threatscope.cli.common import Json, Model, parse_pairs, print_json, print_lines, print_table
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
 
@@ -25,8 +25,8 @@ def model(
     from threatscope.config.overrides import parse_value
 
     try:
-        given = {key: parse_value(text) for key, text in pairs(switches, "--set").items()}
-        described = Network.parse(network_values(network, size) | given, network)
+        changes = {key: parse_value(text) for key, text in parse_pairs(switches, "--set").items()}
+        described = Network.parse(network_values(network, size) | changes, network)
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 

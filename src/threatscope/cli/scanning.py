@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from threatscope.cli.common import Dataset, Json, Model, dataset_for, open_project, print_json, print_lines, print_table
+from threatscope.cli.common import Dataset, Json, Model, open_project, print_json, print_lines, print_table
 from threatscope.core.errors import UsageError
 from threatscope.core.files import require_empty_folder
 
@@ -138,7 +138,7 @@ def export(
     from threatscope.runtime.detector import Detector
 
     bundle = Detector.load(model).bundle
-    name = dataset_for(params, dataset, bundle.manifest.classes)
+    name = choose_dataset(params, dataset, bundle.manifest.classes)
     split, original = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
     if set(split.info.threats) != set(bundle.operating_points["alarm"].thresholds):
         raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from threatscope.cli.common import Json, open_project, pairs, print_json, print_lines, print_table
+from threatscope.cli.common import Json, open_project, parse_pairs, print_json, print_lines, print_table
 
 Changes = Annotated[
     list[str] | None,
@@ -13,10 +13,10 @@ Changes = Annotated[
 ]
 
 
-def _changes(given: list[str] | None) -> dict[str, Any]:
+def _parse_changes(values: list[str] | None) -> dict[str, Any]:
     from threatscope.config.overrides import parse_value
 
-    return {key: parse_value(text) for key, text in pairs(given, "--set").items()}
+    return {key: parse_value(text) for key, text in parse_pairs(values, "--set").items()}
 
 
 def study(
@@ -41,14 +41,14 @@ def study(
     if name is None:
         print_table(["Study", "Rows"], [[table, ", ".join(rows)] for table, rows in TABLES.items()])
         return
-    values = {key: list(map(parse_value, text.split(","))) for key, text in pairs(vary, "--vary").items()}
+    values = {key: list(map(parse_value, text.split(","))) for key, text in parse_pairs(vary, "--vary").items()}
     project, params = open_project()
     table, model = choose_table(name, model, values, params.models)
 
     from threatscope.pipeline.studies.results import caption, results_table
     from threatscope.pipeline.studies.study import run_study
 
-    rows = run_study(project, params, name, model, table, _changes(changes), seeds)
+    rows = run_study(project, params, name, model, table, _parse_changes(changes), seeds)
     if as_json:
         print_json(rows)
         return
@@ -72,9 +72,9 @@ def search(
 
     space = {
         key: distribution(list(map(parse_value, re.split(r"\.\.|,", text))), ".." in text)
-        for key, text in pairs(vary, "--vary").items()
+        for key, text in parse_pairs(vary, "--vary").items()
     }
-    result = run_search(*open_project(), model, space or DEFAULT_SPACE, _changes(changes), trials)
+    result = run_search(*open_project(), model, space or DEFAULT_SPACE, _parse_changes(changes), trials)
     if as_json:
         print_json(result)
         return

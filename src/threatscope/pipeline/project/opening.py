@@ -2,12 +2,14 @@
 
 from threatscope.config.params import Params, load_params
 from threatscope.config.paths import ProjectPaths
-from threatscope.pipeline.fingerprints import forget_other_store, link_package, tracking_uri
+from threatscope.config.tracking import tracking_uri
+from threatscope.pipeline.installation import link_installation
+from threatscope.release.registry.store_identity import forget_other_store
 from threatscope.pipeline.project.gitignore import ignore_outputs
 from threatscope.pipeline.project.transaction import undo_interrupted_add
 
 
-def open_project(project: ProjectPaths) -> Params:
+def prepare_for_work(project: ProjectPaths) -> Params:
     """Return the project's settings, once the project is fit to work in.
 
     An interrupted `add` is undone, and DVC is told if the installed code or the tracking store is another than before.
@@ -15,6 +17,6 @@ def open_project(project: ProjectPaths) -> Params:
     undo_interrupted_add(project)
     ignore_outputs(project)
     params = load_params(project.params)
-    link_package(project)
+    link_installation(project)
     forget_other_store(project, tracking_uri(project, params.tracking))
     return params

@@ -1,0 +1,84 @@
+"""Commands that score and compare models."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import threatscope
+from threatscope.cli import common
+from threatscope.cli.common import Json, Model, current_project, print_json, print_lines, print_result, print_table
+from threatscope.cli.read_options import parse_read_options, with_read_options
+
+
+@with_read_options
+def evaluate(
+    model: Model,
+    source: common.Source,
+    split: common.Split = None,
+    set_aside: common.SetAside = None,
+    prevalence: Annotated[
+        float, typer.Option(min=1e-9, max=1 - 1e-9, help="The share of images with a threat in service.")
+    ] = 0.01,
+    resamples: common.Resamples = 1000,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Score a model, at its own thresholds, on any labelled dataset."""
+    result = threatscope.evaluate(
+        model,
+        source,
+        split=split,
+        set_aside=set_aside or [],
+        prevalence=prevalence,
+        resamples=resamples,
+        **parse_read_options(options),
+    )
+    print_result(result, as_json)
+
+
+def score(
+    truth: common.Truth,
+    predictions: Annotated[Path, typer.Argument(help="A COCO results file.")],
+    threshold: Annotated[
+        float, typer.Option(min=0, max=1, help="The score that raises an alarm. Do not choose it on this data.")
+    ] = 0.25,
+    split: common.Split = None,
+    first_category: common.FirstCategory = 1,
+    context: common.Context = None,
+    group: common.Group = None,
+    resamples: common.Resamples = 1000,
+    as_json: Json = False,
+) -> None:
+    """Score anyone's predictions as our own models are scored."""
+    from threatscope.evaluation.external_predictions import evaluate_results_file
+
+    figures = evaluate_results_file(
+        truth, predictions, threshold, split, first_category, context or [], group, resamples
+    )
+    if as_json:
+        print_json(figures)
+        return
+    titles = {"map50": "mAP50", "map50_95": "mAP50-95", "pd": f"Pd at {threshold:g}", "pfa": f"Pfa at {threshold:g}"}
+    print_table(
+        [f"On {figures['images']:,} images", "Value", "95% interval"],
+        [[title, figures[key], figures["intervals"][key]] for key, title in titles.items()],
+    )
+    print()
+    parts = figures["classes"] + figures["slices"]
+    print_table(
+        ["Class or slice", "Threats", "mAP50", "Pd"],
+        [[part["name"], part["pd"]["of"], part["map50"], part["pd"]["value"]] for part in parts],
+    )
+    print_lines(figures["notes"])
+
+
+def compare(
+    first: Model,
+    second: Model,
+    dataset: common.Dataset = None,
+    resamples: common.Resamples = 1000,
+    as_json: Json = False,
+) -> None:
+    """Compare two models on the same test images, and list the threats that only one catches."""
+    print_result(current_project().compare(first, second, dataset=dataset, resamples=resamples), as_json)
