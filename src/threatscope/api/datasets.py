@@ -15,7 +15,7 @@ from threatscope.core.errors import UsageError, format_list
 from threatscope.core.files import require_empty_folder, write_atomically
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.external import open_and_check, refuse_errors
-from threatscope.datasets.summary import describe_findings, describe_dataset, summarise
+from threatscope.datasets.summary import describe_dataset, describe_findings, summarise
 
 EXAMPLES_OF_A_FINDING = 3
 EXAMPLES_OF_A_CHANGE = 5

@@ -16,11 +16,11 @@ from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation import curves
-from threatscope.evaluation.metrics import compute_metrics
-from threatscope.evaluation.scoring import evaluate_model
 from threatscope.evaluation.bounded_metrics import METRIC_TITLES
 from threatscope.evaluation.external_dataset import evaluate_folder
+from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
+from threatscope.evaluation.scoring import evaluate_model
 from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.runtime.detector import Detector
 
@@ -149,7 +149,7 @@ def evaluate(
     ingest = ingest_settings(options)
     settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
     detector = model if isinstance(model, Detector) else Detector.load(model)
-    seen_images = load_seen_images(detector.version, detector.bundle)
+    seen_images = load_seen_images(detector.version, detector.bundle, detector.project)
     figures, result = evaluate_folder(detector, os.fspath(source), ingest, settings, split, set_aside, seen_images)
     return Evaluation(figures, result, ingest.get("unit"))
 

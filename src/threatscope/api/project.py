@@ -44,7 +44,7 @@ class Project:
     def open(cls, folder: Source = ".") -> Self:
         """Open the project that `folder` is, or lies in."""
         folder = Path(folder).resolve()
-        paths = ProjectPaths.around(folder) if folder.is_dir() else None
+        paths = ProjectPaths.containing(folder) if folder.is_dir() else None
         if paths is None:
             raise UsageError(f"{folder} is not in a project. Go to one, or make one with `threatscope init`.")
         return cls(paths)
@@ -143,7 +143,9 @@ class Project:
         classes = [name for detector in detectors for name in detector.manifest.classes]
         dataset = choose_dataset(params, dataset, classes)
         split, shards = self._load_split(dataset)
-        first_result, second_result = (evaluate_model(detector, split.in_split("test"), shards) for detector in detectors)
+        first_result, second_result = (
+            evaluate_model(detector, split.in_split("test"), shards) for detector in detectors
+        )
         figures = Comparison.from_results(first_result, second_result, settings.resamples).as_json()
         names = {"first": name_of_model(first), "second": name_of_model(second), "dataset": dataset}
         return ModelComparison(figures | names)

@@ -9,9 +9,9 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset, summarise
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.release.registry.store_identity import forget_other_store
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_log.status import model_status, notices
+from threatscope.release.registry.store_identity import forget_other_store
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +44,9 @@ class Status(Displayable):
         return {"datasets": datasets, "stale": self.stale, "models": self.models}
 
     def blocks(self) -> list[Block]:
-        datasets = [[name, describe_dataset(data) if data else "not split yet"] for name, data in self._datasets.items()]
+        datasets = [
+            [name, describe_dataset(data) if data else "not split yet"] for name, data in self._datasets.items()
+        ]
         models = [
             [name, self._params.models[name].train.dataset, len(row["versions"]), row["challenger"], row["champion"]]
             for name, row in self.models.items()

@@ -61,7 +61,9 @@ def gate(
         return results
 
     champions = [champion_file(champion, champion_alarm, champion_review, "--champion-")] if champion else []
-    champions += [champion_file(*values, "--earlier-") for values in zip(earlier, earlier_alarms, earlier_reviews, strict=True)]
+    champions += [
+        champion_file(*values, "--earlier-") for values in zip(earlier, earlier_alarms, earlier_reviews, strict=True)
+    ]
     criteria, context_in_params = read_criteria(params, model) if params else (Criteria(), [])
     labels, test = load_truth(truth, split, first_category, context or context_in_params, group, slices or [])
     outcome = ResultsGate(labels, test, ResultsFile(candidate, alarm, review), champions, criteria)
@@ -75,7 +77,9 @@ def gate(
     raise typer.Exit(0 if outcome.judgement.verdict == "pass" else 1)
 
 
-def _earlier_thresholds(values: list[float] | None, files: int, of_champion: float | None, decision: str) -> list[float | None]:
+def _earlier_thresholds(
+    values: list[float] | None, files: int, of_champion: float | None, decision: str
+) -> list[float | None]:
     """Return one threshold for each earlier champion. None means that it shares the candidate's.
 
     If the champion has a threshold of its own, then each earlier champion must be given one too.

@@ -132,6 +132,7 @@ def export(
     require_empty_folder(out)
     project, params = open_project()
 
+    from threatscope.api.project import choose_dataset
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.storage import Shards
     from threatscope.packaging.export import export

@@ -20,6 +20,7 @@ from threatscope.datasets.splitting.seen_images import find_test_leakage
 from threatscope.datasets.storage import shards_in_place
 from threatscope.datasets.summary import count_values
 from threatscope.evaluation.metrics import Metrics, compute_metrics
+from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model
 from threatscope.runtime.bundle import Manifest
 from threatscope.runtime.detector import Detector
@@ -33,8 +34,8 @@ def evaluate_folder(
     split: str | None = None,
     set_aside: Sequence[str] = (),
     seen: pl.DataFrame | None = None,
-) -> Metrics:
-    """The figures of `metrics.json`.
+) -> tuple[Metrics, EvaluationResult]:
+    """Return the figures of `metrics.json`, and the result that they were computed from.
 
     `options` are `ingest` settings, and `set_aside` names rules. `seen` lists the images that the model was trained
     and tuned on, if that is known.
@@ -49,7 +50,7 @@ def evaluate_folder(
         evaluation = evaluate_model(scanner, truth, shards_in_place(truth.images, folder, Path(scratch)))
     figures = compute_metrics(evaluation, scanner.bundle.operating_points, settings)
     figures["notes"] = [*_seen_notes(truth, seen), *_notes(dataset, truth, manifest), *figures["notes"]]
-    return figures
+    return figures, evaluation
 
 
 def _in_the_models_terms(folder: Path, shown_as: str, settings: Ingest, manifest: Manifest) -> Ingest:

@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 from PIL import Image as Pillow
 
+from threatscope.config.paths import ProjectPaths
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import CLEAR, decide
 from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
@@ -52,10 +53,18 @@ class Detector:
             _warn_once_of_no_checks(bundle.folder)
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str]) -> Self:
-        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION."""
-        (bundle, version), resolver = find_model(model)
+    def load(cls, model: str | os.PathLike[str], *, project: Path | None = None) -> Self:
+        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
+
+        A name is looked up in the folder `project`. By default that is the project around the current folder.
+        """
+        (bundle, version), resolver = find_model(model, project)
         return cls(bundle, version=version, resolver=resolver)
+
+    @property
+    def project(self) -> ProjectPaths | None:
+        """The project in which the model's name was looked up, if it was loaded by name in one."""
+        return self._resolver.project if self._resolver else None
 
     def latest(self) -> Self:
         """This detector, or a new one if the name that it was loaded by means another bundle now."""

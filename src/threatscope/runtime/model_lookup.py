@@ -20,6 +20,8 @@ class ResolvedModel(NamedTuple):
 class ModelResolver(Protocol):
     """Knows which bundle one name, such as `gema@challenger`, stands for. The registry supplies it."""
 
+    project: ProjectPaths | None  # None if the name is looked up at MLFLOW_TRACKING_URI.
+
     def resolve(self) -> ResolvedModel:
         """Return the bundle that the name stands for, by the quickest way that is certain."""
 
@@ -27,12 +29,14 @@ class ModelResolver(Protocol):
         """Ask the registry again. If the name still stands for `loaded`, that same object comes back."""
 
 
-def find_model(model: str | os.PathLike[str]) -> tuple[ResolvedModel, ModelResolver | None]:
+def find_model(
+    model: str | os.PathLike[str], project_folder: Path | None = None
+) -> tuple[ResolvedModel, ModelResolver | None]:
     """Return the bundle that `model` means and, if `model` is a name, the resolver that can follow it."""
     if isinstance(model, os.PathLike):
         return _load_folder(Path(model)), None
 
-    project = ProjectPaths.containing(Path.cwd())
+    project = ProjectPaths.containing(project_folder or Path.cwd())
     has_registry = project is not None or bool(os.environ.get("MLFLOW_TRACKING_URI"))
     if _is_bundle_folder(model, project):
         if has_registry:

@@ -185,7 +185,7 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
     through_mlflow = mlflow.pyfunc.load_model("models:/gema@champion").unwrap_python_model()
     assert through_mlflow.detector.bundle.sha256 == gated
-    assert len(load_seen_images("gema/1", Detector.load("gema").bundle)) > 300
+    assert len(load_seen_images("gema/1", Detector.load("gema").bundle, Detector.load("gema").project)) > 300
     # Two bundles have been gema/1, so that name is refused, and each can be named by its hash.
     assert f"gema@{worse.sha256[:12]}" in cli("scan", "gema/1", IMAGE).err
     assert Detector.load(f"gema@{worse.sha256[:12]}").bundle.sha256 == worse.sha256

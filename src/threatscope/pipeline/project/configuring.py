@@ -6,7 +6,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from threatscope.config.params import Params, dumped, editable
+from threatscope.config.params import Params, dump_yaml, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
@@ -19,11 +19,11 @@ def set_params(project: ProjectPaths, changes: Mapping[str, Any]) -> None:
     The file is written only if all of it is valid afterwards. Otherwise UsageError says what is wrong.
     """
     with locked_repository(project):
-        document = editable(project.params)
+        document = read_editable_yaml(project.params)
         for key, value in changes.items():
             _set_value(document, key, value)
         try:
-            content = dumped(document)
+            content = dump_yaml(document)
             Params.parse(YAML(typ="safe").load(content), "The changed params.yaml")
         except YAMLError as error:
             raise UsageError(f"Nothing was changed, because params.yaml holds only plain values: {error}") from None

@@ -4,9 +4,9 @@ from threatscope.config.params import Params, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import tracking_uri
 from threatscope.pipeline.installation import link_installation
-from threatscope.release.registry.store_identity import forget_other_store
 from threatscope.pipeline.project.gitignore import ignore_outputs
 from threatscope.pipeline.project.transaction import undo_interrupted_add
+from threatscope.release.registry.store_identity import forget_other_store
 
 
 def prepare_for_work(project: ProjectPaths) -> Params:

@@ -19,10 +19,10 @@ SEEN_FILE = "seen.parquet"
 _SAMPLING = {"split": "", "balance": ", resampled to balance the classes", "bootstrap": ", balanced and bootstrapped"}
 
 
-def load_seen_images(version: str, bundle: Bundle) -> pl.DataFrame | None:
+def load_seen_images(version: str, bundle: Bundle, project: ProjectPaths | None) -> pl.DataFrame | None:
     """`version` is a detector's: NAME/VERSION, or a folder's name. None for a folder outside a project's `models/`."""
     if "/" in version:
-        return _of_registered(version, bundle.sha256)
+        return _of_registered(version, bundle.sha256, project)
     folder = bundle.folder.resolve()
     if (project := ProjectPaths.containing(folder)) is None:
         return None
@@ -31,9 +31,8 @@ def load_seen_images(version: str, bundle: Bundle) -> pl.DataFrame | None:
     return read_seen(path) if folders.bundle == folder and path.is_file() else None
 
 
-def _of_registered(label: str, sha256: str) -> pl.DataFrame:
+def _of_registered(label: str, sha256: str, project: ProjectPaths | None) -> pl.DataFrame:
     """It is found by the bundle's hash, because the store may number it differently than the record does."""
-    project = ProjectPaths.containing(Path.cwd())
     tracking = load_params(project.params).tracking if project else Tracking()
     name, _, number = label.partition("/")
     catalogue = ModelVersions(project or ProjectPaths(Path.cwd()), tracking, name)

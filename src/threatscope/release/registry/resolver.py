@@ -17,6 +17,7 @@ class RegistryResolver:
     """Finds NAME, NAME@ALIAS or NAME/VERSION in `project`, or at MLFLOW_TRACKING_URI if there is no project."""
 
     def __init__(self, model: str, project: ProjectPaths | None) -> None:
+        self.project = project
         if project is None:
             self._lookup = Lookup(ProjectPaths(Path.cwd()), Tracking(), model)
         else:
