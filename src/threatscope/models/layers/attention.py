@@ -5,6 +5,7 @@ Its usual short name, EMA, means weight averaging in Ultralytics, so it is not u
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class MultiScaleAttention(nn.Module):
@@ -40,3 +41,44 @@ class MultiScaleAttention(nn.Module):
 
 def _channel_shares(x: Tensor) -> Tensor:
     return x.mean((2, 3), keepdim=True).softmax(1)
+
+
+class FoldedAttention(nn.Module):
+    """`MultiScaleAttention` on whole maps, without moving its groups into the batch.
+
+    The mean of u is the norm's bias, so its shares are constant and fold into the 3x3 Conv. Only the mean of v is
+    then left to find, and it follows from the sums of z's rows and columns.
+    """
+
+    @torch.no_grad()
+    def __init__(self, source: MultiScaleAttention) -> None:
+        super().__init__()
+        groups, width = source.groups, source.local.in_channels
+        self.shape, self.eps = (groups, width), source.norm.eps
+
+        def across_groups(weight: Tensor) -> Tensor:
+            return torch.block_diag(*[weight] * groups)[..., None, None]
+
+        shares = source.norm.bias.softmax(0)
+        self.profile = across_groups(source.profile.weight[..., 0, 0]), source.profile.bias.repeat(groups)
+        self.norm = source.norm.weight.repeat(groups), source.norm.bias.repeat(groups)
+        self.local = source.local.weight.repeat(groups, 1, 1, 1), source.local.bias.repeat(groups)
+        self.folded = torch.einsum("o,oihw->ihw", shares, source.local.weight).repeat(groups, 1, 1)[:, None]
+        self.total = across_groups(torch.ones(width, width)), (shares @ source.local.bias).repeat(groups * width)
+
+    def forward(self, z: Tensor) -> Tensor:
+        groups, width = self.shape
+        rows, columns = z.mean(3, keepdim=True), z.mean(2, keepdim=True)
+        gates = (functional.conv2d(profile, *self.profile).sigmoid() for profile in (rows, columns))
+        u = functional.instance_norm(z * next(gates) * next(gates), None, None, *self.norm, eps=self.eps)
+        taps = _tap_sums(_tap_sums(z, 3), 2) / (z.shape[2] * z.shape[3])
+        v_mean = functional.conv2d(taps, *self.local, groups=groups)
+        shares = v_mean.reshape(groups, width).softmax(1).reshape(1, groups * width, 1, 1)
+        mixed = functional.conv2d(z, self.folded, padding=1, groups=groups * width) + shares * u
+        return z * functional.conv2d(mixed, *self.total).sigmoid()
+
+
+def _tap_sums(x: Tensor, dim: int) -> Tensor:
+    """What each of a padded kernel's three taps sees along `dim`: all but the last, all, and all but the first."""
+    total = x.sum(dim, keepdim=True)
+    return torch.cat([total - x.select(dim, -1).unsqueeze(dim), total, total - x.narrow(dim, 0, 1)], dim)

@@ -1,1 +1,1 @@
-"""Layers, losses and the networks built from them. No files and no training engine."""
+"""The family of networks that Ultralytics builds: the YOLOs, the papers' edits of them, and RT-DETR."""

@@ -38,7 +38,7 @@ LIM_WIDTH = 64
 ACTIVATIONS = {"relu": nn.ReLU, "hardswish": nn.Hardswish, "leaky-relu": lambda: nn.LeakyReLU(0.1)}
 
 
-def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.Module]:
+def apply_switches(model: DetectionModel, network: Network, keep_function: bool) -> list[nn.Module]:
     """Apply `network`'s switches. With `pretrained`, new parts start so as to keep the model's function.
 
     Returns the stock layers that are gone, but whose weights live on in the layers that replaced them.
@@ -63,13 +63,13 @@ def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.M
         for index in BACKBONE_BLOCKS:
             block = stock[index]
             layers[index] = uneven = UnevenC2f(_width(block), len(block.m), network.bottleneck_share)
-            if pretrained and uneven.can_start_as(block):
+            if keep_function and uneven.can_start_as(block):
                 uneven.start_as(block)
                 transplanted.append(block)
     if network.fer_stem:
         layers[0] = stem = WideStem(stock[0], network.dropout)
         initialize_weights(stem)
-        if pretrained:
+        if keep_function:
             stem.start_as(stock[0])
             transplanted.append(stock[0])
     if network.dropout:
@@ -84,7 +84,7 @@ def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.M
     graph: dict[int | str, list[int | str]] = {index: list(read) for index, read in sources.items()}
     if network.lim:
         layers["lim"] = lim = LateralInhibition(list(widths.values()), round(LIM_WIDTH * scale), network.lim_steps)
-        if pretrained and network.lim == "before":
+        if keep_function and network.lim == "before":
             lim.start_as_identity()
         levels = {index: f"level{level}" for level, index in enumerate(BACKBONE_OUTPUTS)}
         layers.update({name: Level(level) for level, name in enumerate(levels.values())})
@@ -94,7 +94,7 @@ def edit(model: DetectionModel, network: Network, pretrained: bool) -> list[nn.M
     if network.attention:
         for key, width in attended.items():
             attention = MultiScaleAttention(width)
-            if pretrained:
+            if keep_function:
                 attention.start_as_identity()
             layers[key] = nn.Sequential(layers[key], attention)
 

@@ -53,7 +53,7 @@ class Varifocal(nn.Module):
         return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none") * weight
 
 
-class ThreatsFirst(TaskAlignedAssigner):
+class ThreatsFirstAssigner(TaskAlignedAssigner):
     """Gives an anchor that both a threat and a context box want to the threat.
 
     The stock assigner gives it to the box that the prediction overlaps more. Predictions start large, so the

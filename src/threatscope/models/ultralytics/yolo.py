@@ -1,0 +1,143 @@
+"""The YOLOs as models, and with them the papers' networks, which are edits of YOLOv8 and YOLOv5."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from ultralytics.nn.tasks import yaml_model_load
+from ultralytics.utils.loss import E2ELoss, v8SegmentationLoss
+from ultralytics.utils.ops import xywh2xyxy
+
+from threatscope.config.networks import Network
+from threatscope.core.arrays import Pixels
+from threatscope.models.batch import Batch, Loss, LossSettings
+from threatscope.models.candidates import CandidateBatch, best_classes
+from threatscope.models.onnx_export import ExportedModel
+from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
+from threatscope.models.protocol import Traits
+from threatscope.models.ultralytics import levels
+from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
+from threatscope.models.ultralytics.edits import apply_switches
+from threatscope.models.ultralytics.export import export_yolo
+from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
+
+# Ultralytics' defaults.
+BOX_GAIN = 7.5
+DFL_GAIN = 1.5
+MASK_PROTOTYPES = 32
+PROTOTYPE_WIDTH = 256
+SWITCHES_WITHOUT_WEIGHTS = {"box_loss", "inner_ratio", "class_loss", "activation"}
+
+
+class YoloModel(UltralyticsModel):
+    """Any YOLO, with the layers and the losses that the network's switches ask for."""
+
+    def __init__(self, network: Network, class_count: int, stock_layers: bool = False) -> None:
+        """With `stock_layers`, the switches are not applied yet, so that published weights fit."""
+        layout = yaml_model_load(f"{network.stock_name}.yaml")
+        if network.segment:
+            layout["head"][-1][2:] = ["Segment", ["nc", MASK_PROTOTYPES, PROTOTYPE_WIDTH]]
+        super().__init__(layout, nc=class_count, verbose=False)
+        self.network = network
+        self.nc = class_count
+        if not network.interface.needs_nms:
+            self.end2end = True  # YOLOv10 and YOLO26 are designed to be served through their one-to-one head.
+        if not stock_layers:
+            apply_switches(self, network, keep_function=False)
+
+    @classmethod
+    def describe(cls, network: Network) -> Traits:
+        return Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
+
+    @classmethod
+    def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
+        """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
+        is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
+        model = cls(network, len(classes), stock_layers=is_stock)
+        # The new data may need a level that the earlier training left silent.
+        silenced = [name for name, tensor in pretrained.tensors.items() if levels.is_silenced(tensor)]
+        copied = copy_matching_weights(pretrained, model, network.stock_name, classes, model.class_layers(), silenced)
+        absorbed_layers = apply_switches(model, network, keep_function=True) if is_stock else []
+        in_use = {id(parameter) for module in (model, *absorbed_layers) for parameter in module.parameters()}
+        return model, pretrained.share_of(parameter for parameter in copied if id(parameter) in in_use)
+
+    def class_layers(self) -> list[nn.Module]:
+        return [branch[-1] for branches in levels.class_branches(self.model[-1]) for branch in branches]
+
+    def start_boxes_small(self) -> None:
+        levels.start_boxes_small(self.model[-1])
+
+    def keep_finest_level(self) -> dict[str, Tensor]:
+        levels.silence_coarse_levels(self.model[-1])
+        all_weights = self.state_dict()
+        levels.remove_coarse_levels(self.model)
+        return all_weights
+
+    def configure_loss(self, settings: LossSettings) -> None:
+        self.args = SimpleNamespace(box=BOX_GAIN, cls=settings.class_gain, dfl=DFL_GAIN, overlap_mask=True)
+        criterion = v8SegmentationLoss(self) if self.network.segment else self.init_criterion()
+        if self.network.box_loss == "inner-ciou":
+            criterion.bbox_loss = InnerBoxLoss(criterion.reg_max, self.network.inner_ratio)
+        if self.network.class_loss == "varifocal":
+            criterion.bce = Varifocal()
+        head_losses = [criterion.one2many, criterion.one2one] if isinstance(criterion, E2ELoss) else [criterion]
+        for head_loss in head_losses:
+            head_loss.assigner.beta = settings.overlap_power
+            if settings.context_ids:
+                head_loss.assigner = ThreatsFirstAssigner(head_loss.assigner, list(settings.context_ids))
+        self.criterion = criterion
+
+    def set_progress(self, progress: float) -> None:
+        """Shift the loss of YOLOv10 and YOLO26 from their one-to-many head to the one that is served."""
+        criterion = self.criterion
+        if isinstance(criterion, E2ELoss):
+            criterion.o2m = criterion.o2m_copy + progress * (criterion.final_o2m - criterion.o2m_copy)
+            criterion.o2o = criterion.total - criterion.o2m
+
+    def loss(self, batch: Batch, forward: Callable[..., Any]) -> Loss:
+        outputs = forward(batch.images)
+        dense_outputs = outputs.get("one2many", outputs)
+        finest_grid = dense_outputs["feats"][0].shape[2:]
+        finest_logits = dense_outputs["scores"].detach()[..., : finest_grid.numel()]  # (B, classes, cells)
+        cell_scores = finest_logits.amax(1).unflatten(1, finest_grid).sigmoid()
+        terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
+        return Loss(terms.sum(), parts, cell_scores)
+
+    def candidates(self, images: Tensor) -> CandidateBatch:
+        """Give every cell once for each group of classes, with the levels from fine to coarse within a group."""
+        decoded, raw = self(images)[:2]
+        if self.end2end:  # The head's own choice of 300 cells does not export for inputs of any size.
+            decoded = self.model[-1]._inference(raw["one2one"])
+        prototypes = None
+        if self.network.segment:
+            decoded, prototypes = decoded
+        cells = decoded.transpose(1, 2)  # Each row is a box, the classes' scores, and any mask coefficients.
+        scores, classes = best_classes(cells[..., 4 : 4 + self.nc], self.class_groups)
+        cells = torch.cat([cells] * len(self.class_groups), 1)
+        coefficients = cells[..., 4 + self.nc :] if self.network.segment else None
+        boxes_xyxy = cells[..., :4] if self.end2end else xywh2xyxy(cells[..., :4])
+        return CandidateBatch(boxes_xyxy, scores, classes, coefficients, prototypes)
+
+    def export(self, image_size: int, sample: Sequence[Pixels] = (), single_graph: bool = True) -> ExportedModel:
+        return export_yolo(self, image_size, levels.find_silent_strides(self, sample), single_graph)
+
+    def candidates_and_features(self, images: Tensor) -> tuple[CandidateBatch, list[Tensor]]:
+        features: list[Tensor] = []
+        with self.model[-1].register_forward_pre_hook(lambda _, inputs: features.extend(inputs[0])):
+            return self.candidates(images), features
+
+    def class_logit(self, features: list[Tensor], candidate: int, class_id: int) -> tuple[Tensor, Tensor]:
+        cell_counts = [feature_map[0, 0].numel() for feature_map in features]
+        cell = candidate % sum(cell_counts)
+        level = 0
+        while cell >= cell_counts[level]:
+            cell -= cell_counts[level]
+            level += 1
+        feature_map = features[level].clone().requires_grad_()
+        return feature_map, self.model[-1].cv3[level](feature_map)[0, class_id].flatten()[cell]
+
+
+def _have_same_weights(first: Network, second: Network) -> bool:
+    return first.model_dump(exclude=SWITCHES_WITHOUT_WEIGHTS) == second.model_dump(exclude=SWITCHES_WITHOUT_WEIGHTS)
