@@ -155,7 +155,7 @@ def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_u
     twelve_bits = Detector(detector.bundle.with_changes(detector.bundle.files, preprocessing=steps), detector.runner)
     images = [np.asarray(armed).astype(np.uint16) * factor for factor in (257, 16)]
     assert [result.decision for result in twelve_bits.scan(images)] == ["error", "alarm"]
-    clipped, sound = twelve_bits.find(images)
+    clipped, sound = twelve_bits.predict(images)
     assert (len(clipped.scores), bool(clipped.reasons), bool(sound.reasons)) == (0, True, False)
 
 

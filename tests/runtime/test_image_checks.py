@@ -10,7 +10,7 @@ from scipy import ndimage, spatial
 from threatscope.datasets.dataset import SLICE
 from threatscope.datasets.sample import scenes
 from threatscope.packaging.fit_checks import fit_checks, upper_limit
-from threatscope.runtime.dense_regions import dense_regions
+from threatscope.runtime.dense_regions import find_dense_regions
 from threatscope.runtime.familiarity import LEAST_SPACING, NEIGHBOURS, KnownImages
 from threatscope.runtime.image_checks import ImageChecks
 
@@ -163,7 +163,7 @@ def test_dense_regions_agree_with_scipy(seed):
         (np.sqrt((labels == number).sum()), (columns.start, rows.start, columns.stop, rows.stop))
         for number, (rows, columns) in enumerate(ndimage.find_objects(labels), 1)
     ]
-    found = [(region.side, region.box_xyxy) for region in dense_regions(rgb, {"dark": 4})]
+    found = [(region.side, region.box_xyxy) for region in find_dense_regions(rgb, {"dark": 4})]
     assert sorted(found) == sorted(region for region in wanted if region[0] > 4)
 
 

@@ -1,1 +1,1 @@
-"""What every other package shares: results, and the rule that turns scores into a decision."""
+"""What every other package shares: boxes, detections, preprocessing, thresholds, the decision rule and errors."""

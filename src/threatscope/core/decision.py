@@ -33,11 +33,11 @@ class DecisionRule:
 
     @classmethod
     def shared(cls, threats: Sequence[str], alarm: float, review: float | None = None) -> "DecisionRule":
-        """The same thresholds for all `threats`. Without `review`, only an alarm is reviewed."""
+        """Return a rule with the same thresholds for all `threats`. Without `review`, only an alarm is reviewed."""
         return cls(dict.fromkeys(threats, alarm), dict.fromkeys(threats, alarm if review is None else review))
 
     def box_levels(self, classes: Sequence[str], class_ids: NDArray[Any], scores: NDArray[Any]) -> Levels:
-        """The level of each of N boxes. `class_ids` (N,) are places in `classes`, and `scores` is (N,)."""
+        """Return CLEAR, REVIEW or ALARM for each of N boxes. `class_ids` (N,) index `classes`. `scores` is (N,)."""
 
         def reaches(thresholds: Mapping[str, float]) -> NDArray[np.bool_]:
             return scores >= np.array([thresholds.get(name, np.inf) for name in classes])[class_ids]
@@ -46,10 +46,10 @@ class DecisionRule:
 
 
 def image_levels(highest_box_levels: ArrayLike, referred: ArrayLike) -> Levels:
-    """The level of each image, from the highest among its boxes and from whether it has any reason."""
+    """Return each image's level, from the highest level among its boxes and from whether a check refers it."""
     return np.maximum(highest_box_levels, np.where(referred, REVIEW, CLEAR)).astype(np.int64)
 
 
 def decide(box_levels: Levels, reasons: Sequence[Reason]) -> Decision:
-    """The decision on one image."""
+    """Return the decision on one image, from the levels of its boxes and the reasons that the checks gave."""
     return DECISIONS[int(image_levels(box_levels.max(initial=CLEAR), bool(reasons)))]

@@ -16,27 +16,30 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def scratch_beside(folder: Path) -> Iterator[Path]:
-    """An empty work folder on the file system of `folder`, under a lock. What a killed run left in it is deleted."""
-    holder = folder.with_name(f".{folder.name}.draft")
-    holder.mkdir(parents=True, exist_ok=True)
+    """Yield an empty work folder on the file system of `folder`, under a lock, and delete it afterwards.
+
+    Whatever a killed run left in the work folder is deleted first.
+    """
+    draft_area = folder.with_name(f".{folder.name}.draft")
+    draft_area.mkdir(parents=True, exist_ok=True)
     try:
-        held = FileLock(holder / "lock").acquire(blocking=False)
+        lock = FileLock(draft_area / "lock").acquire(blocking=False)
     except Timeout:
         raise ThreatscopeError(f"Another process is writing {folder}. Wait for it, or give another folder.") from None
-    with held:
+    with lock:
         try:
-            # It may lie inside a repository, and hold scans. Not `*`: DVC would apply that to the files around it.
-            (holder / ".gitignore").write_text("/.gitignore\n/lock\n/work/\n")
-            shutil.rmtree(holder / "work", ignore_errors=True)
-            (holder / "work").mkdir()
-            yield holder / "work"
+            # The folder may lie inside a repository, and hold scans. DVC would apply `*` to the files around it too.
+            (draft_area / ".gitignore").write_text("/.gitignore\n/lock\n/work/\n")
+            shutil.rmtree(draft_area / "work", ignore_errors=True)
+            (draft_area / "work").mkdir()
+            yield draft_area / "work"
         finally:
-            shutil.rmtree(holder / "work", ignore_errors=True)
-            shutil.rmtree(holder, ignore_errors=True)
+            shutil.rmtree(draft_area / "work", ignore_errors=True)
+            shutil.rmtree(draft_area, ignore_errors=True)
 
 
 def move_into_place(draft: Path, folder: Path) -> None:
-    """One rename. An empty `folder` is replaced, and its permissions are kept."""
+    """Rename `draft` to `folder` in one step. An empty `folder` is replaced, and its permissions are kept."""
     require_empty_folder(folder)
     is_current = folder == Path.cwd()
     if folder.exists():

@@ -22,11 +22,12 @@ OFFLINE = {
 
 
 def cores() -> int:
-    """The cores that this process may use, which in a container are fewer than the machine has."""
+    """Return how many cores this process may use. In a container, that can be fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def stay_offline() -> None:
+    """Set the variables that turn our libraries' telemetry and downloads off. Call it before they are imported."""
     os.environ.update(OFFLINE)
     # Our own folder, so that an account or a tracker in the user's Ultralytics settings is never picked up.
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))

@@ -29,17 +29,20 @@ class TrainingDiverged(ThreatscopeError):
 
 
 def without_credentials(text: str) -> str:
-    """Takes the user and the password out of any address in it."""
+    """Return `text` with the user and the password taken out of any address in it."""
     return re.sub(r"://[^/@\s]+@", "://", text)
 
 
 def refuse_newer(path: object, found: object, known: int) -> None:
+    """Raise an error if the format number `found` in the file at `path` is newer than the `known` one."""
     if isinstance(found, int) and found > known:
         raise ThreatscopeError(f"{path} has format {found}, but this version reads up to {known}. Upgrade threatscope.")
 
 
 def format_list(names: Iterable[object], most: int = 12) -> str:
-    """Names for a message, cut short when they are many."""
+    """Join names with commas for a message. Beyond the first `most` they are counted, and no names give `none`."""
     shown = [str(name) for name in names]
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest or "none"
+    text = ", ".join(shown[:most])
+    if len(shown) > most:
+        text += f" and {len(shown) - most} more"
+    return text or "none"

@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never finds half of one."""
+"""Reads, hashes and writes files. A reader, or a crash, never finds half of a file that was written here."""
 
 import hashlib
 import os
@@ -14,6 +14,7 @@ from threatscope.core.errors import UsageError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file under a hidden name and rename it, so that it appears whole. Its folder is made if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -25,33 +26,36 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 @contextmanager
 def defer_ctrl_c() -> Iterator[None]:
-    """For a few quick changes that belong together. Ctrl-C takes effect after them."""
+    """Hold Ctrl-C back until the end of the block, which should make a few quick changes that belong together."""
     pressed = []
-    before = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    earlier_handler = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, earlier_handler)
     if pressed:
         raise KeyboardInterrupt
 
 
 def require_empty_folder(folder: Path) -> None:
+    """Raise a `UsageError` unless `folder` is empty or does not exist."""
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UsageError(f"{folder} is not empty. Give a new folder.")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write indented JSON atomically. NumPy's arrays and numbers are allowed."""
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
     write_atomically(path, orjson.dumps(content, option=options))
 
 
 def read_json(path: Path) -> Any:
+    """Return the content of a JSON file."""
     return orjson.loads(path.read_bytes())
 
 
 def sha256_of(*paths: Path) -> str:
-    """One hash over the contents of files, in the order given."""
+    """Return one hex digest for the files: the SHA-256 of their own SHA-256 digests, in the order given."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

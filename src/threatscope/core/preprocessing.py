@@ -1,4 +1,8 @@
-"""From a decoded image to a network's input. Training, evaluation and every way of serving come through here."""
+"""Letterbox preprocessing: from a decoded image to a network's input, for training, evaluation and serving alike.
+
+The image is resized with its aspect ratio kept, and padded with grey on the right and below. Its top left corner stays
+at (0, 0), so a box goes back to the original by scaling alone.
+"""
 
 import math
 
@@ -7,47 +11,59 @@ import cv2
 from threatscope.core.arrays import Pixels
 from threatscope.core.settings import Section
 
-STRIDE = 32
+STRIDE = 32  # Pixels. The sides of a network's input are multiples of this.
 PADDING = 114  # The grey that Ultralytics' augmentation pads with.
-TOO_LONG = 1.5  # Times the training images' longest shape. Shrinking such a scan to fit would hide small threats.
-MOST_TILES_ALONG, MOST_TILES_ACROSS = 48, 12
+# A scan that is this many times as elongated as the training images is tiled. Shrinking it would hide small threats.
+MAX_ELONGATION = 1.5
+# Beyond these, an image is shrunk after all: the tiles along its longer side, and along a square of the same area.
+MAX_TILES_ALONG = 48
+MAX_TILES_ACROSS = 12
 
 
 class Preprocessing(Section):
-    image_size: int
-    window: list[float] | None = None
-    wiener: int | None = None
+    """How a bundle's images are read, filtered and scaled."""
+
+    image_size: int  # The longest side of a network's input, in pixels.
+    window: list[float] | None = None  # The values of a deep image that become 0 and 255.
+    wiener: int | None = None  # The side of the Wiener filter's window, in pixels.
     aspect: float | None = None  # The longer side over the shorter, of the longest training images.
     tile: int | None = None  # The most pixels of an original that are scaled to `image_size`.
 
     def longer_side(self, width: int, height: int) -> int:
-        """An image's longer side at the network's scale. Beyond `image_size`, it is scanned in tiles."""
-        longer, shorter = max(width, height), min(width, height)
+        """Return an image's longer side at the network's scale. Beyond `image_size`, it is scanned in tiles."""
+        longer = max(width, height)
+        shorter = min(width, height)
+        # The span is how many of the original's pixels become `image_size` pixels.
         span = min(float(longer), self.tile or math.inf)
-        if self.aspect and longer > TOO_LONG * self.aspect * shorter:
+        if self.aspect and longer > MAX_ELONGATION * self.aspect * shorter:
             span = min(span, max(self.aspect * shorter, self.image_size))
-        span = max(span, longer / MOST_TILES_ALONG, math.sqrt(width * height) / MOST_TILES_ACROSS)
+        span = max(span, longer / MAX_TILES_ALONG, math.sqrt(width * height) / MAX_TILES_ACROSS)
         return round(self.image_size * longer / span)
 
 
 def resize_longer_side(pixels: Pixels, longer_side: int, averaged_below: float = 1) -> Pixels:
-    """Always RGB. Down to half size, interpolation still reads every pixel, and is much faster than averaging."""
+    """Scale a grey or RGB image so that its longer side has this many pixels, and return it as RGB (H, W, 3).
+
+    Pixels are averaged if the scale is under `averaged_below`, and interpolated otherwise. Down to a scale of 0.5,
+    interpolation still reads every pixel, and is much faster.
+    """
     height, width = pixels.shape[:2]
     scale = longer_side / max(height, width)
     if scale != 1:
         size_wh = max(1, round(width * scale)), max(1, round(height * scale))
         # Averaging keeps thin blades that sampling would skip.
-        pixels = cv2.resize(
-            pixels, size_wh, interpolation=cv2.INTER_AREA if scale < averaged_below else cv2.INTER_LINEAR
-        )
+        interpolation = cv2.INTER_AREA if scale < averaged_below else cv2.INTER_LINEAR
+        pixels = cv2.resize(pixels, size_wh, interpolation=interpolation)
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
 
 
 def round_up_to_stride(pixels: float) -> int:
+    """Return the least multiple of the stride that is at least `pixels`."""
     return math.ceil(pixels / STRIDE) * STRIDE
 
 
 def letterbox_pad(rgb: Pixels, shape_hw: tuple[int, int]) -> Pixels:
-    """Right and below."""
-    below, right = shape_hw[0] - rgb.shape[0], shape_hw[1] - rgb.shape[1]
+    """Pad an (H, W, 3) image with grey, on the right and below, to the height and width `shape_hw`."""
+    below = shape_hw[0] - rgb.shape[0]
+    right = shape_hw[1] - rgb.shape[1]
     return cv2.copyMakeBorder(rgb, 0, below, 0, right, cv2.BORDER_CONSTANT, value=(PADDING,) * 3)

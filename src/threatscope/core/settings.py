@@ -15,6 +15,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**30)]
 
 
 class Section(BaseModel):
+    """The base of every group of settings and every stored description. It is strict and cannot be changed."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     @classmethod
@@ -28,6 +30,7 @@ class Section(BaseModel):
 
 
 def _explain(problem: ErrorDetails) -> str:
+    """Return one of pydantic's complaints as a sentence that names the key and says what to do."""
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     match problem["type"]:
         case "extra_forbidden":

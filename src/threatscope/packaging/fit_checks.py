@@ -13,7 +13,7 @@ from threatscope.core.decision import Reason
 from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
 from threatscope.runtime.appearance import Appearance, measure_appearance
-from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, dense_regions
+from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, find_dense_regions
 from threatscope.runtime.familiarity import KnownImages
 from threatscope.runtime.image_checks import ImageChecks, Limits
 
@@ -124,7 +124,7 @@ def _images_to_know(dataset: Dataset) -> pl.DataFrame:
 
 
 def _measure(rgb: Pixels) -> _Measured:
-    regions = dense_regions(rgb, dict.fromkeys(DENSITIES, 0))
+    regions = find_dense_regions(rgb, dict.fromkeys(DENSITIES, 0))
     largest = [
         max((region for region in regions if region.kind == kind), default=DenseRegion(kind, 0, (0, 0, 0, 0)))
         for kind in DENSITIES

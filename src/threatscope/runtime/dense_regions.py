@@ -30,37 +30,50 @@ _SQUARE = np.ones((3, 3), np.uint8)
 
 
 class DenseRegion(NamedTuple):
+    """A connected region that is too dense to see through."""
+
     kind: str  # A key of DENSITIES.
     side: float  # The side of a square of the same area, in pixels.
     box_xyxy: tuple[int, int, int, int]
 
 
-def dense_regions(rgb: Pixels, largest_sides: Mapping[str, float]) -> list[DenseRegion]:
-    """For each kind in `largest_sides`, the connected regions of `rgb` (H, W, 3) that are larger than its side."""
+def find_dense_regions(rgb: Pixels, largest_sides: Mapping[str, float]) -> list[DenseRegion]:
+    """Return the connected dense regions of an (H, W, 3) image that are too large.
+
+    `largest_sides` names the kinds of density to look for, each with the largest `side` that is allowed, in pixels.
+    """
     step = 2 if min(rgb.shape[:2]) >= HALVED_FROM else 1
     brightness = _brightest_channel(rgb, step)
     highest = cv2.dilate(brightness, _SQUARE)
     spread = highest - cv2.erode(brightness, _SQUARE)
     regions = []
     for kind, largest_side in largest_sides.items():
-        centres = (highest <= DENSITIES[kind].level) & (spread <= DENSITIES[kind].spread)
-        if step * math.sqrt(_SQUARE.size * np.count_nonzero(centres)) <= largest_side:
-            continue  # Too few even if no two squares overlap, as in most bags.
-        dense = cv2.dilate(centres.view(np.uint8), _SQUARE)
-        if step * math.sqrt(cv2.countNonZero(dense)) <= largest_side:
+        square_centres = (highest <= DENSITIES[kind].level) & (spread <= DENSITIES[kind].spread)
+        if step * math.sqrt(_SQUARE.size * np.count_nonzero(square_centres)) <= largest_side:
+            continue  # There are too few dense squares even if no two overlap, as in most bags.
+        dense_mask = cv2.dilate(square_centres.view(np.uint8), _SQUARE)
+        if step * math.sqrt(cv2.countNonZero(dense_mask)) <= largest_side:
             continue
-        left, top, width, height = cv2.boundingRect(dense)
-        _, _, components, _ = cv2.connectedComponentsWithStats(dense[top : top + height, left : left + width])
-        for x, y, width, height, area in components[1:].tolist():
-            if (side := step * math.sqrt(area)) > largest_side:
-                x1, y1 = step * (left + x), step * (top + y)
-                x2, y2 = min(x1 + step * width, rgb.shape[1]), min(y1 + step * height, rgb.shape[0])
-                regions.append(DenseRegion(kind, side, (x1, y1, x2, y2)))
+        for x, y, width, height, area in _connected_components(dense_mask):
+            side = step * math.sqrt(area)
+            if side > largest_side:
+                right = min(step * (x + width), rgb.shape[1])
+                bottom = min(step * (y + height), rgb.shape[0])
+                regions.append(DenseRegion(kind, side, (step * x, step * y, right, bottom)))
     return regions
 
 
+def _connected_components(mask: Pixels) -> list[tuple[int, int, int, int, int]]:
+    """Return the x, y, width, height and area of each part of a binary mask."""
+    # The search is slow, so it covers only the box that holds all the parts.
+    left, top, mask_width, mask_height = cv2.boundingRect(mask)
+    _, _, statistics, _ = cv2.connectedComponentsWithStats(mask[top : top + mask_height, left : left + mask_width])
+    parts = statistics[1:].tolist()  # The first is the background.
+    return [(left + x, top + y, width, height, area) for x, y, width, height, area in parts]
+
+
 def _brightest_channel(rgb: Pixels, step: int) -> Pixels:
-    """Of every `step`th pixel in every `step`th row."""
+    """Return the brightest channel's value for every `step`th pixel in every `step`th row."""
     rows = rgb[::step]
     # With the channels side by side, a dilation takes their maximum many times faster than numpy does.
     brightest = cv2.dilate(rows.reshape(len(rows), -1), np.ones((1, 3), np.uint8))

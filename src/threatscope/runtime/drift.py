@@ -13,93 +13,125 @@ import cv2
 import numpy as np
 import orjson
 
-from threatscope.core.arrays import Pixels
+from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.errors import ThreatscopeError
 from threatscope.runtime.bundle import DRIFT, Bundle
 
-WINDOW = 1000  # The recent images of a source.
-LEAST_IMAGES = 50
-LEAST_DISTANCE = 0.25  # A smaller shift may be significant, and still not matter.
+WINDOW = 1000  # How many recent images of each source are judged.
+MIN_IMAGES = 50  # A source with fewer is not judged yet.
+MIN_DISTANCE = 0.25  # A smaller shift may be significant, and still not matter.
 RISK = 0.001  # Of calling chance a drift, for each statistic.
-MOST_STORED = 500
-MOST_SOURCES = 100  # Further ones are counted together.
+MAX_STORED_QUANTILES = 500
+MAX_SOURCES = 100  # Further ones are counted together, as OTHER_SOURCES.
 OTHER_SOURCES = "other"
+ROW_STEP = 8  # An image's statistics are taken on every eighth row, for speed.
+
+Statistics = Mapping[str, float]  # Of one image: `image_statistics`, its `score`, and 1 or 0 for `alarm`.
 
 
 def image_statistics(rgb: Pixels, original_wh: tuple[int, int]) -> dict[str, float]:
-    rows = np.ascontiguousarray(rgb[::8])
-    means, deviations = (values.ravel().tolist() for values in cv2.meanStdDev(rows))
+    """Return the figures on which drift is judged, for an (H, W, 3) image at the network's scale."""
+    rows = np.ascontiguousarray(rgb[::ROW_STEP])
+    means, deviations = (by_channel.ravel().tolist() for by_channel in cv2.meanStdDev(rows))
     # Rounded, so that a difference which no one could see is no difference.
     return {
         "brightness": round(sum(means) / 3),
         "contrast": round(sum(deviations) / 3),
-        "colour": round(means[0] - means[2]),
+        "colour": round(means[0] - means[2]),  # Red less blue.
         "sharpness": round(cv2.norm(rows[:, 1:], rows[:, :-1], cv2.NORM_L1) / rows.size, 1),
         "megapixels": float(f"{math.prod(original_wh) / 1e6:.2g}"),
     }
 
 
-def drift_reference(seen: Sequence[Mapping[str, float]], clean: Sequence[bool]) -> bytes:
-    """The content of a bundle's drift file, from the statistics of each validation image."""
-    stored = {}
-    for name in seen[0]:
-        values = np.array([one[name] for one in seen])
-        # Without clean images, nothing is known of their scores: any that are lower are expected.
-        unknown = np.zeros_like(values) if name in ("score", "alarm") else values
-        parts = {"all": values, "clean": values[np.array(clean)] if any(clean) else unknown}
-        stored[name] = {
-            part: np.quantile(own, np.linspace(0, 1, min(len(own), MOST_STORED)), method="nearest").tolist()
-            for part, own in parts.items()
-        }
-    return orjson.dumps(stored)
+def drift_reference(statistics: Sequence[Statistics], is_clean: Sequence[bool]) -> bytes:
+    """Return the content of a bundle's drift file, from each validation image's statistics and whether it is clean."""
+    reference = {}
+    for name in statistics[0]:
+        values = np.array([image[name] for image in statistics])
+        if any(is_clean):
+            clean_values = values[np.array(is_clean)]
+        elif name in ("score", "alarm"):
+            # Without clean images, nothing is known of their scores: any that are lower are expected.
+            clean_values = np.zeros_like(values)
+        else:
+            clean_values = values
+        reference[name] = {"all": _quantiles(values), "clean": _quantiles(clean_values)}
+    return orjson.dumps(reference)
 
 
 class Drift:
+    """Keeps the statistics of each source's recent images, and compares them with a bundle's validation images."""
+
     def __init__(self, bundle: Bundle) -> None:
         if DRIFT not in bundle.files:
             raise ThreatscopeError(f"{bundle.folder} has no {DRIFT}. Use the bundle that `package` makes of it.")
         self._reference: dict[str, dict[str, list[float]]] = orjson.loads(bundle.files[DRIFT])
-        self._recent: dict[str, deque[Mapping[str, float]]] = {}
+        self._recent: dict[str, deque[Statistics]] = {}
 
-    def add(self, source: str, statistics: Mapping[str, float]) -> None:
-        if source not in self._recent and len(self._recent) >= MOST_SOURCES:
+    def add(self, source: str, statistics: Statistics) -> None:
+        """Count one image's `Result.statistics` towards a source, such as a scanner or a folder."""
+        if source not in self._recent and len(self._recent) >= MAX_SOURCES:
             source = OTHER_SOURCES
         self._recent.setdefault(source, deque(maxlen=WINDOW)).append(statistics)
 
     def report(self) -> dict[str, Any]:
-        sources = {source: self._judged(list(recent)) for source, recent in sorted(self._recent.items())}
-        return {"drifted": [source for source, own in sources.items() if own["drifted"]], "sources": sources}
+        """Return the verdict on each source and statistic, as `drift --json` prints it."""
+        sources = {source: self._judge_source(list(recent)) for source, recent in sorted(self._recent.items())}
+        drifted = [source for source, verdict in sources.items() if verdict["drifted"]]
+        return {"drifted": drifted, "sources": sources}
 
-    def _judged(self, recent: list[Mapping[str, float]]) -> dict[str, Any]:
-        judged = {}
-        for name, stored in self._reference.items():
-            values = sorted(one[name] for one in recent)
-            levels = np.concatenate([values, *stored.values()])
-            now, *band = (np.searchsorted(own, levels, "right") / len(own) for own in (values, *stored.values()))
-            distance = max(0.0, (now - np.maximum(*band)).max(), (np.minimum(*band) - now).max())
-            by_chance = math.sqrt(math.log(2 / RISK) / 2 * (1 / len(values) + 1 / len(stored["clean"])))
-            judged[name] = {
-                "mean": float(np.mean(values)),
-                "expected": sorted(float(np.mean(own)) for own in stored.values()),
-                "distance": float(distance),
-                "drifted": len(values) >= LEAST_IMAGES and bool(distance > max(LEAST_DISTANCE, by_chance)),
-            }
-        drifted = [name for name, own in judged.items() if own["drifted"]]
-        return {"images": len(recent), "judged": len(recent) >= LEAST_IMAGES, "drifted": drifted, "statistics": judged}
+    def _judge_source(self, recent: list[Statistics]) -> dict[str, Any]:
+        verdicts = {
+            name: _judge_statistic([image[name] for image in recent], reference["all"], reference["clean"])
+            for name, reference in self._reference.items()
+        }
+        drifted = [name for name, verdict in verdicts.items() if verdict["drifted"]]
+        return {"images": len(recent), "judged": len(recent) >= MIN_IMAGES, "drifted": drifted, "statistics": verdicts}
 
 
 def report_rows(report: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A report as a table for people."""
-    return [
-        {
-            "Source": source,
-            "Images": own["images"],
-            "Statistic": name,
-            "Mean": round(judged["mean"], 3),
-            "Expected": " to ".join(f"{value:.3f}" for value in dict.fromkeys(judged["expected"])),
-            "Distance": round(judged["distance"], 3),
-            "Verdict": "drifted" if judged["drifted"] else "as expected" if own["judged"] else "too few images",
-        }
-        for source, own in report["sources"].items()
-        for name, judged in own["statistics"].items()
-    ]
+    """Return `Drift.report` as the rows of a table for people: one for each source and statistic."""
+    rows = []
+    for source, source_verdict in report["sources"].items():
+        not_drifted = "as expected" if source_verdict["judged"] else "too few images"
+        for name, verdict in source_verdict["statistics"].items():
+            row = {
+                "Source": source,
+                "Images": source_verdict["images"],
+                "Statistic": name,
+                "Mean": round(verdict["mean"], 3),
+                "Expected": " to ".join(f"{value:.3f}" for value in dict.fromkeys(verdict["expected"])),
+                "Distance": round(verdict["distance"], 3),
+                "Verdict": "drifted" if verdict["drifted"] else not_drifted,
+            }
+            rows.append(row)
+    return rows
+
+
+def _quantiles(values: Floats) -> list[float]:
+    """Return evenly spaced quantiles, lowest first, which stand for the whole distribution."""
+    shares = np.linspace(0, 1, min(len(values), MAX_STORED_QUANTILES))
+    return np.quantile(values, shares, method="nearest").tolist()
+
+
+def _judge_statistic(recent: list[float], of_all: list[float], of_clean: list[float]) -> dict[str, Any]:
+    """Compare recent values with the stored quantiles of all validation images, and of the clean ones."""
+    recent = sorted(recent)
+    points = np.concatenate([recent, of_all, of_clean])
+
+    def cdf(sorted_values: list[float]) -> Floats:
+        return np.searchsorted(sorted_values, points, "right") / len(sorted_values)
+
+    recent_cdf = cdf(recent)
+    band = cdf(of_all), cdf(of_clean)
+    above_band = (recent_cdf - np.maximum(*band)).max()
+    below_band = (np.minimum(*band) - recent_cdf).max()
+    distance = float(max(0.0, above_band, below_band))
+    # The critical value of the two-sample Kolmogorov-Smirnov test.
+    by_chance = math.sqrt(math.log(2 / RISK) / 2 * (1 / len(recent) + 1 / len(of_clean)))
+    return {
+        "mean": float(np.mean(recent)),
+        "expected": sorted([float(np.mean(of_all)), float(np.mean(of_clean))]),
+        "distance": distance,
+        "drifted": len(recent) >= MIN_IMAGES and distance > max(MIN_DISTANCE, by_chance),
+    }
