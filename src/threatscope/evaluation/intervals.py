@@ -36,7 +36,7 @@ class Resampling:
     note: str | None
 
     @classmethod
-    def of(cls, images: pl.DataFrame) -> "Resampling":
+    def from_images(cls, images: pl.DataFrame) -> "Resampling":
         def numbered(*ties: str) -> np.ndarray:
             key = pl.coalesce(*(tie + ":" + pl.col(tie).cast(pl.String) for tie in (*ties, "name")))
             return images.select(key.rank("dense") - 1).to_series().to_numpy().astype(np.int64)

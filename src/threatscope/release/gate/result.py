@@ -19,7 +19,7 @@ class Check:
     more_threats: int | None = None
 
     @classmethod
-    def of(cls, name: str, holds: bool, reason: str) -> "Check":
+    def from_condition(cls, name: str, holds: bool, reason: str) -> "Check":
         """A check that passes if `holds`, and fails otherwise."""
         return cls(name, "pass" if holds else "fail", reason)
 
