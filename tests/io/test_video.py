@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from threatscope.core.errors import ImageError
-from threatscope.io.video import VideoWriter, frames
+from threatscope.io.video import VideoWriter, read_frames
 
 from image_files import PLAIN, saved
 
@@ -35,7 +35,7 @@ def video(rgb, container="mp4", codec="h264", count=3, display=None, pixel_aspec
 
 
 def read(content):
-    return list(frames(io.BytesIO(content)))
+    return list(read_frames(io.BytesIO(content)))
 
 
 def shows_plain(rgb):

@@ -1,1 +1,1 @@
-"""Reads images and video. What cannot be read faithfully raises `ImageError`."""
+"""Reads images, video and S3. `images.py` is the decoder. A file that cannot be read faithfully raises `ImageError`."""

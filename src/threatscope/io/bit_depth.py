@@ -1,4 +1,7 @@
-"""Maps values of more than 8 bits to 0..255, and refuses a mapping that would clip or flatten the picture."""
+"""Maps values of more than 8 bits to 0..255, and refuses a mapping that would clip or flatten the picture.
+
+A window is the pair (black, white) of stored values that become 0 and 255.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,22 +16,26 @@ from threatscope.io.picture import Samples, strips
 
 OVERSHOOT = 0.1  # Noise and sharpening pass the ends of a window by up to this share of its width.
 MOST_CLIPPED_VALUES = 0.05  # The share of an image's distinct values that may lie further out.
-MOST_CLIPPED_PIXELS = 0.02  # The same for its pixels: a hot row or column is less.
-LEAST_INSIDE = 0.1  # The share of them that must lie in a window that was chosen to clip.
-FEWEST_LEVELS = 20  # 12 bits in a window of 16 bits are left with 16 levels.
+MOST_CLIPPED_PIXELS = 0.02  # The share of its pixels that may lie further out. A hot row or column is less.
+LEAST_INSIDE = 0.1  # The share of its distinct values that must lie in a window that the user chose.
+FEWEST_LEVELS = 20  # Fewer levels of 255 are a flattened picture. 12 bits in a 16-bit window are left with 16.
 DARKEST_PEAK = 0.25  # A picture that stays below this share of white has at least two bits fewer than its window.
-_STRAY_PIXELS = 0.001
+_STRAY_PIXELS = 0.001  # The share of pixels that may be hot, and so is ignored.
 _SAMPLED_PIXELS = 1 << 18
 
 
-def own_white(samples: Samples) -> float:
-    """The top of the bit depth that the values use, or 1 for floats of about 0 to 1."""
-    values, stated_white = samples.colour, samples.stated_white
+def estimate_white(samples: Samples) -> float:
+    """Return the stored value that stands for white: the top of the bit depth that the values use, such as 4095.
+
+    For floats of about 0 to 1, it is 1.
+    """
+    values = samples.colour
+    stated_white = samples.stated_white
     rows = values[:: 1 + len(values) // 256, :: 1 + values.shape[1] // 16384]
     # Not the maximum: one hot pixel would turn a 12-bit scan almost black.
     peak = float(np.quantile(rows, 1 - _STRAY_PIXELS, method="higher"))
     if not math.isfinite(peak):
-        raise _not_numbers()
+        raise _not_numbers_error()
     if stated_white and peak > DARKEST_PEAK * stated_white:
         return float(stated_white)
     if values.dtype.kind == "f" and peak <= 2:
@@ -39,49 +46,55 @@ def own_white(samples: Samples) -> float:
 
 
 def to_eight_bits(samples: Samples, window: Sequence[float] | None, strict: bool) -> Pixels:
-    """Map `window`, or else the values' own bit depth, to 0..255. If `strict`, refuse to lose the picture."""
+    """Return the colour values as uint8, mapped through `window`, or else through the bit depth that they use.
+
+    Values that have 8 bits already are returned as they are. If `strict`, a window that would clip or flatten the
+    picture raises `WindowError`.
+    """
     values = samples.colour
     if values.dtype == np.uint8:
         return values
-    black, white = window or _own_window(samples)
+    black, white = window or _estimate_window(samples)
     if window and samples.stated_white and white >= 4 * samples.stated_white:
         # The file says where its white is, so it can be brought to the scale of a window for 16 bits.
         black, white = (end * samples.stated_white / 65535 for end in window)
-    pixels = scaled(values, black, white)
+    pixels = scale_to_uint8(values, black, white)
     if strict:
         _check_window(values, black, white)
     return pixels
 
 
-def scaled(values: NDArray[Any], black: float, white: float) -> Pixels:
-    """Map `black`..`white` linearly to 0..255, and clip the rest."""
+def scale_to_uint8(values: NDArray[Any], black: float, white: float) -> Pixels:
+    """Map `black`..`white` linearly to 0..255, and clip the rest. Raises `ImageError` for NaN or infinity."""
     pixels = np.empty(values.shape, np.uint8)
     for strip in strips(values):
         if values.dtype.kind == "f" and not np.isfinite(values[strip]).all():
-            raise _not_numbers()
+            raise _not_numbers_error()
         with np.errstate(over="ignore"):
             levels = (values[strip].astype(np.float32) - black) * (255 / (white - black))
         pixels[strip] = np.rint(levels.clip(0, 255))
     return pixels
 
 
-def _not_numbers() -> ImageError:
+def _not_numbers_error() -> ImageError:
     return ImageError("the image has values that are not numbers")
 
 
-def _own_window(samples: Samples) -> tuple[float, float]:
+def _estimate_window(samples: Samples) -> tuple[float, float]:
+    """Return the (black, white) of an image for which no window was set."""
     values = samples.colour
     if values.dtype.kind == "i":
         limits = np.iinfo(values.dtype)
-        sample = _sampled(values)
+        sample = _sample_values(values)
         if sample.min() < limits.min // 8 and sample.max() > limits.max // 2:  # It uses the whole signed range.
             return float(limits.min), float(limits.max)
         if values.dtype == np.int8:
             return 0.0, float(limits.max)
-    return 0.0, own_white(samples)
+    return 0.0, estimate_white(samples)
 
 
-def _sampled(values: NDArray[Any]) -> NDArray[np.float64]:
+def _sample_values(values: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the values on a regular grid of about `_SAMPLED_PIXELS` pixels, as a flat array."""
     height, width = values.shape[:2]
     row_step = math.ceil(math.sqrt(height * width / _SAMPLED_PIXELS))
     rows = values[::row_step]
@@ -89,15 +102,19 @@ def _sampled(values: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def _check_window(values: NDArray[Any], black: float, white: float) -> None:
-    """Judge by distinct values: a wide background or a hot column is one value, but a picture is many."""
-    distinct, counts = np.unique(_sampled(values), return_counts=True)
+    """Raise `WindowError` if the window would clip or flatten the picture.
+
+    Distinct values are counted, because a wide background or a hot column is one value, but a picture is many.
+    """
+    distinct, counts = np.unique(_sample_values(values), return_counts=True)
     if len(distinct) == 1:
         return
     shares = (distinct - black) / (white - black)  # 0 is black and 1 is white.
     outside = (shares < -OVERSHOOT) | (shares > 1 + OVERSHOOT)
     low, high = np.quantile(shares, [0.05, 0.95], method="nearest").clip(0, 1)
     is_flattened = (high - low) * 255 < min(FEWEST_LEVELS, len(distinct) / 2)
-    if black == 0 and (white == 1 or math.log2(white + 1).is_integer()):  # The window is a bit depth.
+    is_bit_depth = black == 0 and (white == 1 or math.log2(white + 1).is_integer())
+    if is_bit_depth:
         most_pixels = _STRAY_PIXELS if outside.mean() > MOST_CLIPPED_VALUES else MOST_CLIPPED_PIXELS
         is_clipped = counts[outside].sum() > most_pixels * counts.sum()
         is_flattened |= high <= DARKEST_PEAK

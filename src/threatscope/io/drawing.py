@@ -1,4 +1,4 @@
-"""Small pictures for reports and explanations."""
+"""Draws and encodes small pictures for reports and explanations."""
 
 import base64
 from collections.abc import Iterable, Sequence
@@ -8,12 +8,16 @@ import numpy as np
 
 from threatscope.core.arrays import Pixels
 
-LABELLED, PREDICTED = (0, 200, 90), (255, 40, 40)
-Outline = tuple[Sequence[float], tuple[int, int, int]]  # Corners, and an RGB colour.
+LABELLED = (0, 200, 90)  # The RGB colour of a labelled box.
+PREDICTED = (255, 40, 40)  # The RGB colour of a predicted box.
+Outline = tuple[Sequence[float], tuple[int, int, int]]  # A box as (x1, y1, x2, y2), and an RGB colour.
 
 
 def draw_boxes(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = ()) -> Pixels:
-    """RGB, scaled, with boxes."""
+    """Return an RGB copy of a grey or RGB image, resized to `longer_side` pixels, with boxes drawn on it.
+
+    The boxes are in the pixels of the original.
+    """
     scale = longer_side / max(pixels.shape[:2])
     size_wh = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
     picture = cv2.resize(pixels, size_wh, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
@@ -25,8 +29,10 @@ def draw_boxes(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = (
 
 
 def encode_image(pixels: Pixels, suffix: str) -> bytes:
+    """Return the bytes of an image file for a grey or RGB image. `suffix`, such as `.png`, chooses the format."""
     return cv2.imencode(suffix, pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def data_uri(rgb: Pixels) -> str:
+    """Return the image as a JPEG `data:` address, which a page can show without a second file."""
     return "data:image/jpeg;base64," + base64.b64encode(encode_image(rgb, ".jpg")).decode()

@@ -7,7 +7,7 @@ from threatscope.io.formats.signatures import SIGNATURES
 
 Kind = Literal["image", "video", "other"]
 
-HEAD_BYTES = 1024
+HEAD_BYTES = 1024  # How much of a file is needed to tell its kind.
 
 # Formats that cannot be decoded are known too, so that such a file is reported and not passed over.
 _IMAGES = (
@@ -53,6 +53,6 @@ _PATTERNS: dict[Kind, re.Pattern[bytes]] = {
 
 
 def sniff(content: bytes) -> Kind | None:
-    """What the first `HEAD_BYTES` of a file show it to be. None leaves it to the file's name."""
+    """Return the kind of file that `content` begins, or None if the content is unknown and the name must decide."""
     head = content[:HEAD_BYTES]
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(head)), None)

@@ -1,4 +1,4 @@
-"""The limits on an image, and the words in which one is refused."""
+"""The limits on an image's size, and the errors with which the readers refuse a file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,20 +16,24 @@ NOT_AN_IMAGE = "the file is not an image in a format that can be read"
 SEVERAL_FRAMES = "the file holds several frames or pages; save each as an image of its own"
 
 
-def damaged(detail: object) -> ImageError:
+def damage_error(detail: object) -> ImageError:
+    """Return the error for a file that is cut short or corrupt."""
     return ImageError(f"the image is damaged ({detail})")
 
 
-def unsupported(detail: object) -> ImageError:
+def unsupported_error(detail: object) -> ImageError:
+    """Return the error for a sound file of a kind that cannot be decoded."""
     return ImageError(f"the image is of an unsupported kind ({detail}); save it as a grey or RGB PNG")
 
 
 def check_size(width: int, height: int) -> None:
+    """Raise `ImageError` if an image or a video's frame has too many pixels."""
     if width * height > MAX_PIXELS:
         raise ImageError(f"the image is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels")
 
 
 def check_memory(needed_bytes: int) -> None:
+    """Raise `ImageError` if decoding would take too much memory."""
     if needed_bytes > MAX_DECODING_BYTES:
         raise ImageError(
             f"decoding the image would take {needed_bytes >> 20:,} MiB, over the limit of "
@@ -38,11 +42,13 @@ def check_memory(needed_bytes: int) -> None:
 
 
 def check_file_size(size: int) -> None:
+    """Raise `ImageError` if a file of `size` bytes is too large to be read."""
     if size > MAX_FILE_BYTES:
         raise ImageError(f"the file has {size >> 20:,} MiB, over the limit of {MAX_FILE_BYTES >> 20:,} MiB")
 
 
 def read_image_file(path: Path) -> bytes:
+    """Return the file's bytes. Raises `ImageError` if it is too large or cannot be read."""
     try:
         check_file_size(path.stat().st_size)
         return path.read_bytes()
@@ -65,7 +71,7 @@ def translate_errors() -> Iterator[None]:
         raise ImageError("there is not enough memory to decode the image") from None
     except UnidentifiedImageError:
         raise ImageError(NOT_AN_IMAGE) from None
+    except NotImplementedError as error:
+        raise unsupported_error(error) from None
     except Exception as error:  # Decoders raise many kinds of error on damaged files.
-        if isinstance(error, NotImplementedError) or str(error).startswith("Unsupported"):
-            raise unsupported(str(error).removeprefix("Unsupported ")) from None
-        raise damaged(error) from None
+        raise damage_error(error) from None

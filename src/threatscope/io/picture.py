@@ -1,4 +1,4 @@
-"""What every format's reader hands over: a header (`Picture`), and then the stored values (`Samples`)."""
+"""What every format's reader returns: first a header (`Picture`), and on request the stored values (`Samples`)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from threatscope.core.arrays import Pixels
 
 _STRIP_PIXELS = 1 << 18
+# For each EXIF orientation, OpenCV's code for the flip that it needs. Orientations 5 to 8 are transposed first.
+_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 class Samples(NamedTuple):
@@ -19,7 +21,7 @@ class Samples(NamedTuple):
     colour: NDArray[Any]  # Grey (H, W) or RGB (H, W, 3).
     alpha: NDArray[Any] | None = None  # (H, W). Zero is transparent.
     stated_white: int | None = None  # The value of white, if the header gives one between 8 and 16 bits.
-    premultiplied: bool = False
+    premultiplied: bool = False  # Whether the colours have been multiplied by the alpha.
 
 
 @dataclass(slots=True)
@@ -28,22 +30,23 @@ class Picture:
 
     width: int
     height: int
-    peak_bytes: int  # What its arrays take at most, from `read` to 8 bits.
-    read: Callable[[], Samples]
-    end: int = 0  # The offset in the file of the first byte that is not its own.
+    peak_bytes: int  # The most memory that its arrays take, from decoding to the 8-bit result.
+    read: Callable[[], Samples]  # Decodes the pixels.
+    end: int = 0  # The offset in the file of the first byte after the picture's data.
     orientation: int = 1  # As in EXIF.
-    # Takes the most times that a side may shrink, and whether grey will do.
+    # Decodes faster, at a smaller size. It takes the most times that a side may shrink, and whether grey will do.
     read_reduced: Callable[[int, bool], Samples] | None = None
     previews: Sequence["Picture"] = ()  # Smaller pictures that the file's own structure lists.
     mentions_map: bool = False  # Its metadata speaks of a gain map, a depth map or a matte.
 
     @property
     def upright_wh(self) -> tuple[int, int]:
+        """The (width, height) after the EXIF orientation has been applied."""
         return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
 
 
 def split_alpha(values: NDArray[Any], stated_white: int | None = None) -> Samples:
-    """Take apart an array of shape (H, W), or (H, W, C) with the channels grey, grey and alpha, RGB or RGBA."""
+    """Separate the colour from the alpha in an array (H, W) or (H, W, C): grey, grey and alpha, RGB or RGBA."""
     if values.ndim == 2 or values.shape[2] == 3:
         return Samples(values, None, stated_white)
     colour = values[..., :3] if values.shape[2] == 4 else values[..., 0]
@@ -51,9 +54,9 @@ def split_alpha(values: NDArray[Any], stated_white: int | None = None) -> Sample
 
 
 def array_bytes(width: int, height: int, channels: int, sample_bytes: int = 1) -> int:
-    """The peak memory for a decoded array and for the 8-bit arrays that are made from it."""
+    """Return the peak memory for a decoded array and for the 8-bit arrays that are made from it."""
     per_pixel = channels * sample_bytes
-    if channels in (2, 4):
+    if channels in (2, 4):  # Removing the alpha makes an RGB image.
         per_pixel += 3 if sample_bytes == 1 else 3 + channels
     elif sample_bytes > 1:
         per_pixel += channels
@@ -61,7 +64,7 @@ def array_bytes(width: int, height: int, channels: int, sample_bytes: int = 1) -
 
 
 def strips(values: NDArray[Any]) -> Iterator[tuple[slice, slice]]:
-    """Indices that cover an image in small parts, so that arithmetic needs no temporary of full size."""
+    """Yield (rows, columns) slices that cover an image in small parts, so that arithmetic needs no full-size copy."""
     height, width = values.shape[:2]
     rows = max(1, _STRIP_PIXELS // width)
     for top in range(0, height, rows):
@@ -69,15 +72,17 @@ def strips(values: NDArray[Any]) -> Iterator[tuple[slice, slice]]:
             yield slice(top, top + rows), slice(left, left + _STRIP_PIXELS)
 
 
-def upright(pixels: Pixels, orientation: int) -> Pixels:
-    """Apply an EXIF orientation. The result is contiguous."""
+def apply_orientation(pixels: Pixels, orientation: int) -> Pixels:
+    """Rotate and mirror an image as its EXIF orientation, 1 to 8, says. The result is contiguous."""
     if orientation >= 5:
         pixels = cv2.transpose(pixels)
-    flip_code = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
+    flip_code = _FLIP_CODES.get(orientation)
     if flip_code is None:
         return np.ascontiguousarray(pixels)
+    # A transposed image is our copy, so it can be flipped in place.
     return cv2.flip(pixels, flip_code, pixels if orientation >= 5 else None)
 
 
-def grey(pixels: Pixels) -> Pixels:
+def to_grey(pixels: Pixels) -> Pixels:
+    """Convert RGB (H, W, 3) to grey (H, W). A grey image is returned as it is."""
     return pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)

@@ -13,15 +13,19 @@ from collections.abc import Iterable, Sequence
 Labels = Iterable[tuple[str, Sequence[float]]]  # Each box's class, and its corners (x1, y1, x2, y2) in pixels.
 
 TAG = r"(?i)_review-([0-9a-f]{16})"
-_CORNER_DIGITS, _CLASS_DIGITS, _SIZE_DIGITS, _FILE_DIGITS = 6, 3, 3, 4
+# A tag's 16 hexadecimal digits are four hashes, in this order.
+_CORNER_DIGITS = 6  # The corners of the model's boxes.
+_CLASS_DIGITS = 3  # The boxes with their classes.
+_SIZE_DIGITS = 3  # The image's width and height.
+_FILE_DIGITS = 4  # The file's bytes.
 _LABEL_DIGITS = _CORNER_DIGITS + _CLASS_DIGITS
-_BY_A_PERSON = "0" * (_LABEL_DIGITS + _SIZE_DIGITS + _FILE_DIGITS)
+_BY_A_PERSON = "0" * (_LABEL_DIGITS + _SIZE_DIGITS + _FILE_DIGITS)  # The tag of labels that a person checked.
 
 
 def add_tag(name: str, labels: Labels | None, size_wh: tuple[int, int], sha256: str) -> str:
-    """The file name with the tag for the model's `labels` on this image, in place of any earlier tag.
+    """Return the file name with the tag for the model's `labels` on this image, in place of any earlier tag.
 
-    `labels` is None if a person has corrected or confirmed them.
+    `labels` is None if a person has corrected or confirmed them. `sha256` is the hash of the image's file.
     """
     stem, suffix = posixpath.splitext(remove_tag(name))
     tag = _BY_A_PERSON if labels is None else labels_hash(labels) + _size_hash(size_wh) + sha256[:_FILE_DIGITS]
@@ -29,46 +33,51 @@ def add_tag(name: str, labels: Labels | None, size_wh: tuple[int, int], sha256: 
 
 
 def remove_tag(name: str) -> str:
+    """Return the file name without its review tag."""
     return re.sub(TAG, "", name)
 
 
 def has_tag(name: str) -> bool:
-    return _tag_of(name) is not None
+    """Return whether the file name has a review tag."""
+    return _read_tag(name) is not None
 
 
 def matches_tag(name: str, labels: Labels, compare_classes: bool = True) -> bool:
-    """Whether these are the labels that the image was tagged with, to the nearest pixel."""
-    tag = _tag_of(name)
+    """Return whether `labels` are the ones that the image was tagged with, to the nearest pixel."""
+    tag = _read_tag(name)
     digits = _CORNER_DIGITS + (_CLASS_DIGITS if compare_classes else 0)
     return tag is not None and tag[:digits] == labels_hash(labels)[:digits]
 
 
 def is_altered(name: str, size_wh: tuple[int, int], sha256: str | None) -> bool:
-    """Whether this is not the file that was tagged, so that other boxes are no sign of a correction.
+    """Return whether the image has changed since it was tagged, in which case other boxes are no sign of a correction.
 
-    Without the file's `sha256`, only its size in pixels can tell.
+    Without the file's `sha256`, only its size in pixels is compared.
     """
-    tag = _tag_of(name)
+    tag = _read_tag(name)
     if tag is None or tag == _BY_A_PERSON:
         return False
     return not tag[_LABEL_DIGITS:].startswith(_size_hash(size_wh) + (sha256 or "")[:_FILE_DIGITS])
 
 
-def _tag_of(name: str) -> str | None:
-    found = re.search(TAG, posixpath.basename(name))
-    return found[1].lower() if found else None
+def _read_tag(name: str) -> str | None:
+    match = re.search(TAG, posixpath.basename(name))
+    return match[1].lower() if match else None
 
 
 def labels_hash(labels: Labels) -> str:
-    """The corners and the classes are hashed apart, so that a class can be renamed without anything seeming changed."""
+    """Return the first 9 digits of a tag: a hash of the boxes' corners, then one of the boxes with their classes.
+
+    The two are apart so that a class can be renamed without the boxes seeming changed.
+    """
     boxes = {(tuple(round(corner) for corner in xyxy), name.casefold()) for name, xyxy in labels}
     corners = sorted({xyxy for xyxy, _ in boxes})
-    return _hashed(corners)[:_CORNER_DIGITS] + _hashed(sorted(boxes))[:_CLASS_DIGITS]
+    return _hash(corners)[:_CORNER_DIGITS] + _hash(sorted(boxes))[:_CLASS_DIGITS]
 
 
 def _size_hash(size_wh: tuple[int, int]) -> str:
-    return _hashed([int(side) for side in size_wh])[:_SIZE_DIGITS]
+    return _hash([int(side) for side in size_wh])[:_SIZE_DIGITS]
 
 
-def _hashed(value: object) -> str:
+def _hash(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()

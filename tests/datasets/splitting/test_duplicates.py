@@ -14,7 +14,7 @@ from threatscope.datasets.splitting.duplicates.search import near_duplicates
 from threatscope.datasets.validation.checks import validate
 from threatscope.datasets.validation.expectations import run_directly
 from threatscope.io.images import THUMBNAIL, inspect
-from threatscope.io.padding_bars import inside_bars
+from threatscope.io.padding_bars import find_unpadded_box
 
 from builders import column, encoded, picture, read, rules, voc
 
@@ -113,7 +113,7 @@ def test_bars_do_not_make_copies_of_look_alikes(tmp_path):
 def test_what_lies_inside_the_bars_is_never_empty(height, width, rows, columns, level):
     inner = np.full((height, width), (level + 128) % 256, np.uint8)
     padded = np.pad(inner, ((rows, rows), (columns, columns)), constant_values=level)
-    left, top, right, bottom = inside_bars(padded) or (0, 0, *padded.shape[::-1])
+    left, top, right, bottom = find_unpadded_box(padded) or (0, 0, *padded.shape[::-1])
     assert padded[top:bottom, left:right].size
     assert left <= columns + 1
     assert top <= rows + 1

@@ -1,1 +1,5 @@
-"""One module for each image format. `open_picture` reads a header, and gives a `Picture` that can be decoded."""
+"""One reader for each image format.
+
+Each has a function `open_picture`, which reads only the header and returns a `Picture` that can then be decoded.
+`signatures.py` chooses the reader.
+"""

@@ -1,5 +1,6 @@
-"""JPEG, through libjpeg-turbo in its strict mode. Pillow fills a lost part with grey, which could hide a threat."""
+"""Reads JPEG with libjpeg-turbo in strict mode. Pillow fills a lost part with grey, which could hide a threat."""
 
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -8,13 +9,18 @@ from functools import partial
 import simplejpeg
 
 from threatscope.io.formats import pillow
-from threatscope.io.limits import damaged, unsupported
+from threatscope.io.limits import damage_error, unsupported_error
 from threatscope.io.picture import Picture, Samples
 
-_START_OF_SCAN, _END_OF_IMAGE, _APP1, _APP2 = 0xDA, 0xD9, 0xE1, 0xE2
+# The markers of JPEG's segments.
+_START_OF_SCAN = 0xDA
+_END_OF_IMAGE = 0xD9
+_METADATA = (0xE1, 0xE2)  # APP1 and APP2, which hold EXIF and XMP.
 _START_OF_FRAME = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = {0xC2, 0xC6, 0xCA, 0xCE}
-_ALL_COEFFICIENTS = (1 << 64) - 1
+_ALL_COEFFICIENTS = (1 << 64) - 1  # A bit for each of a block's 64 coefficients.
+_MOST_METADATA_BYTES = 1 << 20
+_MOST_REDUCTION = 8  # libjpeg decodes at no less than an eighth of the size.
 # Within a scan's data, 0xFF is followed by zero or by a restart marker.
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 # A few spare bytes before a marker are a camera's padding. A hundred are picture that was never used.
@@ -25,30 +31,33 @@ _MAP_METADATA = re.compile(rb"hdrgm:|HDRGainMap|iso:ts:21496|apple:photo:\d+:aux
 
 
 def open_picture(encoded: bytes) -> Picture:
+    """Read the segments of the JPEG at the start of `encoded`, and note whether any is missing. No pixel is decoded."""
     width = height = scans = end = 0
-    is_progressive, metadata = False, b""
+    is_progressive = False
+    metadata = b""
     coefficients: dict[int, int] = {}  # For each component, a bit for each coefficient that is complete.
     for marker, body, segment_end in _segments(encoded):
         if marker in _START_OF_FRAME:
             if coefficients:
-                raise damaged("a second picture starts before the first has ended")
+                raise damage_error("a second picture starts before the first has ended")
             bits, height, width = struct.unpack_from(">BHH", body)
             if bits != 8:
-                raise unsupported(f"JPEG of {bits} bits")
+                raise unsupported_error(f"JPEG of {bits} bits")
             coefficients = dict.fromkeys(body[6::3], 0)
             is_progressive = marker in _PROGRESSIVE
         elif marker == _START_OF_SCAN:
             scans += 1
             first, last, approximation = body[-3:] if is_progressive else (0, 63, 0)
-            if approximation & 15 == 0:
+            if approximation & 15 == 0:  # The scan sends the coefficients `first` to `last` down to their lowest bit.
+                completed = (2 << last) - (1 << first)
                 for component in body[1:-3:2]:
-                    coefficients[component] = coefficients.get(component, 0) | (2 << last) - (1 << first)
-        elif marker in (_APP1, _APP2) and len(metadata) < 1 << 20:
+                    coefficients[component] = coefficients.get(component, 0) | completed
+        elif marker in _METADATA and len(metadata) < _MOST_METADATA_BYTES:
             metadata += body
         elif marker == _END_OF_IMAGE:
             end = segment_end
     if not (scans and width):
-        raise damaged("its JPEG header cannot be read")
+        raise damage_error("its JPEG header cannot be read")
     is_whole = end > 0 and all(known == _ALL_COEFFICIENTS for known in coefficients.values())
     read = partial(_read, encoded, width, height, is_whole)
     # A harmless flaw sends any JPEG through Pillow. Several scans are first gathered as 16-bit coefficients.
@@ -59,12 +68,12 @@ def open_picture(encoded: bytes) -> Picture:
     if metadata:
         picture.mentions_map = bool(_MAP_METADATA.search(metadata))
         if b"Exif" in metadata or b"Orientation" in metadata:
-            picture.orientation = pillow.orientation_of(pillow.opened(encoded, "JPEG"))
+            picture.orientation = pillow.read_orientation(pillow.open_header(encoded, "JPEG"))
     return picture
 
 
 def _segments(encoded: bytes) -> Iterator[tuple[int, bytes, int]]:
-    """Each segment's marker, body and end, up to the end of the first picture."""
+    """Yield each segment's marker, body and end offset, up to the end of the first picture."""
     position = 2
     while match := _MARKER.search(encoded, position):
         start = match.end()
@@ -79,27 +88,37 @@ def _segments(encoded: bytes) -> Iterator[tuple[int, bytes, int]]:
 def _read(
     encoded: bytes, width: int, height: int, is_whole: bool, reduction: int = 1, grey_will_do: bool = False
 ) -> Samples:
-    """Give Pillow's very pixels, faster. CMYK and files with a harmless flaw are left to Pillow."""
+    """Decode to exactly the pixels that Pillow gives, but faster. CMYK and files with a harmless flaw go to Pillow."""
     if not is_whole:
-        raise damaged("its end is missing")
+        raise damage_error("its end is missing")
     try:
         stored = simplejpeg.decode_jpeg_header(encoded)[2]
         if stored not in ("CMYK", "YCCK"):
-            most = max(1, min(reduction, min(width, height) // 8))
-            factor = min(8, 1 << most.bit_length() - 1)
             is_grey = stored == "Gray" or (grey_will_do and stored == "YCbCr")
-            least = {"min_width": -(-width // factor), "min_height": -(-height // factor)} if factor > 1 else {}
+            least = _reduced_size(width, height, reduction)
             pixels = simplejpeg.decode_jpeg(encoded, "GRAY" if is_grey else "RGB", strict=True, **least)
             return Samples(pixels[..., 0] if is_grey else pixels)
     except (ValueError, KeyError) as error:
         if _LOST_DATA.search(str(error)):
-            raise damaged(error) from None
+            raise damage_error(error) from None
     _check_with_ffmpeg(encoded)
-    return pillow.samples_of(pillow.opened(encoded, "JPEG"))
+    return pillow.read_samples(pillow.open_header(encoded, "JPEG"))
+
+
+def _reduced_size(width: int, height: int, reduction: int) -> dict[str, int]:
+    """Return the options with which simplejpeg shrinks each side by the greatest power of two up to `reduction`."""
+    most = min(reduction, _MOST_REDUCTION, min(width, height) // 8)  # No side gets under 8 pixels.
+    if most < 2:
+        return {}
+    factor = 1 << (most.bit_length() - 1)
+    return {"min_width": math.ceil(width / factor), "min_height": math.ceil(height / factor)}
 
 
 def _check_with_ffmpeg(encoded: bytes) -> None:
-    """libjpeg reports only a file's first flaw, so a harmless one hides the rest. FFmpeg reads on."""
+    """Raise `ImageError` if FFmpeg finds that data is lost.
+
+    libjpeg reports only a file's first flaw, so a harmless one would hide the rest. FFmpeg reads on.
+    """
     import av
 
     decoder = av.CodecContext.create("mjpeg", "r")
@@ -107,6 +126,6 @@ def _check_with_ffmpeg(encoded: bytes) -> None:
     try:
         decoder.decode(av.Packet(encoded))
     except av.InvalidDataError:
-        raise damaged("a part of it is missing") from None
+        raise damage_error("a part of it is missing") from None
     except av.FFmpegError:  # A rare kind of JPEG that only libjpeg knows.
         return

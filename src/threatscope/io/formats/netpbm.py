@@ -1,28 +1,29 @@
-"""PBM, PGM, PPM and PFM. Pillow reads the header, but would reduce deep colour to 8 bits, a pixel at a time."""
+"""Reads PBM, PGM, PPM and PFM. Pillow reads the header only: it would reduce deep colour to 8 bits, and slowly."""
 
 import re
 
 import numpy as np
 
-from threatscope.io.bit_depth import scaled
+from threatscope.io.bit_depth import scale_to_uint8
 from threatscope.io.formats import pillow
-from threatscope.io.formats.truncation import check_rows
-from threatscope.io.limits import damaged
+from threatscope.io.formats.truncation import check_no_zero_tail
+from threatscope.io.limits import damage_error
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
 
 _NUMBERS = re.compile(rb"(?:[\d\s]++|#[^\r\n]*+)*+")
 
 
 def open_picture(encoded: bytes) -> Picture:
-    header = pillow.opened(encoded, "PPM")
+    """Read the header of the Netpbm image at the start of `encoded`. No pixel is decoded yet."""
+    header = pillow.open_header(encoded, "PPM")
     width, height = header.size
     decoder, _, offset, arguments = header.tile[0]
     magic = encoded[:2]
-    if magic in (b"P1", b"P4", b"Pf"):
+    if magic in (b"P1", b"P4", b"Pf"):  # Pillow reads one bit a pixel, and floats, without loss.
         row_bytes = {b"P1": 0, b"P4": (width + 7) // 8, b"Pf": 4 * width}[magic]
         peak_bytes = width * height * (pillow.BYTES_PER_PIXEL + 1)
         end = offset + row_bytes * height
-        return Picture(width, height, peak_bytes, lambda: pillow.samples_of(pillow.opened(encoded, "PPM")), end)
+        return Picture(width, height, peak_bytes, lambda: pillow.read_samples(pillow.open_header(encoded, "PPM")), end)
 
     if decoder == "raw":
         white = 65535 if header.mode == "I" else 255
@@ -30,8 +31,9 @@ def open_picture(encoded: bytes) -> Picture:
         assert isinstance(arguments, tuple)
         white = arguments[-1]
     channels = 3 if header.mode == "RGB" else 1
-    count, stored = height * width * channels, np.dtype(">u2" if white > 255 else "u1")
-    text = _NUMBERS.match(encoded, offset) if magic in (b"P2", b"P3") else None
+    count = height * width * channels
+    stored = np.dtype(">u2" if white > 255 else "u1")
+    text = _NUMBERS.match(encoded, offset) if magic in (b"P2", b"P3") else None  # These two are written as text.
     end = text.end() if text else offset + count * stored.itemsize
 
     def read() -> Samples:
@@ -40,11 +42,11 @@ def open_picture(encoded: bytes) -> Picture:
         else:
             values = np.frombuffer(encoded, stored, min(count, (len(encoded) - offset) // stored.itemsize), offset)
         if len(values) < count:
-            raise damaged("its end is missing")
+            raise damage_error("its end is missing")
         values = values.reshape(height, width, channels)
-        check_rows(values)
+        check_no_zero_tail(values)
         if white <= 255:
-            return split_alpha(scaled(values, 0, white))
+            return split_alpha(scale_to_uint8(values, 0, white))
         return split_alpha(values, white if white < 65535 else None)
 
     peak_bytes = array_bytes(width, height, channels, 2) + (4 * len(encoded) if text else 0)

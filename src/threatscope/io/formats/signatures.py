@@ -1,13 +1,13 @@
-"""Chooses a reader by a file's first bytes. Its name plays no part."""
+"""Chooses a format's reader by a file's first bytes. The file's name plays no part."""
 
 import re
 
 from threatscope.core.errors import ImageError
 from threatscope.io.formats import avif, bmp, gif, jpeg, netpbm, png, tiff, webp
-from threatscope.io.limits import NOT_AN_IMAGE, check_size, damaged
+from threatscope.io.limits import NOT_AN_IMAGE, check_size, damage_error
 from threatscope.io.picture import Picture
 
-# They are long enough to be searched for in a trailer, and rarely met there by chance.
+# The first bytes of each format. They are long enough to be searched for in a trailer, and rarely met there by chance.
 SIGNATURES = {
     jpeg: rb"\xff\xd8\xff[\xc0-\xc4\xdb\xdd\xe0-\xef\xfe\xff]",
     png: rb"\x89PNG\r\n\x1a\n",
@@ -29,7 +29,7 @@ def open_picture(encoded: bytes) -> Picture:
         if signature.match(encoded):
             picture: Picture = reader(encoded)
             if min(picture.width, picture.height) < 1:
-                raise damaged("it has no pixels")
+                raise damage_error("it has no pixels")
             check_size(picture.width, picture.height)
             return picture
     raise ImageError(NOT_AN_IMAGE)

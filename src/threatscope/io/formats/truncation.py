@@ -1,4 +1,8 @@
-"""Notices an uncompressed picture whose end was never written, and so reads as zeros."""
+"""Notices an uncompressed image whose end was never written, and so reads as zeros.
+
+An interrupted copy can leave such a file at its full length. A tail of 0xFF bytes is not noticed: it reads as the white
+background that an X-ray image has anyway.
+"""
 
 from typing import Any
 
@@ -6,20 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.core.errors import ImageError
-from threatscope.io.limits import damaged
+from threatscope.io.limits import damage_error
 
 _FEWEST_PIXELS = 8
 _WIDEST_BORDER = 1 / 8  # The share of the rows that a black band on one side may take.
+_NARROWEST_EDGE = 0.1  # A row with picture in a smaller share of it is the tip of an object, not a cut.
+_SIMILAR_WIDTH = 0.7  # Two rows are alike if one has this share of the other's non-zero pixels.
 
 
-def ends_in_zeros() -> ImageError:
-    return damaged("its data ends in zeros, as when a copy is interrupted")
+def zero_tail_error() -> ImageError:
+    """Return the error for a file whose data ends in zeros."""
+    return damage_error("its data ends in zeros, as when a copy is interrupted")
 
 
-def check_rows(rows: NDArray[Any]) -> None:
-    """Refuse zeros that cut through the picture. `rows` is (rows, W) or (rows, W, C), in the order of the file.
+def check_no_zero_tail(rows: NDArray[Any]) -> None:
+    """Raise `ImageError` if zeros cut through the picture. `rows` is (H, W) or (H, W, C), in the file's order.
 
-    An object on black tapers off before the zeros, and a picture in a black frame starts as abruptly as it ends.
+    Two sound kinds of picture also end in zeros, and pass: an object on black tapers off before them, and a picture in
+    a black frame starts as abruptly as it ends.
     """
     if rows[-1].any():
         return
@@ -29,17 +37,21 @@ def check_rows(rows: NDArray[Any]) -> None:
     first, last = used_rows[[0, -1]]
     has_long_tail = len(rows) - 1 - last > max(_FEWEST_PIXELS, _WIDEST_BORDER * len(rows))
     if last == 0 and has_long_tail:
-        raise ends_in_zeros()
+        raise zero_tail_error()
 
-    def is_set(row: int) -> NDArray[np.bool_]:
+    def non_zero(row: int) -> NDArray[np.bool_]:
         return rows[max(first, row)].reshape(rows.shape[1], -1).any(axis=1)
 
-    edge = is_set(last - 1)  # The last row that a cut would have left whole.
+    edge = non_zero(last - 1)  # The last row that a cut would have left whole.
     edge_pixels = edge.sum()
-    if edge_pixels < max(_FEWEST_PIXELS, 0.1 * len(edge), 0.7 * is_set(last - _FEWEST_PIXELS).sum()):
+    is_narrow = edge_pixels < max(_FEWEST_PIXELS, _NARROWEST_EDGE * len(edge))
+    tapers_off = edge_pixels < _SIMILAR_WIDTH * non_zero(last - _FEWEST_PIXELS).sum()
+    if is_narrow or tapers_off:
         return
-    above_zeros = edge[np.flatnonzero(is_set(last))[-1] + 1 :]
+    # A cut within the last row leaves picture directly above that row's trailing zeros.
+    zeros_start = np.flatnonzero(non_zero(last))[-1] + 1
+    above_zeros = edge[zeros_start:]
     starts_within_row = above_zeros.sum() >= max(_FEWEST_PIXELS, min(0.5 * len(above_zeros), 0.2 * edge_pixels))
-    is_framed = first > 0 and is_set(first).sum() > 0.7 * edge_pixels
+    is_framed = first > 0 and non_zero(first).sum() > _SIMILAR_WIDTH * edge_pixels
     if starts_within_row or (has_long_tail and not is_framed):
-        raise ends_in_zeros()
+        raise zero_tail_error()

@@ -1,9 +1,9 @@
-"""WebP, through libwebp."""
+"""Reads WebP, through libwebp."""
 
 import struct
 
 from threatscope.io.formats import pillow
-from threatscope.io.formats.truncation import ends_in_zeros
+from threatscope.io.formats.truncation import zero_tail_error
 from threatscope.io.picture import Picture, Samples, array_bytes, split_alpha
 
 _SPARE_BYTES = 8  # An encoder's last flush leaves fewer unread bytes than this.
@@ -11,7 +11,8 @@ _FILLINGS = (bytes(2 * _SPARE_BYTES), b"\xff" * 2 * _SPARE_BYTES)
 
 
 def open_picture(encoded: bytes) -> Picture:
-    image = pillow.opened(encoded, "WEBP")
+    """Read the header of the WebP image at the start of `encoded`. No pixel is decoded yet."""
+    image = pillow.open_header(encoded, "WEBP")
     pillow.check_single_frame(image)
     end = 8 + int.from_bytes(encoded[4:8], "little")
 
@@ -23,11 +24,15 @@ def open_picture(encoded: bytes) -> Picture:
 
     # The lossless decoder, which also serves for alpha, has a buffer of its own.
     peak_bytes = array_bytes(*image.size, len(image.mode)) + 5 * image.width * image.height
-    return Picture(*image.size, peak_bytes, read, end, pillow.orientation_of(image))
+    return Picture(*image.size, peak_bytes, read, end, pillow.read_orientation(image))
 
 
 def _check_data_is_used(encoded: bytes, end: int) -> None:
-    """WebP has no checksum, and a flat picture can be coded as zeros. But a sound one needs all of its bytes."""
+    """Raise `ImageError` if the picture's data was overwritten with a filling, as by an interrupted copy.
+
+    WebP has no checksum, and a flat picture can be coded as zeros. But a sound picture needs all of its bytes, so one
+    that still decodes without its last few is damaged.
+    """
     import imagecodecs
 
     position = 12
@@ -48,4 +53,4 @@ def _check_data_is_used(encoded: bytes, end: int) -> None:
         imagecodecs.webp_decode(header + shortened)
     except imagecodecs.WebpError:
         return
-    raise ends_in_zeros()
+    raise zero_tail_error()

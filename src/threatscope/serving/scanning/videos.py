@@ -11,7 +11,7 @@ from threatscope.core.errors import ImageError
 from threatscope.core.parallel import map_in_threads
 from threatscope.core.results import Result
 from threatscope.io.file_names import suffix
-from threatscope.io.video import Frame, VideoWriter, frames
+from threatscope.io.video import Frame, VideoWriter, read_frames
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Writers
@@ -63,7 +63,7 @@ def _scanned(detector: Detector, item: Item, file: IO[bytes], memory_bytes: int)
             raise ImageError(result.error)
         return frame, result
 
-    decoded: Iterator[Frame] = frames(cast(BinaryIO, file))
+    decoded: Iterator[Frame] = read_frames(cast(BinaryIO, file))
     first = next(decoded)  # A video without frames raises ImageError.
     threads = min(detector.runner.worker_threads, memory_bytes // (FRAMES_PER_THREAD * first.rgb.nbytes))
     decoded = chain([first], decoded)
