@@ -34,7 +34,7 @@ def test_a_misspelt_folder_does_not_open_the_project_around_it(project):
 
 
 def test_evaluate_gives_the_figures_of_the_evaluate_stage(project):
-    evaluation = project.evaluate("gema@challenger", resamples=200)
+    evaluation = project.evaluate(f"gema/{NO_SCISSORS}", resamples=200)
     assert json.loads(json.dumps(evaluation.figures)) == read_json(project.root / "reports/gema/metrics.json")
     assert evaluation.roc["pd"].is_sorted()
     assert evaluation.precision_recall["precision"].mean() == pytest.approx(evaluation.map50)

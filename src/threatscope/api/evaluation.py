@@ -190,7 +190,7 @@ class ModelComparison(Displayable):
     @property
     def differences(self) -> pl.DataFrame:
         """One row for each figure: both models' values, the second less the first, and that change's 95% interval."""
-        return pl.DataFrame(self.figures["differences"])
+        return pl.DataFrame(self.figures["differences"], strict=False)
 
     def as_json(self) -> dict[str, Any]:
         return self.figures

@@ -118,7 +118,8 @@ class Project:
     ) -> "Evaluation":
         """Score a model on the test split of one of the project's datasets: by default, the one with its classes.
 
-        The newest version of a model is `NAME@challenger`. For other data, use `threatscope.evaluate`.
+        A model that is not promoted yet is `NAME@challenger` or `NAME/VERSION`.
+        For other data, use `threatscope.evaluate`.
         """
         from threatscope.api.evaluation import evaluate_on_test_split, evaluation_settings
 
