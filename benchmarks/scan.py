@@ -27,7 +27,7 @@ from threatscope.core.wiener import wiener
 from threatscope.datasets.dataset import Dataset
 from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.predictions import predictions_table
-from threatscope.models.ultralytics.networks import build
+from threatscope.models.build import build_model
 from threatscope.runtime.bundle import WEIGHTS
 from threatscope.runtime.postprocessing import NMS_IOU
 
@@ -108,7 +108,7 @@ class Peer:
             cv2.imwrite(str(folder / "images" / f"{place}.bmp"), detector.prepare(file).rgb[..., ::-1])
         (folder / "data.yaml").write_text(f"train: images\nval: images\nnc: {len(manifest.classes)}\n")
 
-        model = build(manifest.network, len(manifest.classes))
+        model = build_model(manifest.network, len(manifest.classes))
         model.load_state_dict(safetensors.torch.load(detector.bundle.files[WEIGHTS]))
         model.pt_path, model.task, model.args = str(folder / "model.pt"), "detect", {"data": ""}
         self.precision = {"quantize": quantize} if torch.cuda.is_available() else {}

@@ -65,10 +65,10 @@ def train(**changes):
     return Train(**apply_overrides({"dataset": "d", "data": "split", "pixels": "original", "network": "eod"}, changes))
 
 
-def test_tuned_eod_takes_the_split_that_keeps_pretrained_weights():
-    assert train(recipe="paper").architecture.bottleneck_share == 0.4
-    assert train(recipe="tuned").architecture.bottleneck_share == 0.6
-    assert train(**{"switches.bottleneck_share": 0.4}).architecture.bottleneck_share == 0.4
+@pytest.mark.parametrize("recipe", ["quick", "paper", "tuned"])
+def test_the_recipe_does_not_change_the_architecture(recipe):
+    assert train(recipe=recipe).architecture.bottleneck_share == 0.4
+    assert train(recipe=recipe, **{"switches.bottleneck_share": 0.6}).architecture.bottleneck_share == 0.6
 
 
 @pytest.mark.parametrize(

@@ -17,14 +17,13 @@ from threatscope.core.boxes import iou
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.models.batch_norm import recalibrated
+from threatscope.models.build import build_model, build_pretrained_model
 from threatscope.models.heat_maps import Explainer
-from threatscope.models.torch_backend import predict, propose
-from threatscope.models.ultralytics.networks import build
-from threatscope.models.ultralytics.outputs import candidates
+from threatscope.models.inference import detect, find_candidates
+from threatscope.models.pretrained import PretrainedWeights
 from threatscope.packaging.graphs import Graphs
 from threatscope.runtime.backends.openvino import OpenVinoRunner
 from threatscope.runtime.bundle import Bundle
-from threatscope.training.pretrained import Donor, build_from
 
 from projects import command
 
@@ -67,7 +66,7 @@ def tiny_set():
 
 
 def learnt(model, images):
-    found = predict(model, [(image, (64, 64)) for image in images], 64)
+    found = detect(model, [(image, (64, 64)) for image in images], 64)
     return all(
         len(one.scores) and one.class_ids[0] == place % 2 and iou(one.boxes_xyxy[0], BOXES[place]) > 0.5
         for place, one in enumerate(found)
@@ -78,7 +77,7 @@ def learnt(model, images):
 def fitted(request):
     """The model once it has overfitted four images, or has had its chance."""
     torch.manual_seed(0)
-    model = build(request.param, 2)
+    model = build_model(request.param, 2)
     model.args = get_cfg()
     optimiser = torch.optim.AdamW(
         model.parameters(), 1e-4 if request.param.base == "rtdetr" else 2e-3, weight_decay=0, fused=True
@@ -101,7 +100,7 @@ def test_a_tiny_set_can_be_overfitted(fitted):
 @pytest.mark.parametrize("network", ALL)
 def test_every_trainable_parameter_moves(network):
     torch.manual_seed(0)
-    model = build(network, 2)
+    model = build_model(network, 2)
     model.args = get_cfg()
     first = deepcopy(model.state_dict())
     optimiser = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-30, fused=True)
@@ -130,7 +129,7 @@ def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
     fused, square = deepcopy(fitted).fuse(verbose=False).requires_grad_(False), fitted.network.needs_squares
     portable, ours = (Graphs(fused, 64 if square else 128, late_boxes=late) for late in (False, True))
     canvas = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
-    (wanted,) = propose(fitted, [canvas])
+    (wanted,) = find_candidates(fitted, [canvas])
     in_onnx = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
     for boxes, scores, classes, *masks in (
         in_onnx,
@@ -165,7 +164,7 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
         "print(*next(threatscope.Detector.load('.').find([numpy.load('image.npy')])).boxes_xyxy[0])"
     )
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
-    assert box == pytest.approx(predict(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
+    assert box == pytest.approx(detect(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
     detector = Detector.load(tmp_path)
     explainer = Explainer(detector)
     assert explainer.feature_picture(images[0], 0).std() > 0
@@ -177,7 +176,7 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
 @pytest.fixture(scope="module")
 def donor():
     torch.manual_seed(0)
-    model = build(Network(), 2)
+    model = build_model(Network(), 2)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             torch.nn.init.uniform_(layer.weight, 0.2, 0.6)
@@ -199,7 +198,9 @@ def donor():
     ids=str,
 )
 def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
-    model, share = build_from(Donor(Path("donor"), donor.state_dict(), ["a", "b"]), Network(**switches), ["a", "b"])
+    model, share = build_pretrained_model(
+        Network(**switches), ["a", "b"], PretrainedWeights(Path("donor"), donor.state_dict(), ["a", "b"])
+    )
     images = torch.rand(2, 3, 96, 96)
     with torch.no_grad():
         ours, theirs = (one.eval()(images)[1]["boxes"] - 2 for one in (model, donor))  # Less the constant bias.
@@ -212,5 +213,7 @@ def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
 def test_other_sizes_build_and_run(size):
     for network in OURS.values():
         with torch.no_grad():
-            found = candidates(build(network.model_copy(update={"size": size}), 3).eval(), torch.rand(1, 3, 64, 96))
+            found = (
+                build_model(network.model_copy(update={"size": size}), 3).eval().candidates(torch.rand(1, 3, 64, 96))
+            )
         assert found.boxes_xyxy.shape == (1, 8 * 12 + 4 * 6 + 2 * 3, 4)

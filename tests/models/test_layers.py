@@ -10,12 +10,12 @@ from scipy import signal, special
 from ultralytics.cfg import get_cfg
 
 from threatscope.config.networks import Network, network_values
-from threatscope.models.cost import parameters
+from threatscope.models.build import build_model
+from threatscope.models.cost import count_parameters
 from threatscope.models.heat_maps import grad_cam_plus_plus
 from threatscope.models.layers.attention import MultiScaleAttention
 from threatscope.models.layers.lim import LateralInhibition, boundary_scans
 from threatscope.models.ultralytics.losses import InnerBoxLoss, Varifocal, scaled_iou
-from threatscope.models.ultralytics.networks import build
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +40,9 @@ def test_costs_are_those_of_the_specification(cli, name, classes, count, gflops)
 
 
 def test_the_other_counts_of_the_specification():
-    assert parameters(build(Network(**network_values("eod") | {"bottleneck_share": 0.6}), 6)) == 43_085_906
-    assert parameters(LateralInhibition([64, 128, 256], 64, "boundary")) == 342_400
-    assert parameters(MultiScaleAttention(256)) == 10 * 8**2 + 4 * 8
+    assert count_parameters(build_model(Network(**network_values("eod") | {"bottleneck_share": 0.6}), 6)) == 43_085_906
+    assert count_parameters(LateralInhibition([64, 128, 256], 64, "boundary")) == 342_400
+    assert count_parameters(MultiScaleAttention(256)) == 10 * 8**2 + 4 * 8
 
 
 def test_model_lists_layers_and_refuses_a_wrong_call(cli):
@@ -135,7 +135,7 @@ def test_grad_cam_plus_plus():
 
 
 def test_a_person_does_not_take_the_anchors_of_a_gun():
-    model = build(Network(), 2)
+    model = build_model(Network(), 2)
     model.args = get_cfg()
     anchors, predicted = (
         torch.tensor([[50.0, 50.0]]).repeat(10, 1),

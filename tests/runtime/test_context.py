@@ -9,8 +9,8 @@ from threatscope.config.networks import Network, network_values
 from threatscope.config.package import Package
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.models.torch_backend import load_network
-from threatscope.models.ultralytics.networks import build
+from threatscope.models.build import build_model
+from threatscope.models.inference import load_model
 from threatscope.packaging.graphs import Graphs
 from threatscope.runtime.bundle import Bundle, Variant
 from threatscope.runtime.detector import Detector
@@ -23,7 +23,7 @@ IMAGE = np.zeros((64, 64, 3), np.uint8)
 def bundle_scoring(folder, scores, name="yolov8", **described):
     """A real network that gives every cell these scores."""
     network = Network.model_validate(network_values(name, None if name == "rtdetr" else "n"))
-    model = build(network, len(CLASSES)).requires_grad_(False)
+    model = build_model(network, len(CLASSES)).requires_grad_(False)
     head = model.model[-1]
     if name == "rtdetr":
         last_layers = head.dec_score_head
@@ -52,7 +52,7 @@ def test_a_person_does_not_erase_a_gun_in_its_cell(tmp_path, name):
 def test_nor_does_it_in_a_graph(tmp_path):
     bundle = bundle_scoring(tmp_path, [0.9, 0.01, 0.8])
     (wanted,) = Detector(bundle).scan(IMAGE)
-    late, portable = (Graphs(load_network(bundle), 64, late_boxes=late) for late in (True, False))
+    late, portable = (Graphs(load_model(bundle).export(64, single_graph=not late)) for late in (True, False))
     (result,) = Detector(bundle.with_changes(late.openvino(), variant=Variant(engine="openvino"))).scan(IMAGE)
     assert (result.decision, len(result.detections)) == ("alarm", len(wanted.detections))
     np.testing.assert_allclose(*([one.box_xyxy for one in each.detections] for each in (result, wanted)), atol=0.1)

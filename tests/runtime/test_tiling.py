@@ -37,7 +37,7 @@ def test_a_crop_is_small_and_keeps_every_object(background, objects, shape):
     rgb = np.full((256, 256, 3), background, np.uint8)
     for top, left, side, level in objects:
         rgb[top : top + side, left : left + side, 1] = level
-    (view,) = split_into_tiles(rgb, 256, margin=0)
+    (view,) = split_into_tiles(rgb, 256, margin=0, stride=32)
     assert view.shape == shape
     assert seen(rgb, [view])[(rgb != background).any(2)].all()
 
@@ -48,14 +48,14 @@ def test_whatever_differs_from_the_background_is_in_some_view(height, width, bac
     for _ in range(rng.integers(4)):
         rgb[rng.integers(height), rng.integers(width), rng.integers(3)] = background + (3 if background < 128 else -3)
     shapes = [[64, 96], [160, 64], [256, 256]] * fixed
-    found = split_into_tiles(rgb, 256, margin, shapes)
+    found = split_into_tiles(rgb, 256, margin, shapes, stride=32)
     assert seen(rgb, found)[(rgb != background).any(2)].all()
     assert not fixed or all(list(view.shape) in shapes for view in found)
 
 
 @given(sides, sides)
 def test_an_object_of_a_quarter_tile_lies_whole_in_one(height, width):
-    found = split_into_tiles(np.zeros((height, width, 3), np.uint8), 128)
+    found = split_into_tiles(np.zeros((height, width, 3), np.uint8), 128, stride=32)
     for side, axis in ((width, 0), (height, 1)):
         spans = {(view.box_xyxy[axis], view.box_xyxy[axis + 2]) for view in found}
         assert all(any(low <= at and min(at + 32, side) <= high for low, high in spans) for at in range(side))

@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 from ultralytics.engine.trainer import BaseTrainer
 
 from threatscope.config.networks import SIZES, Network, network_values
-from threatscope.models.ultralytics.levels import keep_finest_level
-from threatscope.models.ultralytics.networks import build
-from threatscope.models.ultralytics.outputs import candidates
+from threatscope.models.build import build_model
 from threatscope.training.optimisers import Muon, optimisers, orthogonalised
 from threatscope.training.recipes import Plan
 
@@ -44,7 +42,7 @@ def test_muon_steps_as_torchs_own_does():
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 def test_weights_decay_as_in_ultralytics(name):
-    model = build(Network(**network_values("gema")), 3)
+    model = build_model(Network(**network_values("gema")), 3)
     stock = BaseTrainer.build_optimizer(SimpleNamespace(), model, name, 0.01, 0.9, 5e-4)
 
     def decays(optimiser):
@@ -59,9 +57,9 @@ def test_weights_decay_as_in_ultralytics(name):
 @torch.no_grad()
 def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_weights(name):
     network = Network(**network_values(name, "n" if name in ("fer", "eod") else None))
-    lean, whole, images = build(network, 2).eval(), build(network, 2).eval(), torch.rand(1, 3, 64, 96)
-    whole.load_state_dict(keep_finest_level(lean) | lean.state_dict())
-    few, every = candidates(lean, images), candidates(whole, images)
+    lean, whole, images = build_model(network, 2).eval(), build_model(network, 2).eval(), torch.rand(1, 3, 64, 96)
+    whole.load_state_dict(lean.keep_finest_level() | lean.state_dict())
+    few, every = lean.candidates(images), whole.candidates(images)
     cells = few.scores.shape[1]
     assert torch.allclose(few.boxes_xyxy, every.boxes_xyxy[:, :cells])
     assert torch.allclose(few.scores, every.scores[:, :cells])

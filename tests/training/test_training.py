@@ -18,11 +18,12 @@ from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
+from threatscope.models.build import build_pretrained_model
+from threatscope.models.pretrained import read_pretrained
 from threatscope.training.cache import ImageCache
-from threatscope.training.downloads import downloaded
+from threatscope.training.downloads import download_weights
 from threatscope.training.engine import Engine
 from threatscope.training.job import Job
-from threatscope.training.pretrained import build_from, read_donor
 from threatscope.training.run import train
 
 from projects import DATA_STAGES, run_stages, small_project
@@ -161,7 +162,7 @@ def test_a_diverged_loss_and_a_full_disk_are_clear_errors(job, monkeypatch, cli,
     weights["model.22.cv3.0.2.weight"].fill_(1e38)  # The class logits overflow.
     torch.save(weights, donor := project.root / "huge.pt")
     with pytest.raises(ThreatscopeError, match=r"diverged.*Lower train\.lr"):
-        train(replace(job(epochs=10), donor=donor))
+        train(replace(job(epochs=10), pretrained=donor))
 
     def fill(path, content):
         if "checkpoint" in path.name:
@@ -189,13 +190,13 @@ def test_an_ultralytics_checkpoint_is_read_without_running_it(tmp_path):
     stock.names, stock.args = {0: "Knife", 1: "cat"}, get_cfg()
     stock.criterion = stock.init_criterion()
     torch.save({"model": None, "ema": stock.half(), "train_args": {}}, tmp_path / "best.pt")
-    model, carried = build_from(read_donor(tmp_path / "best.pt"), Network(head_convs=3), CLASSES)
+    model, carried = build_pretrained_model(Network(head_convs=3), CLASSES, read_pretrained(tmp_path / "best.pt"))
     assert carried > 0.99
     assert torch.equal(model.model[0].conv.weight, stock.model[0].conv.weight.float())
     assert torch.equal(model.model[-1].cv3[0][-1].weight[1], stock.model[-1].cv3[0][-1].weight[0].float())
     for network in (Network(size="s"), Network(base="yolo11")):
         with pytest.raises(ThreatscopeError, match="does not fit"):
-            build_from(read_donor(tmp_path / "best.pt"), network, CLASSES)
+            build_pretrained_model(network, CLASSES, read_pretrained(tmp_path / "best.pt"))
 
     class Writes:
         def __reduce__(self):
@@ -205,13 +206,13 @@ def test_an_ultralytics_checkpoint_is_read_without_running_it(tmp_path):
     (tmp_path / "plain.pt").write_bytes(pickle.dumps(Writes()))
     for name in ("odd.pt", "plain.pt"):
         with pytest.raises(ThreatscopeError, match=name):
-            read_donor(tmp_path / name)
+            read_pretrained(tmp_path / name)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_donor_trained_here_gives_a_head_start(job, trained):
     run = job(network="gema-seg", switches={"gelan": "neck"}, image_size=96, lr=1e-4)
-    done = train(replace(run, donor=trained.model("gema").bundle / "model.safetensors"))
+    done = train(replace(run, pretrained=trained.model("gema").bundle / "model.safetensors"))
     assert done.carried == pytest.approx(1)
     assert done.val_map50 > 0.5
 
@@ -221,8 +222,8 @@ def test_a_level_that_the_donor_left_silent_can_learn_again(job, tmp_path):
         {name: own.contiguous() for name, own in train(job(recipe="tuned")).weights.items()},
         path := tmp_path / "d.safetensors",
     )
-    assert read_donor(path).tensors["model.22.cv3.2.2.bias"].max() == -20
-    assert build_from(read_donor(path), Network(), CLASSES)[0].model[-1].cv3[2][-1].bias.min() > -10
+    assert read_pretrained(path).tensors["model.22.cv3.2.2.bias"].max() == -20
+    assert build_pretrained_model(Network(), CLASSES, read_pretrained(path))[0].model[-1].cv3[2][-1].bias.min() > -10
 
 
 def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
@@ -233,11 +234,11 @@ def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
         threading.Thread(target=mirror.serve_forever, daemon=True).start()
         monkeypatch.setenv("THREATSCOPE_WEIGHTS_URL", f"http://127.0.0.1:{mirror.server_port}")
         monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path / "cache"))
-        assert downloaded("yolov8n.pt").read_bytes() == b"weights"
+        assert download_weights("yolov8n.pt", Network()).read_bytes() == b"weights"
         with pytest.raises(ThreatscopeError, match="put it at"):
-            downloaded("yolov8s.pt")
+            download_weights("yolov8s.pt", Network())
         mirror.shutdown()
-    assert downloaded("yolov8n.pt").read_bytes() == b"weights"
+    assert download_weights("yolov8n.pt", Network()).read_bytes() == b"weights"
 
 
 @pytest.mark.long

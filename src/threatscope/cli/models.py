@@ -30,17 +30,17 @@ def model(
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 
-    from threatscope.models.cost import gflops, layers, parameters
-    from threatscope.models.ultralytics.networks import build
+    from threatscope.models.build import build_model
+    from threatscope.models.cost import count_gflops, count_parameters, summarise_layers
 
-    built = build(described, classes)
-    cost = {"parameters": parameters(built), "gflops": gflops(built, image_size)}
+    built = build_model(described, classes)
+    cost = {"parameters": count_parameters(built), "gflops": count_gflops(built, image_size)}
     if as_json:
-        print_json(cost | {"network": described.model_dump(), "layers": layers(built)})
+        print_json(cost | {"network": described.model_dump(), "layers": summarise_layers(built)})
         return
     print_table(
         ["Layer", "Reads", "Kind", "Parameters"],
-        [[one.index, str(one.reads), one.kind, one.parameters] for one in layers(built)],
+        [[one.index, str(one.reads), one.kind, one.parameters] for one in summarise_layers(built)],
     )
     print(
         f"\n{network} at size {described.size}, {classes} classes: "

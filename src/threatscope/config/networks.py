@@ -1,13 +1,21 @@
-"""Networks as plain data: a stock base, and the papers' parts as switches on it."""
+"""Networks as plain data: a stock base, and the papers' parts as switches on it.
 
+A network's name, size and switches decide its architecture, and nothing else does. Code outside this module and
+`models/` asks for facts, such as `interface`, and never which network it has.
+"""
+
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from threatscope.core.errors import format_list
+from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
 
-# Ultralytics' own sizes of each base.
+Paper = Literal["gema", "lim", "fer", "eod"]
+
+# The sizes of each base, a letter each, smallest first.
 SIZES = {
     "yolov3-tiny": "n",
     "yolov5": "nsmlx",
@@ -18,9 +26,16 @@ SIZES = {
     "yolo26": "nsmlx",
     "rtdetr": "lx",
 }
+EDITABLE_BASES = ("yolov5", "yolov8")
+BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
+# Ultralytics publishes these with a newer, anchor-free head, as in `yolov5nu.pt`, and without masks.
+BASES_WITH_UPDATED_HEADS = ("yolov3-tiny", "yolov5")
+PUBLISHED_WEIGHTS = re.compile(r"(yolo(?:v\d+|11|26)(?:[nsmlxtbce]|-tiny)u?(?:-seg)?|rtdetr-[lx])(?:\.pt)?")
 
 
 class Switches(Section):
+    """The changes to a stock network. docs/methods.md describes each."""
+
     base: str = "yolov8"
     segment: bool = False
     gelan: Literal["backbone", "neck"] | None = None
@@ -38,30 +53,48 @@ class Switches(Section):
 
 
 class Network(Switches):
+    """A whole architecture but for its number of classes. A bundle's manifest stores it."""
+
     size: str = "n"
 
     @property
     def stock_name(self) -> str:
-        """What Ultralytics calls the network before our edits."""
-        return {"yolov3-tiny": self.base, "rtdetr": f"rtdetr-{self.size}"}.get(self.base, self.base + self.size)
+        """What the network is called before our edits, such as `yolov8n`."""
+        if self.base == "yolov3-tiny":
+            return self.base
+        if self.base == "rtdetr":
+            return f"rtdetr-{self.size}"
+        return self.base + self.size
 
     @property
-    def needs_nms(self) -> bool:
-        return self.base not in ("yolov10", "yolo26", "rtdetr")
+    def interface(self) -> ModelInterface:
+        """What serving must know of this network, as far as its settings tell."""
+        needs_nms = self.base not in BASES_WITHOUT_NMS
+        return ModelInterface(
+            stride=32,
+            square_input=self.base == "rtdetr",  # It predicts boxes as shares of its input, and has seen only squares.
+            needs_nms=needs_nms,
+            has_masks=self.segment,
+            has_heat_maps=needs_nms,
+        )
 
-    @property
-    def needs_squares(self) -> bool:
-        """RT-DETR predicts boxes as shares of its input, and has seen only squares."""
-        return self.base == "rtdetr"
+    def published_weights_file(self, weights: str) -> str | None:
+        """Return the published file that a value of `train.weights` names, or None if it names none."""
+        if weights != "coco":
+            named = PUBLISHED_WEIGHTS.fullmatch(weights)
+            return f"{named[1]}.pt" if named else None
+        if self.base in BASES_WITH_UPDATED_HEADS:
+            return f"{self.stock_name}u.pt"
+        return f"{self.stock_name}-seg.pt" if self.segment else f"{self.stock_name}.pt"
 
     @model_validator(mode="after")
-    def _can_be_built(self) -> Self:
+    def _check_can_be_built(self) -> Self:
         if self.base not in SIZES:
             raise ValueError(f"base {self.base!r} is not one of {format_list(SIZES)}.")
         if self.size not in list(SIZES[self.base]):
             raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
         edits = self.model_dump(exclude_defaults=True, exclude={"base", "size"})
-        if edits and self.base not in ("yolov5", "yolov8"):
+        if edits and self.base not in EDITABLE_BASES:
             raise ValueError(f"{format_list(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
         if self.gelan == "backbone" and self.bottleneck_share:
             raise ValueError("gelan: backbone and bottleneck_share replace the same blocks. Use gelan: neck.")
@@ -72,7 +105,7 @@ class Network(Switches):
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}
 
-# Each at its paper's size.
+# The settings behind each name. A paper's network has its paper's size, and a stock one its smallest.
 NETWORKS: dict[str, dict[str, Any]] = {
     "gema": _GEMA,
     "gema-seg": _GEMA | {"segment": True},
@@ -81,10 +114,12 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "eod": {"size": "m", "bottleneck_share": 0.4, "head_convs": 3},
     **{base: {"base": base, "size": sizes[0]} for base, sizes in SIZES.items()},
 }
+# The paper whose settings `recipe: paper` gives a network, unless `train.paper` names another.
+PAPER_OF_NETWORK: dict[str, Paper] = {"gema": "gema", "gema-seg": "gema", "lim": "lim", "fer": "fer", "eod": "eod"}
 
 
 def network_values(name: str, size: str | None = None) -> dict[str, Any]:
-    """The switches behind a network's name. A stock network may carry its size, as in `yolov8s`."""
+    """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`."""
     if name not in NETWORKS and name[:-1] in SIZES:
         if size not in (None, name[-1]):
             raise ValueError(f"network {name} and size {size} disagree. Write network: {name[:-1]}.")

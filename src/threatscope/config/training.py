@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from threatscope.config.names import normalise_slice_values
-from threatscope.config.networks import Network, Switches, network_values
+from threatscope.config.networks import Network, Paper, Switches, network_values
 from threatscope.core.settings import Name, Section, Seed
 
 Kind = Literal["xray", "body", "photos"]
@@ -25,7 +25,7 @@ class Train(Section):
     only: Annotated[dict[str, str], AfterValidator(normalise_slice_values)] = {}
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
-    paper: Literal["gema", "lim", "fer", "eod"] | None = None
+    paper: Paper | None = None
     kind: Kind | None = None
     epochs: Annotated[int, Field(ge=1)] | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
@@ -39,23 +39,14 @@ class Train(Section):
 
     @property
     def architecture(self) -> Network:
+        """The network that `network`, `size` and `switches` describe."""
         values = network_values(self.network, self.size)
-        if "bottleneck_share" in values and self.recipe == "tuned":
-            # The reading of EOD that takes pretrained weights without loss.
-            values["bottleneck_share"] = 0.6
         return Network.model_validate(values | self.switches.model_dump(exclude_unset=True))
 
     @property
     def published_weights(self) -> str | None:
-        """The file among Ultralytics' releases that `weights` names, if it names one."""
-        network = self.architecture
-        if self.weights == "coco":
-            anchor_free = "u" if network.base in ("yolov3-tiny", "yolov5") else ""
-            return f"{network.stock_name}{anchor_free}{'-seg' if network.segment and not anchor_free else ''}.pt"
-        named = re.fullmatch(
-            r"(yolo(?:v\d+|11|26)(?:[nsmlxtbce]|-tiny)u?(?:-seg)?|rtdetr-[lx])(?:\.pt)?", self.weights or ""
-        )
-        return f"{named[1]}.pt" if named else None
+        """The published file that `weights` names, or None if it names none."""
+        return self.architecture.published_weights_file(self.weights) if self.weights else None
 
     @property
     def registered_weights(self) -> str | None:

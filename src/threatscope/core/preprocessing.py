@@ -11,7 +11,6 @@ import cv2
 from threatscope.core.arrays import Pixels
 from threatscope.core.settings import Section
 
-STRIDE = 32  # Pixels. The sides of a network's input are multiples of this.
 PADDING = 114  # The grey that Ultralytics' augmentation pads with.
 # A scan that is this many times as elongated as the training images is tiled. Shrinking it would hide small threats.
 MAX_ELONGATION = 1.5
@@ -57,9 +56,9 @@ def resize_longer_side(pixels: Pixels, longer_side: int, averaged_below: float =
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels
 
 
-def round_up_to_stride(pixels: float) -> int:
+def round_up_to_stride(pixels: float, stride: int) -> int:
     """Return the least multiple of the stride that is at least `pixels`."""
-    return math.ceil(pixels / STRIDE) * STRIDE
+    return math.ceil(pixels / stride) * stride
 
 
 def letterbox_pad(rgb: Pixels, shape_hw: tuple[int, int]) -> Pixels:

@@ -1,4 +1,4 @@
-"""What a network is made of, and what it costs."""
+"""What a model is made of, and what it costs."""
 
 from dataclasses import dataclass
 
@@ -6,31 +6,42 @@ from torch import nn
 from ultralytics.utils.torch_utils import get_flops
 
 from threatscope.core.errors import ThreatscopeError
+from threatscope.models.protocol import Model
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
+    """One row of `threatscope model`."""
+
     index: int
-    reads: int | list[int]
+    reads: int | list[int]  # The layers that feed it. -1 is the one before.
     kind: str
     parameters: int
 
 
-def parameters(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+def count_parameters(module: nn.Module) -> int:
+    """Return the number of values that a module learns."""
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
-def gflops(model: nn.Module, image_size: int = 640) -> float:
-    """Counted as Ultralytics counts, unfused, so that it compares with the papers' figures."""
-    count = get_flops(model, image_size)
-    if not count:  # get_flops turns every error into 0.0.
+def count_gflops(model: Model, image_size: int = 640) -> float:
+    """Return the GFLOPs for one square image. An unfused model's count compares with the papers' figures."""
+    gflops = get_flops(model, image_size)
+    if not gflops:  # get_flops turns every error into 0.0.
         raise ThreatscopeError("The network's operations could not be counted. Reinstall ultralytics-thop.")
-    return round(count, 2)
+    return round(gflops, 2)
 
 
-def layers(model: nn.Module) -> list[Layer]:
-    return [Layer(layer.i, layer.f, _kind(layer), parameters(layer)) for layer in model.model]
+def summarise_layers(model: Model) -> list[LayerSummary]:
+    """Return a summary of each top-level layer, in order."""
+    return [
+        LayerSummary(index, layer.reads, _kind_of(layer.module), count_parameters(layer.module))
+        for index, layer in enumerate(model.numbered_layers())
+    ]
 
 
-def _kind(layer: nn.Module) -> str:
-    return " + ".join(map(_kind, layer)) if type(layer) is nn.Sequential else type(layer).__name__
+def _kind_of(module: nn.Module) -> str:
+    """Return the name of a module's class, or for a plain sequence the names of its members."""
+    if type(module) is nn.Sequential:
+        return " + ".join(map(_kind_of, module))
+    return type(module).__name__

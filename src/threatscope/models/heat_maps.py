@@ -1,4 +1,7 @@
-"""Grad-CAM++ for a detection (Chattopadhay et al. 2018), and any layer's feature maps."""
+"""Pictures of what a model looks at: a Grad-CAM++ heat map for a detection, and any layer's feature maps.
+
+Grad-CAM++ is from Chattopadhay et al. 2018.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,92 +17,113 @@ from threatscope.core.boxes import intersection_areas, iou
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection
 from threatscope.io.drawing import PREDICTED, draw_boxes
-from threatscope.models.torch_backend import as_batch, load_network, propose
+from threatscope.models.inference import load_model, to_input_batch
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.inputs import PreparedImage
 
-PICTURE_SIDE = 640
+PICTURE_SIDE = 640  # Pixels of a heat map's longer side.
+CHANNEL_SIDE = 160  # Pixels of each channel's longer side in a grid of feature maps.
+PEAK_OPACITY = 0.65
+# A detection is traced to the candidate with the highest score times IoU to this power, so the box counts for most.
+IOU_POWER = 4
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A detection with its heat map."""
+
     detection: Detection
-    heat: Floats  # From 0 to 1, over the whole image, at the network's input size.
+    heat: Floats  # (H, W), from 0 to 1, over the whole image at the network's scale.
 
 
 def grad_cam_plus_plus(activations: Tensor, gradients: Tensor) -> Tensor:
-    """(C, H, W) maps A, and the gradients g of a logit with respect to them, to an (H, W) map."""
+    """Return the (H, W) heat of (C, H, W) feature maps, given a logit's gradients with respect to them."""
     denominator = 2 * gradients**2 + gradients**3 * activations.sum((1, 2), keepdim=True)
     alpha = torch.where(denominator != 0, gradients**2 / denominator, 0)
-    return ((alpha * gradients.relu()).sum((1, 2), keepdim=True) * activations).sum(0).relu()
+    channel_weights = (alpha * gradients.relu()).sum((1, 2), keepdim=True)
+    return (channel_weights * activations).sum(0).relu()
 
 
 class Explainer:
-    """Gradients need PyTorch, so this loads the bundle's weights again, whatever variant made the detections."""
+    """Explains a detector's results. Gradients need PyTorch, so it loads the weights again, whatever the backend."""
 
-    def __init__(self, scanner: Detector) -> None:
-        self.scanner, self.model = scanner, load_network(scanner.bundle)
+    def __init__(self, detector: Detector) -> None:
+        self.detector = detector
+        self.model = load_model(detector.bundle)
 
     def explain(self, pixels: Pixels, detections: Sequence[Detection]) -> list[Explanation]:
-        if not (network := self.model.network).needs_nms:
-            raise UsageError(f"Grad-CAM++ needs a head with a box for each cell, and {network.stock_name}'s has none.")
-        given = self.scanner.prepare(pixels)
-        return [Explanation(detection, self._heat(given, detection)) for detection in detections]
+        """Return a heat map for each of the detections in a decoded image."""
+        manifest = self.detector.manifest
+        if not manifest.interface.has_heat_maps:
+            raise UsageError(
+                f"Grad-CAM++ needs a head with a box for each cell, and {manifest.network.stock_name}'s has none."
+            )
+        image = self.detector.prepare(pixels)
+        return [Explanation(detection, self._heat_map(image, detection)) for detection in detections]
 
-    def _heat(self, given: PreparedImage, detection: Detection) -> Floats:
-        """From the level of the cell that best accounts for the detection: the other levels have no gradient."""
-        box = np.array(detection.box_xyxy) * np.tile(np.divide(given.rgb.shape[1::-1], given.original_wh), 2)
-        view = max(
-            self.scanner.split_into_tiles(given),
-            key=lambda view: float(intersection_areas(box, np.array(view.box_xyxy))),
-        )
-        head, levels = self.model.model[-1], []
-        with head.register_forward_pre_hook(lambda _, inputs: levels.extend(inputs[0])):
-            (proposals,) = propose(self.model, [view.network_input()])
-        fits = iou(proposals.boxes_xyxy + (view.left, view.top) * 2, box)
-        starts = np.cumsum([0] + [level[0, 0].numel() for level in levels])
-        cell = int((proposals.scores * fits**4).argmax() % starts[-1])  # Cells come once for each group of classes.
-        level, class_id = (
-            int(starts.searchsorted(cell, "right")) - 1,
-            self.scanner.manifest.classes.index(detection.name),
-        )
+    def feature_picture(self, pixels: Pixels, layer: int, max_channels: int = 64) -> Pixels:
+        """Return a grid of a layer's first channels, each scaled by itself. `threatscope model` numbers the layers."""
+        layers = self.model.numbered_layers()[:-1]
+        if not 0 <= layer < len(layers):
+            raise UsageError(f"Layer {layer} has no feature maps. Choose from 0 to {len(layers) - 1}.")
+        tile = self.detector.split_into_tiles(self.detector.prepare(pixels))[0]
+        outputs = []
+        with layers[layer].module.register_forward_hook(lambda _, __, output: outputs.append(output)), torch.no_grad():
+            self.model.candidates(to_input_batch(self.model, [tile.network_input()]))
+        output = outputs[0]
+        if isinstance(output, list):  # A layer that returns several levels is shown by its finest.
+            output = output[0]
+        return _channel_grid(output[0, :max_channels].cpu().numpy())
 
-        activations = levels[level].clone().requires_grad_()
+    def _heat_map(self, image: PreparedImage, detection: Detection) -> Floats:
+        """Run Grad-CAM++ on the tile that holds most of the detection, for the candidate that best accounts for it."""
+        scale_xy = np.divide(image.rgb.shape[1::-1], image.original_wh)
+        box_xyxy = np.array(detection.box_xyxy) * np.tile(scale_xy, 2)
+        tiles = self.detector.split_into_tiles(image)
+        tile = max(tiles, key=lambda tile: float(intersection_areas(box_xyxy, np.array(tile.box_xyxy))))
+        left, top, right, bottom = tile.box_xyxy
+
+        with torch.no_grad():
+            inputs = to_input_batch(self.model, [tile.network_input()])
+            candidates, features = self.model.candidates_and_features(inputs)
+        overlaps = iou(candidates.boxes_xyxy[0].cpu().numpy() + np.array([left, top, left, top]), box_xyxy)
+        candidate = int((candidates.scores[0].cpu().numpy() * overlaps**IOU_POWER).argmax())
+
+        class_id = self.detector.manifest.classes.index(detection.name)
         with torch.enable_grad():
-            logit = head.cv3[level](activations)[0, class_id].flatten()[cell - starts[level]]
+            activations, logit = self.model.class_logit(features, candidate, class_id)
             (gradients,) = torch.autograd.grad(logit, activations)
-        cells = grad_cam_plus_plus(activations[0].detach(), gradients[0]).cpu().numpy()
-        heat, (left, top, right, bottom) = np.zeros(given.rgb.shape[:2], np.float32), view.box_xyxy
-        heat[top:bottom, left:right] = cv2.resize(cells, view.shape[::-1])[: bottom - top, : right - left]
-        return heat / max(float(heat.max()), 1e-12)
+        cell_heat = grad_cam_plus_plus(activations[0].detach(), gradients[0]).cpu().numpy()
 
-    def feature_picture(self, pixels: Pixels, layer: int, most: int = 64) -> Pixels:
-        """A grid of a layer's first channels, each scaled by itself. `threatscope model` lists the layers' numbers."""
-        model, outputs = self.model, []
-        if not 0 <= layer < len(model.model) - 1:
-            raise UsageError(f"Layer {layer} has no feature maps. Choose from 0 to {len(model.model) - 2}.")
-        with model.model[layer].register_forward_hook(lambda *call: outputs.append(call[2])), torch.no_grad():
-            model(as_batch(model, [self.scanner.split_into_tiles(self.scanner.prepare(pixels))[0].network_input()]))
-        # LIM returns all its levels; the finest stands for them.
-        maps = (outputs[0][0] if isinstance(outputs[0], list) else outputs[0])[0, :most].cpu().numpy()
-        columns, scale = math.ceil(math.sqrt(len(maps))), 160 / max(maps.shape[1:])
-        tiles = []
-        for plane in maps:
-            shares = cv2.normalize(plane, None, 0, 1, cv2.NORM_MINMAX)
-            shares = cv2.resize(shares, None, fx=scale, fy=scale, interpolation=cv2.INTER_NEAREST)
-            tiles.append(np.pad(_coloured(shares, cv2.COLORMAP_VIRIDIS), ((1, 1), (1, 1), (0, 0))))
-        tiles += [np.zeros_like(tiles[0])] * (-len(tiles) % columns)
-        return np.vstack([np.hstack(tiles[start : start + columns]) for start in range(0, len(tiles), columns)])
+        heat = np.zeros(image.rgb.shape[:2], np.float32)
+        heat[top:bottom, left:right] = cv2.resize(cell_heat, tile.shape[::-1])[: bottom - top, : right - left]
+        return heat / max(float(heat.max()), 1e-12)
 
 
 def heat_picture(pixels: Pixels, explanation: Explanation) -> Pixels:
-    # In grey, because an X-ray scan has the same colours as the heat.
+    """Return the decoded image with the detection's box and its heat drawn on it, as RGB."""
+    # The image is made grey, because an X-ray scan has the same colours as the heat.
     grey = pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     picture = draw_boxes(grey, PICTURE_SIDE, [(explanation.detection.box_xyxy, PREDICTED)])
     heat = cv2.resize(explanation.heat, picture.shape[1::-1])
-    opacity = 0.65 * heat[..., None]
-    return (picture * (1 - opacity) + _coloured(heat, cv2.COLORMAP_TURBO) * opacity).astype(np.uint8)
+    opacity = PEAK_OPACITY * heat[..., None]
+    return (picture * (1 - opacity) + _apply_colour_map(heat, cv2.COLORMAP_TURBO) * opacity).astype(np.uint8)
 
 
-def _coloured(shares: Floats, colour_map: int) -> Pixels:
-    return cv2.applyColorMap((255 * shares.clip(0, 1)).astype(np.uint8), colour_map)[..., ::-1]
+def _channel_grid(channels: Floats) -> Pixels:
+    """Draw (C, H, W) maps in a nearly square grid, with a black line around each."""
+    scale = CHANNEL_SIDE / max(channels.shape[1:])
+    pictures = []
+    for channel in channels:
+        values = cv2.normalize(channel, None, 0, 1, cv2.NORM_MINMAX)
+        values = cv2.resize(values, None, fx=scale, fy=scale, interpolation=cv2.INTER_NEAREST)
+        pictures.append(np.pad(_apply_colour_map(values, cv2.COLORMAP_VIRIDIS), ((1, 1), (1, 1), (0, 0))))
+    columns = math.ceil(math.sqrt(len(pictures)))
+    while len(pictures) % columns:
+        pictures.append(np.zeros_like(pictures[0]))
+    return np.vstack([np.hstack(pictures[start : start + columns]) for start in range(0, len(pictures), columns)])
+
+
+def _apply_colour_map(values: Floats, colour_map: int) -> Pixels:
+    """Turn (H, W) values from 0 to 1 into RGB."""
+    return cv2.applyColorMap((255 * values.clip(0, 1)).astype(np.uint8), colour_map)[..., ::-1]

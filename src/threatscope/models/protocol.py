@@ -31,7 +31,7 @@ class Traits:
     pixel_mean_and_std: tuple[Sequence[float], Sequence[float]] | None = None
     fixed_image_size: int | None = None  # The only size, in pixels, that the network can be trained at.
     half_precision: bool = False  # `forward` bears float16 and bfloat16 in training.
-    # In training, `forward` takes the images alone and does the same work for any of them, so a CUDA graph can replay it.
+    # In training, `forward` takes the images alone and always does the same work, so a CUDA graph can replay it.
     cuda_graphs: bool = False
     # Fields of a training plan that stand in for the `tuned` recipe, for a network that this recipe does not suit.
     tuned_recipe: Mapping[str, Any] | None = None

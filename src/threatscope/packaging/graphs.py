@@ -3,39 +3,23 @@
 import io
 import logging
 import tempfile
-import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import openvino
-import torch
-from torch import nn
 
 from threatscope.core.arrays import Pixels
-from threatscope.models.ultralytics.serving import Served
+from threatscope.models.onnx_export import ExportedModel
 from threatscope.runtime.bundle import BOX_GRAPH, GRAPH, GRAPH_WEIGHTS, ONNX
-
-BOXES_AT_ONCE = 12  # An object lights up about ten cells.
 
 
 class Graphs:
-    def __init__(self, model: nn.Module, image_size: int, silent: Sequence[int] = (), late_boxes: bool = False) -> None:
-        self.silent, served = list(silent), Served(model, image_size, silent, late_boxes)
-        sizes = {"rgb": {1: "height", 2: "width"}} | {name: {0: f"{name}_length"} for name in served.outputs}
-        self._onnx = _exported(
-            served,
-            (torch.zeros(1, image_size, image_size, 3, dtype=torch.uint8),),
-            input_names=["rgb"],
-            output_names=served.outputs,
-            dynamic_axes=None if model.network.needs_squares else sizes,
-        )
-        self._after_backbone = range(len(model.yaml["backbone"]), len(model.model))
-        self._box_graphs = {
-            BOX_GRAPH % stride: _exported(head, head.example(BOXES_AT_ONCE))
-            for stride, head in served.box_heads.items()
-        }
+    def __init__(self, exported: ExportedModel) -> None:
+        self.exported, self._onnx = exported, exported.onnx
+        self.silent = list(exported.silent_strides)
+        self._box_graphs = {BOX_GRAPH % stride: graph for stride, graph in exported.box_graphs.items()}
 
     def onnx(self) -> dict[str, bytes]:
         return {ONNX: self._onnx} | self._box_graphs
@@ -57,7 +41,7 @@ class Graphs:
                 feeding |= {operation.get_friendly_name()}
                 feeding |= {given.get_node().get_friendly_name() for given in operation.input_values()}
         names = [operation.get_friendly_name() for operation in operations]
-        exact = ["/attention/", *(f"/model.{layer}/" for layer in self._after_backbone if backbone_only)]
+        exact = [*self.exported.float_scopes, *(self.exported.scopes_after_backbone if backbone_only else ())]
         floating = [name for name in names if name not in feeding or any(part in name for part in exact)]
         with redirect_stdout(io.StringIO()):  # Its progress bars.
             quantised = nncf.quantize(
@@ -78,13 +62,6 @@ class Graphs:
         # The converter asks torch for a CUDA compiler, and warns that there is none.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         return openvino.convert_model(io.BytesIO(self._onnx))
-
-
-def _exported(module: nn.Module, example: tuple[torch.Tensor, ...], **options: Any) -> bytes:
-    file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # The tracer's doubts. The check on validation data settles them.
-        torch.onnx.export(module.eval(), example, file, dynamo=False, **options)
-    return file.getvalue()
 
 
 def _files(graph: Any) -> dict[str, bytes]:

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from itertools import compress, product
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from threatscope.core.arrays import Pixels
@@ -20,7 +19,8 @@ from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.io.images import decode_reduced
-from threatscope.models.torch_backend import TorchRunner, load_network, propose
+from threatscope.models.inference import load_model
+from threatscope.models.torch_backend import TorchRunner
 from threatscope.packaging.calibration import choose_thresholds
 from threatscope.packaging.fit_checks import fit_checks
 from threatscope.packaging.graphs import Graphs
@@ -35,7 +35,6 @@ SAMPLE = 256  # Training images, for the shapes and for calibration.
 SAMPLE_BYTES = 1 << 30
 CALIBRATION = 128
 MARGINS = (0, 8, 24)  # A network sees beyond an object, so a wider margin comes closer to the reference.
-SILENT = 1e-4  # A tenth of the lowest score that is ever counted.
 LEAST_SAVING = 0.05  # A shortcut that saves less than this has hardly been tried, so it stays off.
 
 
@@ -73,7 +72,7 @@ class Variants:
         self.panel = validation_subset(self.validation)
         fitting = SAMPLE_BYTES // (3 * bundle.manifest.preprocessing.image_size**2)
         self.sample = dataset.in_split("train").images["sha256"].unique().sort().head(min(SAMPLE, fitting)).to_list()
-        self.model = load_network(self.bundle)
+        self.model = load_model(self.bundle)
         self.tried: list[Scored] = []
 
     @cached_property
@@ -82,18 +81,8 @@ class Variants:
 
     @cached_property
     def graphs(self) -> Graphs:
-        """A level of the head that was never given an object of its size learns to say nothing. It is left out."""
         size = self.bundle.manifest.preprocessing.image_size
-        if self.model.network.needs_squares:
-            return Graphs(self.model, size)
-        strides = [int(stride) for stride in self.model.stride]
-        loudest = np.zeros(len(strides))
-        for canvas, proposals in zip(self._calibration, propose(self.model, self._calibration), strict=True):
-            best = proposals.scores.reshape(len(self.model.class_groups), -1).max(0)
-            cells = np.cumsum([0] + [canvas[::stride, ::stride, 0].size for stride in strides[:-1]])
-            loudest = np.maximum(loudest, np.maximum.reduceat(best, cells))
-        silent = [stride for stride, own in zip(strides, loudest, strict=True) if own < min(SILENT, loudest.max())]
-        return Graphs(self.model, size, silent, late_boxes=not self.portable)
+        return Graphs(self.model.export(size, self._calibration, single_graph=self.portable))
 
     def fastest(self, engines: Sequence[Engine]) -> Scored | None:
         """The first that keeps up. No clock decides, so the choice is the same on every run."""

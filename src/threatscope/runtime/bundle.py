@@ -3,19 +3,21 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import StringConstraints
+from pydantic import StringConstraints, ValidationError, model_validator
 
 from threatscope.config.networks import Network
 from threatscope.config.package import Package
 from threatscope.core.decision import DecisionRule
 from threatscope.core.errors import ThreatscopeError, format_list, refuse_newer
 from threatscope.core.files import sha256_of, write_atomically, write_json
+from threatscope.core.model_interface import ModelInterface
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.settings import Section
 from threatscope.core.thresholds import OperatingPoint
@@ -49,6 +51,7 @@ class Variant(Section):
 class Manifest(Section):
     format: int = FORMAT
     network: Network
+    interface: ModelInterface
     classes: list[str]
     context: list[str]
     preprocessing: Preprocessing
@@ -58,6 +61,15 @@ class Manifest(Section):
     package: Package = Package()  # What the thresholds were chosen for.
     alarm: OperatingPoint | None = None
     review: OperatingPoint | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_missing_interface(cls, values: Any) -> Any:
+        """Give a manifest that stores no interface, as those of format 1 do not, the one of its network."""
+        if isinstance(values, dict) and "interface" not in values:
+            with suppress(ValidationError):  # The field's own validation reports a faulty network.
+                return values | {"interface": Network.model_validate(values.get("network")).interface}
+        return values
 
     @property
     def class_groups(self) -> list[list[int]]:

@@ -174,8 +174,8 @@ class Detector:
 
     def split_into_tiles(self, given: PreparedImage) -> list[Tile]:
         size, variant = self.manifest.preprocessing.image_size, self.manifest.variant
-        shapes = [[size, size]] if self.manifest.network.needs_squares else variant.shapes
-        return split_into_tiles(given.rgb, size, variant.crop_margin, shapes)
+        shapes = [[size, size]] if self.manifest.interface.square_input else variant.shapes
+        return split_into_tiles(given.rgb, size, variant.crop_margin, shapes, stride=self.manifest.interface.stride)
 
     def _chunks(self, images: Iterable[Image]) -> Iterator[list[Image]]:
         if not isinstance(images, Sequence):
@@ -186,7 +186,7 @@ class Detector:
         self, images: Sequence[PreparedImage], floor: float, alone: bool = False
     ) -> list[tuple[Detections, float]]:
         """Each one's boxes down to `floor`, and its highest score of a threat, however low."""
-        parts, nms, found = [self.split_into_tiles(given) for given in images], self.manifest.network.needs_nms, []
+        parts, nms, found = [self.split_into_tiles(given) for given in images], self.manifest.interface.needs_nms, []
         groups = self.manifest.class_groups
         proposed = iter(self.runner([view.network_input() for own in parts for view in own], floor, alone))
         for given, own in zip(images, parts, strict=True):
@@ -267,7 +267,7 @@ def _runtime_of(bundle: Bundle) -> Runner:
         return OpenVinoRunner(bundle.files)
     torch_backend = TORCH_BACKEND.load()
 
-    model = torch_backend.load_network(bundle)
+    model = torch_backend.load_model(bundle)
     on_gpu = next(model.parameters()).is_cuda
     if engine == "cuda" and not on_gpu:
         logger.info("This bundle was packaged for a GPU, and there is none. It runs slowly, in single precision.")

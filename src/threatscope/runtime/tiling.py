@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from threatscope.core.arrays import Pixels
-from threatscope.core.preprocessing import STRIDE, letterbox_pad, round_up_to_stride
+from threatscope.core.preprocessing import letterbox_pad, round_up_to_stride
 
 Shape = tuple[int, int]  # Height and width, multiples of the stride.
 
@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 def split_into_tiles(
-    rgb: Pixels, image_size: int, margin: int | None = None, shapes: Sequence[Sequence[int]] = ()
+    rgb: Pixels, image_size: int, margin: int | None = None, shapes: Sequence[Sequence[int]] = (), *, stride: int
 ) -> list[Tile]:
     """A `margin` crops to the content and that many pixels about it.
 
@@ -42,8 +42,8 @@ def split_into_tiles(
     found = []
     for top, left in product(*(_tile_starts(side, image_size) for side in rgb.shape[:2])):
         tile = rgb[top : top + image_size, left : left + image_size]
-        whole = round_up_to_stride(tile.shape[0]), round_up_to_stride(tile.shape[1])
-        y, x, height, width = (margin is not None and content(tile, margin)) or (0, 0, *whole)
+        whole = round_up_to_stride(tile.shape[0], stride), round_up_to_stride(tile.shape[1], stride)
+        y, x, height, width = (margin is not None and content(tile, margin, stride)) or (0, 0, *whole)
         height, width = next(((h, w) for h, w in shapes if h >= height and w >= width), (height, width))
         # A view that has grown takes real pixels before it takes padding.
         y, x = max(0, min(y, whole[0] - height)), max(0, min(x, whole[1] - width))
@@ -57,7 +57,7 @@ def background(rgb: Pixels) -> tuple[int, ...]:
     return tuple(sorted(channel)[2] for channel in zip(*corners, strict=True))
 
 
-def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
+def content(rgb: Pixels, margin: int, stride: int) -> tuple[int, int, int, int] | None:
     """Top, left, height and width of all that is not background, or None if all is.
 
     It lies on the stride's grid, so the network's cells fall where they would in the whole image.
@@ -68,9 +68,9 @@ def content(rgb: Pixels, margin: int) -> tuple[int, int, int, int] | None:
     rows, columns = np.flatnonzero(differs.any(1)), np.flatnonzero(differs.any(0)) // 3
     if not len(rows):
         return None
-    top, left = (max(0, int(own[0]) - margin) // STRIDE * STRIDE for own in (rows, columns))
+    top, left = (max(0, int(own[0]) - margin) // stride * stride for own in (rows, columns))
     bottom, right = min(rows[-1] + 1 + margin, height), min(columns[-1] + 1 + margin, width)
-    return top, left, round_up_to_stride(bottom - top), round_up_to_stride(right - left)
+    return top, left, round_up_to_stride(bottom - top, stride), round_up_to_stride(right - left, stride)
 
 
 @lru_cache(maxsize=64)

@@ -20,7 +20,7 @@ Batch = dict[str, Tensor]
 class Batches(Dataset):
     def __init__(self, job: Job, cache: ImageCache, rank: int = 0) -> None:
         plan, settings = job.plan, job.settings
-        self.seed, self.masks, self.size = settings.seed, settings.architecture.segment, plan.batch
+        self.seed, self.masks, self.size = settings.seed, job.traits.interface.has_masks, plan.batch
         self.places = range(rank, plan.batch, settings.devices)
         self.painter: WindowPainter | MosaicPainter
         if isinstance(plan.augmentation, Windows):  # A window shows too little of a person to learn one from.

@@ -19,15 +19,14 @@ from threatscope.core.errors import TrainingDiverged
 from threatscope.core.progress import with_progress
 from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.predictions import predictions_table
-from threatscope.models.torch_backend import CUDA_BATCH, predict
-from threatscope.models.ultralytics.levels import start_boxes_small
-from threatscope.models.ultralytics.networks import build
+from threatscope.models.build import build_model, build_pretrained_model
+from threatscope.models.inference import CUDA_BATCH, detect
+from threatscope.models.pretrained import read_pretrained
 from threatscope.training.augmentation.training_image import Moment
 from threatscope.training.batches import Batch, Batches
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Epoch, Job
 from threatscope.training.learner import Learner
-from threatscope.training.pretrained import build_from, read_donor
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +39,11 @@ MOST_PAUSE = 0.1  # Of an epoch's time, to validate and save. Beyond it, a run b
 def first_model(job: Job) -> tuple[nn.Module, float | None]:
     """The network as training starts, and the share of a donor's parameters that it carries."""
     network, classes = job.settings.architecture, job.dataset.info.classes
-    if job.donor:
-        return build_from(read_donor(job.donor), network, classes)
-    model = build(network, len(classes))
+    if job.pretrained:
+        return build_pretrained_model(network, classes, read_pretrained(job.pretrained))
+    model = build_model(network, len(classes))
     if job.plan.small_first_boxes:
-        start_boxes_small(model)
+        model.start_boxes_small()
     return model, None
 
 
@@ -118,12 +117,14 @@ class Engine:
     def _validate(self) -> dict[str, float]:
         """Scores the averaged weights as `evaluate` will: same preprocessing, same boxes, threat classes only."""
         served, truth = self.learner.served(), self.job.validation_subset
-        fused = deepcopy(served).fuse(verbose=False).to(memory_format=torch.channels_last)
+        fused = deepcopy(served)
+        fused.fuse_for_inference()
+        fused.to(memory_format=torch.channels_last)
         found: list[Detections] = []
         try:
             for rows in truth.images.select("sha256", "width", "height").iter_slices(CUDA_BATCH):
                 images = [(self.cache[sha256], (width, height)) for sha256, width, height in rows.iter_rows()]
-                found += predict(fused, images, self.plan.image_size)
+                found += detect(fused, images, self.plan.image_size)
         except FloatingPointError:
             raise self._diverged() from None
         map50, map50_95 = match_coco(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from threatscope.models.batch import Batch as ModelBatch
+from threatscope.models.batch import Targets
 from threatscope.training.batches import Batch
 
 
@@ -20,15 +22,8 @@ class Losses(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
         """The loss, its named parts, and each cell's best score at the finest level if the network has cells."""
-        if self.model.network.base == "rtdetr":  # It takes the labels as input, and does not bear half precision.
-            total, parts = self.model.loss(batch)
-            return total, parts, None
-        predicted = self.predict(batch["img"])
-        dense = predicted.get("one2many", predicted)
-        cells = dense["feats"][0].shape[2:]
-        scores = dense["scores"].detach()[..., : cells.numel()].amax(1).unflatten(1, cells).sigmoid()
-        total, parts = self.model.loss(batch, predicted)
-        return total, parts, scores
+        targets = Targets(batch["batch_idx"], batch["cls"][:, 0], batch["bboxes"], batch.get("masks"))
+        return self.model.loss(ModelBatch(batch["img"], targets), self.predict)
 
     def record(self, pictures: int, side: int) -> None:
         """Make the network's two passes CUDA graphs. Each backward pass then overwrites the last's gradients."""

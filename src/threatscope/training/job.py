@@ -19,8 +19,10 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.slices import select_slices
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.validation_subset import validation_subset
+from threatscope.models.build import traits_of
+from threatscope.models.protocol import Traits
 from threatscope.runtime.bundle import Bundle
-from threatscope.training.recipes import Plan, plan
+from threatscope.training.recipes import Plan, make_plan
 
 Epoch = dict[str, float]
 
@@ -31,10 +33,10 @@ class Job:
     dataset: Dataset
     shards: Shards
     checkpoints: Path
-    donor: Path | None = None
+    pretrained: Path | None = None
     label: str = "model"
     code: str = ""  # Identifies the code, so that changed code never resumes an old checkpoint.
-    donor_tags: dict[str, str] = field(default_factory=dict)
+    parent_tags: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def training(self) -> Dataset:
@@ -49,9 +51,13 @@ class Job:
         return validation_subset(self.validation)
 
     @cached_property
+    def traits(self) -> Traits:
+        return traits_of(self.settings.architecture)
+
+    @cached_property
     def plan(self) -> Plan:
         self._check()
-        return plan(self.settings, self.training, self.shards)
+        return make_plan(self.settings, self.training, self.shards)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -73,7 +79,7 @@ class Job:
             self.preprocessing,
             self.dataset.info,
         ]
-        inputs += [self.data_hash, self.donor and sha256_of(self.donor)]
+        inputs += [self.data_hash, self.pretrained and sha256_of(self.pretrained)]
         return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
 
     def save_bundle(self, folder: Path, weights: dict[str, torch.Tensor]) -> Bundle:
@@ -82,6 +88,7 @@ class Job:
             folder,
             safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
             network=self.settings.architecture,
+            interface=self.traits.interface,
             classes=about.classes,
             context=about.context,
             preprocessing=self.preprocessing,
@@ -108,7 +115,7 @@ class Job:
             boxes = part.boxes.filter(crowd=False)
             if part.threat_boxes.filter(crowd=False).is_empty():
                 raise ThreatscopeError(f"{self.label}: the {split} images of {name} show no threat. Add some.")
-            if self.settings.architecture.segment and len(bare := boxes.filter(pl.col("mask").is_null())):
+            if self.traits.interface.has_masks and len(bare := boxes.filter(pl.col("mask").is_null())):
                 raise ThreatscopeError(
                     f"{self.label} learns masks, but {len(bare)} {split} boxes of {name} have none, such as in "
                     f"{bare['file'][0]}. Label them with polygons, or use a network without segment."

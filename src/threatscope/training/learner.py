@@ -1,17 +1,15 @@
 """A network with its loss, its optimisers and its average: what one training step needs."""
 
 from collections import deque
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from ultralytics.utils.loss import E2ELoss
 from ultralytics.utils.torch_utils import ModelEMA
 
+from threatscope.models.batch import LossSettings
 from threatscope.models.batch_norm import recalibrated
-from threatscope.models.ultralytics.levels import keep_finest_level
 from threatscope.training.augmentation.collage import Windows
 from threatscope.training.augmentation.training_image import Spot
 from threatscope.training.batches import Batch
@@ -30,21 +28,19 @@ SETTLED_STEPS = 200  # Before this, BatchNorm's running statistics still remembe
 class Learner:
     def __init__(self, model: nn.Module, job: Job, device: torch.device) -> None:
         self.plan, self.device, self.steps = job.plan, device, 0
-        self.left_out = keep_finest_level(model) if self.plan.finest_level_only else {}
+        self.left_out = model.keep_finest_level() if self.plan.finest_level_only else {}
         self.model = model.to(device, memory_format=torch.channels_last).train()
         self.average = ModelEMA(model, self.plan.average)
 
         about = job.dataset.info
-        model.args = SimpleNamespace(box=7.5, cls=self.plan.class_gain, dfl=1.5, overlap_mask=True)
-        model.context_ids = [about.classes.index(name) for name in about.context]
-        model.overlap_power = self.plan.overlap_power
-        model.criterion = model.init_criterion()
+        context_ids = [about.classes.index(name) for name in about.context]
+        model.configure_loss(LossSettings(self.plan.class_gain, self.plan.overlap_power, context_ids))
 
-        dtype = torch.float32 if model.network.base == "rtdetr" else fast_dtype(device)
+        dtype = fast_dtype(device) if model.traits.half_precision else torch.float32
         self.losses: nn.Module = Losses(model, dtype)
         if distributed.is_initialized():
             self.losses = nn.parallel.DistributedDataParallel(self.losses, find_unused_parameters=True)
-        elif device.type == "cuda" and not self.plan.accumulate_to and model.network.base != "rtdetr":
+        elif device.type == "cuda" and not self.plan.accumulate_to and model.traits.cuda_graphs:
             self.losses.record(self.plan.batch, self.plan.canvas)
         self.optimisers = optimisers(model, self.plan, dtype)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
@@ -70,7 +66,10 @@ class Learner:
 
     def served(self) -> nn.Module:
         """The averaged weights, ready to predict."""
-        if self.model.network.dropout or self.steps < SETTLED_STEPS:
+        if (
+            any(isinstance(layer, nn.Dropout) and layer.p for layer in self.model.modules())
+            or self.steps < SETTLED_STEPS
+        ):
             return recalibrated(self.average.ema, (images / 255 for images in self.recent))
         return self.average.ema
 
@@ -109,10 +108,7 @@ class Learner:
             group["lr"] = float(np.interp(warmth, (0, 1), (group["first_lr"], group["peak_lr"] * share)))
             if "momentum" in group:
                 group["momentum"] = FIRST_MOMENTUM + warmth * (self.plan.momentum - FIRST_MOMENTUM)
-        # YOLOv10 and YOLO26 shift their loss to the head that is served.
-        if isinstance(loss := self.model.criterion, E2ELoss):
-            loss.o2m = loss.o2m_copy + progress * (loss.final_o2m - loss.o2m_copy)
-            loss.o2o = loss.total - loss.o2m
+        self.model.set_progress(progress)
 
     def _update(self) -> None:
         for optimiser in self.optimisers:

@@ -96,7 +96,7 @@ WINDOWS: dict[Kind, Windows] = {
 }
 
 
-def plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
+def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     if settings.recipe == "paper":
         values = PAPERS.get(settings.paper or settings.network.removesuffix("-seg"), _ULTRALYTICS)
     else:
@@ -124,9 +124,9 @@ def kind_of(training: Dataset, shards: Shards) -> Kind:
 
 def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]:
     longer = pl.max_horizontal("width", "height")
-    usual = round_up_to_stride(training.images.select(longer.median()).item())
+    usual = round_up_to_stride(training.images.select(longer.median()).item(), 32)
     size = settings.image_size or max(64, min(LARGEST_DEFAULT_SIZE, usual))
-    if settings.architecture.needs_squares:
+    if settings.architecture.interface.square_input:
         return {"epochs": 100, "image_size": size, "lr": 2e-4}
 
     boxes = training.threat_boxes.filter(crowd=False).join(training.images, left_on="image", right_on="name")
@@ -134,7 +134,7 @@ def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]
     longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
     values = TUNED | {"kind": kind, "image_size": size, "finest_level_only": longest <= FINEST_REACH, "batch": 8}
     if kind in WINDOWS:
-        canvas = min(size, max(LEAST_CANVAS, round_up_to_stride(WINDOWS[kind].room * longest)))
+        canvas = min(size, max(LEAST_CANVAS, round_up_to_stride(WINDOWS[kind].room * longest, 32)))
         values |= {"canvas": canvas, "augmentation": WINDOWS[kind]}
         if canvas >= LEAST_CANVAS and longest <= FINEST_REACH:  # It holds a dozen threats, not one or two.
             values["batch"] = 3

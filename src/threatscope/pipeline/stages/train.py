@@ -30,7 +30,7 @@ from threatscope.release.registry.names import Reference
 from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, log_in_background
 from threatscope.release.registry.store import Store
 from threatscope.runtime.bundle import WEIGHTS
-from threatscope.training.downloads import downloaded
+from threatscope.training.downloads import download_weights
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
 
@@ -91,7 +91,7 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
     if file := pretrained_weights_file(store.project, settings):
         return file, {}
     if settings.published_weights:
-        return downloaded(settings.published_weights), {}
+        return download_weights(settings.published_weights, settings.architecture), {}
     if not settings.registered_weights:
         return None, {}
     reference = Reference.parse(settings.registered_weights)
@@ -121,7 +121,7 @@ def _alone(job: Job) -> Iterator[None]:
 def _seen(project: ProjectPaths, job: Job) -> pl.DataFrame:
     """What a donor from this project has seen, its heir has seen too."""
     own = pl.concat([job.training.images, job.validation.images]).select(SEEN.names())
-    donors = [job.donor.parent, project.model(job.donor.parent.name).run] if job.donor else []
+    donors = [job.pretrained.parent, project.model(job.pretrained.parent.name).run] if job.pretrained else []
     inherited = [read_seen(path) for donor in donors if (path := donor / "seen.parquet").is_file()]
     return pl.concat([own, *inherited]).unique(maintain_order=True)
 
@@ -162,7 +162,7 @@ def _record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunReco
                 for name, value in (params | job.preprocessing.model_dump()).items()
                 if value not in (None, {})
             },
-            tags={name: value for name, value in {**facts, **job.donor_tags, **tags}.items() if value},
+            tags={name: value for name, value in {**facts, **job.parent_tags, **tags}.items() if value},
         )
         write_json(path, record.model_dump())
     return RunRecord.parse(read_json(path), path)

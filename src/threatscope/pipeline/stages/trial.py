@@ -6,8 +6,8 @@ from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.scoring import measure_latency
-from threatscope.models.cost import gflops, parameters
-from threatscope.models.ultralytics.networks import build
+from threatscope.models.build import build_model
+from threatscope.models.cost import count_gflops, count_parameters
 from threatscope.pipeline.stages import evaluate, package, train
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
@@ -27,11 +27,11 @@ def run(project: ProjectPaths, params: Params, target: str) -> None:
     evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
 
     bundle = Bundle.load(folders.bundle)
-    unfused = build(bundle.manifest.network, len(bundle.manifest.classes))
+    unfused = build_model(bundle.manifest.network, len(bundle.manifest.classes))
     validation = Dataset.load(project.derived(dataset, "split")).in_split("val")
     cost = {
-        "parameters": parameters(unfused),
-        "gflops": gflops(unfused, bundle.manifest.preprocessing.image_size),
+        "parameters": count_parameters(unfused),
+        "gflops": count_gflops(unfused, bundle.manifest.preprocessing.image_size),
         "latency_ms": measure_latency(Detector(bundle), validation, Shards(project.derived(dataset, "original"))),
     }
     write_json(folders.report / "cost.json", cost)

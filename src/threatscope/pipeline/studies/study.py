@@ -21,7 +21,7 @@ from threatscope.pipeline.studies.results import Row, summarise, write_results
 from threatscope.pipeline.studies.tables import TABLES, Changes, Table
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
-from threatscope.training.recipes import plan
+from threatscope.training.recipes import make_plan
 
 
 def run_study(
@@ -99,7 +99,7 @@ def _refuse_idle_steps(params: Params, rows: dict[str, Train]) -> None:
 def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
     """Rows differ in the length of an epoch, so a budget of epochs becomes that many of the base model's steps."""
     training = Dataset.load(project.derived(base.dataset, base.data)).in_split("train")
-    planned = plan(base, training, Shards(project.derived(base.dataset, base.pixels)))
+    planned = make_plan(base, training, Shards(project.derived(base.dataset, base.pixels)))
     if planned.steps:
         return {"epochs": None, "minutes": None}
     if planned.minutes or not planned.epochs:

@@ -28,7 +28,7 @@ class Illustrator:
 
     def _heat_maps_of(self, detector: Detector, pixels: Pixels, result: Result) -> list[dict[str, Any]]:
         has_threat = any(detection.name not in detector.manifest.context for detection in result.detections)
-        if not has_threat or not detector.manifest.network.needs_nms:
+        if not has_threat or not detector.manifest.interface.has_heat_maps:
             return []
         if self._heat_maps is None or self._heat_maps[0] is not detector:
             self._heat_maps = detector, HeatMaps(detector)

@@ -70,7 +70,7 @@ def cost_of(header: Header, manifest: Manifest) -> Cost:
     filtering = pixels * (WIENER_BYTES if steps.wiener else DECODED_BYTES)
     # The file counts here too, because a decoder keeps it when its request has ended.
     preparing = header.file_bytes + max(header.decoding_bytes, filtering)
-    tile_bytes = TILE_BYTES + MASK_BYTES if manifest.network.segment else TILE_BYTES
+    tile_bytes = TILE_BYTES + MASK_BYTES if manifest.interface.has_masks else TILE_BYTES
     scanning = resized_pixels * RESIZED_BYTES + tiles * steps.image_size**2 * tile_bytes
     drawing = header.file_bytes + filtering + pixels * DRAWING_BYTES + resized_pixels * HEAT_MAP_BYTES
     is_ordinary = pixels <= ORDINARY_PIXELS and tiles <= ORDINARY_TILES and header.file_bytes <= ORDINARY_FILE_BYTES
@@ -80,4 +80,4 @@ def cost_of(header: Header, manifest: Manifest) -> Cost:
 @lru_cache(maxsize=256)
 def _count_tiles(resized_hw: tuple[int, int], image_size: int) -> int:
     without_memory = np.broadcast_to(np.uint8(0), (*resized_hw, 3))
-    return len(split_into_tiles(without_memory, image_size))
+    return len(split_into_tiles(without_memory, image_size, stride=1))

@@ -93,7 +93,7 @@ class HeatMaps:
 
     def of(self, pixels: Pixels, result: Result, most: int | None = None) -> list[tuple[Detection, Pixels]]:
         """One for each threat. Any thread may ask."""
-        threats = [one for one in result.detections if one.name not in self._explainer.scanner.manifest.context]
+        threats = [one for one in result.detections if one.name not in self._explainer.detector.manifest.context]
         with self._turn:
             explanations = self._explainer.explain(pixels, threats[:most])
         return [(one.detection, HEAT_MAPS.load().heat_picture(pixels, one)) for one in explanations]
