@@ -8,16 +8,11 @@ from pydantic import Field, field_validator, model_validator
 from threatscope.core.errors import format_list
 from threatscope.core.settings import Section, Seed, Share
 
-Format = Literal[
-    "yolo", "coco", "voc", "csv", "cvat", "labelme", "label-studio", "datumaro", "createml", "dota", "kitti",
-    "opixray", "sixray", "hod",
-]  # fmt: skip
-
 
 class Batch(Section):
-    """What can differ between the deliveries that make up a dataset."""
+    """The settings of one delivery: a folder of images and labels that was added to the dataset in one go."""
 
-    format: Format | None = None
+    format: str | None = None  # A name in `datasets.formats.readers.FORMATS`. By default it is detected.
     table: str | None = None
     unlabelled: Literal["set-aside", "clean"] = "set-aside"
     # Whether a model made the labels, or a person has confirmed them. By default, the files tell.
@@ -25,7 +20,7 @@ class Batch(Section):
 
 
 class Ingest(Batch):
-    """Its own `Batch` settings are those of the first delivery."""
+    """How a raw folder is read. The settings inherited from `Batch` apply to the first delivery."""
 
     batches: dict[str, Batch] = {}
     classes: list[str] | None = None
@@ -38,7 +33,7 @@ class Ingest(Batch):
     window: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
 
     def batch(self, folder: str) -> Batch:
-        """The settings of the delivery in `folder`, which is empty for the first."""
+        """Return the settings of the delivery in `folder`. The first delivery's folder is the empty string."""
         return self.batches.get(folder, Batch()) if folder else self
 
     @field_validator("pattern")
@@ -52,7 +47,7 @@ class Ingest(Batch):
         return pattern
 
     @model_validator(mode="after")
-    def _agrees(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window must be [black, white], the lower value first.")
         if self.classes and len(set(self.classes)) < len(self.classes):
@@ -72,16 +67,22 @@ class Expectation(Section):
 
 
 class SetAside(Section):
+    """The images to take out of use: by a file name or a glob, or by a rule that they break."""
+
     files: list[str] = []
     rules: list[str] = []
 
 
 class Validate(Section):
+    """What to set aside, and the user's own expectations of the dataset as it was read."""
+
     set_aside: SetAside = SetAside()
     expectations: list[Expectation] = []
 
 
 class Split(Section):
+    """The shares of the validation and test splits, and whether splits that came with the data are kept."""
+
     val: Share = 0.15
     test: Share = 0.15
     supplied: bool = True
@@ -97,16 +98,22 @@ class Split(Section):
 
 
 class Balance(Section):
+    """Whether training images with and without a threat are resampled to equal counts."""
+
     enabled: bool = False
     seed: Seed = 0
 
 
 class Bootstrap(Section):
+    """The α-R bootstrap, which joins `alpha` resamples of the training images. None turns it off."""
+
     alpha: Annotated[int, Field(ge=1, le=100)] | None = None
     seed: Seed = 0
 
 
 class Denoise(Section):
+    """The side of the Wiener filter's window, in pixels. None turns the filter off."""
+
     wiener: Annotated[int, Field(ge=3, le=31)] | None = None
 
     @field_validator("wiener")
@@ -118,7 +125,10 @@ class Denoise(Section):
 
 
 class DatasetSettings(Section):
-    """Every section must be present, if only as `{}`: DVC watches each by name."""
+    """One dataset's entry in params.yaml.
+
+    Every section must be present, if only as `{}`, because DVC watches each by name.
+    """
 
     ingest: Ingest
     validation: Validate = Field(alias="validate")

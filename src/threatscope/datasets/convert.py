@@ -2,9 +2,8 @@
 
 import posixpath
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import polars as pl
@@ -22,109 +21,156 @@ Row = dict[str, Any]
 SET_ASIDE = "set-aside"
 
 
+class _ExportedImage(NamedTuple):
+    image: Row  # A row of the dataset's images.
+    boxes: list[Row]
+    path: str  # Inside the output folder.
+
+
 def convert(dataset: Dataset, source: Path, out: Path, to: str) -> list[str]:
-    """Returns notes on what the format cannot hold."""
-    notes = _write_coco(dataset, source, out) if to == "coco" else _write_yolo(dataset, source, out)
-    return notes + [f"Images without usable labels are in {out / SET_ASIDE}."] * (out / SET_ASIDE).exists()
+    """Write the dataset, whose files are in `source`, to the folder `out` as `coco` or `yolo`.
 
-
-def _write_coco(dataset: Dataset, source: Path, out: Path) -> list[str]:
-    images: list[Row] = []
-    annotations: list[Row] = []
-    for image, boxes, target in _copied(dataset, source, out):
-        if image["set_aside"]:
-            continue
-        extra = {"split": image["supplied_split"], "group": image["group"], "unit": image["unit"]}
-        extra |= {name: image[SLICE + name] for name in _given_slices(dataset)}
-        size = {"width": image["width"], "height": image["height"]}
-        images.append({"id": len(images) + 1, "file_name": target, **size, **{k: v for k, v in extra.items() if v}})
-        for box in boxes:
-            x1, y1, x2, y2 = (box[corner] for corner in CORNERS)
-            annotation = {
-                "id": len(annotations) + 1,
-                "image_id": len(images),
-                "category_id": box["class_id"] + 1,
-                "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
-                "area": (x2 - x1) * (y2 - y1),
-                "iscrowd": int(box["crowd"]),
-            }
-            if box["mask"]:
-                annotation |= {
-                    "segmentation": orjson.loads(box["mask"]),
-                    "area": mask_area(box["mask"], (size["width"], size["height"])),
-                }
-            if box["area"]:
-                annotation["area"] = box["area"]
-            if box["difficult"]:
-                annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
-            annotations.append(annotation)
-    categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.info.classes, 1)]
-    document = {"info": CONVERTED, "images": images, "categories": categories, "annotations": annotations}
-    write_json(out / "annotations.json", document)
-    return []
-
-
-def _write_yolo(dataset: Dataset, source: Path, out: Path) -> list[str]:
-    live = dataset.in_use()
-    # Ultralytics takes a dataset as all polygons or all boxes.
-    masks = live.boxes["mask"].count()
-    as_polygons = masks == len(live.boxes)
-    for image, boxes, target in _copied(dataset, source, out):
-        if image["set_aside"]:
-            continue
-        size_wh, lines = (image["width"], image["height"]), []
-        for box in boxes:
-            x1, y1, x2, y2 = (box[corner] for corner in CORNERS)
-            parts = mask_to_polygons(box["mask"], size_wh) if as_polygons else []
-            values = (
-                join_polygons(parts).ravel().tolist() if parts else [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
-            )
-            shares = (min(1.0, max(0.0, value / size_wh[place % 2])) for place, value in enumerate(values))
-            lines.append(f"{box['class_id']} {' '.join(f'{share:.8f}' for share in shares)}\n")
-        label = (out / "labels" / target.removeprefix("images/")).with_suffix(".txt")
-        label.parent.mkdir(parents=True, exist_ok=True)
-        label.write_text("".join(lines))
-    supplied = set(live.images["supplied_split"])
-    config = {split: f"images/{split}" for split in SPLITS if split in supplied}
-    YAML().dump(config | {"names": dict(enumerate(dataset.info.classes))}, out / "data.yaml")
-
-    notes = (
-        [] if {"train", "val"} <= supplied else ["data.yaml lacks train or val, because the data came without them."]
-    )
-    if masks and not as_polygons:
-        notes.append(f"Only {masks} of {len(live.boxes)} objects have masks, so all are written as boxes.")
-    if crowds := live.boxes["crowd"].sum():
-        notes.append(f"YOLO has no crowd flag, so {crowds} crowd boxes are written as ordinary ones.")
-    if lost := _given_slices(dataset) + [tie for tie in ("group", "unit") if live.images[tie].count()]:
-        notes.append(f"YOLO has no place for {', '.join(lost)}. COCO keeps them.")
+    Returns notes for the user on what the format cannot hold.
+    """
+    exported = _copy_images(dataset, source, out)
+    notes = []
+    if to == "coco":
+        _write_coco(dataset, exported, out)
+    else:
+        in_use = dataset.in_use()
+        _write_yolo(in_use, exported, out)
+        notes += _yolo_limitations(in_use)
+    if (out / SET_ASIDE).exists():
+        notes.append(f"Images without usable labels are in {out / SET_ASIDE}.")
     return notes
 
 
-def _given_slices(dataset: Dataset) -> list[str]:
+def _copy_images(dataset: Dataset, source: Path, out: Path) -> list[_ExportedImage]:
+    """Copy the image files to `out`, and return the images that are in use.
+
+    Images without usable labels go to a folder of their own, where no trainer takes them for clean.
+    """
+    boxes_by_image = dataset.boxes.rows_by_key("image", named=True)
+    images = dataset.images.filter(pl.col("set_aside").ne_missing("shipped-twice"))
+    is_partly_split = 0 < images["supplied_split"].count() < len(images)
+    folder_without_split = "unsplit" if is_partly_split else ""
+    taken_stems: set[str] = set()
+    exported = []
+    for image in images.iter_rows(named=True):
+        boxes = boxes_by_image.get(image["name"], [])
+        if image["set_aside"]:
+            folder = SET_ASIDE
+        else:
+            folder = posixpath.join("images", image["supplied_split"] or folder_without_split)
+        file_stem = _claim_unique_stem(stem(remove_tag(image["name"])), taken_stems)
+        path = posixpath.join(folder, file_stem + suffix(image["name"]))
+        if image["model_role"]:
+            path = _tag_model_role(path, image, boxes)
+        (out / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / image["name"], out / path)
+        if not image["set_aside"]:
+            exported.append(_ExportedImage(image, boxes, path))
+    return exported
+
+
+def _claim_unique_stem(wanted: str, taken: set[str]) -> str:
+    """Return `wanted`, or a variant of it that is not in `taken`, and add it to `taken`."""
+    name = wanted
+    if fold(name) in taken:
+        name = f"{wanted}_{len(taken)}"
+    while fold(name) in taken:
+        name += "_"
+    taken.add(fold(name))
+    return name
+
+
+def _tag_model_role(path: str, image: Row, boxes: list[Row]) -> str:
+    """Record in the file's name that a model chose or labelled the image. No format has a field for that."""
+    model_labels = None
+    if image["model_role"] == MODEL_LABELLED:
+        model_labels = [(box["class"], _corners(box)) for box in boxes]
+    return add_tag(path, model_labels, (image["width"], image["height"]), image["sha256"])
+
+
+def _write_coco(dataset: Dataset, exported: list[_ExportedImage], out: Path) -> None:
+    images: list[Row] = []
+    annotations: list[Row] = []
+    slices = _supplied_slices(dataset)
+    for image_id, (image, boxes, path) in enumerate(exported, 1):
+        columns = {"split": image["supplied_split"], "group": image["group"], "unit": image["unit"]}
+        columns |= {name: image[SLICE + name] for name in slices}
+        record = {"id": image_id, "file_name": path, "width": image["width"], "height": image["height"]}
+        images.append(record | {name: value for name, value in columns.items() if value})
+        for box in boxes:
+            ids = {"id": len(annotations) + 1, "image_id": image_id}
+            annotations.append(ids | _coco_annotation(box, (image["width"], image["height"])))
+    categories = [{"id": class_id, "name": name} for class_id, name in enumerate(dataset.info.classes, 1)]
+    document = {"info": CONVERTED, "images": images, "categories": categories, "annotations": annotations}
+    write_json(out / "annotations.json", document)
+
+
+def _coco_annotation(box: Row, size_wh: tuple[int, int]) -> Row:
+    x1, y1, x2, y2 = _corners(box)
+    annotation = {
+        "category_id": box["class_id"] + 1,
+        "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
+        "area": (x2 - x1) * (y2 - y1),
+        "iscrowd": int(box["crowd"]),
+    }
+    if box["mask"]:
+        annotation["segmentation"] = orjson.loads(box["mask"])
+        annotation["area"] = mask_area(box["mask"], size_wh)
+    if box["area"]:
+        annotation["area"] = box["area"]
+    if box["difficult"]:
+        annotation["attributes"] = {"difficult": True, "is_crowd": box["crowd"]}
+    return annotation
+
+
+def _write_yolo(dataset: Dataset, exported: list[_ExportedImage], out: Path) -> None:
+    # Ultralytics takes a dataset as all polygons or all boxes.
+    as_polygons = not dataset.boxes["mask"].has_nulls()
+    for image, boxes, path in exported:
+        size_wh = image["width"], image["height"]
+        label_file = (out / "labels" / path.removeprefix("images/")).with_suffix(".txt")
+        label_file.parent.mkdir(parents=True, exist_ok=True)
+        label_file.write_text("".join(_yolo_row(box, size_wh, as_polygons) for box in boxes))
+    supplied_splits = set(dataset.images["supplied_split"])
+    folders = {split: f"images/{split}" for split in SPLITS if split in supplied_splits}
+    YAML().dump(folders | {"names": dict(enumerate(dataset.info.classes))}, out / "data.yaml")
+
+
+def _yolo_row(box: Row, size_wh: tuple[int, int], as_polygon: bool) -> str:
+    """Return the class id, and then the polygon or the box's centre and size, in shares of the image's sides."""
+    outlines = mask_to_polygons(box["mask"], size_wh) if as_polygon else []
+    if outlines:
+        pixels = join_polygons(outlines).ravel().tolist()
+    else:
+        x1, y1, x2, y2 = _corners(box)
+        pixels = [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
+    shares = (min(1.0, max(0.0, value / size_wh[index % 2])) for index, value in enumerate(pixels))
+    return f"{box['class_id']} {' '.join(f'{share:.8f}' for share in shares)}\n"
+
+
+def _yolo_limitations(dataset: Dataset) -> list[str]:
+    notes = []
+    if not {"train", "val"} <= set(dataset.images["supplied_split"]):
+        notes.append("data.yaml lacks train or val, because the data came without them.")
+    masks = dataset.boxes["mask"].count()
+    if 0 < masks < len(dataset.boxes):
+        notes.append(f"Only {masks} of {len(dataset.boxes)} objects have masks, so all are written as boxes.")
+    if crowds := dataset.boxes["crowd"].sum():
+        notes.append(f"YOLO has no crowd flag, so {crowds} crowd boxes are written as ordinary ones.")
+    lost_columns = _supplied_slices(dataset) + [name for name in ("group", "unit") if dataset.images[name].count()]
+    if lost_columns:
+        notes.append(f"YOLO has no place for {', '.join(lost_columns)}. COCO keeps them.")
+    return notes
+
+
+def _supplied_slices(dataset: Dataset) -> list[str]:
+    """Return the slices that came with the data, which leaves out a difficulty that was derived from the boxes."""
     return [name for name in dataset.slices if not (name == "difficulty" and dataset.info.difficulty_is_derived)]
 
 
-def _copied(dataset: Dataset, source: Path, out: Path) -> Iterator[tuple[Row, list[Row], str]]:
-    """Copy each image, and give it with its boxes and its new path.
-
-    Those without usable labels go to a folder of their own, where no trainer takes them for clean.
-    """
-    boxes = dataset.boxes.rows_by_key("image", named=True)
-    images = dataset.images.filter(pl.col("set_aside").ne_missing("shipped-twice"))
-    mixed = 0 < images["supplied_split"].count() < len(images)
-    taken: set[str] = set()
-    for image in images.iter_rows(named=True):
-        folder = posixpath.join("images", image["supplied_split"] or ("unsplit" if mixed else ""))
-        folder = SET_ASIDE if image["set_aside"] else folder
-        name = wanted = stem(remove_tag(image["name"]))
-        while fold(name) in taken:
-            name = f"{wanted}_{len(taken)}" if name == wanted else name + "_"
-        taken.add(fold(name))
-        target = posixpath.join(folder, name + suffix(image["name"]))
-        if image["model_role"]:  # No format has a place for it, but each keeps the name.
-            labels = [(box["class"], [box[corner] for corner in CORNERS]) for box in boxes.get(image["name"], [])]
-            from_model = labels if image["model_role"] == MODEL_LABELLED else None
-            target = add_tag(target, from_model, (image["width"], image["height"]), image["sha256"])
-        (out / target).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / image["name"], out / target)
-        yield image, boxes.get(image["name"], []), target
+def _corners(box: Row) -> list[float]:
+    return [box[corner] for corner in CORNERS]

@@ -7,8 +7,7 @@ from PIL import Image
 from threatscope.config.datasets import Validate
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.summary import summarise
-from threatscope.datasets.validation.checks import validate
-from threatscope.datasets.validation.expectations import run_directly
+from threatscope.datasets.validation.checks import validate_quickly
 
 from builders import boxes_of, column, encoded, read, rules, voc
 
@@ -107,7 +106,7 @@ def test_other_files_leave_clean_images_clean(tmp_path):
 
 def test_going_on_past_an_unread_file_does_not_make_its_image_clean(tmp_path):
     dataset = read(tmp_path, BASE | {"images/b.json": LABELME}, unlabelled="clean")
-    eased, _ = validate(dataset, Validate.parse({"set_aside": {"rules": ["unread-file"]}}, "test"), run_directly)
+    eased = validate_quickly(dataset, Validate.parse({"set_aside": {"rules": ["unread-file"]}}, "test"))
     assert (eased.list_findings("error"), eased.in_use().images["name"].to_list()) == ([], ["images/a.jpg"])
 
 

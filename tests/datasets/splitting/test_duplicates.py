@@ -8,11 +8,10 @@ from PIL import Image, ImageOps
 
 from threatscope.config.datasets import Validate
 from threatscope.datasets.sample import scenes
-from threatscope.datasets.splitting.duplicates.alignment import match, unit_vectors
-from threatscope.datasets.splitting.duplicates.neighbours import components, nearest
-from threatscope.datasets.splitting.duplicates.search import near_duplicates
-from threatscope.datasets.validation.checks import validate
-from threatscope.datasets.validation.expectations import run_directly
+from threatscope.datasets.splitting.duplicates.alignment import align_pairs, unit_vectors
+from threatscope.datasets.splitting.duplicates.near_duplicates import near_duplicates
+from threatscope.datasets.splitting.duplicates.neighbours import connected_components, nearest_neighbours
+from threatscope.datasets.validation.checks import validate_quickly
 from threatscope.io.images import THUMBNAIL, inspect
 from threatscope.io.padding_bars import find_unpadded_box
 
@@ -33,7 +32,7 @@ def thumbnails(images):
 
 
 def sets_among(images):
-    return components(len(images), near_duplicates(thumbnails(images), {}).copies)
+    return connected_components(len(images), near_duplicates(thumbnails(images), {}).duplicates)
 
 
 def noisy(image, rng, sigma):
@@ -76,7 +75,7 @@ def test_saved_turned_and_cropped_copies_are_found_among_look_alikes(tmp_path, d
 def test_any_crop_of_up_to_a_tenth_aligns_in_any_orientation_and_either_order(seed, margins, turn):
     image = picture(seed, (200, 160))
     images = thumbnails([image, cropped(image, *margins).transpose(turn), picture(seed + 1)])
-    found = match(images, np.array([[0, 1], [1, 0], [0, 2]]))
+    found = align_pairs(images, np.array([[0, 1], [1, 0], [0, 2]]))
     assert found.distance[:2].max() < 0.002
     assert found.distance[2] > 0.1
     assert not found.same_framing[:2].any()
@@ -105,7 +104,7 @@ def test_bars_do_not_make_copies_of_look_alikes(tmp_path):
         image.paste(70, (20, 50 + 100 * number, 28, 58 + 100 * number))
         files[f"{number}.png"] = encoded(ImageOps.pad(image, (240, 240), color=255))
     whole = np.array([inspect(file).thumbnail for file in files.values()])
-    assert len(near_duplicates(whole, {}).copies) == 1
+    assert len(near_duplicates(whole, {}).duplicates) == 1
     assert read(tmp_path, files).images["copies"].n_unique() == 2
 
 
@@ -196,7 +195,7 @@ def test_boxes_that_moved_with_a_mirrored_copy_do_not_disagree(tmp_path):
     files = {"a.png": 1, "mirrored.png": encoded(picture(1).transpose(Image.Transpose.FLIP_LEFT_RIGHT)), "same.jpg": 1}
     files |= {"a.xml": voc(("gun", 10, 10, 30, 30))}
     files |= dict.fromkeys(["mirrored.xml", "same.xml"], voc(("gun", 70, 10, 90, 30)))
-    dataset, _ = validate(read(tmp_path, files), Validate(), run_directly)
+    dataset = validate_quickly(read(tmp_path, files), Validate())
     assert dataset.images["copies"].n_unique() == 1
     assert [finding.image for finding in dataset.list_findings() if finding.rule == "copies-disagree"] == ["same.jpg"]
 
@@ -206,6 +205,6 @@ def test_the_trees_find_the_neighbour_that_a_full_comparison_finds():
     originals = rng.standard_normal((4500, 64), np.float32)
     vectors = unit_vectors(np.vstack([originals, originals + 0.5 * rng.standard_normal(originals.shape, np.float32)]))
     exact = np.argsort(-vectors[:500] @ vectors.T)[:, 1]
-    found = nearest(vectors, 4, rng)
+    found = nearest_neighbours(vectors, 4, rng)
     assert np.mean(found[:500, 0] == exact) > 0.99
     assert all(len({row, *others}) == 5 for row, others in enumerate(found.tolist()))

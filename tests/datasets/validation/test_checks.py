@@ -7,8 +7,7 @@ import pytest
 
 from threatscope.config.datasets import Validate
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.validation.checks import validate, validate_derived
-from threatscope.datasets.validation.expectations import run_directly
+from threatscope.datasets.validation.checks import validate, validate_derived, validate_quickly
 
 from builders import column, in_memory, read, rules, voc, write
 
@@ -19,10 +18,7 @@ def validated(dataset, **settings):
     """By Great Expectations, as the pipeline does it. `check`'s quicker way must find the same."""
     result = validate(dataset, Validate.parse(settings, "test"))[0]
     if "expectations" not in settings:
-        assert (
-            validate(dataset, Validate.parse(settings, "test"), run_directly)[0].list_findings()
-            == result.list_findings()
-        )
+        assert validate_quickly(dataset, Validate.parse(settings, "test")).list_findings() == result.list_findings()
     return result
 
 

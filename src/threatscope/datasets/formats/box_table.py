@@ -17,7 +17,7 @@ _SCORE_HEADING = re.compile(r"((det|detection|pred|model|box)_)?(score|conf|conf
 def _sheets(tree: FileTree) -> list[Sheet]:
     opened = (
         next(filter(None, (open_sheet(tree, file, ["image", x]) for x in ("x1", "cx", "x"))), None)
-        for file in tree.ending(*SUFFIXES)
+        for file in tree.files_with_suffix(*SUFFIXES)
     )
     return [sheet for sheet in opened if sheet]
 
@@ -29,9 +29,9 @@ def recognises(tree: FileTree) -> bool:
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for sheet in _sheets(tree):
-        labels.used.add(sheet.file)
+        labels.used_files.add(sheet.file)
         _read_sheet(labels, sheet)
-    if tree.called("images.meta"):
+    if tree.files_named("images.meta"):
         labels.warn_of_lossy_export("Open Images")
     return labels
 
@@ -74,17 +74,17 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
         cells = [row[column].translate(ungrouped) for column in layout]
         if not row["image"]:
             if any(map(str.isdigit, "".join(cells))):  # Otherwise it is a note, or a row of units.
-                labels.bad(file, "the row names no image. Fill it in on every row.", None, line)
+                labels.report_bad_label(file, "the row names no image. Fill it in on every row.", None, line)
             continue
         if row["image"] not in images:
-            images[row["image"]] = labels.locate(file, row["image"], line)
+            images[row["image"]] = labels.find_image(file, row["image"], line)
         if (image := images[row["image"]]) is None:
             continue
         entry = labels.entries[image]
         entry.labelled = True
         entry.declared_wh = declared_size(*(row.get(column) for column in size_columns))
         labels.put_in_split(image, None if row.get("split") else split_of_file(file), file)
-        labels.describe(image, {name: value for name, value in row.items() if name not in HEADINGS}, file, line)
+        labels.add_columns(image, {name: value for name, value in row.items() if name not in HEADINGS}, file, line)
         if row["class"].lower() in _CLEAN and all(cell.lower() in _NOTHING | {"0"} for cell in cells):
             continue
         try:
@@ -95,7 +95,7 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
                 (entry, Box(row["class"], _corners(parse_numbers(cells), layout), file, line, predicted=predicted))
             )
         except ValueError as error:
-            labels.bad(file, f"{error}. Correct the row.", image, line)
+            labels.report_bad_label(file, f"{error}. Correct the row.", image, line)
     if any(re.search("[1-9]", row.get("rotation", "")) for _, row in rows):
         message = (
             "its `rotation` column is not applied, because a table does not say about which point a box turns. "

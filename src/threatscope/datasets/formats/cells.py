@@ -52,7 +52,7 @@ def doubt_threat_cells(labels: Labels, threats: ThreatNames) -> None:
     for file, cells in labels.cells.items():
         spoken = {image: (heading, text) for heading, text, image in speaking_of_threats(labels, cells, threats)}
         for image, (heading, text) in spoken.items():
-            labels.no_box(file, f"`{heading}` is {text[:80]!r}", image)
+            labels.doubt_mark_without_box(file, f"`{heading}` is {text[:80]!r}", image)
 
 
 def _is_negative(value: str, threats: ThreatNames) -> bool:

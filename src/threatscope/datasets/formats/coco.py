@@ -33,7 +33,7 @@ def read(tree: FileTree) -> Labels:
     others = {}
     has_instances = False
     for file in _files(tree):
-        labels.used.add(file)
+        labels.used_files.add(file)
         task, document = _load(tree, file)
         if task == "instances":
             has_instances = True
@@ -47,7 +47,7 @@ def read(tree: FileTree) -> Labels:
             _read_file(labels, _load(tree, file)[1], file, is_main=others[file] == main)
     for file, task in others.items():
         if main is None and task != "image_info":
-            labels.doubt("unread-file", file, "it is for another of COCO's tasks, and has no boxes.", [], True)
+            labels.add_doubt("unread-file", file, "it is for another of COCO's tasks, and has no boxes.", [], True)
     return labels
 
 
@@ -114,7 +114,7 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
         names = _class_names(document, labels.tree.show(file))
         images = _locate_images(labels, document, file)
         if is_main:
-            labels.declare(names.values())
+            labels.declare_classes(names.values())
             _mark_labelled(labels, document, images)
             if is_model_labelled(document):
                 labels.mark_model_labelled(filter(None, images.values()))
@@ -127,8 +127,8 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
                 message = f"{which} is on image {key}, which is not in `images`. Add the image there."
                 labels.report("missing-image", "warning", file, message)
                 if not key.isdecimal():  # It goes by the image's name, where an id is expected.
-                    for named in labels.tree.images_called(key, file):
-                        labels.no_box(file, f"{which} has the image's name for its image_id", named)
+                    for named in labels.tree.images_with_stem(key, file):
+                        labels.doubt_mark_without_box(file, f"{which} has the image's name for its image_id", named)
             elif (image := images[key]) is None:
                 continue
             elif (name := names.get(category := normalise_id(annotation["category_id"]))) is None:
@@ -137,7 +137,7 @@ def _read_file(labels: Labels, document: Json, file: str, is_main: bool = True) 
                 )
                 labels.report("unknown-class", "error", file, message, image)
             elif not is_main and not annotation.get("bbox"):
-                labels.tag(file, name, image)
+                labels.add_image_tag(file, name, image)
             else:
                 _add_object(labels, annotation, name, image, file, which, from_cvat)
 
@@ -150,7 +150,7 @@ def _add_object(
     try:
         box = parse_annotation(annotation, name, file, from_cvat)
     except MALFORMED as error:
-        labels.bad(file, f"{which}: {describe_malformed(error)}. Correct it.", image)
+        labels.report_bad_label(file, f"{which}: {describe_malformed(error)}. Correct it.", image)
         return
     entry.boxes.append(box)
     if box.mask and not box.crowd and is_true(annotation.get("iscrowd")):
@@ -179,7 +179,7 @@ def _locate_images(labels: Labels, document: Json, file: str) -> dict[str, str |
         name = str(given["file_name"])
         if _is_from_label_studio(document):
             name = label_studio.name_on_disk(labels.tree, name.replace("\\", "/"))
-        images[key] = image = labels.locate(file, name)
+        images[key] = image = labels.find_image(file, name)
         if image is None:
             continue
         labels.entries[image].declared_wh = declared_size(given.get("width"), given.get("height"))
@@ -187,7 +187,7 @@ def _locate_images(labels: Labels, document: Json, file: str) -> dict[str, str |
             attribute_name(k): str(v) for k, v in given.items() if k not in _IMAGE_KEYS and isinstance(v, str | int)
         }
         labels.put_in_split(image, None if "split" in extra else split, file)
-        labels.describe(image, extra | ({"difficulty": level[1]} if level else {}), file)
+        labels.add_columns(image, extra | ({"difficulty": level[1]} if level else {}), file)
     return images
 
 

@@ -16,7 +16,7 @@ def recognises(tree: FileTree) -> bool:
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "createml"):
-        labels.used.add(file)
+        labels.used_files.add(file)
         with refuse_malformed(tree, file, "Create ML's JSON"):
             _read_file(labels, load_json(tree, file), file)
     return labels
@@ -30,7 +30,7 @@ def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> Non
     listed = []
     annotated = []
     for record, objects in zip(records, annotations, strict=True):
-        image = labels.locate(file, None if is_sidecar else record.get("imagefilename") or record["image"])
+        image = labels.find_image(file, None if is_sidecar else record.get("imagefilename") or record["image"])
         if image is None or objects is None:
             continue
         listed.append(image)
@@ -38,7 +38,7 @@ def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> Non
             annotated.append(image)
         labels.put_in_split(image, None if is_sidecar else split_of_file(file), file)
         for annotation in objects:
-            with labels.reporting_faults(file, image, f"a box on {image}"):
+            with labels.catch_malformed(file, image, f"a box on {image}"):
                 values = parse_numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
                 predicted = is_model_score(annotation.get("confidence"))
                 labels.add(image, Box(annotation["label"], from_centre(*values), file, predicted=predicted))

@@ -30,7 +30,11 @@ _CUBOID_KEYS = [f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "b
 
 
 def files(tree: FileTree) -> list[str]:
-    return [name for name in tree.ending(".xml") if not tree.has_image_for(name) and format_of(tree, name) == "cvat"]
+    return [
+        name
+        for name in tree.files_with_suffix(".xml")
+        if not tree.has_image_for(name) and format_of(tree, name) == "cvat"
+    ]
 
 
 def recognises(tree: FileTree) -> bool:
@@ -40,7 +44,7 @@ def recognises(tree: FileTree) -> bool:
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in files(tree):
-        labels.used.add(file)
+        labels.used_files.add(file)
         with refuse_malformed(tree, file, "CVAT's XML"):
             _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file)
     return labels
@@ -48,13 +52,13 @@ def read(tree: FileTree) -> Labels:
 
 def _read_file(labels: Labels, root: Element, file: str) -> None:
     declared = [label for label in root.iterfind("meta/*/labels/label") if label.find("parent") is None]
-    labels.declare(label.findtext("name", "") for label in declared if label.findtext("type") != "tag")
+    labels.declare_classes(label.findtext("name", "") for label in declared if label.findtext("type") != "tag")
     subset = root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or ""
     frames: dict[int, str | None] = {}
     tasks: dict[str, Hashable] = {}
     annotated = set()
     for element in root.iterfind("image"):
-        image = labels.locate(file, posixpath.join(element.get("subset", ""), element.attrib["name"]))
+        image = labels.find_image(file, posixpath.join(element.get("subset", ""), element.attrib["name"]))
         if element.get("id", "").isdecimal():
             frames[int(element.attrib["id"])] = image
         if image is None:
@@ -111,12 +115,14 @@ def _read_tracks(labels: Labels, root: Element, frames: dict[int, str | None], f
             if shown_since is not None:
                 skipped = numbered[numbered.searchsorted(shown_since + 1) : numbered.searchsorted(frame)]
                 for crossed in filter(None, map(frames.get, skipped.tolist())):
-                    labels.no_box(file, f"a {name} track passes through between two key frames", crossed)
+                    labels.doubt_mark_without_box(
+                        file, f"a {name} track passes through between two key frames", crossed
+                    )
             shown_since = None if is_true(shape.get("outside")) else frame
             if shown_since is None:
                 continue
             if frame not in frames:
-                frames[frame] = labels.locate(file, f"frame_{frame:06}")
+                frames[frame] = labels.find_image(file, f"frame_{frame:06}")
             if image := frames[frame]:
                 labels.entries[image].labelled = True
                 annotated.add(image)
@@ -128,9 +134,9 @@ def _read_shape(labels: Labels, shape: Element, owner: Element, file: str, image
     """The `owner` has the class and the source. It is the shape's track, or else the shape itself."""
     name = owner.get("label", "")
     if shape.tag == "tag":
-        labels.tag(file, name, image)
+        labels.add_image_tag(file, name, image)
         return
-    with labels.reporting_faults(file, image, f"a <{shape.tag}> on {image}"):
+    with labels.catch_malformed(file, image, f"a <{shape.tag}> on {image}"):
         entry = labels.entries[image]
         if box := _box(shape, name, entry.declared_wh, file):
             difficult = is_true(shape.findtext("attribute[@name='difficult']"))
@@ -139,7 +145,7 @@ def _read_shape(labels: Labels, shape: Element, owner: Element, file: str, image
             predicted = owner.get("source") == "auto" or is_model_score(score)
             labels.add(image, box._replace(difficult=difficult, predicted=predicted))
         else:
-            labels.no_box(file, f"a {name} is drawn as <{shape.tag}>", image, always=True)
+            labels.doubt_mark_without_box(file, f"a {name} is drawn as <{shape.tag}>", image, always=True)
 
 
 def _box(shape: Element, name: str, size_wh: tuple[float, float] | None, file: str) -> Box | None:

@@ -17,7 +17,7 @@ def recognises(tree: FileTree) -> bool:
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "datumaro"):
-        labels.used.add(file)
+        labels.used_files.add(file)
         with refuse_malformed(tree, file, "Datumaro's JSON"):
             _read_file(labels, load_json(tree, file), file)
     return labels
@@ -25,12 +25,12 @@ def read(tree: FileTree) -> Labels:
 
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     names = dict(enumerate(label["name"] for label in document["categories"].get("label", {}).get("labels", [])))
-    labels.declare(names.values())
+    labels.declare_classes(names.values())
     listed = []
     annotated = []
     for item in document["items"]:
         media = item.get("image") or {}
-        if (image := labels.locate(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
+        if (image := labels.find_image(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
             continue
         entry = labels.entries[image]
         listed.append(image)
@@ -40,18 +40,20 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
         for annotation in item.get("annotations") or []:
             annotated.append(image)
             if annotation["type"] == "caption":
-                labels.note(file, "caption", str(annotation.get("caption") or ""), image)
+                labels.add_remark(file, "caption", str(annotation.get("caption") or ""), image)
             if annotation["type"] == "caption" or is_true((annotation.get("attributes") or {}).get("outside")):
                 continue
-            with labels.reporting_faults(file, image, f"a {annotation['type']} on {image}"):
+            with labels.catch_malformed(file, image, f"a {annotation['type']} on {image}"):
                 if (name := names.get(annotation["label_id"])) is None:
                     raise ValueError(f"its label_id is {annotation['label_id']}, which is not in `categories`")
                 if annotation["type"] == "label":
-                    labels.tag(file, name, image)
+                    labels.add_image_tag(file, name, image)
                 elif box := _box(annotation, name, file):
                     labels.add(image, box)
                 else:
-                    labels.no_box(file, f"a {name} is drawn as {annotation['type']}", image, always=True)
+                    labels.doubt_mark_without_box(
+                        file, f"a {name} is drawn as {annotation['type']}", image, always=True
+                    )
     labels.mark_listed(dict.fromkeys(listed), annotated)
 
 

@@ -21,7 +21,7 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Overfl
 
 def load_json(tree: FileTree, file: str) -> Any:
     try:
-        return orjson.loads(tree.text(file))
+        return orjson.loads(tree.read_text(file))
     except orjson.JSONDecodeError as error:
         raise ThreatscopeError(f"{tree.show(file)} is not valid JSON: {error}.") from None
 
@@ -31,7 +31,7 @@ def load_xml(tree: FileTree, file: str, max_bytes: int) -> Element:
     if (tree.root / file).stat().st_size > max_bytes:
         raise ValueError(f"the file is over the limit of {max_bytes >> 20} MiB")
     try:
-        root: Element = ElementTree.fromstring(tree.text(file).strip())
+        root: Element = ElementTree.fromstring(tree.read_text(file).strip())
     except DefusedXmlException:
         raise ValueError("its DOCTYPE declares XML entities, which are refused") from None
     except ParseError as error:
@@ -46,7 +46,7 @@ def load_yaml(tree: FileTree, file: str) -> Any:
     if (tree.root / file).stat().st_size > MAX_YAML_BYTES:
         raise ThreatscopeError(f"{tree.show(file)} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a YAML file.")
     try:
-        content = YAML(typ="base").load(tree.text(file).expandtabs(2).replace("\N{NO-BREAK SPACE}", " "))
+        content = YAML(typ="base").load(tree.read_text(file).expandtabs(2).replace("\N{NO-BREAK SPACE}", " "))
     except (YAMLError, RecursionError, TypeError) as error:
         raise ThreatscopeError(f"{tree.show(file)} is not valid YAML: {' '.join(str(error).split())}") from None
     # Aliases of aliases load quickly, as shared lists, but hold billions of values for whatever walks them.

@@ -13,11 +13,11 @@ def recognises(tree: FileTree) -> bool:
 
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
-    for file, image in labels.one_file_each(text_files.label_files(tree)):
+    for file, image in labels.match_label_files(text_files.label_files(tree)):
         for line, fields in text_files.rows(tree, file):
             if fields[0].lower().startswith(_HEADERS):
                 continue
-            with labels.reporting_faults(file, image, "the row", line):
+            with labels.catch_malformed(file, image, "the row", line):
                 if len(fields) < 9:
                     raise ValueError(
                         f"it has {len(fields)} fields, but should be `x1 y1 ... x4 y4 <class> <difficult>`"
@@ -29,5 +29,5 @@ def read(tree: FileTree) -> Labels:
                 difficult = len(name) > 1 and name[-1].isdecimal() and int(name.pop()) > 0
                 box = Box(" ".join(name), extent(parse_numbers(fields[:8])), file, line)
                 labels.add(image, box._replace(difficult=difficult, predicted=predicted))
-    labels.take_split_lists()
+    labels.read_split_lists()
     return labels

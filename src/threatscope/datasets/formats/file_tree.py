@@ -51,7 +51,7 @@ def list_files(root: Path) -> list[str]:
     return sorted(walk(str(root), "", frozenset()))
 
 
-def as_text(raw: bytes, otherwise: str = "cp1252") -> str:
+def decode_text(raw: bytes, otherwise: str = "cp1252") -> str:
     return (raw and UnicodeDammit(raw, user_encodings=["utf-8", otherwise]).unicode_markup) or ""
 
 
@@ -95,30 +95,30 @@ class FileTree:
         """The folders that hold files, each with a slash in front."""
         return {"/" + posixpath.dirname(name) for name in self.files}
 
-    def ending(self, *suffixes: str) -> list[str]:
+    def files_with_suffix(self, *suffixes: str) -> list[str]:
         return [name for name in self.files if name.lower().endswith(suffixes)]
 
-    def called(self, *names: str) -> list[str]:
-        return [name for name in self.ending(*names) if posixpath.basename(name).lower() in names]
+    def files_named(self, *names: str) -> list[str]:
+        return [name for name in self.files_with_suffix(*names) if posixpath.basename(name).lower() in names]
 
     def show(self, name: str) -> str:
         """A file as messages name it."""
         return posixpath.join(self.shown_as, name)
 
-    def inside(self, shown: str) -> str:
+    def name_from_shown(self, shown: str) -> str:
         """The file that messages name as `shown`."""
         return shown.removeprefix(self.show(""))
 
-    def head(self, name: str, count: int) -> bytes:
+    def read_bytes(self, name: str, count: int) -> bytes:
         with (self.root / name).open("rb") as file:
             return file.read(count)
 
-    def text(self, name: str, first_bytes: int | None = None) -> str:
+    def read_text(self, name: str, first_bytes: int | None = None) -> str:
         with open(os.path.join(self.root, name), "rb") as file:  # noqa: PTH118, PTH123
             if first_bytes is None and os.fstat(file.fileno()).st_size > MAX_LABEL_BYTES:
                 raise ThreatscopeError(f"{self.show(name)} is over the limit of {MAX_LABEL_BYTES >> 30} GiB. Split it.")
             raw = file.read(first_bytes)
-        return as_text(raw)
+        return decode_text(raw)
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -143,7 +143,7 @@ class FileTree:
     def has_image_for(self, label_file: str) -> bool:
         return _key(stem(label_file)) in self._by_stem
 
-    def images_called(self, name: str, for_file: str = "") -> list[str]:
+    def images_with_stem(self, name: str, for_file: str = "") -> list[str]:
         """The images with this stem or this file name's, in any folder but those of other splits than `for_file`."""
         split = split_of_folder(posixpath.dirname(for_file))
         images = self._by_stem.get(_key(name), [])

@@ -7,14 +7,16 @@ from threatscope.config.names import fold
 from threatscope.datasets.formats import voc, yolo
 from threatscope.datasets.formats.file_tree import FileTree
 from threatscope.datasets.formats.labels import ImageLabels, Labels
-from threatscope.datasets.formats.sheets import attach, open_sheet
+from threatscope.datasets.formats.sheets import attach_side_table, open_sheet
 from threatscope.io.file_names import stem
 
 CLASSES = ["alcohol", "insulting_gesture", "blood", "cigarette", "gun", "knife"]
 
 
 def _table(tree: FileTree) -> str | None:
-    return next((name for name in tree.called("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None)
+    return next(
+        (name for name in tree.files_named("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None
+    )
 
 
 def recognises(tree: FileTree) -> bool:
@@ -32,12 +34,14 @@ def read(tree: FileTree) -> Labels:
         [voc.read(once)] if voc.recognises(once) else [yolo.read(once, CLASSES), yolo.read(once, sorted(CLASSES))]
     )
     for labels in readings:
-        attach(labels, _table(tree) or "metadata.csv")
+        attach_side_table(labels, _table(tree) or "metadata.csv")
     labels = max(readings, key=_agreement)
     labels.classes = labels.classes or CLASSES
-    labels.used.update(filter(once.has_image_for, once.ending(".txt")))  # The same boxes, if VOC's were read.
+    labels.used_files.update(
+        filter(once.has_image_for, once.files_with_suffix(".txt"))
+    )  # The same boxes, if VOC's were read.
     for entry in labels.entries.values():
-        entry.describe([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
+        entry.add_attributes([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
     labels.entries |= {
         name: ImageLabels(None, True, set_aside="shipped-twice") for name in tree.images if name in again
     }

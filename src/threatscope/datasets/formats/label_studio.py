@@ -32,7 +32,7 @@ def recognises(tree: FileTree) -> bool:
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
     for file in json_files(tree, "label-studio"):
-        labels.used.add(file)
+        labels.used_files.add(file)
         document = load_json(tree, file)
         with refuse_malformed(tree, file, "Label Studio's JSON"):
             for task in _tasks(document if isinstance(document, list) else [document]):
@@ -48,7 +48,7 @@ def name_on_disk(tree: FileTree, path: str) -> str:
     folder, name = posixpath.split(path)
     once = _UPLOAD_PREFIX.sub("", unquote(name))
     for candidate in (name, unquote(name), once, _UPLOAD_PREFIX.sub("", once)):
-        if tree.images_called(candidate):
+        if tree.images_with_stem(candidate):
             return posixpath.join(folder, candidate)
     return path
 
@@ -87,22 +87,22 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
     paths = [path for path in paths if suffix(path) in SUFFIXES]
     if len(set(map(posixpath.basename, paths))) != 1:
         raise ValueError(f"task {task.get('id')} names {len(paths)} images, but should name one")
-    if (image := labels.locate(file, name_on_disk(labels.tree, paths[0]))) is None:
+    if (image := labels.find_image(file, name_on_disk(labels.tree, paths[0]))) is None:
         return
     entry = labels.entries[image]
     labels.put_in_split(image, split_of_file(file), file)
     columns = {attribute_name(key): str(value) for key, value in task["data"].items() if isinstance(value, str | int)}
-    labels.describe(image, columns, file)
+    labels.add_columns(image, columns, file)
     for key, values in task["data"].items():
         for text in values if isinstance(values, list) else ():  # JSON-MIN has several texts as a list.
             if isinstance(text, str):
-                labels.note(file, attribute_name(key), text, image)
+                labels.add_remark(file, attribute_name(key), text, image)
 
     given = task.get("annotations") or task.get("completions") or []
     submitted = [one for one in given if not (one.get("was_cancelled") or one.get("skipped"))]
     if not submitted:
         if given or task.get("drafts") or task.get("predictions"):
-            labels.doubt("unlabelled", file, "its task was skipped, or has only a draft or a prediction.", [image])
+            labels.add_doubt("unlabelled", file, "its task was skipped, or has only a draft or a prediction.", [image])
         return
     chosen = max(reversed(submitted), key=_precedence)
     if len(submitted) > 1:
@@ -112,7 +112,7 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
         )
         labels.report("several-annotations", "warning", file, message, image)
     entry.labelled = True
-    with labels.reporting_faults(file, image, f"the task of {image}"):
+    with labels.catch_malformed(file, image, f"the task of {image}"):
         _read_result(labels, chosen["result"], file, image)
 
 
@@ -146,10 +146,10 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
         if not region.keys() & _SHAPE_KEYS:
             for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
-                labels.tag(file, name, image)
+                labels.add_image_tag(file, name, image)
             texts = region.get("text") or []
             for text in texts if isinstance(texts, list) else [texts]:
-                labels.note(file, "text", str(text), image)
+                labels.add_remark(file, "text", str(text), image)
         elif box := _box(region, file):
             if not box.relative:
                 labels.entries[image].declared_wh = _size(region)
@@ -157,7 +157,7 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
                 labels.add(image, box._replace(name=name))
         else:
             drawn = f"a {' or '.join(names) or 'region'} is neither a rectangle, an ellipse, a polygon nor a brush mask"
-            labels.no_box(file, drawn, image, always=True)
+            labels.doubt_mark_without_box(file, drawn, image, always=True)
 
 
 def _box(region: Json, file: str) -> Box | None:

@@ -28,14 +28,14 @@ def read(tree: FileTree) -> Labels:
         """`imagePath` goes stale when files are renamed, so it counts only for a file that is named like no image."""
         return None if tree.has_image_for(file) else str(load_json(tree, file).get("imagePath") or "")
 
-    for file, image in labels.one_file_each(json_files(tree, "labelme"), named_inside):
+    for file, image in labels.match_label_files(json_files(tree, "labelme"), named_inside):
         try:
             document = load_json(tree, file)
         except ThreatscopeError as error:
             reason = str(error).removeprefix(tree.show(file))
-            labels.bad(file, f"it{reason} Correct the file.", image)
+            labels.report_bad_label(file, f"it{reason} Correct the file.", image)
             continue
-        with labels.reporting_faults(file, image, "the file"):
+        with labels.catch_malformed(file, image, "the file"):
             _read_file(labels, document, file, image)
     return labels
 
@@ -45,14 +45,16 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
     entry.declared_wh = declared_size(document.get("imageWidth"), document.get("imageHeight"))
     for flag, is_set in (document.get("flags") or {}).items():
         if is_set:
-            labels.tag(file, flag, image)
-    labels.note(file, "description", str(document.get("description") or ""), image)
+            labels.add_image_tag(file, flag, image)
+    labels.add_remark(file, "description", str(document.get("description") or ""), image)
     # Polygons of one class and one group are the parts of one object, which something hides in the middle.
     objects: dict[Any, Box] = {}
     for place, shape in enumerate(document["shapes"]):
         box = _box(shape, entry.declared_wh, file)
         if box is None:
-            labels.no_box(file, f"a {shape['label']} is drawn as a {shape.get('shape_type')}", image, always=True)
+            labels.doubt_mark_without_box(
+                file, f"a {shape['label']} is drawn as a {shape.get('shape_type')}", image, always=True
+            )
             continue
         is_part = isinstance(box.mask, list) and shape.get("group_id") is not None
         key = (box.name, shape["group_id"]) if is_part else place

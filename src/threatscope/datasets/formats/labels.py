@@ -26,6 +26,7 @@ from threatscope.io.review_tags import has_tag
 CONFLICT = "\0"  # The value of an attribute on which an image's rows disagree.
 LABELLED_BY = "labelled_by"  # An image's attribute, which is "model" if a model made its labels.
 DIFFICULT = "difficult"  # The slice of the images that have an object marked as difficult.
+MAX_RELATIVE_COORDINATE = 1.5  # A box with a larger coordinate is in pixels, and not in shares of its image.
 SAYS_CLEAN = re.compile(
     r"\b(clean|clear|negative|background|empty|normal|benign|safe|none|nothing|(no|non|without)[\W_]?(threat|weapon|object)s?)\b",
     re.IGNORECASE,
@@ -55,6 +56,13 @@ class Doubt(NamedTuple):
     any_unlabelled: bool = False  # The file does not say which images it labels, so it may be any that have no labels.
 
 
+class MissingImage(NamedTuple):
+    """Labels for an image that is not in their delivery."""
+
+    image_stem: str
+    file: str  # The label file, as messages name it.
+
+
 @dataclass(slots=True)
 class ImageLabels:
     split: str | None
@@ -66,7 +74,7 @@ class ImageLabels:
     declared_wh: tuple[float, float] | None = None
     set_aside: str | None = None
 
-    def describe(self, values: Iterable[tuple[str, str]]) -> None:
+    def add_attributes(self, values: Iterable[tuple[str, str]]) -> None:
         for name, value in values:
             if value and fold(self.attributes.setdefault(name, value)) != fold(value):
                 self.attributes[name] = CONFLICT
@@ -80,12 +88,13 @@ class Labels:
         self.slices: list[str] = []  # Attributes that the format itself makes slices of.
         self.findings: list[Finding] = []
         self.doubts: list[Doubt] = []
-        self.used: set[str] = set()  # The files that were read. Any other may hold labels that are missing here.
+        self.missing_images: list[MissingImage] = []
+        self.used_files: set[str] = set()  # The files that were read. Any other may hold labels that are missing here.
         # For each file, the images of which it says something beside their shapes, by the heading and the text.
         self.cells: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
         self._listed: dict[str, str] = {}
 
-    def declare(self, classes: Iterable[str]) -> None:
+    def declare_classes(self, classes: Iterable[str]) -> None:
         self.classes = list(dict.fromkeys([*self.classes, *(str(name) for name in classes if name)]))
 
     def folded_classes(self) -> set[str]:
@@ -103,33 +112,35 @@ class Labels:
     ) -> None:
         self.findings.append(Finding(rule, severity, self.tree.show(file), message, image, line))
 
-    def bad(self, file: str, message: str, image: str | None, line: int | None = None) -> None:
+    def report_bad_label(self, file: str, message: str, image: str | None, line: int | None = None) -> None:
         self.report("bad-label", "error", file, message, image, line)
 
     @contextmanager
-    def reporting_faults(self, file: str, image: str, subject: str, line: int | None = None) -> Iterator[None]:
+    def catch_malformed(self, file: str, image: str, subject: str, line: int | None = None) -> Iterator[None]:
         """Turns a malformed value into an error on its image, and goes on."""
         try:
             yield
         except MALFORMED as error:
-            self.bad(file, f"{subject}: {describe_malformed(error)}. Correct it.", image, line)
+            self.report_bad_label(file, f"{subject}: {describe_malformed(error)}. Correct it.", image, line)
 
-    def doubt(self, rule: str, file: str, message: str, images: Collection[str], any_unlabelled: bool = False) -> None:
+    def add_doubt(
+        self, rule: str, file: str, message: str, images: Collection[str], any_unlabelled: bool = False
+    ) -> None:
         self.doubts.append(Doubt(rule, self.tree.show(file), message, images, any_unlabelled))
 
-    def no_box(self, file: str, what: str, image: str, always: bool = False) -> None:
+    def doubt_mark_without_box(self, file: str, what: str, image: str, always: bool = False) -> None:
         """Something is marked on the image without a box. That is reported `always`, or only if no threat has one."""
         message = f"on {image}, {what}, which gives no box. Draw one; or, if it is no threat, remove the mark."
-        self.doubt("no-box", file, message, [image])
+        self.add_doubt("no-box", file, message, [image])
         if always:
             self.report("no-box", "warning", file, message, image)
 
-    def tag(self, file: str, name: str, image: str) -> None:
+    def add_image_tag(self, file: str, name: str, image: str) -> None:
         """A label of the whole image."""
         if not SAYS_CLEAN.fullmatch(name.strip()):
-            self.no_box(file, f"there is the tag {name!r}", image)
+            self.doubt_mark_without_box(file, f"there is the tag {name!r}", image)
 
-    def note(self, file: str, heading: str, text: str, image: str) -> None:
+    def add_remark(self, file: str, heading: str, text: str, image: str) -> None:
         """A table's cell or a remark, which may tell of a threat. It is judged once all classes are known."""
         if text:
             self.cells[file][heading, text].append(image)
@@ -179,14 +190,14 @@ class Labels:
         )
         self.report("lossy-export", "warning", "", message)
 
-    def locate(self, file: str, reference: str | None = None, line: int | None = None) -> str | None:
+    def find_image(self, file: str, reference: str | None = None, line: int | None = None) -> str | None:
         """The image that `file` labels, or that it names as `reference`. Says so when there is none."""
         subject = repr(reference) if reference else "this file's name"
         try:
             image = self.tree.image_named(reference, file) if reference else self.tree.image_for(file)
         except AmbiguousImageError as error:
             self.report("ambiguous-image", "error", file, f"{subject} is ambiguous: {error}", line=line)
-            self.doubt("ambiguous-image", file, str(error), error.images)
+            self.add_doubt("ambiguous-image", file, str(error), error.images)
             return None
         if image is None:
             self.report(
@@ -196,12 +207,14 @@ class Labels:
                 f"no image has {subject}; its labels are unused. Add the image, or correct the name.",
                 line=line,
             )
+            image_stem = stem((reference or file).replace("\\", "/"))
+            self.missing_images.append(MissingImage(image_stem, self.tree.show(file)))
             # A label such as `a (1).xml` or `a_v2.txt` was probably meant for `a.jpg`.
-            similar = (self.tree.images_called(start, file) for start in name_prefixes(stem(reference or file)))
-            self.doubt("missing-image", file, "it names no image.", next(filter(None, similar), []))
+            similar = (self.tree.images_with_stem(start, file) for start in name_prefixes(stem(reference or file)))
+            self.add_doubt("missing-image", file, "it names no image.", next(filter(None, similar), []))
         return image
 
-    def one_file_each(
+    def match_label_files(
         self, files: Iterable[str], image_name: Callable[[str], str | None] = lambda file: None
     ) -> Iterator[tuple[str, str]]:
         """(file, image) for formats with a label file an image. The image then counts as labelled.
@@ -210,20 +223,22 @@ class Labels:
         """
         taken: dict[str, str] = {}
         for file in files:
-            self.used.add(file)
-            if (image := self.locate(file, image_name(file))) is None:
+            self.used_files.add(file)
+            if (image := self.find_image(file, image_name(file))) is None:
                 continue
             if taken.setdefault(image, file) != file:
-                self.bad(file, f"{image} is also labelled by {taken[image]}. Put all its labels in one file.", image)
+                self.report_bad_label(
+                    file, f"{image} is also labelled by {taken[image]}. Put all its labels in one file.", image
+                )
                 continue
             self.entries[image].labelled = True
             yield file, image
 
-    def listed_in(self, file: str) -> Iterator[str]:
+    def read_image_list(self, file: str) -> Iterator[str]:
         """The images that a list names, one a line."""
-        self.used.add(file)
-        for line, text in enumerate(self.tree.text(file).splitlines(), 1):
-            if text.strip() and not text.startswith("#") and (image := self.locate(file, text.strip(), line)):
+        self.used_files.add(file)
+        for line, text in enumerate(self.tree.read_text(file).splitlines(), 1):
+            if text.strip() and not text.startswith("#") and (image := self.find_image(file, text.strip(), line)):
                 yield image
 
     def put_in_split(self, image: str, split: str | None, file: str) -> None:
@@ -236,25 +251,27 @@ class Labels:
             message = f"{image} is listed for {earlier} and {split}; it is kept for {self._listed[image]} only."
             self.report("leak", "warning", file, message)
 
-    def take_split_lists(self) -> None:
+    def read_split_lists(self) -> None:
         """train.txt, val.txt and test.txt, as VOC and Darknet keep them."""
-        lists = [name for name in self.tree.ending(".txt") if is_split_list(self.tree, name)]
+        lists = [name for name in self.tree.files_with_suffix(".txt") if is_split_list(self.tree, name)]
         # VOC's Layout and Segmentation folders list other tasks' splits.
         for file in [name for name in lists if "/main/" in f"/{name.lower()}"] or lists:
-            for image in self.listed_in(file):
+            for image in self.read_image_list(file):
                 self.put_in_split(image, parse_split_name(stem(file)), file)
-        for file in self.tree.called("trainval.txt")[:1]:
-            for image in self.listed_in(file):
+        for file in self.tree.files_named("trainval.txt")[:1]:
+            for image in self.read_image_list(file):
                 self.entries[image].split = self._listed.get(image, "train")
 
-    def describe(self, image: str, values: Mapping[str, str], file: str, line: int | None = None) -> None:
+    def add_columns(self, image: str, values: Mapping[str, str], file: str, line: int | None = None) -> None:
         """Attach a table's other columns to an image. A `split` column supplies its split."""
-        self.entries[image].describe(values.items())
+        self.entries[image].add_attributes(values.items())
         for heading, text in values.items():
-            self.note(file, heading, text, image)
+            self.add_remark(file, heading, text, image)
         if given := values.get("split"):
             if parse_split_name(given) is None:
-                self.bad(file, f"split is {given!r}. Use train, val or test, or leave it empty.", image, line)
+                self.report_bad_label(
+                    file, f"split is {given!r}. Use train, val or test, or leave it empty.", image, line
+                )
             self.put_in_split(image, parse_split_name(given), file)
 
 

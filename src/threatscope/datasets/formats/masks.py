@@ -52,7 +52,7 @@ def _owners(tree: FileTree, mask: str, mask_folders: set[str]) -> list[str]:
     """The images in other folders that have the longest start of the mask's name: `a` for `a_gtFine_color.png`."""
     excluded = mask_folders | {posixpath.dirname(mask)}
     for start in name_prefixes(stem(mask)):
-        named = tree.images_called(start, mask) or tree.images_called(start + "_leftImg8bit", mask)
+        named = tree.images_with_stem(start, mask) or tree.images_with_stem(start + "_leftImg8bit", mask)
         if images := [image for image in named if posixpath.dirname(image) not in excluded]:
             return images
     return []
@@ -65,10 +65,10 @@ def _masks_among_images(tree: FileTree, names: list[str], has_jpegs: bool) -> di
     for name in names:
         is_lossy = name.lower().endswith(_LOSSY)
         ending = _MASK_ENDING.search(name)
-        if images := ending and tree.images_called(posixpath.basename(name[: ending.start()]), name):
+        if images := ending and tree.images_with_stem(posixpath.basename(name[: ending.start()]), name):
             (suspects if is_lossy else masks)[name] = images
         elif has_jpegs and not is_lossy:
-            twins = [twin for twin in tree.images_called(stem(name), name) if suffix(twin) in _LOSSY]
+            twins = [twin for twin in tree.images_with_stem(stem(name), name) if suffix(twin) in _LOSSY]
             if twins:
                 suspects[name] = twins
     return masks | suspects if suspects and _look_like_masks(tree, list(suspects)) else masks

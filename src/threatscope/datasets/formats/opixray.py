@@ -14,7 +14,7 @@ def recognises(tree: FileTree) -> bool:
 
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
-    for file, image in labels.one_file_each(text_files.label_files(tree)):
+    for file, image in labels.match_label_files(text_files.label_files(tree)):
         for line, fields in text_files.rows(tree, file):
             try:
                 if len(fields) < 6:
@@ -22,12 +22,12 @@ def read(tree: FileTree) -> Labels:
                 # The first field is often another image's name.
                 labels.entries[image].boxes.append(Box(" ".join(fields[1:-4]), parse_numbers(fields[-4:]), file, line))
             except ValueError as error:
-                labels.bad(file, f"{error}. Correct the line.", image, line)
-    for file in tree.ending(".txt"):
+                labels.report_bad_label(file, f"{error}. Correct the line.", image, line)
+    for file in tree.files_with_suffix(".txt"):
         if re.fullmatch(r"(train|test)_(knife|name)", stem(file), re.IGNORECASE):
-            labels.used.add(file)  # A list of the split's images, which their folder tells too.
+            labels.used_files.add(file)  # A list of the split's images, which their folder tells too.
         if level := re.fullmatch(r"test_knife-(\d)", stem(file), re.IGNORECASE):
             labels.slices = ["occlusion"]
-            for image in labels.listed_in(file):
-                labels.entries[image].describe([("occlusion", level[1])])
+            for image in labels.read_image_list(file):
+                labels.entries[image].add_attributes([("occlusion", level[1])])
     return labels

@@ -51,7 +51,7 @@ class Sheet:
             raise ThreatscopeError(
                 f"{self.tree.show(self.file)} has two columns called {format_list(twice)}. Rename one."
             )
-        reader = _reader(self.tree.text(self.file), self.separator)
+        reader = _reader(self.tree.read_text(self.file), self.separator)
         try:
             for raw in reader:
                 cells = [cell.strip() for cell in raw]
@@ -72,7 +72,7 @@ class Sheet:
 
 def open_sheet(tree: FileTree, file: str, needs: Sequence[str]) -> Sheet | None:
     """The table, if one of its first rows is a header with the columns that it `needs`."""
-    top = tree.text(file, 1 << 16)
+    top = tree.read_text(file, 1 << 16)
     found = []
     for separator in _SEPARATORS:
         reader = _reader(top, separator, strict=False)
@@ -84,19 +84,19 @@ def open_sheet(tree: FileTree, file: str, needs: Sequence[str]) -> Sheet | None:
     return max(found, key=lambda sheet: sum(map(bool, sheet.columns)), default=None)
 
 
-def attach(labels: Labels, file: str) -> None:
+def attach_side_table(labels: Labels, file: str) -> None:
     """Give images the columns of a side table."""
     if (sheet := open_sheet(labels.tree, file, ["image"])) is None:
         raise ThreatscopeError(f"{labels.tree.show(file)} has no column of image names. Call that column filename.")
-    labels.used.add(os.path.relpath(labels.tree.root / file, labels.tree.root))
+    labels.used_files.add(os.path.relpath(labels.tree.root / file, labels.tree.root))
     for line, row in sheet.rows():
-        if row["image"] and (image := labels.locate(file, row["image"], line)):
+        if row["image"] and (image := labels.find_image(file, row["image"], line)):
             # A side table has no boxes, so its `category` or `type` is just that.
             cells = {
                 attribute_name(heading): row[column]
                 for heading, column in zip(sheet.header, sheet.columns, strict=True)
             }
-            labels.describe(image, cells, file, line)
+            labels.add_columns(image, cells, file, line)
 
 
 def _reader(text: str, separator: str, strict: bool = True) -> "csv._reader":  # type: ignore[name-defined]

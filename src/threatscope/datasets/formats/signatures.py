@@ -71,7 +71,7 @@ def format_of(tree: FileTree, file: str) -> str | None:
     """A reader's name, such as `coco`, or the description of a format that has no reader."""
     if (signatures := _BY_CONTENT.get(suffix(file))) is None:
         return BINARY.get(suffix(file))
-    head = tree.text(file, SIDECAR_HEAD_BYTES if tree.has_image_for(file) else HEAD_BYTES)
+    head = tree.read_text(file, SIDECAR_HEAD_BYTES if tree.has_image_for(file) else HEAD_BYTES)
     for name, *patterns in signatures:
         if all(re.search(pattern, head, re.IGNORECASE) for pattern in patterns):
             return name
@@ -86,4 +86,4 @@ def json_files(tree: FileTree, name: str) -> list[str]:
 
 @lru_cache(maxsize=1)
 def _json_formats(tree: FileTree) -> dict[str, str | None]:
-    return {file: format_of(tree, file) for file in tree.ending(".json")}
+    return {file: format_of(tree, file) for file in tree.files_with_suffix(".json")}

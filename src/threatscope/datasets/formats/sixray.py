@@ -24,14 +24,16 @@ def read(tree: FileTree) -> Labels:
             entry.unlabelled_because = "In SIXray, its name says that it holds a threat."
     # The subsets 10, 100 and 1000 overlap. The smallest that names an image decides.
     placed: set[str] = set()
-    for file in sorted(tree.called("train.csv", "test.csv"), key=lambda name: (len(name.rpartition("/")[0]), name)):
-        labels.used.add(file)
+    for file in sorted(
+        tree.files_named("train.csv", "test.csv"), key=lambda name: (len(name.rpartition("/")[0]), name)
+    ):
+        labels.used_files.add(file)
         sheet = open_sheet(tree, file, ["image"])
         for _, row in sheet.rows() if sheet else ():
             # Most users hold only some of the million clean bags that these lists name.
             if (
                 tree.has_image_for(row["image"] + ".csv")
-                and (image := labels.locate(file, row["image"]))
+                and (image := labels.find_image(file, row["image"]))
                 and image not in placed
             ):
                 placed.add(image)

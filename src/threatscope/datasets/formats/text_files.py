@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNOREC
 @lru_cache(maxsize=1)
 def label_files(tree: FileTree) -> list[str]:
     """Text files named like an image, or lying among such files."""
-    texts = [name for name in tree.ending(".txt") if not is_split_list(tree, name)]
+    texts = [name for name in tree.files_with_suffix(".txt") if not is_split_list(tree, name)]
     folders = {posixpath.dirname(name) for name in texts if tree.has_image_for(name)}
     folders |= {
         folder
@@ -41,7 +41,7 @@ def label_files(tree: FileTree) -> list[str]:
 
 def rows(tree: FileTree, file: str) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and fields. Commas part fields only where nothing else does."""
-    for line, text in enumerate(tree.text(file).splitlines(), 1):
+    for line, text in enumerate(tree.read_text(file).splitlines(), 1):
         fields = text.partition("#")[0].replace(";", " ").replace(", ", " ").split()
         if fields:
             yield line, fields if len(fields) > 1 else fields[0].split(",")

@@ -37,7 +37,7 @@ _DOCUMENTS = (".json", ".geojson", ".xml", *_SETTINGS)  # In these, a line is no
 _AFFIX = re.compile(r"(?i)^(gt|labels?)[_-]|[ ._-]+(gt|labels?|anno?(tations?)?|b?box(es)?|objects|mask|seg)$")
 
 
-def describe(tree: FileTree, file: str) -> str | None:
+def describe_format(tree: FileTree, file: str) -> str | None:
     """The name of a file's format, if we know it."""
     return format_of(tree, file) if (tree.root / file).is_file() else "a broken link"
 
@@ -49,7 +49,7 @@ def doubt_masks(labels: Labels, masks: dict[str, list[str]]) -> None:
         entries = [labels.entries[image] for image in images]
         called_clean = entries and all(entry.labelled and not entry.boxes for entry in entries)
         agrees = called_clean and is_blank(labels.tree, mask)
-        labels.doubt(UNREAD, mask, message, [] if agrees else images, any_unlabelled=not images)
+        labels.add_doubt(UNREAD, mask, message, [] if agrees else images, any_unlabelled=not images)
 
 
 def doubt_unused_files(labels: Labels, threats: ThreatNames) -> None:
@@ -57,13 +57,13 @@ def doubt_unused_files(labels: Labels, threats: ThreatNames) -> None:
     unused = [
         name
         for name in tree.files
-        if name not in labels.used
+        if name not in labels.used_files
         and suffix(name) not in SUFFIXES
         and not _NEVER_LABELS.fullmatch(posixpath.basename(name).lower())
     ]
     for file in unused:
-        namesakes = tree.images_called(stem(file), file) or tree.images_called(_AFFIX.sub("", stem(file)), file)
-        format_name = describe(tree, file)
+        namesakes = tree.images_with_stem(stem(file), file) or tree.images_with_stem(_AFFIX.sub("", stem(file)), file)
+        format_name = describe_format(tree, file)
         if format_name in NOT_LABELS:
             continue
         if suffix(file) in BINARY or not (tree.root / file).is_file():
@@ -75,7 +75,7 @@ def doubt_unused_files(labels: Labels, threats: ThreatNames) -> None:
         if images or any_unlabelled:
             what = f"it is not read ({format_name})" if format_name else "it is not read"
             message = f"{what}, and may hold labels. Convert them to COCO or a table; or, if it has none, move it out."
-            labels.doubt(UNREAD, file, message, images, any_unlabelled)
+            labels.add_doubt(UNREAD, file, message, images, any_unlabelled)
 
 
 def doubt_threat_folders(labels: Labels, threats: ThreatNames) -> None:
@@ -88,7 +88,7 @@ def doubt_threat_folders(labels: Labels, threats: ThreatNames) -> None:
     named = {folder for folder in folders if threats.in_text(_spaced(folder.removeprefix(shared)))}
     for image in unlabelled:
         if (folder := posixpath.dirname(image)) in named:
-            labels.no_box(folder, "the folder's name speaks of a threat", image)
+            labels.doubt_mark_without_box(folder, "the folder's name speaks of a threat", image)
 
 
 def _spaced(name: str) -> str:
@@ -152,7 +152,7 @@ def _cells(tree: FileTree, file: str, threats: ThreatNames) -> dict[tuple[str, s
     }
     try:
         for _, row in sheet.rows():
-            if images := tree.images_called(posixpath.basename(row["image"].replace("\\", "/"))):
+            if images := tree.images_with_stem(posixpath.basename(row["image"].replace("\\", "/"))):
                 for column, heading in headings.items():
                     cells[heading, row[column]] += images
     except ThreatscopeError:
@@ -162,9 +162,9 @@ def _cells(tree: FileTree, file: str, threats: ThreatNames) -> dict[tuple[str, s
 
 def _text(tree: FileTree, file: str) -> str | None:
     """The start of a text file, in lower case. None for a binary file."""
-    if b"\0\0\0" in tree.head(file, 1024):
+    if b"\0\0\0" in tree.read_bytes(file, 1024):
         return None
-    text = tree.text(file, MOST_BYTES_SEARCHED).casefold()
+    text = tree.read_text(file, MOST_BYTES_SEARCHED).casefold()
     sheet = open_sheet(tree, file, ["image"]) if suffix(file) in TABLE_SUFFIXES else None
     if sheet and "x" not in sheet.columns and not label_signs.has_shapes(" ".join(sheet.columns)):
         # Its header shows that neighbouring numbers, such as a size and a voltage, are no box.
@@ -177,7 +177,7 @@ def _is_damaged(tree: FileTree, file: str) -> bool:
     if suffix(file) != ".json":
         return False
     try:
-        orjson.loads(tree.text(file, MOST_BYTES_SEARCHED))
+        orjson.loads(tree.read_text(file, MOST_BYTES_SEARCHED))
     except orjson.JSONDecodeError:
         return True
     return False
@@ -190,5 +190,5 @@ def _mentioned(tree: FileTree, record: str) -> tuple[set[str], bool]:
     """
     tokens = label_signs.tokens(record)
     names = {token for token in tokens if not token.isdecimal()}.union(tokens[:1])
-    found = {name: images for name in names if (images := tree.images_called(name))}
+    found = {name: images for name in names if (images := tree.images_with_stem(name))}
     return {image for images in found.values() for image in images}, any(suffix(name) in SUFFIXES for name in found)

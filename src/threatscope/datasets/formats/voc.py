@@ -15,19 +15,21 @@ _SHAPES = ("bndbox", "robndbox", "polygon", "segm")
 
 
 def recognises(tree: FileTree) -> bool:
-    return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.ending(".xml"))
+    return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.files_with_suffix(".xml"))
 
 
 def read(tree: FileTree) -> Labels:
     labels = Labels(tree)
-    files = [name for name in tree.ending(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"]
+    files = [
+        name for name in tree.files_with_suffix(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"
+    ]
     # By the XML file's own name: its <filename> is often stale.
-    for file, image in labels.one_file_each(files):
+    for file, image in labels.match_label_files(files):
         try:
             _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file, image)
         except ValueError as error:
-            labels.bad(file, f"{error}. Correct the file.", image)
-    labels.take_split_lists()
+            labels.report_bad_label(file, f"{error}. Correct the file.", image)
+    labels.read_split_lists()
     if _is_from_cvat(tree):
         labels.unlabel_blank_splits()
     return labels
@@ -35,9 +37,11 @@ def read(tree: FileTree) -> Labels:
 
 def _is_from_cvat(tree: FileTree) -> bool:
     """Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built."""
-    if any("color_rgb" in tree.text(file, 256) for file in tree.called("labelmap.txt")):
+    if any("color_rgb" in tree.read_text(file, 256) for file in tree.files_named("labelmap.txt")):
         return True
-    return any("<sourceAnnotation>Datumaro<" in tree.text(file, 4096) for file in tree.ending(".xml")[:1])
+    return any(
+        "<sourceAnnotation>Datumaro<" in tree.read_text(file, 4096) for file in tree.files_with_suffix(".xml")[:1]
+    )
 
 
 def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
@@ -65,7 +69,7 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
     elif unnamed:
         labels.report("empty-object", "info", file, "an <object> with no name and no box was passed over.", image)
     if not entry.boxes and is_true(root.findtext("segmented")):
-        labels.no_box(file, "<segmented> says that there is a mask", image)
+        labels.doubt_mark_without_box(file, "<segmented> says that there is a mask", image)
 
 
 def _box(element: Element, name: str, file: str) -> Box:

@@ -44,7 +44,7 @@ def read(tree: FileTree, unless_named: Sequence[str] = ()) -> Labels:
     """`unless_named` are the classes to assume where no file names them."""
     labels = Labels(tree)
     lists = class_lists(tree) or [ClassList("the format", list(unless_named))]
-    labels.used.update(listed.file for listed in lists)
+    labels.used_files.update(listed.file for listed in lists)
     folders = sorted(set(map(posixpath.dirname, label_files(tree)))) or [""]
     by_folder = {folder: list_for(folder, lists, tree) for folder in folders}
     _declare_classes(labels, lists, list(by_folder.values()))
@@ -55,10 +55,10 @@ def read(tree: FileTree, unless_named: Sequence[str] = ()) -> Labels:
         return label_studio.name_on_disk(tree, stem(file)) if is_renamed else None
 
     files = []
-    for file, image in labels.one_file_each(label_files(tree), image_name):
+    for file, image in labels.match_label_files(label_files(tree), image_name):
         classes = by_folder[posixpath.dirname(file)]
         files.append(_File(file, image, _objects(labels, file, image, classes)))
-        if from_label_studio and not tree.text(file).strip():
+        if from_label_studio and not tree.read_text(file).strip():
             labels.entries[image].labelled = False
             labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
     _add_boxes(labels, files)
@@ -74,7 +74,7 @@ def read(tree: FileTree, unless_named: Sequence[str] = ()) -> Labels:
         labels.warn_of_lossy_export("YOLO")
     followed = [_take_splits(labels, source, config) for source, config in configs.items()]
     if not any(followed):
-        labels.take_split_lists()
+        labels.read_split_lists()
     if from_cvat:
         labels.unlabel_blank_splits()
     return labels
@@ -82,20 +82,20 @@ def read(tree: FileTree, unless_named: Sequence[str] = ()) -> Labels:
 
 def _is_from_cvat(tree: FileTree, configs: Iterable[dict[str, Any]]) -> bool:
     """Its YOLO 1.1 has a folder such as `obj_train_data`. Its Ultralytics YOLO has `path: .` and lists of images."""
-    if tree.called("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
+    if tree.files_named("obj.data") and any(re.search(r"/obj_.+_data(/|$)", folder) for folder in tree.folders):
         return True
     return any(config.get("path") == "." and config.get("train") in ("train.txt", "Train.txt") for config in configs)
 
 
 def _is_from_label_studio(tree: FileTree) -> bool:
     """Its export has `notes.json`, with the classes, beside `classes.txt`."""
-    has_notes = any('"categories"' in tree.text(file, 4096) for file in tree.called("notes.json"))
+    has_notes = any('"categories"' in tree.read_text(file, 4096) for file in tree.files_named("notes.json"))
     return has_notes and bool(label_files(tree))
 
 
 def _declare_classes(labels: Labels, lists: list[ClassList], chosen: list[ClassList]) -> None:
     for listed in chosen:
-        labels.declare(listed.names)
+        labels.declare_classes(listed.names)
     for listed in lists:
         if not any(map(listed.agrees_with, chosen)):
             message = (
@@ -114,7 +114,7 @@ def _objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[
             if class_id < 0 or not class_id.is_integer():
                 raise ValueError(f"the class is {fields[0]}, but should be a whole number from 0")
         except ValueError as error:
-            labels.bad(file, f"{error}. Correct the line.", image, line)
+            labels.report_bad_label(file, f"{error}. Correct the line.", image, line)
             continue
         if classes.names and class_id >= (count := len(classes.names)):
             message = (
@@ -144,7 +144,7 @@ def _add_boxes(labels: Labels, files: list[_File]) -> None:
             try:
                 shape = yolo_rows.shape_of(row, layout, scored)
             except ValueError as error:
-                labels.bad(file.name, f"{error}. Correct the line.", file.image, line)
+                labels.report_bad_label(file.name, f"{error}. Correct the line.", file.image, line)
                 continue
             box = Box(name, shape.xyxy, file.name, line, relative=True, mask=shape.mask)
             labels.entries[file.image].boxes.append(box)
@@ -181,8 +181,10 @@ def _images_at(labels: Labels, path: str, beside: str) -> Iterable[str]:
     parts = [part for part in fold(path).replace("\\", "/").split("/") if part.strip(".")]
     for start in range(len(parts)):
         tail = posixpath.join(fold(beside), *parts[start:])
-        if lists := [name for name in labels.tree.ending(".txt") if tail.endswith(".txt") and fold(name) == tail]:
-            return labels.listed_in(lists[0])
+        if lists := [
+            name for name in labels.tree.files_with_suffix(".txt") if tail.endswith(".txt") and fold(name) == tail
+        ]:
+            return labels.read_image_list(lists[0])
         if images := [name for name in labels.tree.images if fold(name).startswith(tail + "/")]:
             # A tail such as `images`, left of a missing `test/images`, must not claim every split's images.
             return [] if start and any(map(parse_split_name, parts[:start][-1:])) else images

@@ -30,13 +30,15 @@ class ClassList:
 def class_lists(tree: FileTree) -> list[ClassList]:
     """The YAML files first, then the plain lists."""
     found = []
-    for file in tree.ending(".yaml", ".yml"):
-        if re.search(r"\bnames\b", tree.text(file), re.IGNORECASE) and isinstance(top := load_yaml(tree, file), dict):
+    for file in tree.files_with_suffix(".yaml", ".yml"):
+        if re.search(r"\bnames\b", tree.read_text(file), re.IGNORECASE) and isinstance(
+            top := load_yaml(tree, file), dict
+        ):
             config = {fold(key): value for key, value in top.items() if isinstance(key, str)}
             if "names" in config:
                 found.append(ClassList(file, _checked(config["names"], tree.show(file)), config))
-    for file in tree.called(*_NAME_LISTS):
-        if names := [name.strip() for name in tree.text(file).strip().splitlines()]:
+    for file in tree.files_named(*_NAME_LISTS):
+        if names := [name.strip() for name in tree.read_text(file).strip().splitlines()]:
             found.append(ClassList(file, _checked(names, tree.show(file))))
     return found
 

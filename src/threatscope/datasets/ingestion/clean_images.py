@@ -11,14 +11,20 @@ from threatscope.datasets.formats.unread import UNREAD
 
 
 def splits_without_labels(entries: Iterable[ImageLabels]) -> set[str]:
-    """The supplied splits in which no image has labels, while other images do. Such labels were withheld, or lost."""
+    """Return the supplied splits in which no image has labels, although other images have some.
+
+    The labels of such a split were withheld or lost.
+    """
     entries = list(entries)
     labelled = {entry.split for entry in entries if entry.labelled}
     return {entry.split for entry in entries if entry.split and labelled} - labelled
 
 
 def assume_clean(entries: Mapping[str, ImageLabels], shown_as: str) -> list[Finding]:
-    """Takes a delivery's unlabelled images as clean, as the user asked, except in a split that has no labels at all."""
+    """Mark a delivery's unlabelled images as clean, as `--unlabelled clean` asks.
+
+    A split that has no labels at all is left as it is. Returns an error for each such split.
+    """
     missing = splits_without_labels(entries.values())
     for entry in entries.values():
         if not (entry.labelled or entry.set_aside or entry.split in missing):
@@ -31,27 +37,27 @@ def assume_clean(entries: Mapping[str, ImageLabels], shown_as: str) -> list[Find
 
 
 def apply_doubts(entries: Mapping[str, ImageLabels], doubts: Iterable[Doubt], context: Container[str]) -> list[Finding]:
-    """Sets aside a delivery's images that have no threat's box, but may hold a threat. `context` has folded names.
+    """Set aside a delivery's images that have no threat's box but may hold a threat, and return the findings.
 
-    That is an error where the user said that such images are clean, because that was then a mistake.
+    An unread file is an error if it casts doubt on an image that the user declared clean. `context` has folded names.
     """
     doubts = list(doubts)
     if not doubts:
         return []
-    exposed = {name for name, entry in entries.items() if all(fold(box.name) in context for box in entry.boxes)}
+    without_threat = {name for name, entry in entries.items() if all(fold(box.name) in context for box in entry.boxes)}
     assumed = {name for name, entry in entries.items() if entry.assumed}
     unlabelled = assumed | {name for name, entry in entries.items() if not entry.labelled}
     findings = []
-    harmless = defaultdict(list)  # The unread files that leave no image in doubt, by their message.
+    harmless_files = defaultdict(list)  # The unread files that leave no image in doubt, by their message.
     unlabelled_are_doubted = False
     for doubt in doubts:
-        images = exposed.intersection(doubt.images)
+        images = without_threat.intersection(doubt.images)
         if doubt.any_unlabelled and not unlabelled_are_doubted:
             unlabelled_are_doubted = True  # Once is enough, however many such files there are.
             images |= unlabelled
         if not images:
             if doubt.rule == UNREAD:
-                harmless[doubt.message].append(doubt.file)
+                harmless_files[doubt.message].append(doubt.file)
             continue
         if doubt.rule == "missing-image":  # A likeness of names does not outweigh an image's own labels.
             images &= unlabelled
@@ -62,7 +68,7 @@ def apply_doubts(entries: Mapping[str, ImageLabels], doubts: Iterable[Doubt], co
             findings.append(Finding(UNREAD, "error" if images & assumed else "warning", doubt.file, message))
         elif doubt.rule == "no-box":
             findings += [Finding(doubt.rule, "warning", doubt.file, doubt.message, name) for name in sorted(images)]
-    for message, files in harmless.items():
+    for message, files in harmless_files.items():
         others = f" Files like it: {len(files):,}." if len(files) > 1 else ""
         findings.append(Finding(UNREAD, "warning", files[0], message + others))
     return findings
@@ -77,10 +83,10 @@ def _set_aside(entry: ImageLabels, doubt: Doubt) -> None:
 
 
 def set_aside_unlabelled(entries: Mapping[str, ImageLabels], setting: str | None) -> dict[str, str]:
-    """Sets aside a delivery's images that have no labels, and returns what to tell the user of each.
+    """Set aside a delivery's images that have no labels, and return a message for each, by its name.
 
-    `setting` is the one that would make them clean, or None if other findings speak against that. It holds for the
-    whole delivery, so it is advised only if nothing speaks against any image.
+    `setting` names the setting that would make them clean, or is None if other findings speak against that. The setting
+    applies to the whole delivery, so it is advised only if nothing speaks against any image.
     """
     missing = splits_without_labels(entries.values())
     is_any_in_doubt = any(entry.set_aside and not entry.labelled for entry in entries.values())

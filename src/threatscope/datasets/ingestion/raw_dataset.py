@@ -1,4 +1,8 @@
-"""Reads the labels of a raw folder, which may have grown by several deliveries, as one set with one list of classes."""
+"""Reads the labels of a raw folder, before any pixel is read.
+
+The folder may have grown by several deliveries, each in its own format. They are read as one dataset with one list of
+classes.
+"""
 
 import re
 import unicodedata
@@ -7,138 +11,165 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from threatscope.config.datasets import Batch, Ingest
+from threatscope.config.datasets import Ingest
 from threatscope.config.names import attribute_name, fold
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.datasets.dataset import Finding
 from threatscope.datasets.formats.file_tree import FileTree, list_files
-from threatscope.datasets.formats.labels import ImageLabels, Labels
+from threatscope.datasets.formats.labels import MAX_RELATIVE_COORDINATE, ImageLabels, Labels, MissingImage
 from threatscope.datasets.formats.readers import read_labels
 from threatscope.datasets.ingestion.clean_images import apply_doubts, assume_clean, set_aside_unlabelled
 from threatscope.io.review_tags import remove_tag
 
-# The first delivery lies in the dataset's folder itself, and each later one in a folder such as this.
-BATCH = re.compile(r"added-\d{3,}(?=/)")
+# The first delivery lies in the dataset's folder itself, and each later one in a folder such as `added-002`.
+_DELIVERY_FOLDER = re.compile(r"added-\d{3,}(?=/)")
 
 
 def delivery_folder(name: str) -> str:
-    found = BATCH.match(name)
-    return found[0] if found else ""
+    """Return the folder of the delivery that a file belongs to, such as `added-002`, or "" for the first delivery."""
+    match = _DELIVERY_FOLDER.match(name)
+    return match[0] if match else ""
 
 
 def delivery_number(name: str) -> int:
+    """Return the number of the delivery that a file belongs to. The first is 1."""
     return int(delivery_folder(name).rpartition("-")[2] or 1)
 
 
 @dataclass
 class RawDataset:
+    """The labels of all deliveries in a raw folder. File names are relative to `root`, with forward slashes."""
+
     root: Path
-    shown_as: str
-    entries: dict[str, ImageLabels] = field(default_factory=dict)
+    shown_as: str  # The folder, as messages name it.
+    entries: dict[str, ImageLabels] = field(default_factory=dict)  # By the image's name.
     classes: list[str] = field(default_factory=list)
-    slices: list[str] = field(default_factory=list)
-    formats: list[str] = field(default_factory=list)
+    slices: list[str] = field(default_factory=list)  # The attributes that the formats themselves make slices of.
+    formats: list[str] = field(default_factory=list)  # One for each delivery.
     findings: list[Finding] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    missing_images: list[MissingImage] = field(default_factory=list)
 
     def show(self, name: str) -> str:
+        """Return a file's path as messages name it."""
         return f"{self.shown_as.rstrip('/')}/{name}"
 
     @cached_property
     def has_pixel_boxes(self) -> bool:
         """Whether any box is plainly in pixels, and not in shares of its image."""
-        return any(not box.relative and max(box.xyxy) > 1.5 for entry in self.entries.values() for box in entry.boxes)
+        boxes = (box for entry in self.entries.values() for box in entry.boxes)
+        return any(not box.relative and max(box.xyxy) > MAX_RELATIVE_COORDINATE for box in boxes)
 
 
 def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True) -> RawDataset:
-    """Boxes come back under their final class names, and `classes` in the order that the data gives.
+    """Read the labels of every delivery in `root`, and set aside the images that cannot be taken as clean.
 
-    Unless the folder is the `whole` dataset, `rename` may name classes that it lacks.
+    Boxes come back under their final class names, and `classes` in the order that the data gives. If the folder is
+    not the `whole` dataset, `settings.rename` may name classes that it lacks.
     """
     if not root.is_dir():
         raise ThreatscopeError(f"{shown_as} does not exist. Run `dvc pull`, or `threatscope add`.")
-    reading = RawDataset(root, shown_as, files=list_files(root))
-    batches: dict[str, list[str]] = {}
-    for name in reading.files:
-        batch = delivery_folder(name)
-        batches.setdefault(batch, []).append(name[len(batch) + 1 :] if batch else name)
-    deliveries = {}
-    for batch in sorted(batches or [""], key=lambda batch: (len(batch), batch)):
-        tree = FileTree(root / batch, batches.get(batch, []), reading.show(batch).rstrip("/"))
-        deliveries[batch] = _add_batch(
-            reading, tree, f"{batch}/" if batch else "", settings.batch(batch), settings.context
-        )
+    raw = RawDataset(root, shown_as, files=list_files(root))
+    files_by_delivery: dict[str, list[str]] = {}
+    for name in raw.files:
+        folder = delivery_folder(name)
+        files_by_delivery.setdefault(folder, []).append(name.removeprefix(_prefix(folder)))
+    labels_by_delivery = {}
+    for folder in sorted(files_by_delivery or [""], key=lambda folder: (len(folder), folder)):
+        tree = FileTree(root / folder, files_by_delivery.get(folder, []), raw.show(folder).rstrip("/"))
+        labels_by_delivery[folder] = _add_delivery(raw, tree, folder, settings)
     if settings.pattern:
-        pattern = re.compile(settings.pattern)
-        for name, entry in reading.entries.items():
-            # A pattern with a slash is meant for the whole path.
-            subject = name if "/" in settings.pattern.replace("[^/]", "") else name.rpartition("/")[2]
-            if found := pattern.search(remove_tag(subject)):
-                entry.describe((attribute_name(key), value) for key, value in found.groupdict().items())
-    _name_classes(reading, settings, whole)
-    for batch, labels in deliveries.items():
-        _judge_images_without_threats(reading, labels, batch, settings)
-    reading.findings = list(dict.fromkeys(reading.findings))
-    return reading
+        _add_attributes_from_names(raw, settings.pattern)
+    _normalise_classes(raw, settings, whole)
+    # This needs the classes' final names, which tell threats from context.
+    for folder, labels in labels_by_delivery.items():
+        _set_aside_doubtful_images(raw, labels, folder, settings)
+    raw.findings = list(dict.fromkeys(raw.findings))
+    return raw
 
 
-def _add_batch(reading: RawDataset, tree: FileTree, prefix: str, settings: Batch, context: list[str]) -> Labels:
-    name, labels = read_labels(tree, settings, context)
-    reading.formats.append(name)
-    reading.classes += labels.classes
-    reading.slices += labels.slices
-    if settings.unlabelled == "clean":
-        reading.findings += assume_clean(labels.entries, tree.shown_as)
+def _prefix(folder: str) -> str:
+    """Return what goes before a name inside a delivery to make it a name inside the dataset."""
+    return f"{folder}/" if folder else ""
+
+
+def _in_dataset(finding: Finding, folder: str) -> Finding:
+    """Return a delivery's finding with its image named as the whole dataset names it."""
+    return finding._replace(image=_prefix(folder) + finding.image) if finding.image else finding
+
+
+def _add_delivery(raw: RawDataset, tree: FileTree, folder: str, settings: Ingest) -> Labels:
+    """Read one delivery into `raw`. Returns its labels, which share their entries with `raw`."""
+    delivery_settings = settings.batch(folder)
+    format_name, labels = read_labels(tree, delivery_settings, settings.context)
+    raw.formats.append(format_name)
+    raw.classes += labels.classes
+    raw.slices += labels.slices
+    raw.missing_images += labels.missing_images
+    if delivery_settings.unlabelled == "clean":
+        raw.findings += assume_clean(labels.entries, tree.shown_as)
     for image, entry in labels.entries.items():
         entry.boxes = [box._replace(file=tree.show(box.file)) for box in entry.boxes]
-        reading.entries[prefix + image] = entry
-    assuming = any(entry.assumed for entry in labels.entries.values())
-    for found in labels.findings:
-        if assuming and found.rule == "missing-image":
-            found = found._replace(
-                severity="error", message=f"{found.message} They may belong to an image that is taken as clean."
-            )
-        reading.findings.append(found._replace(image=found.image and prefix + found.image))
+        raw.entries[_prefix(folder) + image] = entry
+    assumes_clean = any(entry.assumed for entry in labels.entries.values())
+    for finding in labels.findings:
+        if assumes_clean and finding.rule == "missing-image":
+            message = f"{finding.message} They may belong to an image that is taken as clean."
+            finding = finding._replace(severity="error", message=message)
+        raw.findings.append(_in_dataset(finding, folder))
     return labels
 
 
-def _judge_images_without_threats(reading: RawDataset, labels: Labels, batch: str, settings: Ingest) -> None:
-    """This needs the classes' final names, which tell threats from context."""
-    prefix = f"{batch}/" if batch else ""
-    for found in apply_doubts(labels.entries, labels.doubts, set(map(fold, settings.context))):
-        reading.findings.append(found._replace(image=found.image and prefix + found.image))
-    has_stray_labels = any(found.rule == "missing-image" for found in labels.findings)
-    has_labels = any(entry.labelled for entry in labels.entries.values())
+def _add_attributes_from_names(raw: RawDataset, pattern: str) -> None:
+    """Give each image an attribute for each named group of `pattern` that its file's name matches."""
+    compiled = re.compile(pattern)
+    is_for_whole_path = "/" in pattern.replace("[^/]", "")
+    for name, entry in raw.entries.items():
+        subject = name if is_for_whole_path else name.rpartition("/")[2]
+        if match := compiled.search(remove_tag(subject)):
+            entry.add_attributes((attribute_name(key), value) for key, value in match.groupdict().items())
+
+
+def _set_aside_doubtful_images(raw: RawDataset, labels: Labels, folder: str, settings: Ingest) -> None:
+    """Set aside a delivery's images that are unlabelled, or that have no threat's box but may hold a threat."""
+    for finding in apply_doubts(labels.entries, labels.doubts, set(map(fold, settings.context))):
+        raw.findings.append(_in_dataset(finding, folder))
+    entries = labels.entries.values()
+    has_stray_labels = any(finding.rule == "missing-image" for finding in labels.findings)
+    has_labels = any(entry.labelled for entry in entries)
     # With splits, a list of classes or a file of annotations, a folder with no labels at all has lost them.
-    is_bare_folder = labels.tree.files == labels.tree.images and not any(
-        entry.split for entry in labels.entries.values()
-    )
+    is_bare_folder = labels.tree.files == labels.tree.images and not any(entry.split for entry in entries)
     may_be_clean = (has_labels or is_bare_folder) and not has_stray_labels
-    setting = f"ingest.batches.{batch}.unlabelled" if batch else "ingest.unlabelled"
-    messages = set_aside_unlabelled(labels.entries, setting if may_be_clean else None)
-    for name, message in messages.items():
-        reading.findings.append(Finding("unlabelled", "warning", reading.show(prefix + name), message, prefix + name))
+    setting = f"ingest.batches.{folder}.unlabelled" if folder else "ingest.unlabelled"
+    for image, message in set_aside_unlabelled(labels.entries, setting if may_be_clean else None).items():
+        name = _prefix(folder) + image
+        raw.findings.append(Finding("unlabelled", "warning", raw.show(name), message, name))
 
 
-def _name_classes(reading: RawDataset, settings: Ingest, whole: bool) -> None:
-    """Rename, and merge names that differ only in case or spaces. params.yaml's spelling wins, then the commonest."""
-    used = Counter(box.name for entry in reading.entries.values() for box in entry.boxes)
-    given = [*reading.classes, *sorted(used, key=lambda name: (fold(name), -used[name], name))]
-    renames = {fold(old): new for old, new in settings.rename.items()}
-    if whole and (unknown := [old for old in settings.rename if fold(old) not in {"*", *map(fold, given)}]):
+def _normalise_classes(raw: RawDataset, settings: Ingest, whole: bool) -> None:
+    """Apply `settings.rename`, and merge class names that differ only in case or spaces.
+
+    Among the spellings of one class, that of params.yaml wins, then the first declared, and then the commonest.
+    """
+    box_counts = Counter(box.name for entry in raw.entries.values() for box in entry.boxes)
+    names = [*raw.classes, *sorted(box_counts, key=lambda name: (fold(name), -box_counts[name], name))]
+    renamable = {"*", *map(fold, names)}
+    unknown = [old for old in settings.rename if fold(old) not in renamable]
+    if whole and unknown:
         raise ThreatscopeError(
-            f"rename names {format_list(unknown)}, but {reading.shown_as} has {format_list(dict.fromkeys(given), 30)}."
+            f"rename names {format_list(unknown)}, but {raw.shown_as} has {format_list(dict.fromkeys(names), 30)}."
         )
+    renames = {fold(old): new for old, new in settings.rename.items()}
     context = set(map(fold, settings.context))
     spellings = {fold(name): name for name in settings.classes or []}
-    final = {}
-    for name in given:
-        rest = name if fold(name) in context else renames.get("*", name)
-        renamed = unicodedata.normalize("NFC", renames.get(fold(name), rest).strip("\0").strip())
-        final[name] = spellings.setdefault(fold(renamed), renamed)
-        if final[name] != renamed and name in used:
-            message = f"{used[name]} boxes of {name!r} are read as {final[name]!r}."
-            reading.findings.append(Finding("class-spelling", "info", reading.shown_as, message))
-    reading.classes = list(dict.fromkeys(final.values()))
-    for entry in reading.entries.values():
-        entry.boxes = [box._replace(name=final[box.name]) for box in entry.boxes]
+    final_names = {}
+    for name in names:
+        default = name if fold(name) in context else renames.get("*", name)  # `*` stands for every other threat.
+        renamed = unicodedata.normalize("NFC", renames.get(fold(name), default).strip("\0").strip())
+        final_names[name] = spellings.setdefault(fold(renamed), renamed)
+        if final_names[name] != renamed and name in box_counts:
+            message = f"{box_counts[name]} boxes of {name!r} are read as {final_names[name]!r}."
+            raw.findings.append(Finding("class-spelling", "info", raw.shown_as, message))
+    raw.classes = list(dict.fromkeys(final_names.values()))
+    for entry in raw.entries.values():
+        entry.boxes = [box._replace(name=final_names[box.name]) for box in entry.boxes]

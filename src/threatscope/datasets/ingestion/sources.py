@@ -1,4 +1,4 @@
-"""Where data comes from: a folder, a zip or an `s3://` prefix. None is ever written to."""
+"""Opens the source of a dataset: a folder, a zip or an `s3://` prefix. The source is never written to."""
 
 import shutil
 import tempfile
@@ -11,18 +11,22 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.parallel import map_in_threads
 from threatscope.core.progress import with_progress
-from threatscope.datasets.formats.file_tree import as_text
+from threatscope.datasets.formats.file_tree import decode_text
 from threatscope.io import s3
 
 MAX_FILES = 5_000_000
 # Images hardly compress, and labels about tenfold.
 MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 256 << 20
+_ZIP_UTF8_FLAG = 0x800
 
 
 @contextmanager
 def open_source(source: str, scratch: Path | None = None) -> Iterator[Path]:
-    """The source as a folder. A zip or a prefix is fetched to a temporary one, inside `scratch` if it is given."""
+    """Yield a local folder with the source's files.
+
+    A zip or an S3 prefix is fetched to a temporary folder, inside `scratch` if that is given, and deleted on exit.
+    """
     path = Path(source)
     if path.is_dir():
         yield path
@@ -39,7 +43,8 @@ def open_source(source: str, scratch: Path | None = None) -> Iterator[Path]:
         yield Path(temporary)
 
 
-def _inside(folder: Path, name: str, source: object) -> Path:
+def _safe_target(folder: Path, name: str, source: object) -> Path:
+    """Return where the file `name` goes inside `folder`. Raises ThreatscopeError if it would leave the folder."""
     parts = PurePosixPath(name.replace("\\", "/"))
     if parts.is_absolute() or ".." in parts.parts or PureWindowsPath(name).drive:
         raise ThreatscopeError(f"{source} holds {name!r}, a path that leaves its folder. Pack the data again.")
@@ -47,9 +52,11 @@ def _inside(folder: Path, name: str, source: object) -> Path:
 
 
 def _check_room(source: object, folder: Path, files: int, size: int) -> None:
+    """Raise ThreatscopeError if there are too many `files`, or if `size` bytes do not fit on the disk."""
     if files > MAX_FILES:
         raise ThreatscopeError(f"{source} holds {files:,} files, over the limit of {MAX_FILES:,}. Add it in parts.")
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise ThreatscopeError(f"{source} needs {size >> 20:,} MiB, but {folder.parent} has {free >> 20:,} MiB free.")
 
 
@@ -65,7 +72,7 @@ def _unzip(path: Path, folder: Path) -> None:
                     "If you trust it, unpack it yourself and give the folder."
                 )
             _check_room(path, folder, len(members), size)
-            targets = [_inside(folder, _name(member), path) for member in members]
+            targets = [_safe_target(folder, _member_name(member), path) for member in members]
             for member, target in with_progress(zip(members, targets, strict=True), "Unpacking", len(members)):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(member) as packed, target.open("xb") as unpacked:
@@ -78,21 +85,23 @@ def _unzip(path: Path, folder: Path) -> None:
         ) from None
 
 
-def _name(member: zipfile.ZipInfo) -> str:
-    """macOS writes names in UTF-8 without the flag that says so."""
-    return member.filename if member.flag_bits & 0x800 else as_text(member.filename.encode("cp437"), "cp437")
+def _member_name(member: zipfile.ZipInfo) -> str:
+    """Return a member's path. macOS writes names in UTF-8 without setting the flag that says so."""
+    if member.flag_bits & _ZIP_UTF8_FLAG:
+        return member.filename
+    return decode_text(member.filename.encode("cp437"), "cp437")
 
 
 def _download(address: str, folder: Path) -> None:
-    targets = {one: _inside(folder, one.name, address) for one in s3.list_objects(address)}
+    targets = {s3_object: _safe_target(folder, s3_object.name, address) for s3_object in s3.list_objects(address)}
     if not targets:
         raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")
-    _check_room(address, folder, len(targets), sum(one.size for one in targets))
+    _check_room(address, folder, len(targets), sum(s3_object.size for s3_object in targets))
 
-    def fetch(one: s3.Object) -> None:
-        targets[one].parent.mkdir(parents=True, exist_ok=True)
-        with targets[one].open("wb") as file:
-            s3.download(one.address, file)
+    def fetch(s3_object: s3.Object) -> None:
+        targets[s3_object].parent.mkdir(parents=True, exist_ok=True)
+        with targets[s3_object].open("wb") as file:
+            s3.download(s3_object.address, file)
 
     for _ in map_in_threads(fetch, list(targets), "Downloading", s3.CONNECTIONS):
         pass

@@ -4,9 +4,9 @@ A later delivery corrects an earlier one. But an image that is only assumed to b
 and a model's labels correct nothing at all.
 """
 
-import re
 from collections import defaultdict
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
 
 import polars as pl
@@ -16,48 +16,58 @@ from threatscope.datasets.dataset import MODEL_CHOSEN, MODEL_LABELLED, Dataset, 
 from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_folder, delivery_number
 from threatscope.io.file_names import stem
 
-BY_MODEL, ASSUMED, BY_PERSON = range(3)
+
+class Authority(IntEnum):
+    """Who says what an image shows. A higher authority overrules a lower one, whichever came later."""
+
+    MODEL = 0
+    ASSUMED_CLEAN = 1
+    PERSON = 2
 
 
-class Version(NamedTuple):
-    """One appearance of an image."""
+class Occurrence(NamedTuple):
+    """One of the files that hold the same image, and what is known of its labels."""
 
     name: str
-    authority: int
+    authority: Authority
     delivery: int
-    threats: int
+    threats: int  # The count of its threat boxes.
     in_use: bool
-    chosen: bool  # By a model.
+    chosen: bool  # A model chose the image for a review set.
 
     @property
     def rank(self) -> tuple[int, int]:
+        """Orders the occurrences of an image from the least to the most trusted."""
         return self.authority, self.delivery
 
 
-def newest_labels(dataset: Dataset, reading: RawDataset) -> Dataset:
-    """Sets aside each image for which the dataset has better labels, with a finding."""
-    if len(reading.formats) == 1 and not any(entry.assumed for entry in reading.entries.values()):
+def keep_best_labels(dataset: Dataset, raw: RawDataset) -> Dataset:
+    """Set aside, with a finding, each image that the dataset also has with better or newer labels."""
+    if len(raw.formats) == 1 and not any(entry.assumed for entry in raw.entries.values()):
         return dataset
-    dataset = _without_repeats_of_labelled(dataset)
+    dataset = _supersede_unlabelled_repeats(dataset)
     findings = {}
-    for versions in _repeated(dataset, reading, "sha256"):
-        for version in versions:
-            if version.in_use and (better := _better(version, versions)):
-                findings[version.name] = _superseded(version, better, reading)
+    for occurrences in _repeated_images(dataset, raw, "sha256"):
+        for occurrence in occurrences:
+            better = _replacement(occurrence, occurrences)
+            if occurrence.in_use and better:
+                findings[occurrence.name] = _finding_for(occurrence, better, raw)
     # A file that was saved again has other bytes, but the same name and picture.
-    for versions in _repeated(dataset, reading, "copies", "stem"):
-        labelled = [version for version in versions if version.authority == BY_PERSON and version.threats]
-        for version in versions:
-            if labelled and version.in_use and version.authority == ASSUMED:
-                findings.setdefault(version.name, _superseded(version, labelled[-1], reading))
+    for occurrences in _repeated_images(dataset, raw, "copies", "stem"):
+        labelled = [
+            occurrence for occurrence in occurrences if occurrence.authority == Authority.PERSON and occurrence.threats
+        ]
+        for occurrence in occurrences:
+            if labelled and occurrence.in_use and occurrence.authority == Authority.ASSUMED_CLEAN:
+                findings.setdefault(occurrence.name, _finding_for(occurrence, labelled[-1], raw))
     is_outdated = (pl.col("rule") == "model-labelled") & pl.col("image").is_in(list(findings))
     dataset = replace(dataset, findings=dataset.findings.filter(~is_outdated))
     dataset = dataset.with_findings(findings[name] for name in sorted(findings))
-    return _set_aside_late_images(dataset.with_set_aside(dict.fromkeys(findings, "superseded")), reading)
+    return _set_aside_labelled_elsewhere(dataset.with_set_aside(dict.fromkeys(findings, "superseded")), raw)
 
 
-def _without_repeats_of_labelled(dataset: Dataset) -> Dataset:
-    """An image that has its labels elsewhere in the dataset is not reported as unlabelled."""
+def _supersede_unlabelled_repeats(dataset: Dataset) -> Dataset:
+    """Mark an unlabelled image as superseded if the same file has labels elsewhere in the dataset."""
     labelled = dataset.in_use().images["sha256"].drop_nulls()
     is_repeat = pl.col("set_aside").eq_missing("unlabelled") & pl.col("sha256").is_in(labelled.implode())
     repeats = dataset.images.filter(is_repeat)["name"]
@@ -67,8 +77,8 @@ def _without_repeats_of_labelled(dataset: Dataset) -> Dataset:
     return replace(dataset, images=dataset.images.with_columns(set_aside=reason), findings=findings)
 
 
-def _repeated(dataset: Dataset, reading: RawDataset, *keys: str) -> list[list[Version]]:
-    """The sets of labelled images that agree on `keys`."""
+def _repeated_images(dataset: Dataset, raw: RawDataset, *keys: str) -> list[list[Occurrence]]:
+    """Return the sets of labelled images that agree on the columns `keys`, each in order of rank."""
     threats = dict(dataset.threat_boxes.group_by("image").len().rows())
     has_labels = ~pl.col("set_aside").is_in(["unlabelled", "superseded"]).fill_null(False)
     images = dataset.images.drop_nulls("sha256").filter(has_labels)
@@ -76,40 +86,44 @@ def _repeated(dataset: Dataset, reading: RawDataset, *keys: str) -> list[list[Ve
     sets = defaultdict(list)
     for row in images.filter(pl.len().over(keys) > 1).iter_rows(named=True):
         name = row["name"]
-        authority = ASSUMED if reading.entries[name].assumed else BY_PERSON
+        authority = Authority.ASSUMED_CLEAN if raw.entries[name].assumed else Authority.PERSON
         sets[tuple(row[key] for key in keys)].append(
-            Version(
+            Occurrence(
                 name,
-                BY_MODEL if row["model_role"] == MODEL_LABELLED else authority,
+                Authority.MODEL if row["model_role"] == MODEL_LABELLED else authority,
                 delivery_number(name),
                 threats.get(name, 0),
                 in_use=row["set_aside"] is None,
                 chosen=row["model_role"] == MODEL_CHOSEN,
             )
         )
-    return [sorted(versions, key=lambda version: version.rank) for versions in sets.values()]
+    return [sorted(occurrences, key=lambda occurrence: occurrence.rank) for occurrences in sets.values()]
 
 
-def _better(version: Version, versions: list[Version]) -> Version | None:
-    """The best of `versions`, which are in order of rank, if it takes the place of `version`."""
-    for other in reversed(versions):
-        if other.rank <= version.rank:
+def _replacement(occurrence: Occurrence, occurrences: list[Occurrence]) -> Occurrence | None:
+    """Return the best of `occurrences`, which are in order of rank, if its labels replace those of `occurrence`."""
+    for other in reversed(occurrences):
+        if other.rank <= occurrence.rank:
             return None
-        if version.authority < BY_PERSON:
+        if occurrence.authority < Authority.PERSON:
             return other
         # A review set may correct training labels only, so `split` decides on those.
-        if other.in_use and (version.chosen or not other.chosen):
+        if other.in_use and (occurrence.chosen or not other.chosen):
             return other
     return None
 
 
-def _superseded(version: Version, better: Version, reading: RawDataset) -> Finding:
-    threats = version.threats if version.authority == BY_PERSON else 0
-    return superseded(reading.show(version.name), version.name, threats, better.name, better.threats)
+def _finding_for(occurrence: Occurrence, better: Occurrence, raw: RawDataset) -> Finding:
+    threats = occurrence.threats if occurrence.authority == Authority.PERSON else 0
+    return superseded_finding(raw.show(occurrence.name), occurrence.name, threats, better.name, better.threats)
 
 
-def superseded(shown: str, name: str, threats: int, newer: str, newer_threats: int) -> Finding:
-    """The finding for an image whose labels give way to those of `newer`. A person saw `threats` in it."""
+def superseded_finding(shown: str, name: str, threats: int, newer: str, newer_threats: int) -> Finding:
+    """Return the finding for the image `name`, whose labels give way to those of the image `newer`.
+
+    It is a warning if `newer_threats` is less than `threats`, the number that a person saw in the image before. `shown`
+    is the image's path in messages.
+    """
     if newer_threats < threats:
         message = (
             f"it has {threats} threats here, but {newer_threats} in the newer labels of {newer}, and those are used."
@@ -118,22 +132,17 @@ def superseded(shown: str, name: str, threats: int, newer: str, newer_threats: i
     return Finding("superseded", "info", shown, f"it is also {newer}, whose labels are used.", name)
 
 
-def _set_aside_late_images(dataset: Dataset, reading: RawDataset) -> Dataset:
-    """An image is not taken as clean if another delivery had labels for it, before or after the image itself came."""
-    unused = {}
-    for finding in reading.findings:
-        if finding.rule == "missing-image":
-            quoted = re.search(r"""(['"])(.+)\1""", finding.message)
-            image = quoted[2].replace("\\", "/") if quoted else finding.file
-            unused[fold(stem(image))] = finding.file
+def _set_aside_labelled_elsewhere(dataset: Dataset, raw: RawDataset) -> Dataset:
+    """Set aside each image that is assumed to be clean, although another delivery has labels for its name."""
+    label_files = {fold(missing.image_stem): missing.file for missing in raw.missing_images}
+    if not label_files:
+        return dataset
     findings = []
-    for name in dataset.in_use().images["name"] if unused else ():
-        file = unused.get(fold(stem(name)))
-        if (
-            file
-            and reading.entries[name].assumed
-            and delivery_folder(file.removeprefix(reading.show(""))) != delivery_folder(name)
-        ):
+    for name in dataset.in_use().images["name"]:
+        file = label_files.get(fold(stem(name)))
+        if file is None or not raw.entries[name].assumed:
+            continue
+        if delivery_folder(file.removeprefix(raw.show(""))) != delivery_folder(name):
             message = f"it has no labels here, but {file} labels an image of this name. It is set aside."
-            findings.append(Finding("labelled-elsewhere", "warning", reading.show(name), message, name))
+            findings.append(Finding("labelled-elsewhere", "warning", raw.show(name), message, name))
     return dataset.with_findings(findings).with_set_aside({str(finding.image): finding.rule for finding in findings})

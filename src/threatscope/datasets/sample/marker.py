@@ -1,4 +1,4 @@
-"""The file that says that a folder's images are generated."""
+"""Marks a folder as generated, so that reports say so and `add` may replace it."""
 
 from pathlib import Path
 
@@ -8,15 +8,16 @@ MARKER = "SYNTHETIC.md"
 
 
 def mark_as_sample(folder: Path) -> None:
+    """Write the marker file, with a hash of everything else in the folder."""
     notice = "These images are generated. Scores on them say nothing about real scans."
-    (folder / MARKER).write_text(f"{notice}\n\nContents: {_contents(folder)}\n")
+    (folder / MARKER).write_text(f"{notice}\n\nContents: {_hash_contents(folder)}\n")
 
 
 def is_untouched_sample(folder: Path) -> bool:
-    """Whether the folder holds the sample and nothing else, so that deleting it loses nobody's work."""
-    return (folder / MARKER).is_file() and _contents(folder) in (folder / MARKER).read_text()
+    """Return whether the folder holds the sample and nothing else, so deleting it loses nobody's work."""
+    return (folder / MARKER).is_file() and _hash_contents(folder) in (folder / MARKER).read_text()
 
 
-def _contents(folder: Path) -> str:
+def _hash_contents(folder: Path) -> str:
     files = (path for path in folder.rglob("[!.]*") if path.is_file() and path.name != MARKER)
     return sha256_of(*sorted(files))

@@ -1,4 +1,7 @@
-"""The memory of splits: a text file beside the raw data, kept in git, that only ever grows."""
+"""Reads and writes the ledger, which records the split of every image that a dataset has ever had.
+
+The ledger is a CSV file beside the raw data. It is kept in git, and only ever grows.
+"""
 
 from pathlib import Path
 
@@ -15,17 +18,20 @@ _TEXT = ["name", "group", "unit"]
 
 
 def file_hash() -> pl.Expr:
-    """The ledger's `hash` of an image, from its `sha256`."""
+    """Return an expression for the ledger's `hash` of an image: the start of its `sha256`."""
     return pl.col("sha256").str.head(16)
 
 
 def name_without_suffix() -> pl.Expr:
-    """What stays of an image's `name` when it is saved again in another format."""
+    """Return an expression for the part of an image's `name` that survives saving it in another format."""
     return pl.col("name").str.replace(r"\.[^./]*$", "")
 
 
 def read_ledger(path: Path) -> pl.DataFrame:
-    """Release 0.1.0 wrote no fingerprints. They are null until `split` meets those images again."""
+    """Return the ledger as a table with the schema LEDGER. It is empty if the file does not exist.
+
+    Release 0.1.0 wrote no fingerprints. They are null until `split` meets those images again.
+    """
     if not path.is_file():
         return LEDGER.to_frame()
     try:
@@ -39,12 +45,13 @@ def read_ledger(path: Path) -> pl.DataFrame:
 
 
 def write_ledger(path: Path, ledger: pl.DataFrame) -> None:
+    """Write the ledger atomically, sorted so that git shows only the rows that are new."""
     rows = ledger.sort("name", "hash").with_columns(pl.col(_TEXT).str.replace(_FORMULA, "'$1"))
     write_atomically(path, rows.write_csv().encode())
 
 
 def _read_rows(content: bytes) -> pl.DataFrame:
-    """An editor or a spreadsheet may have changed the line ends, quoted the empty cells, or left blank lines."""
+    """Parse the CSV. An editor or a spreadsheet may have changed line ends, quoted empty cells or left blank lines."""
     rows = pl.read_csv(content, infer_schema=False, eol_char="\n" if b"\n" in content else "\r")
     return rows.with_columns(pl.all().replace("", None)).filter(pl.any_horizontal(pl.all().is_not_null()))
 

@@ -1,4 +1,4 @@
-"""The images that a model was trained and tuned on, and whether today's test set is free of them."""
+"""Checks for leakage: whether a test split holds images that a model was trained or tuned on."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +14,13 @@ SEEN = pl.Schema(dict.fromkeys(["sha256", "group", "unit", "fingerprint"], pl.St
 
 
 class Leakage(NamedTuple):
-    """The names of test images."""
+    """The names of the test images that a model has seen, or may have seen."""
 
-    leaked: list[str]  # The model has seen them, their copies, their video, their group or their unit.
+    leaked: list[str]  # The model has seen them, their duplicates, their video, their group or their unit.
     unverified: list[str]  # They are newer than the model, and images that it saw are gone and left no fingerprint.
 
     def describe(self) -> str:
+        """Return the result as a clause for the gate's report, in which "it" is the model."""
         if self.leaked:
             examples = format_list(self.leaked, 3)
             return f"it has seen {len(self.leaked)} test images, their copies or their groups: {examples}"
@@ -32,12 +33,15 @@ class Leakage(NamedTuple):
 
 
 def read_seen(path: Path) -> pl.DataFrame:
-    """A stored list, with the columns of SEEN. Release 0.1.0 stored no fingerprints."""
+    """Read a model's stored list of the images that it was trained and tuned on, with the schema SEEN.
+
+    Release 0.1.0 stored no fingerprints, so those may be null.
+    """
     return with_all_columns(pl.read_parquet(path, glob=False), SEEN)
 
 
 def ledger_of_version(provenance: Path) -> pl.DataFrame:
-    """The ledger that a registered version keeps, from the folder of its provenance."""
+    """Return the ledger as it was when a version was registered, from that version's provenance folder."""
     return pl.concat([LEDGER.to_frame(), *map(read_ledger, sorted(provenance.glob("*.splits.csv")))])
 
 
@@ -47,10 +51,11 @@ def find_test_leakage(
     ledger_now: pl.DataFrame | None = None,
     ledger_then: pl.DataFrame | None = None,
 ) -> Leakage:
-    """Compare the test split of `dataset` with `seen`, which has the columns of SEEN.
+    """Return the test images of `dataset` that the model has seen. `seen` has the schema SEEN.
 
-    The project's ledger and the version's own trace the seen images that were listed with no fingerprint.
-    Only the version's own can tell which test images are newer than the model, so without it none is `unverified`.
+    A seen image that is no longer in the dataset is traced by its fingerprint. If `seen` has none for it, it is looked
+    up in the project's ledger, `ledger_now`, and in the version's, `ledger_then`. Only `ledger_then` can tell which
+    test images are newer than the model, so without it none is `unverified`.
     """
     ledgers = pl.concat([LEDGER.to_frame(), *(ledger for ledger in (ledger_now, ledger_then) if ledger is not None)])
     seen = with_all_columns(seen, SEEN).select(*SEEN.names(), hash=file_hash())

@@ -1,1 +1,1 @@
-"""The rules that a dataset must keep, and what to do about each finding."""
+"""Validates datasets: the built-in rules, their run through Great Expectations, and advice on each finding."""

@@ -70,5 +70,5 @@ ADVICE = {
 
 
 def advice_for(rule: str) -> str:
-    """A rule that is not listed is one of the user's own expectations."""
+    """Return what to do about a rule's findings. A rule that is not listed is one of the user's expectations."""
     return ADVICE.get(rule, "This expectation is set in params.yaml. Correct the data, or change the expectation.")

@@ -1,11 +1,11 @@
-"""Runs rules as a Great Expectations suite, and turns each row that fails into a finding."""
+"""Runs the built-in rules and the user's expectations through Great Expectations, and turns failures into findings.
+
+Great Expectations is imported inside the functions, because importing it takes about 7 seconds.
+"""
 
 import logging
-import math
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,28 +13,67 @@ import polars as pl
 
 from threatscope.config.datasets import Expectation
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.dataset import Finding, Severity
+from threatscope.datasets.dataset import Finding
+from threatscope.datasets.validation.rules import Rule, finding_for_row
+from threatscope.datasets.validation.tables import Tables
+
+Verdicts = list[dict[str, Any]]  # The content of expectations.json: whether each rule and expectation succeeded.
+
+_RULE_EXPECTATION = "expect_column_values_to_be_in_set"
+_RESULT_FORMAT = {"result_format": "COMPLETE", "partial_unexpected_count": 0, "return_unexpected_index_query": False}
 
 
-@dataclass(frozen=True)
-class Rule:
-    """`message` is formatted with the row that fails. Tables have `file`, and may have `image` and `line`."""
+def run_suite(
+    rules: Sequence[Rule], user_expectations: Sequence[Expectation], tables: Tables, shown_as: str
+) -> tuple[list[Finding], Verdicts]:
+    """Return the findings and the verdicts of the built-in `rules`, followed by those of the user's expectations.
 
-    name: str
-    severity: Severity
-    table: str
-    expect: str
-    arguments: dict[str, Any]
-    message: str | None = None
+    `shown_as` is the dataset's name in a finding that is about no single file.
+    """
+    findings = []
+    verdicts = []
+    for rule in rules:
+        table = tables[rule.table]
+        # The rule becomes a column of flags, and the expectation that none of them is set.
+        flags = table.select(fails=rule.fails.fill_null(False))
+        result = _validate(flags, _build(_RULE_EXPECTATION, {"column": "fails", "value_set": [False]}))
+        verdicts.append(_verdict(rule.name, rule.table, _RULE_EXPECTATION, result))
+        if not result.success:
+            findings += rule.findings(table[list(result.result["unexpected_index_list"])], shown_as)
+    for expectation in user_expectations:
+        table = tables[expectation.table]
+        result = _validate(table, _build(expectation.expect, expectation.arguments))
+        verdicts.append(_verdict(expectation.expect, expectation.table, expectation.expect, result))
+        if not result.success:
+            findings += _expectation_findings(expectation, table, result.result, shown_as)
+    return findings, verdicts
 
-    @classmethod
-    def of_user(cls, given: Expectation) -> "Rule":
-        return cls(given.expect, given.severity, given.table, given.expect, given.arguments)
+
+def check_expectation(expectation: Expectation) -> None:
+    """Raise ThreatscopeError if Great Expectations has no such expectation, or refuses its arguments."""
+    _build(expectation.expect, expectation.arguments)
+
+
+def _build(name: str, arguments: dict[str, Any]) -> Any:
+    """Return Great Expectations' object for the expectation called `name`."""
+    from great_expectations.exceptions import GreatExpectationsError
+    from great_expectations.expectations.registry import get_expectation_impl
+
+    try:
+        return get_expectation_impl(name)(**arguments)
+    except GreatExpectationsError:
+        raise ThreatscopeError(
+            f"params.yaml: Great Expectations has no {name}. Names look like expect_column_values_to_be_between."
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise ThreatscopeError(
+            f"params.yaml: the arguments of {name} are wrong: {' '.join(str(error).split())}"
+        ) from None
 
 
 @cache
-def _context() -> Any:
-    # Imported here: it takes seconds, and a stage with nothing to check does without it.
+def _batch_definition() -> Any:
+    """Return a source of batches in an in-memory context, which writes nothing to disk or to the terminal."""
     import great_expectations as gx
     from great_expectations.data_context.types.base import ProgressBarsConfig
 
@@ -45,98 +84,36 @@ def _context() -> Any:
     return asset.add_batch_definition_whole_dataframe("whole")
 
 
-def build(rule: Rule) -> Any:
-    from great_expectations.exceptions import GreatExpectationsError
-    from great_expectations.expectations.registry import get_expectation_impl
+def _validate(table: pl.DataFrame, expectation: Any) -> Any:
+    batches = _batch_definition()
+    with warnings.catch_warnings(action="ignore"):
+        return batches.get_batch({"dataframe": table.to_pandas()}).validate(expectation, result_format=_RESULT_FORMAT)
 
-    try:
-        return get_expectation_impl(rule.expect)(**rule.arguments)
-    except GreatExpectationsError:
+
+def _verdict(rule: str, table: str, expect: str, result: Any) -> dict[str, Any]:
+    return {"rule": rule, "table": table, "expect": expect, "success": bool(result.success)}
+
+
+def _expectation_findings(
+    expectation: Expectation, table: pl.DataFrame, details: dict[str, Any], shown_as: str
+) -> list[Finding]:
+    """Return a finding for each row that fails a user's expectation, or one if the table fails as a whole."""
+    name = expectation.expect
+    arguments = expectation.arguments
+    column = arguments.get("column")
+    # On a missing column, an expectation fails with no details and no exception.
+    if not details and column not in table.columns and name != "expect_column_to_exist":
         raise ThreatscopeError(
-            f"params.yaml: Great Expectations has no {rule.expect}. Names look like expect_column_values_to_be_between."
-        ) from None
-    except (TypeError, ValueError) as error:
-        raise ThreatscopeError(
-            f"params.yaml: the arguments of {rule.expect} are wrong: {' '.join(str(error).split())}"
-        ) from None
-
-
-def check_expectation(expectation: Expectation) -> None:
-    """Raises ThreatscopeError if Great Expectations has no such expectation, or refuses its arguments."""
-    build(Rule.of_user(expectation))
-
-
-def run(rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str) -> tuple[list[Finding], list[Any]]:
-    """The findings, and Great Expectations' verdict on each rule."""
-    batches = _context()
-    from great_expectations import ExpectationSuite
-
-    by_table = defaultdict(list)
-    for rule in rules:
-        by_table[rule.table].append(rule)
-    findings, verdicts = [], []
-    for name, own in by_table.items():
-        table = tables[name]
-        suite = ExpectationSuite(name)
-        suite.expectations = [build(rule) for rule in own]
-        for place, expectation in enumerate(suite.expectations):
-            expectation.meta = {"place": place}
-        # Converting text columns that no rule reads would take most of the time.
-        read = [column for column in table.columns if any(repr(column) in repr(rule.arguments) for rule in own)]
-        of_user = any(rule.message is None for rule in own)
-        frame = table.select(table.columns if of_user else read or table.columns[:1]).to_pandas()
-        with warnings.catch_warnings(action="ignore"):
-            results = batches.get_batch({"dataframe": frame}).validate(suite, result_format=_RESULT_FORMAT).results
-        for result in sorted(results, key=lambda result: result.expectation_config.meta["place"]):
-            rule = own[result.expectation_config.meta["place"]]
-            verdicts.append({"rule": rule.name, "table": name, "expect": rule.expect, "success": bool(result.success)})
-            if not result.success:
-                findings += _findings(rule, table, result, shown_as)
-    return findings, verdicts
-
-
-_RESULT_FORMAT = {"result_format": "COMPLETE", "partial_unexpected_count": 0, "return_unexpected_index_query": False}
-
-
-def run_directly(
-    rules: Sequence[Rule], tables: Mapping[str, pl.DataFrame], shown_as: str
-) -> tuple[list[Finding], list[Any]]:
-    """The findings of our own rules, for `check`: importing Great Expectations takes longer than all else it does."""
-    findings = []
-    for rule in sorted(rules, key=lambda rule: [one.table for one in rules].index(rule.table)):
-        table = tables[rule.table]
-        limits = rule.arguments.get("min_value", -math.inf), rule.arguments.get("max_value", math.inf)
-        if "column" not in rule.arguments:
-            findings += [Finding(rule.name, rule.severity, shown_as, str(rule.message))] * (len(table) < limits[0])
-            continue
-        value = pl.col(rule.arguments["column"]).cast(pl.Float64).fill_nan(None)
-        fails = value.is_null() if rule.expect.endswith("not_be_null") else ~value.is_between(*limits)
-        findings += _of_rows(rule, table.filter(fails), shown_as)
-    return findings, []
-
-
-def _findings(rule: Rule, table: pl.DataFrame, result: Any, shown_as: str) -> list[Finding]:
-    # A missing column fails with no result and no exception.
-    if not result.result and rule.arguments.get("column", "") not in table.columns and "to_exist" not in rule.expect:
-        raise ThreatscopeError(
-            f"params.yaml: {rule.expect} cannot be run on {rule.table} with {rule.arguments}. "
+            f"params.yaml: {name} cannot be run on {expectation.table} with {arguments}. "
             f"Its columns are {', '.join(table.columns)}."
         )
-    if not (places := result.result.get("unexpected_index_list")):
-        found = result.result.get("observed_value")
-        message = rule.message or f"{rule.table} fail {rule.expect} with {rule.arguments}; found {found}."
-        return [Finding(rule.name, rule.severity, shown_as, message)]
-    return _of_rows(rule, table[list(places)], shown_as)
-
-
-def _of_rows(rule: Rule, failed: pl.DataFrame, shown_as: str) -> list[Finding]:
+    failed_indexes = details.get("unexpected_index_list")
+    if not failed_indexes:
+        message = f"{expectation.table} fail {name} with {arguments}; found {details.get('observed_value')}."
+        return [Finding(name, expectation.severity, shown_as, message)]
     findings = []
-    for row in failed.iter_rows(named=True):
-        value = f"{column} is {row[column]}, which" if (column := rule.arguments.get("column")) else "it"
-        message = (
-            rule.message.format_map(row) if rule.message else f"{value} fails {rule.expect} with {rule.arguments}."
-        )
-        findings.append(
-            Finding(rule.name, rule.severity, row.get("file", shown_as), message, row.get("image"), row.get("line"))
-        )
+    for row in table[list(failed_indexes)].iter_rows(named=True):
+        subject = f"{column} is {row[column]}, which" if column else "it"
+        message = f"{subject} fails {name} with {arguments}."
+        findings.append(finding_for_row(name, expectation.severity, message, row, shown_as))
     return findings

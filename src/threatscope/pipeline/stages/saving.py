@@ -6,7 +6,8 @@ from pathlib import Path
 from threatscope.core.files import write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset, describe_findings
-from threatscope.datasets.validation.checks import Verdicts, stop_on_errors
+from threatscope.datasets.validation.checks import stop_on_errors
+from threatscope.datasets.validation.expectations import Verdicts
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Finds the images that must stay in one split because of what they show: near-duplicates and frames of a video."""
+"""Deduplication: finds near-duplicates and frames of one video, which must stay in one split. Start at `dedup.py`."""

@@ -1,4 +1,4 @@
-"""A picture's fingerprint: 32 bytes by which it is known again after its file is gone.
+"""Computes a picture's fingerprint: a perceptual hash of 32 bytes, which identifies a duplicate of a deleted file.
 
 It survives re-encoding, resizing, mirroring and quarter turns, but not a crop. It is made of random sums of the
 magnitudes of the picture's cosine transform. The signs, which hold the shapes, are dropped, so nothing can be viewed.
@@ -14,7 +14,7 @@ import polars as pl
 
 from threatscope.core.arrays import Pixels
 from threatscope.datasets.splitting.duplicates.alignment import Floats
-from threatscope.datasets.splitting.duplicates.candidates import without_transposition
+from threatscope.datasets.splitting.duplicates.candidates import transpose_invariant_features
 from threatscope.datasets.splitting.duplicates.neighbours import in_chunks
 from threatscope.io.images import THUMBNAIL
 
@@ -28,31 +28,33 @@ _LEVELS_PER_UNIT = 180
 
 
 def fingerprints(thumbnails: Pixels) -> pl.Series:
-    """The hexadecimal fingerprint of each of the (N, THUMBNAIL, THUMBNAIL) thumbnails. Null for a blank one."""
-    vectors = in_chunks(_projected, thumbnails)
+    """Return the hexadecimal fingerprint of each of the (N, THUMBNAIL, THUMBNAIL) thumbnails, or null if blank."""
+    vectors = in_chunks(_project, thumbnails)
     levels = np.rint(vectors * _LEVELS_PER_UNIT).clip(-127, 127).astype(np.int8)
     return pl.Series("fingerprint", [row.tobytes().hex() if row.any() else None for row in levels], pl.String)
 
 
 def match_fingerprints(wanted: pl.Series, known: pl.Series) -> pl.Series:
-    """For each of the `wanted` fingerprints, the nearest `known` one that shows the same picture, or else null."""
-    asked, known = wanted.drop_nulls().unique(), known.drop_nulls().unique().sort()
-    if asked.is_empty() or known.is_empty():
+    """Return, for each `wanted` fingerprint, the nearest `known` one of the same picture, or else null."""
+    queries = wanted.drop_nulls().unique()
+    known = known.drop_nulls().unique().sort()
+    if queries.is_empty() or known.is_empty():
         return wanted.clear(len(wanted))
     from scipy.spatial import KDTree  # Slow to import, and needed only once images have gone.
 
-    distances, places = KDTree(_decoded(known)).query(_decoded(asked), distance_upper_bound=SAME_PICTURE)
+    distances, indexes = KDTree(_decode(known)).query(_decode(queries), distance_upper_bound=SAME_PICTURE)
     is_found = np.isfinite(distances)
     return wanted.replace_strict(
-        asked.filter(is_found), known.gather(places[is_found]), default=None, return_dtype=pl.String
+        queries.filter(is_found), known.gather(indexes[is_found]), default=None, return_dtype=pl.String
     )
 
 
-def _projected(thumbnails: Pixels) -> Floats:
+def _project(thumbnails: Pixels) -> Floats:
+    """Return (N, BYTES) random projections of the thumbnails' DCT magnitudes. A blank picture gives zeros."""
     basis = cv2.dct(np.eye(THUMBNAIL), flags=cv2.DCT_ROWS)[:, :_FREQUENCIES]
     # Look-alikes share their outline, so each coefficient is weighted by its frequency.
     magnitudes = np.abs(basis.T @ thumbnails @ basis) * np.hypot(*np.mgrid[:_FREQUENCIES, :_FREQUENCIES])
-    features = without_transposition(magnitudes)
+    features = transpose_invariant_features(magnitudes)
     lengths = np.linalg.norm(features, axis=1, keepdims=True)
     features = np.where(lengths > 1, features / np.maximum(lengths, 1), 0)
 
@@ -62,6 +64,6 @@ def _projected(thumbnails: Pixels) -> Floats:
     return features @ (signs - signs.mean(0)) / np.sqrt(BYTES)
 
 
-def _decoded(texts: pl.Series) -> Floats:
+def _decode(texts: pl.Series) -> Floats:
     levels = np.frombuffer(bytes.fromhex("".join(texts)), np.int8)
     return (levels.reshape(-1, BYTES) / _LEVELS_PER_UNIT).astype(np.float32)

@@ -1,9 +1,9 @@
-"""Roboflow names every augmented copy of `a.jpg` `a_jpg.rf.<hash>.jpg`, however far it was changed."""
+"""Finds duplicates by name: Roboflow calls every augmented version of `a.jpg` `a_jpg.rf.<hash>.jpg`."""
 
 import polars as pl
 
 from threatscope.datasets.splitting.duplicates.alignment import Indexes
-from threatscope.datasets.splitting.duplicates.neighbours import same_value
+from threatscope.datasets.splitting.duplicates.neighbours import links_by_value
 
 # An export that was uploaded and exported again has the ending twice.
 ROBOFLOW = r"(?i)(?:_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.[0-9a-z]+)+\.\w+$"
@@ -15,11 +15,11 @@ _LOST_IN_UPLOAD = r"^[-_ ]*$|^[-_ \d]*--[-_ \d]*$|^_*-[-_ \d]*$"
 _DEFAULT_NAME = (
     r"(?i)^(?:images?|img|photo|picture|download|untitled|unnamed|screenshot|(?:hq|mq|sd|maxres)?default)(?:-\d+-)?$"
 )
-_USUAL_COPIES = 10
+_USUAL_DUPLICATES = 10
 
 
 def same_upload(rows: pl.DataFrame) -> Indexes:
-    """(N, 2) links between the numbers in `row` of the images whose `name` shows them to be copies of one upload."""
+    """Return (L, 2) links, by `row`, between the images whose `name` shows that they come from one upload."""
     name, stem = pl.col("name"), pl.col("stem")
     exported = rows.filter(name.str.contains(ROBOFLOW))
     exported = exported.with_columns(stem=name.str.extract(r"([^/]+)$").str.replace(ROBOFLOW, ""))
@@ -27,6 +27,6 @@ def same_upload(rows: pl.DataFrame) -> Indexes:
     # Two deliveries may each have an `a.jpg`.
     named = named.with_columns(delivery=name.str.extract(DELIVERY).fill_null(""))
     named = named.with_columns(upload=pl.col("delivery") + stem, files=pl.len().over("delivery", "stem"))
-    # An export makes equally many copies of each training image. Far more files than that are several uploads.
+    # An export makes equally many duplicates of each training image. Far more files than that are several uploads.
     usual = pl.col("files").filter(pl.col("upload").is_first_distinct()).quantile(0.75, "lower").over("delivery")
-    return same_value(named.filter(pl.col("files") <= pl.max_horizontal(_USUAL_COPIES, 2 * usual)), "upload")
+    return links_by_value(named.filter(pl.col("files") <= pl.max_horizontal(_USUAL_DUPLICATES, 2 * usual)), "upload")
