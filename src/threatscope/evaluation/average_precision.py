@@ -1,217 +1,202 @@
-"""COCO average precision, under any weighting of the images.
+"""COCO average precision (AP and mAP), under any weighting of the images.
 
-hotcoco matches boxes once. Matching happens inside an image, so a slice or a bootstrap resample is only
-another weighting of the same matches, and a thousand of them cost little more than one.
+Boxes are matched once, by `coco_matching`. Matching happens inside an image, so a slice or a bootstrap resample is
+only another weighting of the same matches, and a thousand of them cost little more than one.
 """
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any
 
 import hotcoco
 import numpy as np
-import orjson
 import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 
 from threatscope.core.arrays import Floats
 from threatscope.core.detections import MAX_DETECTIONS
-from threatscope.datasets.coco_masks import as_rle
-from threatscope.datasets.dataset import CORNERS, Dataset
+from threatscope.datasets.dataset import Dataset
+from threatscope.evaluation.coco_matching import (
+    IOU_STEPS,
+    LARGEST_AREA,
+    IouType,
+    match_predictions,
+    run_coco_evaluator,
+)
 
-IOUS = 10  # 0.50, 0.55, ... 0.95
 RECALLS = np.linspace(0, 1, 101)
-SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's, in pixels of OBJECT_AREA
-# COCO goes by the annotation's `area`, which is its mask's. The box's stands in where the labels state none.
-OBJECT_AREA = pl.col("area").fill_null((pl.col("x2") - pl.col("x1")) * (pl.col("y2") - pl.col("y1")))
+# COCO's ranges of object area, in pixels.
+COCO_SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, LARGEST_AREA)}
 
 
 @dataclass(frozen=True)
 class ClassMatches:
-    """One class's predictions, best first."""
+    """The N predictions of one class, highest score first, and whether each is a true positive."""
 
-    images: NDArray[np.int64]  # (N,): rows of the dataset's images
+    image_rows: NDArray[np.int64]  # (N,): each prediction's row in the dataset's images.
     scores: Floats  # (N,)
-    hits: NDArray[np.bool_]  # (IOUS, N)
-    ignored: NDArray[np.bool_]  # (IOUS, N): on a crowd box
-    truths: Floats  # (images,): how many objects each image has
+    hits: NDArray[np.bool_]  # (IOU_STEPS, N): whether it is a true positive at each IoU threshold.
+    ignored: NDArray[np.bool_]  # (IOU_STEPS, N): whether it lies on a crowd, and so is neither true nor false.
+    objects_per_image: Floats  # (images,): the number of labelled objects of the class.
 
-    @cached_property
-    def _runs(self) -> tuple[NDArray[np.int64], sparse.csr_array]:
-        """The boxes that are not plainly false, and how many boxes of each image lie in the run that each ends.
+    def precision_curves(self, weights: Floats, iou_steps: int = IOU_STEPS, interpolated: bool = True) -> Floats:
+        """Return the precision at each of RECALLS, as (R, iou_steps, 101), for (images, R) weights.
 
-        A false box only lowers the precision at the next hit, so a run of them can be summed beforehand.
+        Each of the R columns of `weights` says how often each image counts. The result is NaN for a column that holds
+        no object. Interpolated precision is COCO's: the best precision at that recall or a higher one. Otherwise it
+        is the precision at the hit that reaches the recall.
         """
-        special = (self.hits | self.ignored).any(0)
-        runs: NDArray[np.int64] = np.cumsum(special) - special
-        shape = special.sum() + 1, len(self.truths)
-        return np.flatnonzero(special), sparse.csr_array((np.ones(len(runs), np.float32), (runs, self.images)), shape)
-
-    def precisions(self, weights: Floats, ious: int = IOUS, interpolated: bool = True) -> Floats:
-        """Interpolated precision at RECALLS. (images, R) weights give (R, ious, 101); NaN without objects.
-
-        If not `interpolated`, it is the precision at the hit that reaches each recall, not the best from there on.
-        """
-        places, counts = self._runs
-        seen, own = (counts @ weights)[:-1].cumsum(0), weights[self.images[places]]
-        objects = (self.truths @ weights).astype(float)
-        # The hits that each recall takes, with COCO's own rounding: the fewest for which hits / objects >= recall.
-        total = np.maximum(objects, 1)[:, None]
-        needed = np.ceil(RECALLS * total) - 1
-        needed += needed / total < RECALLS
-        needed += needed / total < RECALLS
+        positions, boxes_per_run = self._runs
+        boxes_so_far = (boxes_per_run @ weights)[:-1].cumsum(0)
+        box_weights = weights[self.image_rows[positions]]
+        objects = (self.objects_per_image @ weights).astype(float)
+        hits_needed = _hits_needed(objects)
         if not interpolated:
-            needed = np.maximum(needed, 1)
-        # Each resample gets a range of its own, so that one search serves them all.
+            hits_needed = np.maximum(hits_needed, 1)
+        # Each resample's counts are shifted into a range of their own, so that one binary search serves them all.
         resamples = np.arange(len(objects))[:, None]
         offsets = resamples * (objects.max() + 2)
 
-        curves = np.empty((len(objects), ious, len(RECALLS)))
-        for step in range(ious):
-            hits, ignored = self.hits[step, places], self.ignored[step, places]
-            judged = seen - (own * ignored[:, None]).cumsum(0) if ignored.any() else seen
-            caught = own[hits].cumsum(0)
-            precision = np.zeros(
-                (len(caught) + 1, len(objects)), weights.dtype
-            )  # The last is for recalls never reached.
-            np.divide(caught, np.maximum(judged[hits], 1), out=precision[:-1])
-            envelope = np.maximum.accumulate(precision[::-1], 0)[::-1] if interpolated else precision
-            reached = (caught.T + offsets).ravel().searchsorted(needed + offsets) - resamples * len(caught)
-            curves[:, step] = envelope[reached, resamples]
+        curves = np.empty((len(objects), iou_steps, len(RECALLS)))
+        for step in range(iou_steps):
+            hits = self.hits[step, positions]
+            ignored = self.ignored[step, positions]
+            counted_so_far = boxes_so_far
+            if ignored.any():
+                counted_so_far = boxes_so_far - (box_weights * ignored[:, None]).cumsum(0)
+            hits_so_far = box_weights[hits].cumsum(0)
+
+            # There is a row for each hit, and a last row of zeros for the recalls that are never reached.
+            precision = np.zeros((len(hits_so_far) + 1, len(objects)), weights.dtype)
+            np.divide(hits_so_far, np.maximum(counted_so_far[hits], 1), out=precision[:-1])
+            if interpolated:
+                precision = np.maximum.accumulate(precision[::-1], 0)[::-1]
+
+            flat_rows = (hits_so_far.T + offsets).ravel().searchsorted(hits_needed + offsets)
+            curves[:, step] = precision[flat_rows - resamples * len(hits_so_far), resamples]
         curves[objects == 0] = np.nan
         return curves
+
+    @cached_property
+    def _runs(self) -> tuple[NDArray[np.int64], sparse.csr_array]:
+        """Cut the predictions into runs, each of which ends with a box that is a hit or ignored at some IoU.
+
+        Returns the positions of those K boxes, and a (K + 1, images) count of each image's boxes in each run. A false
+        box only lowers the precision at the next hit, so a run of false boxes can be summed beforehand.
+        """
+        ends_run = (self.hits | self.ignored).any(0)
+        runs: NDArray[np.int64] = np.cumsum(ends_run) - ends_run
+        shape = (ends_run.sum() + 1, len(self.objects_per_image))
+        boxes_per_run = sparse.csr_array((np.ones(len(runs), np.float32), (runs, self.image_rows)), shape)
+        return np.flatnonzero(ends_run), boxes_per_run
+
+
+def _hits_needed(objects: Floats) -> Floats:
+    """Return (R, 101): the fewest hits for which hits / objects >= each of RECALLS, for (R,) counts of objects."""
+    total = np.maximum(objects, 1)[:, None]
+    # COCO compares in floating point. Counting up from one too few, with the same comparison, rounds as it does.
+    needed: Floats = np.ceil(RECALLS * total) - 1
+    needed += needed / total < RECALLS
+    needed += needed / total < RECALLS
+    return needed
 
 
 @dataclass(frozen=True)
 class CocoMatches:
-    """The threat classes that have objects. Context classes count in no figure."""
+    """Predictions matched to labels by COCO's rules, for each threat class that has a labelled object."""
 
     classes: dict[str, ClassMatches]
-    images: int
-    judge: Callable[[Mapping[str, tuple[float, float]]], hotcoco.COCOeval] | None  # Matches all boxes, by area.
-
-    def by_size(self) -> dict[str, dict[str, float]]:
-        """Sizes need a matching of their own, in which objects of other sizes are ignored."""
-        if self.judge is None:
-            return {name: {"map50": 0.0, "map50_95": 0.0} for name in SIZES}
-        judge = self.judge(SIZES)
-        judge.accumulate()
-        curves = (judge.eval or {})["precision"][..., -1]  # (IoUs, recalls, classes, sizes), -1 without objects
-        return {
-            name: {"map50": float(own[0][own[0] >= 0].mean()), "map50_95": float(own[own >= 0].mean())}
-            for name, own in zip(SIZES, np.moveaxis(curves, -1, 0), strict=True)
-            if (own >= 0).any()
-        }
+    image_count: int
+    # Matches all boxes again, within named ranges of area. It is None if there are no predictions.
+    match_by_area: Callable[[Mapping[str, tuple[float, float]]], hotcoco.COCOeval] | None
 
     def average_precisions(
-        self, weights: NDArray[Any] | None = None, ious: int = IOUS, interpolated: bool = True
+        self, weights: NDArray[Any] | None = None, iou_steps: int = IOU_STEPS, interpolated: bool = True
     ) -> Floats:
-        """(R, classes, ious). Without weights, each image counts once."""
-        weights = np.ones((1, self.images)) if weights is None else weights
-        by_image = np.ascontiguousarray(weights.T, np.float32)  # Whole numbers, so their sums are exact.
-        result = np.empty((len(weights), len(self.classes), ious))
+        """Return AP as (R, classes, iou_steps), for (R, images) whole-number weights. By default R is 1, with all 1."""
+        if weights is None:
+            weights = np.ones((1, self.image_count))
+        image_weights = np.ascontiguousarray(weights.T, np.float32)  # Whole numbers, so their sums are exact.
+        result = np.empty((len(weights), len(self.classes), iou_steps))
         for column, matches in enumerate(self.classes.values()):
-            result[:, column] = matches.precisions(by_image, ious, interpolated).mean(2)
+            result[:, column] = matches.precision_curves(image_weights, iou_steps, interpolated).mean(2)
         return result
 
     def mean_ap(self) -> tuple[float, float]:
-        """mAP50 and mAP50-95."""
-        by_iou = mean_over_classes(self.average_precisions())[0]
-        return float(by_iou[0]), float(by_iou.mean())
+        """Return mAP50 and mAP50-95."""
+        map_by_iou = mean_over_classes(self.average_precisions())[0]
+        return float(map_by_iou[0]), float(map_by_iou.mean())
+
+    def mean_ap_by_size(self) -> dict[str, dict[str, float]]:
+        """Return `map50` and `map50_95` for each of COCO_SIZES that has an object.
+
+        Sizes need a matching of their own, in which objects of other sizes are ignored.
+        """
+        if self.match_by_area is None:
+            return {name: {"map50": 0.0, "map50_95": 0.0} for name in COCO_SIZES}
+        evaluator = self.match_by_area(COCO_SIZES)
+        evaluator.accumulate()
+        curves = (evaluator.eval or {})["precision"][..., -1]  # (IoUs, recalls, classes, sizes); -1 without objects.
+        by_size = {}
+        for name, precision in zip(COCO_SIZES, np.moveaxis(curves, -1, 0), strict=True):
+            has_objects = precision >= 0
+            if has_objects.any():
+                by_size[name] = {
+                    "map50": float(precision[0][has_objects[0]].mean()),
+                    "map50_95": float(precision[has_objects].mean()),
+                }
+        return by_size
 
 
 def mean_over_classes(average_precisions: Floats) -> Floats:
-    """The mean over axis 1, of the classes that have objects."""
+    """Average (R, classes, ...) APs over the classes. A class without objects is NaN, and is left out."""
     present = np.isfinite(average_precisions).sum(1)
     return np.where(present, np.nansum(average_precisions, 1) / np.maximum(present, 1), np.nan)
 
 
 def threat_rows_of(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
-    """The threat rows of boxes or predictions, with `row`: their image's place in `truth.images`."""
+    """Return the labels or predictions in `table` that are of threats, with `row`, their place in `truth.images`."""
     rows = truth.images.select(image="name", row=pl.int_range(pl.len()))
     return table.filter(~pl.col("class").is_in(truth.about.context)).join(rows, "image", maintain_order="left")
 
 
-def match_coco(truth: Dataset, predictions: pl.DataFrame, on: Literal["bbox", "segm"] = "bbox") -> CocoMatches:
-    boxes = threat_rows_of(truth.boxes, truth)
-    present = set(boxes.filter(~pl.col("crowd"))["class"])
-    ids = {name: index for index, name in enumerate(name for name in truth.about.threats if name in present)}
-    boxes, found = (
-        table.filter(pl.col("class").is_in(list(ids))).with_columns(id=pl.col("class").replace_strict(ids, default=-1))
-        for table in (boxes, threat_rows_of(predictions, truth))
-    )
-    # COCO's order: by score, then by image. It counts the best 100 of each class in an image.
-    found = found.sort("score", "row", descending=[True, False], maintain_order=True)
-    found = found.filter(pl.int_range(pl.len()).over("row", "id") < MAX_DETECTIONS)
-    # A box is false if its image has no object of its class. Leaving those out saves most of the time.
-    contenders = found.with_row_index("place").join(boxes, ["row", "id"], how="semi", maintain_order="left")
-    matched, ignored = np.zeros((2, IOUS, len(found)), bool)
-    if len(contenders):
-        judge = _judge(truth, boxes, contenders, len(ids), on, {"all": (0, 1e10)})
-        cells = [cell for cell in judge.eval_imgs if cell and cell["dtIds"]]
-        places = contenders["place"].to_numpy()[[number - 1 for cell in cells for number in cell["dtIds"]]]
-        for flags, key in ((matched, "dtMatches"), (ignored, "dtIgnore")):
-            flags[:, places] = [[value for cell in cells for value in cell[key][step]] for step in range(IOUS)]
+def match_coco(truth: Dataset, predictions: pl.DataFrame, iou_type: IouType = "bbox") -> CocoMatches:
+    """Match a table of PREDICTIONS to the labels of `truth` by COCO's rules, on boxes or on masks."""
+    labels = threat_rows_of(truth.boxes, truth)
+    present = set(labels.filter(~pl.col("crowd"))["class"])
+    names = [name for name in truth.about.threats if name in present]
+    class_ids = {name: class_id for class_id, name in enumerate(names)}
+    labels = _with_class_ids(labels, class_ids)
+    ranked = _in_coco_order(_with_class_ids(threat_rows_of(predictions, truth), class_ids))
+    matched, ignored = match_predictions(truth, labels, ranked, len(names), iou_type)
 
+    image_rows = ranked["row"].to_numpy()
+    scores = ranked["score"].to_numpy()
+    predicted_ids = ranked["class_id"].to_numpy()
     classes = {}
-    scores, rows, class_ids = (found[column].to_numpy() for column in ("score", "row", "id"))
-    for name, class_id in ids.items():
-        own, objects = class_ids == class_id, boxes.filter(~pl.col("crowd"), id=class_id)["row"].to_numpy()
-        truths = np.bincount(objects, minlength=len(truth.images)).astype(np.float32)
+    for name, class_id in class_ids.items():
+        in_class = predicted_ids == class_id
+        object_rows = labels.filter(~pl.col("crowd"), class_id=class_id)["row"].to_numpy()
         classes[name] = ClassMatches(
-            rows[own], scores[own], matched[:, own] & ~ignored[:, own], ignored[:, own], truths
+            image_rows=image_rows[in_class],
+            scores=scores[in_class],
+            hits=matched[:, in_class] & ~ignored[:, in_class],
+            ignored=ignored[:, in_class],
+            objects_per_image=np.bincount(object_rows, minlength=len(truth.images)).astype(np.float32),
         )
-    return CocoMatches(
-        classes, len(truth.images), partial(_judge, truth, boxes, found, len(ids), on) if len(found) else None
-    )
+    match_by_area = partial(run_coco_evaluator, truth, labels, ranked, len(names), iou_type) if len(ranked) else None
+    return CocoMatches(classes, len(truth.images), match_by_area)
 
 
-def _judge(
-    truth: Dataset,
-    boxes: pl.DataFrame,
-    found: pl.DataFrame,
-    classes: int,
-    on: str,
-    areas: Mapping[str, tuple[float, float]],
-) -> hotcoco.COCOeval:
-    sizes = truth.images.select("width", "height").fill_null(0).rows()  # Only masks need them.
-
-    def masks(table: pl.DataFrame) -> list[Any]:
-        return [as_rle(orjson.loads(mask or "[]"), sizes[row]) for mask, row in table.select("mask", "row").rows()]
-
-    objects = [
-        {
-            "id": number,
-            "image_id": row,
-            "category_id": class_id,
-            "bbox": box,
-            "area": area,
-            "iscrowd": int(crowd),
-        }
-        for number, ((row, class_id, crowd, area), box) in enumerate(
-            zip(boxes.select("row", "id", "crowd", OBJECT_AREA).rows(), _xywh(boxes).tolist(), strict=True), 1
-        )
-    ]
-    if on == "segm":
-        objects = [entry | {"segmentation": mask} for entry, mask in zip(objects, masks(boxes), strict=True)]
-    labels = hotcoco.COCO(
-        {
-            "images": [{"id": row, "width": width, "height": height} for row, (width, height) in enumerate(sizes)],
-            "categories": [{"id": class_id, "name": str(class_id)} for class_id in range(classes)],
-            "annotations": objects,
-        }
-    )
-    results = np.column_stack([found["row"], _xywh(found), found["score"], found["id"]]).astype(float)
-    judge = hotcoco.COCOeval(labels, labels.load_res(results, segmentation=masks(found) if on == "segm" else None), on)
-    judge.params.areaRng, judge.params.areaRngLbl = [list(limits) for limits in areas.values()], list(areas)
-    with warnings.catch_warnings(action="ignore"):  # That these are not COCO's own area ranges.
-        judge.evaluate()
-    return judge
+def _with_class_ids(table: pl.DataFrame, class_ids: dict[str, int]) -> pl.DataFrame:
+    """Keep the rows of these classes, and add `class_id`."""
+    known = table.filter(pl.col("class").is_in(list(class_ids)))
+    return known.with_columns(class_id=pl.col("class").replace_strict(class_ids, default=-1))
 
 
-def _xywh(table: pl.DataFrame) -> Floats:
-    corners = table.select(CORNERS).to_numpy()
-    return np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+def _in_coco_order(predictions: pl.DataFrame) -> pl.DataFrame:
+    """Sort by score and then by image, and keep the best MAX_DETECTIONS of each class in an image, as COCO does."""
+    ranked = predictions.sort("score", "row", descending=[True, False], maintain_order=True)
+    return ranked.filter(pl.int_range(pl.len()).over("row", "class_id") < MAX_DETECTIONS)

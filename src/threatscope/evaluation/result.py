@@ -1,4 +1,4 @@
-"""One model's predictions on one test set, and the figures that can be resampled from them."""
+"""The result of evaluating one model on one test set. Metrics, comparisons, reports and the gate all start from it."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -17,81 +17,110 @@ from threatscope.evaluation.matches import Flags, Matches, Referrals
 
 
 class MetricKey(NamedTuple):
+    """Names a metric and the part of the test set that it covers, such as ("pd", "class", "gun")."""
+
     metric: str
     scope: str = "overall"  # Or "class" or "slice".
-    name: str = ""
+    name: str = ""  # Of the class or slice.
+
+    @property
+    def part(self) -> str | None:
+        """The class or slice in words, such as `class gun`, or None for the whole test set."""
+        return None if self.scope == "overall" else f"{self.scope} {self.name}"
 
 
 class EvaluationResult:
+    """One model's predictions, matched to the labels of a test set and put through its decision rule.
+
+    `predictions` is a table of PREDICTIONS. `referrals` is None for a model that has no checks on its images.
+    Raises ThreatscopeError if the test set shows no threat.
+    """
+
     def __init__(
         self, truth: Dataset, predictions: pl.DataFrame, rule: DecisionRule, referrals: Referrals | None = None
     ) -> None:
-        self.truth, self.predictions, self.rule = truth, predictions, rule
-        self.matches = Matches(truth, predictions, referrals)
+        self.truth = truth
+        self.predictions = predictions
+        self.rule = rule
+        self.matches = Matches(truth, predictions, referrals)  # For Pd and Pfa.
         if self.matches.threats.is_empty():
             raise ThreatscopeError(
                 f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
             )
-        self.coco_matches = match_coco(truth, predictions)
+        self.coco_matches = match_coco(truth, predictions)  # For mAP, precision and recall.
         self.alarm = self.matches.apply_rule(rule, ALARM)
-        self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`.
+        self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`, so it includes the alarms.
         self.resampling = Resampling.from_images(truth.images)
 
     @property
     def unit_noun(self) -> str:
-        """What gets one decision: `units`, or `images` in a dataset that has none."""
+        """The word for what gets one decision: `units`, or `images` in a dataset that has no units."""
         return "units" if self.truth.images["unit"].count() else "images"
 
     @cached_property
     def slices(self) -> dict[str, Flags]:
-        """The images of each slice, by names such as `difficulty=hard`."""
-        columns = {name: self.truth.images[SLICE + name] for name in self.truth.slices}
-        return {
-            f"{name}={value}": column.eq_missing(value).to_numpy()
-            for name, column in columns.items()
-            for value in column.drop_nulls().unique().sort()
-        }
+        """The (images,) flags of each slice, by names such as `difficulty=hard`."""
+        slices = {}
+        for attribute in self.truth.slices:
+            column = self.truth.images[SLICE + attribute]
+            for value in column.drop_nulls().unique().sort():
+                slices[f"{attribute}={value}"] = column.eq_missing(value).to_numpy()
+        return slices
 
     def threats_in(self, key: MetricKey) -> Flags:
+        """Return which (threats,) are in the class or slice of `key`. Overall, all are."""
         if key.scope == "class":
             return (self.matches.threats["class"] == key.name).to_numpy()
-        return (
-            self.slices[key.name][self.matches.threat_rows]
-            if key.scope == "slice"
-            else np.ones_like(self.alarm.threats)
-        )
-
-    def figures(self, weights: Floats) -> dict[MetricKey, Floats]:
-        """mAP50 and Pd overall, by class and by slice, for each row of (R, images) weights."""
-        precisions = self.coco_matches.average_precisions(weights)
-        by_iou = mean_over_classes(precisions)
-        figures = {MetricKey("map50"): by_iou[:, 0], MetricKey("map50_95"): by_iou.mean(1)}
-        for column, name in enumerate(self.coco_matches.classes):
-            figures[MetricKey("map50", "class", name)] = precisions[:, column, 0]
-        for name, members in self.slices.items():
-            figures[MetricKey("map50", "slice", name)] = mean_over_classes(
-                self.coco_matches.average_precisions(weights * members, 1)
-            )[:, 0]
-        threat_weights = weights[:, self.matches.threat_rows]
-        for key in [key._replace(metric="pd") for key in figures if key.metric == "map50"]:
-            figures[key] = _share(threat_weights, self.alarm.threats, self.threats_in(key))
-        matches = self.matches
-        firsts = np.unique(matches.units, return_index=True)[1]
-        figures[MetricKey("pfa")] = _share(
-            weights[:, firsts], matches.max_per_unit(self.alarm.images) > 0, matches.clean_units
-        )
-        return figures
+        if key.scope == "slice":
+            return self.slices[key.name][self.matches.threat_rows]
+        return np.ones_like(self.alarm.threats)
 
     @cached_property
     def observed(self) -> dict[MetricKey, float]:
-        return {key: float(value[0]) for key, value in self.figures(np.ones((1, len(self.alarm.images)))).items()}
+        """The metrics on the test set as it is. A metric that it cannot measure is NaN.
 
-    def resampled(self, resamples: int) -> dict[MetricKey, Floats]:
-        """The same resamples for every model on this test set, so that differences are paired."""
-        pieces = list(map_in_threads(self.figures, self.resampling.weights(resamples)))
-        return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+        They are mAP50 and Pd (overall, by class and by slice), mAP50-95 and Pfa. Pd and Pfa are at `alarm`.
+        """
+        unit_weights = np.ones((1, len(self.truth.images)))
+        return {key: float(values[0]) for key, values in self._weighted_metrics(unit_weights).items()}
+
+    def bootstrap(self, resamples: int) -> dict[MetricKey, Floats]:
+        """Return the (resamples,) values of each metric of `observed`, by a cluster bootstrap.
+
+        Every model on this test set gets the same resamples, so that differences between models are paired.
+        """
+        batches = list(map_in_threads(self._weighted_metrics, self.resampling.weights(resamples)))
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+
+    def _weighted_metrics(self, weights: Floats) -> dict[MetricKey, Floats]:
+        """Return the (R,) values of each metric, for (R, images) weights that say how often each image counts."""
+        metrics = self._weighted_maps(weights)
+
+        threat_weights = weights[:, self.matches.threat_rows]
+        pd_keys = [key._replace(metric="pd") for key in metrics if key.metric == "map50"]
+        for key in pd_keys:
+            metrics[key] = _weighted_share(threat_weights, self.alarm.threats, self.threats_in(key))
+
+        unit_weights = weights[:, self.matches.first_image_of_unit]
+        unit_alarms = self.matches.max_per_unit(self.alarm.images) > 0
+        metrics[MetricKey("pfa")] = _weighted_share(unit_weights, unit_alarms, self.matches.clean_units)
+        return metrics
+
+    def _weighted_maps(self, weights: Floats) -> dict[MetricKey, Floats]:
+        """Return the (R,) values of mAP50-95, and of mAP50 overall, by class and by slice."""
+        average_precisions = self.coco_matches.average_precisions(weights)
+        map_by_iou = mean_over_classes(average_precisions)
+        maps = {MetricKey("map50"): map_by_iou[:, 0], MetricKey("map50_95"): map_by_iou.mean(1)}
+        for column, name in enumerate(self.coco_matches.classes):
+            maps[MetricKey("map50", "class", name)] = average_precisions[:, column, 0]
+        for name, in_slice in self.slices.items():
+            slice_ap50 = self.coco_matches.average_precisions(weights * in_slice, iou_steps=1)
+            maps[MetricKey("map50", "slice", name)] = mean_over_classes(slice_ap50)[:, 0]
+        return maps
 
 
-def _share(weights: Floats, hit: Flags, among: Flags) -> Floats:
-    total, hits = (weights @ np.column_stack([among, hit & among]).astype(weights.dtype)).astype(float).T
-    return np.where(total > 0, hits / np.maximum(total, 1), np.nan)
+def _weighted_share(weights: Floats, is_hit: Flags, among: Flags) -> Floats:
+    """Return the (R,) share of the items `among` (N,) that are hits, for (R, N) weights. It is NaN without items."""
+    indicators = np.column_stack([among, is_hit & among]).astype(weights.dtype)
+    totals, hits = (weights @ indicators).astype(float).T
+    return np.where(totals > 0, hits / np.maximum(totals, 1), np.nan)
