@@ -114,7 +114,7 @@ def test_the_data_is_the_same_when_it_is_made_again(run, tmp_path):
 
     def hashes(project):
         return {
-            project.show(path): sha256_of(path) for path in (project.root / "data").rglob("[!.]*") if path.is_file()
+            project.relative(path): sha256_of(path) for path in (project.root / "data").rglob("[!.]*") if path.is_file()
         }
 
     assert hashes(again) == hashes(run.project)
@@ -143,11 +143,12 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
     assert listed == alone == table[:1] == [result.as_json() for result in detector.scan(image.read_bytes())]
     assert table[1]["decision"] == "error"
 
-    from threatscope.core.preprocessing import resized
+    from threatscope.core.preprocessing import resize_longer_side
 
     sha256 = Dataset.load(run.project.derived("body", "split")).images["sha256"][0]
     trained_on, raw = (
-        resized(Shards(run.project.derived("body", step)).pixels(sha256), 64) for step in ("denoised", "original")
+        resize_longer_side(Shards(run.project.derived("body", step)).pixels(sha256), 64)
+        for step in ("denoised", "original")
     )
     served = detector.prepare(image).rgb
     assert np.array_equal(served, trained_on)
@@ -223,10 +224,10 @@ def test_a_bad_setting_stops_the_run_before_any_work(copy):
 
 
 def test_a_change_in_nn_retrains_without_redoing_data(copy, tmp_path):
-    from threatscope.pipeline.fingerprints import PACKAGE
+    from threatscope.pipeline.installation import PACKAGE_FOLDER
 
     code = shutil.copytree(
-        PACKAGE, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")
+        PACKAGE_FOLDER, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")
     )
 
     def stale():

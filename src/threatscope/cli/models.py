@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from threatscope.cli.common import Json, Model, pairs, print_json, print_lines, print_table
+from threatscope.cli.common import Json, Model, parse_pairs, print_json, print_lines, print_table
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
 
@@ -22,11 +22,11 @@ def model(
 ) -> None:
     """Show a network's layers and its cost."""
     from threatscope.config.networks import Network, network_values
-    from threatscope.config.overrides import value_of
+    from threatscope.config.overrides import parse_value
 
     try:
-        given = {key: value_of(text) for key, text in pairs(switches, "--set").items()}
-        described = Network.parse(network_values(network, size) | given, network)
+        changes = {key: parse_value(text) for key, text in parse_pairs(switches, "--set").items()}
+        described = Network.parse(network_values(network, size) | changes, network)
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 
@@ -63,7 +63,7 @@ def explain(
 
     detector = Detector.load(model)
     try:
-        pixels = detector.decoded(image)
+        pixels = detector.decode(image)
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
     explainer, detections = Explainer(detector), detector.scan(image)[0].detections

@@ -159,14 +159,14 @@ def mean_over_classes(average_precisions: Floats) -> Floats:
 def threat_rows_of(table: pl.DataFrame, truth: Dataset) -> pl.DataFrame:
     """Return the labels or predictions in `table` that are of threats, with `row`, their place in `truth.images`."""
     rows = truth.images.select(image="name", row=pl.int_range(pl.len()))
-    return table.filter(~pl.col("class").is_in(truth.about.context)).join(rows, "image", maintain_order="left")
+    return table.filter(~pl.col("class").is_in(truth.info.context)).join(rows, "image", maintain_order="left")
 
 
 def match_coco(truth: Dataset, predictions: pl.DataFrame, iou_type: IouType = "bbox") -> CocoMatches:
     """Match a table of PREDICTIONS to the labels of `truth` by COCO's rules, on boxes or on masks."""
     labels = threat_rows_of(truth.boxes, truth)
     present = set(labels.filter(~pl.col("crowd"))["class"])
-    names = [name for name in truth.about.threats if name in present]
+    names = [name for name in truth.info.threats if name in present]
     class_ids = {name: class_id for class_id, name in enumerate(names)}
     labels = _with_class_ids(labels, class_ids)
     ranked = _in_coco_order(_with_class_ids(threat_rows_of(predictions, truth), class_ids))

@@ -11,9 +11,9 @@ from threatscope.evaluation.result import EvaluationResult
 
 def list_caveats(evaluation: EvaluationResult, points: Mapping[str, OperatingPoint]) -> list[str]:
     """Return the notes on the test set, the thresholds and the labels, in whole sentences and without repeats."""
-    about = evaluation.truth.about
+    info = evaluation.truth.info
     notes = []
-    if about.synthetic:
+    if info.synthetic:
         notes.append("The images are synthetic. These figures say nothing about real scans.")
     for point in points.values():
         notes += point.notes
@@ -21,9 +21,9 @@ def list_caveats(evaluation: EvaluationResult, points: Mapping[str, OperatingPoi
         notes.append("The test images include no clean ones, so there is no Pfa to report.")
     if evaluation.resampling.note:
         notes.append(evaluation.resampling.note)
-    if about.difficulty_is_derived:
+    if info.difficulty_is_derived:
         notes.append(f"Normal and hard are derived, not labelled. {DIFFICULTY_RULE}")
-    if absent := [name for name in about.threats if name not in evaluation.coco_matches.classes]:
+    if absent := [name for name in info.threats if name not in evaluation.coco_matches.classes]:
         notes.append(f"No test image shows {', '.join(absent)}; mAP is the mean of the other classes.")
     notes += _label_caveats(evaluation)
     return list(dict.fromkeys(notes))

@@ -15,7 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats
-from threatscope.datasets.coco_masks import as_rle
+from threatscope.datasets.coco_masks import to_rle
 from threatscope.datasets.dataset import CORNERS, Dataset
 
 IouType = Literal["bbox", "segm"]
@@ -93,7 +93,7 @@ def _annotations(labels: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def _masks_as_rle(table: pl.DataFrame, sizes_wh: list[Any]) -> list[Any]:
-    return [as_rle(orjson.loads(mask or "[]"), sizes_wh[row]) for mask, row in table.select("mask", "row").rows()]
+    return [to_rle(orjson.loads(mask or "[]"), sizes_wh[row]) for mask, row in table.select("mask", "row").rows()]
 
 
 def _boxes_xywh(table: pl.DataFrame) -> Floats:

@@ -92,7 +92,7 @@ class Comparison:
         return {
             "better": self.better,
             "images": len(self.first.truth.images),
-            "synthetic": self.first.truth.about.synthetic,
+            "synthetic": self.first.truth.info.synthetic,
             "differences": [difference.as_json() for difference in self.differences.values()],
             "only_first_catches": self._list_threats(first_catches & ~second_catches),
             "only_second_catches": self._list_threats(second_catches & ~first_catches),

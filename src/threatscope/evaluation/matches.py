@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats
-from threatscope.core.boxes import areas, iou, overlaps
+from threatscope.core.boxes import areas, iou, intersection_areas
 from threatscope.core.decision import DecisionRule, Reason, image_levels
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.evaluation.average_precision import threat_rows_of
@@ -142,7 +142,7 @@ class Matches:
     def _boxes_on_crowds(self, crowds: pl.DataFrame) -> Indexes:
         crowd_indexes, box_indexes = self._pair_with_boxes(crowds)
         boxes_xyxy = _corners(self.boxes)[box_indexes]
-        shared_areas = overlaps(_corners(crowds)[crowd_indexes], boxes_xyxy)
+        shared_areas = intersection_areas(_corners(crowds)[crowd_indexes], boxes_xyxy)
         return box_indexes[shared_areas >= ON_CROWD_SHARE * areas(boxes_xyxy)]
 
 

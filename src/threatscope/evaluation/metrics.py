@@ -47,7 +47,7 @@ def compute_metrics(evaluation: EvaluationResult, points: Mapping[str, Operating
         "pd": alarm["pd"]["value"],
         "pfa": alarm["pfa"]["value"],
         "images": len(evaluation.truth.images),
-        "synthetic": evaluation.truth.about.synthetic,
+        "synthetic": evaluation.truth.info.synthetic,
         "intervals": {
             "map50": bootstrap_interval(draws[MetricKey("map50")]),
             "map50_95": bootstrap_interval(draws[MetricKey("map50_95")]),

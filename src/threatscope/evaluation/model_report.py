@@ -69,7 +69,7 @@ def model_report(
         missed=missed_threats(evaluation, mistakes),
         referrals=evaluation.matches.referrals,
         reasons=REASONS,
-        confused=[name for name in evaluation.truth.about.threats if name in classes_in_matrix],
+        confused=[name for name in evaluation.truth.info.threats if name in classes_in_matrix],
         galleries={
             "Misses": gallery(mistakes.misses, are_predictions=False),
             "False alarms": gallery(mistakes.false_alarms, are_predictions=True),

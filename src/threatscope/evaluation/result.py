@@ -9,7 +9,7 @@ import polars as pl
 from threatscope.core.arrays import Floats
 from threatscope.core.decision import ALARM, REVIEW, DecisionRule
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
 from threatscope.evaluation.average_precision import match_coco, mean_over_classes
 from threatscope.evaluation.intervals import Resampling
@@ -45,7 +45,7 @@ class EvaluationResult:
         self.matches = Matches(truth, predictions, referrals)  # For Pd and Pfa.
         if self.matches.threats.is_empty():
             raise ThreatscopeError(
-                f"The images of {truth.about.shown_as} to score on show no threat. Add some that do."
+                f"The images of {truth.info.shown_as} to score on show no threat. Add some that do."
             )
         self.coco_matches = match_coco(truth, predictions)  # For mAP, precision and recall.
         self.alarm = self.matches.apply_rule(rule, ALARM)

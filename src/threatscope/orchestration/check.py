@@ -11,13 +11,13 @@ from prefect.settings import get_current_settings
 
 from threatscope.config.params import Params, read_yaml
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import tracking_server
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.orchestration.bucket import REMOTE, Bucket
 from threatscope.orchestration.events import HEARTBEAT_AUTOMATION
 from threatscope.orchestration.git import refuse_unshared
 from threatscope.orchestration.launch import NO_GPU
 from threatscope.orchestration.setup import CPU_POOL, GPU_POOL, prefect_speaking
-from threatscope.pipeline.fingerprints import tracking_server
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
 
@@ -70,7 +70,7 @@ def _remote(project: ProjectPaths) -> str:
 
 def _tracking(project: ProjectPaths, params: Params) -> str:
     server, store = tracking_server(project, params.tracking), Store(project, params.tracking)
-    with store.speaking(), tempfile.TemporaryDirectory() as scratch:
+    with store.translate_errors(), tempfile.TemporaryDirectory() as scratch:
         (Path(scratch) / "check.txt").write_text("MLflow can store artifacts.\n")
         parent_run(store, "team check", [Path(scratch) / "check.txt"])
     _refuse_open(f"{server}/api/2.0/mlflow/registered-models/search", "Start it with `--app-name basic-auth`.")

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import Reason
-from threatscope.core.progress import map_in_threads
+from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
-from threatscope.runtime.appearance import Appearance, appearance_of
-from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, dense_regions
+from threatscope.runtime.appearance import Appearance, measure_appearance
+from threatscope.runtime.dense_regions import DENSITIES, DenseRegion, find_dense_regions
 from threatscope.runtime.familiarity import KnownImages
 from threatscope.runtime.image_checks import ImageChecks, Limits
 
@@ -51,7 +51,7 @@ def fit_checks(dataset: Dataset, rgb_of: Callable[[str], Pixels], reasons: Seque
 
     `reasons` are the checks to turn on. Without it all are on, but `opaque` only if the images are X-rays.
     """
-    known_images, validation = _images_to_know(dataset), dataset.part("val").images
+    known_images, validation = _images_to_know(dataset), dataset.in_split("val").images
     hashes = pl.concat([known_images["sha256"], validation["sha256"]]).unique(maintain_order=True).to_list()
     measured = dict(zip(hashes, map_in_threads(lambda sha256: _measure(rgb_of(sha256)), hashes), strict=True))
     known_measures = [measured[sha256] for sha256 in known_images["sha256"]]
@@ -110,7 +110,7 @@ def _familiar_range(values: Sequence[float], least_margin: float) -> tuple[float
 
 def _images_to_know(dataset: Dataset) -> pl.DataFrame:
     """Validation images, in the order of their hashes. Each slice's first come first, so a rare scanner is known."""
-    validation, training = (dataset.part(split).images.sort("sha256") for split in ("val", "train"))
+    validation, training = (dataset.in_split(split).images.sort("sha256") for split in ("val", "train"))
     slices = [SLICE + name for name in dataset.slices]
     for column in slices:  # A scanner that validation lacks has no validated threshold.
         training = training.filter(pl.col(column).is_in(validation[column].implode(), nulls_equal=True))
@@ -124,12 +124,12 @@ def _images_to_know(dataset: Dataset) -> pl.DataFrame:
 
 
 def _measure(rgb: Pixels) -> _Measured:
-    regions = dense_regions(rgb, dict.fromkeys(DENSITIES, 0))
+    regions = find_dense_regions(rgb, dict.fromkeys(DENSITIES, 0))
     largest = [
         max((region for region in regions if region.kind == kind), default=DenseRegion(kind, 0, (0, 0, 0, 0)))
         for kind in DENSITIES
     ]
-    return _Measured(appearance_of(rgb), largest)
+    return _Measured(measure_appearance(rgb), largest)
 
 
 def _dense_sides(images: Sequence[_Measured]) -> np.ndarray:

@@ -10,17 +10,18 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
 from threatscope.config.datasets import Batch, Ingest
-from threatscope.config.params import Params, dumped, editable, load_params
+from threatscope.config.names import fold
+from threatscope.config.params import Params, dump_yaml, load_params, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.files import write_atomically
 from threatscope.core.progress import with_progress
 from threatscope.core.settings import Name, Section
+from threatscope.datasets.formats.file_tree import list_files
 from threatscope.datasets.formats.labels import CONFLICT
-from threatscope.datasets.formats.tree import fold, list_files
-from threatscope.datasets.ingestion.ingest import describe
-from threatscope.datasets.ingestion.reading import Reading, batch_number, read_folder
-from threatscope.datasets.ingestion.sources import opened
+from threatscope.datasets.ingestion.ingest import dataset_info
+from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_number, read_folder
+from threatscope.datasets.ingestion.sources import open_source
 from threatscope.datasets.sample.marker import MARKER, is_untouched_sample
 from threatscope.datasets.slices import wanted_attributes
 from threatscope.pipeline.dvc import track
@@ -48,7 +49,7 @@ class _Named(Section):
 
 @dataclass(frozen=True)
 class Added:
-    reading: Reading | None  # None if the dataset had these very files already.
+    reading: RawDataset | None  # None if the dataset had these very files already.
     settings: Ingest
     new_classes: list[str]
     retuned: list[str]  # The models that left the sample's recipe.
@@ -65,22 +66,22 @@ def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) 
         has_entry = name in params.datasets
         before = params.datasets[name].ingest if has_entry and not is_sample else Ingest()
         if deliveries and has_entry:
-            classes = before.classes or read_folder(raw, before, project.show(raw)).classes
+            classes = before.classes or read_folder(raw, before, project.relative(raw)).classes
             before = before.model_copy(update={"classes": classes})
             _refuse_rereading(project, name, before, options)
-        with opened(source, work.folder) as folder:
+        with open_source(source, work.folder) as folder:
             options = _copy(folder, work.draft, options)
         untrack_outputs(project)
 
         same = identical_delivery(raw, deliveries, work.draft)
         if same is not None and has_entry:
-            if not _corrects_later(raw, deliveries, same, before, project.show(raw)):
+            if not _corrects_later(raw, deliveries, same, before, project.relative(raw)):
                 return _add_again(project, name, same, before, options)
             options = before.batch(same).model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
             deliveries = later_than(same, deliveries)
         if deliveries and not has_entry and (same is None or len(deliveries) > 1):
             raise ThreatscopeError(
-                f"{project.show(raw)} holds other files, and params.yaml has no entry that says how to read them. "
+                f"{project.relative(raw)} holds other files, and params.yaml has no entry that says how to read them. "
                 "Move them out of the project and `add` them first, or choose another name."
             )
         batch, reading, settings = _place(raw, deliveries if has_entry else {}, work.draft, source, before, options)
@@ -94,7 +95,7 @@ def _corrects_later(raw: Path, deliveries: Deliveries, batch: str, settings: Ing
     if not later_than(batch, deliveries):
         return False
     dataset = read_folder(raw, settings, shown_as)
-    again = Reading(raw / batch, shown_as, entries_of(dataset, batch))
+    again = RawDataset(raw / batch, shown_as, entries_of(dataset, batch))
     return is_overruled(dataset, deliveries, batch, again, settings.context)
 
 
@@ -113,7 +114,7 @@ def _add_again(project: ProjectPaths, name: str, batch: str, before: Ingest, opt
 
 def _place(
     raw: Path, deliveries: Deliveries, draft: Path, source: str, before: Ingest, options: dict[str, Any]
-) -> tuple[str, Reading, Ingest]:
+) -> tuple[str, RawDataset, Ingest]:
     """The delivery's folder in the dataset, its labels, and the dataset's settings with it.
 
     It takes the place of an earlier delivery if that loses or hides nothing, and gets the next number otherwise.
@@ -136,7 +137,7 @@ def _place(
     if not deliveries:  # The user may have written the entry before adding any data.
         given = before.model_dump(include=set(Batch.model_fields), exclude_defaults=True) | options
         return "", *_read(draft, source, before, given, "")
-    batch = f"added-{max(batch_number(f'{part}/') for part in deliveries) + 1:03}"
+    batch = f"added-{max(delivery_number(f'{part}/') for part in deliveries) + 1:03}"
     return batch, *_read(draft, source, before, options, batch)
 
 
@@ -144,16 +145,16 @@ def _refuse_loss(project: ProjectPaths, name: str, source: str, is_sample: bool)
     raw, given = project.raw(name), Path(source).resolve()
     if is_sample and not is_untouched_sample(raw):
         raise ThreatscopeError(
-            f"{project.show(raw)} is the sample, but its files were changed. "
+            f"{project.relative(raw)} is the sample, but its files were changed. "
             "Move your own out and delete it, or choose another name."
         )
     if not raw.exists() and project.raw(f"{name}.dvc").exists():
         raise ThreatscopeError(
-            f"{project.show(raw)} is tracked, but not here. Run `dvc pull` first; "
-            f"or, to start afresh, delete {project.show(raw)}.dvc and the dataset's entry in params.yaml."
+            f"{project.relative(raw)} is tracked, but not here. Run `dvc pull` first; "
+            f"or, to start afresh, delete {project.relative(raw)}.dvc and the dataset's entry in params.yaml."
         )
     if raw.resolve().is_relative_to(given) or given.is_relative_to(raw.resolve()):
-        raise UsageError(f"{source} and {project.show(raw)} overlap. Give a folder outside the dataset.")
+        raise UsageError(f"{source} and {project.relative(raw)} overlap. Give a folder outside the dataset.")
 
 
 def _refuse_rereading(project: ProjectPaths, name: str, before: Ingest, options: dict[str, Any]) -> None:
@@ -178,7 +179,7 @@ def _refuse_rereading(project: ProjectPaths, name: str, before: Ingest, options:
         )
 
 
-def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[Reading, Ingest]:
+def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], batch: str) -> tuple[RawDataset, Ingest]:
     """The delivery's labels, and the dataset's settings with it. `batch` is empty for the first delivery."""
     own = {key: value for key, value in options.items() if key in Batch.model_fields}
     shared = before.model_dump(exclude=set(Batch.model_fields)) | {key: options[key] for key in options.keys() - own}
@@ -191,7 +192,7 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
 
     known = before.classes or []
     shared["classes"] = known + [found for found in reading.classes if fold(found) not in map(fold, known)]
-    shared["context"] = describe(reading, alone.model_copy(update={"classes": shared["classes"]})).context
+    shared["context"] = dataset_info(reading, alone.model_copy(update={"classes": shared["classes"]})).context
     if not batch:
         shared["group"] = shared["group"] or _evident_group(reading)
     elif own:
@@ -204,7 +205,7 @@ def _read(draft: Path, source: str, before: Ingest, options: dict[str, Any], bat
     return reading, settings
 
 
-def _evident_group(reading: Reading) -> str | None:
+def _evident_group(reading: RawDataset) -> str | None:
     """A column that plainly says whose images they are. Ignoring it would put one person in several splits."""
     entries = [entry for entry in reading.entries.values() if entry.labelled]
     for column in GROUP_COLUMNS:
@@ -235,7 +236,7 @@ def _copy(folder: Path, draft: Path, options: dict[str, Any]) -> dict[str, Any]:
 
 def _edited(project: ProjectPaths, name: str, ingest: Ingest, is_sample: bool) -> tuple[bytes, list[str]]:
     """params.yaml with the entry, and the user's comments. Also the models that leave the sample's recipe."""
-    document = editable(project.params)
+    document = read_editable_yaml(project.params)
     entry = document["datasets"].setdefault(
         name, CommentedMap(ingest=CommentedMap(), **{key: {} for key in _OTHER_SECTIONS})
     )
@@ -254,7 +255,7 @@ def _edited(project: ProjectPaths, name: str, ingest: Ingest, is_sample: bool) -
             if train["dataset"] == name and train.get("recipe") == "quick":
                 train.update({"recipe": "tuned"} | {key: None for key in _SAMPLE_BUDGET if key in train})
                 retuned.append(model)
-    Params.parse(YAML(typ="safe").load(text := dumped(document)), "params.yaml, with this data added")
+    Params.parse(YAML(typ="safe").load(text := dump_yaml(document)), "params.yaml, with this data added")
     return text, retuned
 
 

@@ -6,6 +6,7 @@ import polars as pl
 import torch
 
 from threatscope.config.package import Package
+from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.files import read_json, write_json
@@ -25,15 +26,26 @@ ENGINES: dict[str, list[Engine]] = {
     "torch": [],
 }
 
+SETTINGS = (Package,)
 
-def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Package) -> None:
+
+def run(project: ProjectPaths, params: Params, name: str) -> None:
+    """Package the model `name`, and delete the checkpoint of its training."""
+    model = params.model(name)
+    package_model(project, project.model(name), model.train.dataset, model.package)
+    project.drop_checkpoint(project.model(name))
+
+
+def package_model(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Package) -> None:
     runtime = _runtime(folders, settings)
     trained, split = Bundle.load(folders.run), Dataset.load(project.derived(dataset, "split"))
     aspect = pl.max_horizontal("width", "height") / pl.min_horizontal("width", "height")
-    tiling = {"aspect": split.part("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
+    tiling = {"aspect": split.in_split("train").images.select(aspect.quantile(0.99)).item(), "tile": settings.tile}
     steps = trained.manifest.preprocessing.model_copy(update=tiling)
     variants = Variants(
-        trained.changed({}, preprocessing=steps, package=settings), split, Shards(project.derived(dataset, "original"))
+        trained.with_changes({}, preprocessing=steps, package=settings),
+        split,
+        Shards(project.derived(dataset, "original")),
     )
     chosen = variants.fastest(ENGINES[runtime]) or variants.reference
     bundle, map50 = variants.finished(chosen)
@@ -47,7 +59,7 @@ def run(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Pa
         logger.info(f"{folders.name}: {one} ({role})")
     if checks := ImageChecks.from_files(bundle.files):
         logger.info(f"{folders.name}: checks on images: {format_list(checks.limits.reasons)}")
-    for note in dict.fromkeys(bundle.points["alarm"].notes + bundle.points["review"].notes):
+    for note in dict.fromkeys(bundle.operating_points["alarm"].notes + bundle.operating_points["review"].notes):
         logger.info(f"{folders.name}: {note}")
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from threatscope.config.overrides import overridden
+from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import sqlite_uri
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, TrainingDiverged, UsageError
 from threatscope.core.files import read_json, write_json
 from threatscope.pipeline.dvc import dvc
-from threatscope.pipeline.fingerprints import sqlite_uri
 from threatscope.pipeline.stages import train
 from threatscope.pipeline.studies.study import data_stages
 from threatscope.pipeline.studies.tables import Changes
-from threatscope.release.registry.runs import RunRecord, parent_run, sync
+from threatscope.release.registry.runs import RunRecord, parent_run, sync_run
 from threatscope.release.registry.store import Store
 from threatscope.training.job import Epoch
 
@@ -47,7 +47,7 @@ def run_search(
     project: ProjectPaths, params: Params, model: str, space: dict[str, BaseDistribution], changes: Changes, trials: int
 ) -> dict[str, Any]:
     """Runs until the search has `trials` finished trials, so that asking again continues it."""
-    base = overridden(params.model(model).train.model_dump(exclude_unset=True), changes)
+    base = apply_overrides(params.model(model).train.model_dump(exclude_unset=True), changes)
     settings = Train.parse(base, f"Search of {model}")
     if settings.devices > 1:
         raise UsageError(
@@ -65,14 +65,14 @@ def run_search(
         pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS),
         load_if_exists=True,
     )
-    with store.speaking():
+    with store.translate_errors():
         parent = parent_run(store, f"search {model}")
 
     while len([trial for trial in search.trials if trial.state.is_finished()]) < trials:
         # Seeded by its number, so that a continued search does not draw its first trials again.
         search.sampler = optuna.samplers.TPESampler(seed=settings.seed + len(search.trials), n_startup_trials=5)
         trial = search.ask(space)
-        own = Train.parse(overridden(base, trial.params), f"Search of {model}")
+        own = Train.parse(apply_overrides(base, trial.params), f"Search of {model}")
         search.tell(trial, *_run_trial(store, trial, f"search-{model}/{trial.number}", own, parent))
 
     rows = [
@@ -83,7 +83,7 @@ def run_search(
         raise ThreatscopeError("Every trial diverged. Search lower learning rates.")
     result = {"model": model, "best": search.best_params, "val_map50": search.best_value, "trials": rows}
     write_json(folder / "results.json", result)
-    with store.speaking():
+    with store.translate_errors():
         parent_run(store, f"search {model}", [folder / "results.json"])
     return result
 
@@ -106,7 +106,7 @@ def _run_trial(
         logger.info(f"{name}: pruned" if pruned else str(error))
         record = RunRecord.parse(read_json(job.folder / "run.json"), job.folder)
         outcome, status = (None, states.PRUNED if pruned else states.FAIL), "KILLED" if pruned else "FAILED"
-    with store.speaking():
-        sync(store, record, job.history(), status)
+    with store.translate_errors():
+        sync_run(store, record, job.history(), status)
     shutil.rmtree(job.folder)
     return outcome
