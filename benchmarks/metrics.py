@@ -17,29 +17,35 @@ from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 
-TARGET = 10
-COUNT, FOUND, RESAMPLES = 9_000, 50, 1_000
+TARGET = 10  # Times as fast as hotcoco.
+IMAGE_COUNT = 9_000
+BOXES_PER_IMAGE = 50
+RESAMPLES = 1_000
 CLASSES = [f"class {number}" for number in range(12)]
 
 
 def run():
     rng = np.random.default_rng(0)
-    owners = np.repeat(np.arange(COUNT), rng.integers(0, 4, COUNT))
+    image_rows = np.repeat(np.arange(IMAGE_COUNT), rng.integers(0, 4, IMAGE_COUNT))
     labels = np.column_stack(
-        [owners, _boxes(rng, len(owners)), np.ones(len(owners)), rng.integers(len(CLASSES), size=len(owners))]
+        [
+            image_rows,
+            _boxes(rng, len(image_rows)),
+            np.ones(len(image_rows)),
+            rng.integers(len(CLASSES), size=len(image_rows)),
+        ]
     )
     models = [_predictions(rng, labels) for _ in range(2)]
     images = pl.DataFrame(
-        {"name": np.arange(COUNT).astype(str), SLICE + "difficulty": rng.choice(["normal", "hard"], COUNT)}
+        {"name": np.arange(IMAGE_COUNT).astype(str), SLICE + "difficulty": rng.choice(["normal", "hard"], IMAGE_COUNT)}
     )
     images = pl.concat([IMAGES.to_frame(), images], how="diagonal").fill_null(1000)
     boxes = pl.concat([BOXES.to_frame(), _table(labels).drop("score").with_columns(crowd=False)], how="diagonal")
-    truth, point = (
-        Dataset(DatasetInfo(classes=CLASSES), images, boxes, findings_table([])),
-        OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5)),
-    )
+    truth = Dataset(DatasetInfo(classes=CLASSES), images, boxes, findings_table([]))
+    point = OperatingPoint(thresholds=dict.fromkeys(CLASSES, 0.5))
     rule = DecisionRule.shared(CLASSES, 0.5)
-    tables, scores = [_table(model) for model in models], {}
+    tables = [_table(model) for model in models]
+    scores = {}
 
     def one_model():
         scores["ours"] = compute_metrics(
@@ -50,11 +56,11 @@ def run():
         Comparison.from_results(*(EvaluationResult(truth, table, rule) for table in tables), RESAMPLES).as_json()
 
     def peer(resamples):
-        coco = hotcoco.COCO(_document(labels))
-        judges = [hotcoco.COCOeval(coco, coco.load_res(model), "bbox") for model in models]
-        for judge in judges:
-            judge.evaluate()
-        scores["hotcoco"] = hotcoco.compare(*judges, n_bootstrap=resamples)["metrics_a"]["AP"]
+        coco = hotcoco.COCO(_coco_document(labels))
+        evaluators = [hotcoco.COCOeval(coco, coco.load_res(model), "bbox") for model in models]
+        for evaluator in evaluators:
+            evaluator.evaluate()
+        scores["hotcoco"] = hotcoco.compare(*evaluators, n_bootstrap=resamples)["metrics_a"]["AP"]
 
     seconds = interleaved(
         {"all metrics": one_model, "paired": paired, "hotcoco 20": lambda: peer(20), "hotcoco 60": lambda: peer(60)}, 1
@@ -76,9 +82,16 @@ def _predictions(rng, labels):
     near = np.repeat(labels, 3, 0)
     near[:, 1:5] += rng.normal(0, 0.08, (len(near), 4)) * near[:, [3, 4, 3, 4]]
     near[:, 5] = rng.beta(3, 2, len(near))
-    owners = np.repeat(np.arange(COUNT), FOUND - np.bincount(near[:, 0].astype(int), minlength=COUNT))
+    image_rows = np.repeat(
+        np.arange(IMAGE_COUNT), BOXES_PER_IMAGE - np.bincount(near[:, 0].astype(int), minlength=IMAGE_COUNT)
+    )
     far = np.column_stack(
-        [owners, _boxes(rng, len(owners)), rng.beta(1, 12, len(owners)), rng.integers(len(CLASSES), size=len(owners))]
+        [
+            image_rows,
+            _boxes(rng, len(image_rows)),
+            rng.beta(1, 12, len(image_rows)),
+            rng.integers(len(CLASSES), size=len(image_rows)),
+        ]
     )
     return np.concatenate([near, far])
 
@@ -93,9 +106,9 @@ def _table(rows):
     return pl.DataFrame(columns | dict(zip(CORNERS, corners.T, strict=True))).with_columns(mask=pl.lit(None, pl.String))
 
 
-def _document(labels):
+def _coco_document(labels):
     return {
-        "images": [{"id": image, "width": 1000, "height": 1000} for image in range(COUNT)],
+        "images": [{"id": image, "width": 1000, "height": 1000} for image in range(IMAGE_COUNT)],
         "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
         "annotations": [
             {

@@ -13,12 +13,16 @@ from threatscope.datasets.dataset import BOXES, CORNERS, IMAGES, SLICE, Dataset,
 from threatscope.evaluation.predictions import PREDICTIONS
 from threatscope.evaluation.result import EvaluationResult
 
-ALARM, REVIEW = 0.5, 0.3
-PFA, REVIEW_PFA = 0.025, 0.1  # The detectors' true rates: half of each default budget.
+# The simulated detectors' thresholds.
+ALARM = 0.5
+REVIEW = 0.3
+# Their true rates of false alarm, which are half of each default budget.
+PFA = 0.025
+REVIEW_PFA = 0.1
 
 
 @dataclass(frozen=True)
-class World:
+class SimulatedTestSet:
     """A test set. Its first images hold the threats, side by side, and the last `clean` hold none."""
 
     classes: np.ndarray  # (threats,): each threat's class.
@@ -43,6 +47,7 @@ class World:
 
     @cached_property
     def truth(self):
+        """The test set as a dataset."""
         row = pl.int_range(self.rows[-1] + 1 + self.clean)
         columns = {"name": pl.format("{}.png", row), "width": 2000, "height": 2000}
         for column, size in (("group", self.per_group), ("unit", self.per_unit)):
@@ -62,10 +67,12 @@ class World:
         return _table(pl.concat([on_threats, false], how="vertical_relaxed").filter(pl.col("score") > 0), PREDICTIONS)
 
     def evaluate(self, scores, clean_scores=(), named=None, referrals=None):
+        """Return the evaluation of a model with these (threats,) scores, at ALARM and REVIEW."""
         rule = DecisionRule.shared(self.names, ALARM, REVIEW)
         return EvaluationResult(self.truth, self.predictions(scores, clean_scores, named), rule, referrals)
 
     def points(self, basis="pfa", budgets=(0.05, 0.2)):
+        """Return the operating points of `alarm` and `review`, with these two budgets."""
         return {
             decision: OperatingPoint(thresholds=dict.fromkeys(self.names, threshold), basis=basis, budget=budget)
             for decision, threshold, budget in zip(("alarm", "review"), (ALARM, REVIEW), budgets, strict=True)
@@ -85,7 +92,10 @@ def _table(columns, schema):
 
 
 def threat_scores(rng, eases, pd, correlation):
-    """One training's scores, of which a share `pd` reach ALARM. `eases` are shared by all models."""
+    """Return one model's (threats,) scores, of which a share `pd` reach ALARM.
+
+    `eases` are standard normal, and say how easy each threat is. All models share them, which correlates their scores.
+    """
     margins = np.sqrt(correlation) * eases + np.sqrt(1 - correlation) * rng.normal(size=len(eases))
     return special.ndtr(margins + special.ndtri(pd))
 

@@ -8,12 +8,18 @@ CLASSES = ("gun", "knife", "scissors")
 
 
 def scene(rng, groups, per_group):
-    """Six images in ten show a threat, and a third are hard. A group's images share an ease."""
-    images, boxes, eases = [], [], {}
+    """Return a test set, and how easy the threat in each image is to detect.
+
+    Six images in ten show a threat, and a third are hard. The images of a group are alike in ease.
+    """
+    images = []
+    boxes = []
+    eases = {}
     for group in range(groups):
         ease = rng.normal(0, 0.5 if per_group > 1 else 0)
         for number in range(per_group):
-            name, hard = f"{group}-{number}", rng.random() < 1 / 3
+            name = f"{group}-{number}"
+            hard = rng.random() < 1 / 3
             images.append(
                 {
                     "name": name,
@@ -30,7 +36,7 @@ def scene(rng, groups, per_group):
 
 
 def detect(rng, truth, eases, skill=1.5):
-    """Each call is another training: it finds the same threats hard, with noise of its own."""
+    """Return a model's predictions. Each call is another model: the same threats are hard, but the noise is new."""
 
     def score(logit):
         return 1 / (1 + np.exp(-logit))

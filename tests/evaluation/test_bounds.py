@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.gate import worst_false_pass_rate
-from benchmarks.simulated import World
+from benchmarks.simulated import SimulatedTestSet
 from threatscope.evaluation.bounded_metrics import BoundedMetrics
-from threatscope.evaluation.bounds import EventRate, Rate, Resampled, Ties
+from threatscope.evaluation.bounds import BootstrapEstimate, EventRate, Rate, Ties
 from threatscope.evaluation.comparison import Comparison
 from threatscope.evaluation.result import MetricKey
 
@@ -32,11 +32,11 @@ def test_a_tied_change_agrees_with_plain_random_weights():
     rng = np.random.default_rng(0)
     sizes = rng.integers(1, 8, 40)
     groups = np.arange(40).repeat(sizes)
-    matches = rng.choice([-1.0, 0.0, 1.0], len(groups), p=[0.15, 0.75, 0.1])
+    changes = rng.choice([-1.0, 0.0, 1.0], len(groups), p=[0.15, 0.75, 0.1])
     unseen = (sizes**2).sum() / sizes.sum()
     weights = rng.dirichlet(np.ones(41), 100_000)
-    draws = weights @ [*np.bincount(groups, matches), -unseen] / (weights @ [*sizes, unseen])
-    change = Rate(matches, Ties(groups, groups), lowest=-1)
+    draws = weights @ [*np.bincount(groups, changes), -unseen] / (weights @ [*sizes, unseen])
+    change = Rate(changes, Ties(groups, groups), lowest=-1)
     assert change.lower(0.95) == pytest.approx(np.quantile(draws, 0.05), abs=1e-3)
 
 
@@ -45,13 +45,13 @@ def test_bounds_do_not_collapse_when_two_models_never_disagree(threats):
     unseen_loss = 1 - 0.05 ** (1 / threats)  # The largest loss that leaves no trace in 5% of test sets.
     for change in (
         Rate(np.zeros(threats), untied(threats), lowest=-1),
-        Resampled(0.0, lambda: np.zeros(200), untied(threats), 1 / threats, lowest=-1),
+        BootstrapEstimate(0.0, lambda: np.zeros(200), untied(threats), 1 / threats, lowest=-1),
     ):
         assert (change.lower(0.95), change.upper(0.95)) == pytest.approx((-unseen_loss, unseen_loss), abs=1e-6)
 
 
 def test_compare_does_not_claim_that_two_models_are_exactly_alike():
-    evaluation = World(np.repeat("gun", 20)).evaluate(np.full(20, 0.9))
+    evaluation = SimulatedTestSet(np.repeat("gun", 20)).evaluate(np.full(20, 0.9))
     for key in (MetricKey("pd"), MetricKey("map50"), MetricKey("pd", "class", "gun")):
         interval = Comparison.from_results(evaluation, evaluation, 200).differences[key].interval()
         assert interval == pytest.approx([-0.168, 0.168], abs=1e-3)
@@ -59,31 +59,31 @@ def test_compare_does_not_claim_that_two_models_are_exactly_alike():
 
 @pytest.mark.parametrize("ties", [{"per_image": 5}, {"per_unit": 5}, {"per_group": 5}], ids=str)
 def test_five_tied_threats_that_are_all_caught_count_as_one(ties):
-    evaluation = World(np.repeat("gun", 150), **ties).evaluate(np.full(150, 0.9))
+    evaluation = SimulatedTestSet(np.repeat("gun", 150), **ties).evaluate(np.full(150, 0.9))
     for metric in ("pd", "map50"):
-        assert BoundedMetrics(evaluation, 200).of(MetricKey(metric)).lower(0.95) == pytest.approx(
+        assert BoundedMetrics(evaluation, 200).estimate(MetricKey(metric)).lower(0.95) == pytest.approx(
             0.05 ** (1 / 30), abs=1e-6
         )
 
 
 def test_the_bounds_of_map50_do_not_let_interpolation_hide_a_confident_false_box():
-    evaluation = World(np.repeat("gun", 2)).evaluate(np.array([0.8, 0.7]), clean_scores=[0.9])
-    map50 = BoundedMetrics(evaluation, 200).of(MetricKey("map50"))
+    evaluation = SimulatedTestSet(np.repeat("gun", 2)).evaluate(np.array([0.8, 0.7]), clean_scores=[0.9])
+    map50 = BoundedMetrics(evaluation, 200).estimate(MetricKey("map50"))
     # Precision is 1/2 at the first hit and 2/3 at the second. Interpolation makes both 2/3.
     assert (map50.value, map50.value - map50.offset) == pytest.approx((2 / 3, (51 / 2 + 50 * 2 / 3) / 101))
 
 
 def test_with_several_classes_the_unseen_error_is_a_wrong_class_which_costs_twice():
-    evaluation = World(np.resize(["gun", "knife"], 100)).evaluate(np.full(100, 0.9))
-    assert BoundedMetrics(evaluation, 200).of(MetricKey("map50")).lower(0.95) == pytest.approx(
+    evaluation = SimulatedTestSet(np.resize(["gun", "knife"], 100)).evaluate(np.full(100, 0.9))
+    assert BoundedMetrics(evaluation, 200).estimate(MetricKey("map50")).lower(0.95) == pytest.approx(
         0.05 ** (1 / 50), abs=1e-6
     )
 
 
 def test_a_scale_gives_the_bound_of_a_larger_test_set():
-    matches = np.repeat([-1.0, 1.0, 0.0], [4, 3, 43])
-    tripled = Rate(np.tile(matches, 3), untied(150), lowest=-1)
-    assert Rate(matches, untied(50), lowest=-1).lower(0.95, scale=3) == pytest.approx(tripled.lower(0.95), abs=1e-7)
+    changes = np.repeat([-1.0, 1.0, 0.0], [4, 3, 43])
+    tripled = Rate(np.tile(changes, 3), untied(150), lowest=-1)
+    assert Rate(changes, untied(50), lowest=-1).lower(0.95, scale=3) == pytest.approx(tripled.lower(0.95), abs=1e-7)
 
 
 def test_false_boxes_get_poissons_bounds():

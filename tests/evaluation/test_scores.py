@@ -62,16 +62,18 @@ def test_map_equals_pycocotools(tmp_path, cli, seed):
     )
     labels = COCO(tmp_path / "truth.json")
     for kind, prefix in (("segm", "mask_"), ("bbox", "")):
-        judge = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
-        judge.evaluate()
-        judge.accumulate()
-        judge.summarize()
-        assert [ours[f"{prefix}map50_95"], ours[f"{prefix}map50"]] == pytest.approx(judge.stats[:2], abs=1e-6)
+        evaluator = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
+        evaluator.evaluate()
+        evaluator.accumulate()
+        evaluator.summarize()
+        assert [ours[f"{prefix}map50_95"], ours[f"{prefix}map50"]] == pytest.approx(evaluator.stats[:2], abs=1e-6)
     sizes = {entry["name"]: entry["map50_95"] for entry in ours["sizes"]}
     areas = [label["area"] for label in truth["annotations"] if not label["iscrowd"]]
     large = sum(entry["pd"]["of"] for entry in ours["sizes"] if entry["name"] == "large")
     assert large == sum(area >= 96**2 for area in areas)
-    assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(judge.stats[3:6], abs=1e-6)
+    assert [sizes.get(name, -1) for name in ("small", "medium", "large")] == pytest.approx(
+        evaluator.stats[3:6], abs=1e-6
+    )
 
 
 def test_results_with_masks_only_score_as_in_pycocotools(tmp_path, cli):
@@ -84,11 +86,11 @@ def test_results_with_masks_only_score_as_in_pycocotools(tmp_path, cli):
     done = cli("score", tmp_path / "truth.json", tmp_path / "results.json", "--json", "--resamples", 200)
     ours, labels = json.loads(done.out), COCO(tmp_path / "truth.json")
     for kind, key in (("segm", "mask_map50_95"), ("bbox", "map50_95")):
-        judge = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
-        judge.evaluate()
-        judge.accumulate()
-        judge.summarize()
-        assert ours[key] == pytest.approx(judge.stats[0], abs=1e-6)
+        evaluator = COCOeval(labels, labels.loadRes(str(tmp_path / "results.json")), kind)
+        evaluator.evaluate()
+        evaluator.accumulate()
+        evaluator.summarize()
+        assert ours[key] == pytest.approx(evaluator.stats[0], abs=1e-6)
     assert any("on crowds" in note for note in ours["notes"])
 
 
@@ -150,7 +152,7 @@ def test_difficult_threats_count_and_the_figures_say_so(tmp_path, cli):
 def test_a_weight_counts_as_that_many_copies_of_the_image():
     rng = np.random.default_rng(0)
     truth, eases = scene(rng, 60, 1)
-    found, weights = detect(rng, truth, eases, skill=0), rng.integers(0, 4, 60)
+    predictions, weights = detect(rng, truth, eases, skill=0), rng.integers(0, 4, 60)
     copies = {
         name: [f"{name}/{copy}" for copy in range(count)]
         for name, count in zip(truth.images["name"], weights, strict=True)
@@ -160,11 +162,11 @@ def test_a_weight_counts_as_that_many_copies_of_the_image():
         for image, *rest in truth.boxes.select("image", "class", "x1", "y1", "x2", "y2").rows()
         for copy in copies[image]
     ]
-    repeated = in_memory([{"name": copy} for own in copies.values() for copy in own], boxes, truth.info.classes)
-    found_again = predicted((copy, *rest) for image, *rest, _ in found.rows() for copy in copies[image])
+    repeated = in_memory([{"name": copy} for names in copies.values() for copy in names], boxes, truth.info.classes)
+    repeated_predictions = predicted((copy, *rest) for image, *rest, _ in predictions.rows() for copy in copies[image])
     np.testing.assert_allclose(
-        match_coco(truth, found).average_precisions(weights[None]),
-        match_coco(repeated, found_again).average_precisions(),
+        match_coco(truth, predictions).average_precisions(weights[None]),
+        match_coco(repeated, repeated_predictions).average_precisions(),
     )
 
 
@@ -178,7 +180,7 @@ def by_hand():
         ("gun", "knife", "person"),
         ("person",),
     )
-    found = predicted(
+    predictions = predicted(
         [
             ("front", "gun", 0.9, *on),
             ("front", "gun", 0.6, 0, 0, 100, 90),
@@ -189,7 +191,7 @@ def by_hand():
             ("empty", "person", 0.99, *off),
         ]
     )
-    return EvaluationResult(truth, found, DecisionRule.shared(["gun", "knife"], 0.5))
+    return EvaluationResult(truth, predictions, DecisionRule.shared(["gun", "knife"], 0.5))
 
 
 def test_rates_by_hand(by_hand):

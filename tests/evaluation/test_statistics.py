@@ -34,7 +34,7 @@ def test_bootstrap_intervals_cover_92_to_98_percent_with_100_groups():
     for _ in range(400):
         truth, eases = scene(rng, 100, 5)
         low, high = bootstrap_interval(
-            EvaluationResult(truth, detect(rng, truth, eases, skill=0.5), RULE).resampled(300)[MetricKey("map50")]
+            EvaluationResult(truth, detect(rng, truth, eases, skill=0.5), RULE).bootstrap(300)[MetricKey("map50")]
         )
         covered.append(low <= true <= high)
     print(f"covered {np.mean(covered):.1%}")
@@ -61,23 +61,23 @@ def test_a_threshold_keeps_to_its_budget_on_new_data(clean, budget):
     assert rates.mean() > budget / 4, "it must not waste the budget either"
 
 
-def chosen(truth, found, **settings):
-    return choose_thresholds(Matches(truth, found), Package.parse(settings, "test"))
+def thresholds_for(truth, predictions, **settings):
+    return choose_thresholds(Matches(truth, predictions), Package.parse(settings, "test"))
 
 
 def test_budgets_by_class_too_few_clean_images_and_none():
     rng = np.random.default_rng(0)
     truth, eases = scene(rng, 500, 1)
-    found = detect(rng, truth, eases)
-    alarm, review = chosen(truth, found, alarm={"pfa": 0.2, "pfa_by_class": {"gun": 0.02}})
+    predictions = detect(rng, truth, eases)
+    alarm, review = thresholds_for(truth, predictions, alarm={"pfa": 0.2, "pfa_by_class": {"gun": 0.02}})
     assert alarm.thresholds["gun"] > alarm.thresholds["knife"] == alarm.thresholds["scissors"]
     assert all(review.thresholds[name] <= alarm.thresholds[name] for name in CLASSES)
     assert (alarm.budget, alarm.notes) == (pytest.approx(0.22), [])
-    assert "needs 2,995 clean validation images" in chosen(truth, found, alarm={"pfa": 0.001})[0].notes[0]
+    assert "needs 2,995 clean validation images" in thresholds_for(truth, predictions, alarm={"pfa": 0.001})[0].notes[0]
 
     no_clean = truth.where(truth.has_threat())
-    alarm, _ = chosen(no_clean, found)
-    matches = Matches(no_clean, found)
+    alarm, _ = thresholds_for(no_clean, predictions)
+    matches = Matches(no_clean, predictions)
     assert (alarm.basis, alarm.notes[0][:22]) == ("false-boxes", "Pfa cannot be measured")
     assert (
         0.05

@@ -49,7 +49,8 @@ def gate(
     from threatscope.api.verdicts import describe_checks
     from threatscope.core.files import write_atomically
     from threatscope.evaluation.ground_truth import load_truth
-    from threatscope.release.gate.results_files import Criteria, ResultsFile, ResultsGate, read_criteria
+    from threatscope.release.gate.criteria import Criteria, read_criteria
+    from threatscope.release.gate.results_files import ResultsFile, ResultsGate
 
     def champion_file(path: Path, its_alarm: float | None, its_review: float | None, prefix: str) -> ResultsFile:
         thresholds = {"alarm": its_alarm, "review": its_review}

@@ -16,15 +16,15 @@ ByName = Annotated[dict[str, Score], _NORMALISED_NAMES]
 
 
 class UnitFloors(Section):
-    """Floors on the share of threats or units caught. One that is not set is the overall one."""
+    """The least share of threats or units that must be caught. A floor that is not set is the overall one."""
 
-    pd: Score | None = None
-    pd_review: Score | None = None
+    pd: Score | None = None  # At the alarm threshold.
+    pd_review: Score | None = None  # At the review threshold.
 
     @model_validator(mode="before")
     @classmethod
-    def _a_number_is_a_floor_on_pd(cls, given: Any) -> Any:
-        return {"pd": given} if isinstance(given, int | float) else given
+    def _a_number_is_a_floor_on_pd(cls, setting: Any) -> Any:
+        return {"pd": setting} if isinstance(setting, int | float) else setting
 
 
 class PartFloors(UnitFloors):
@@ -34,6 +34,8 @@ class PartFloors(UnitFloors):
 
 
 class Floors(Section):
+    """The least mAP50 and Pd that any model must reach: overall, on units, and on each class and slice."""
+
     map50: Score = 0.5
     pd: Score = 0.5  # At the alarm threshold.
     pd_review: Score | None = None  # Whatever raises an alarm is reviewed, so `pd` is a floor on this too.
@@ -44,6 +46,8 @@ class Floors(Section):
 
 
 class Margins(Section):
+    """How much worse than a champion the candidate may be, in mAP50 or in a rate. 0.05 is 5 percentage points."""
+
     overall: Score = 0.05
     classes: Score = 0.05
     slices: Score = 0.05
@@ -51,8 +55,10 @@ class Margins(Section):
 
 
 class Gate(Section):
+    """The gate's criteria. `threatscope.release.gate.gate` lists the checks that use them."""
+
     floors: Floors = Floors()
     margins: Margins = Margins()
-    confidence: Confidence = 0.95
-    least_threats: Annotated[int, Field(ge=1)] = 20
-    latency_ms: Annotated[float, Field(gt=0)] | None = None
+    confidence: Confidence = 0.95  # Of the one-sided bounds.
+    least_threats: Annotated[int, Field(ge=1)] = 20  # In the test set. A class or slice with fewer is thin.
+    latency_ms: Annotated[float, Field(gt=0)] | None = None  # The most that the median scan may take.

@@ -116,8 +116,8 @@ class BoundedMetrics:
             return mean_over_classes(self._bootstrap_ap50(slice_name)[:, is_common])
 
         value = self.evaluation.observed[key]
-        unit_weights = np.ones((1, len(self.evaluation.truth.images)))
-        uninterpolated = float(self._uninterpolated_ap50(unit_weights, slice_name)[0, is_common].mean())
+        equal_weights = np.ones((1, len(self.evaluation.truth.images)))
+        uninterpolated = float(self._uninterpolated_ap50(equal_weights, slice_name)[0, is_common].mean())
         # With several classes, the worst error is a wrong class: a miss in one class and a false box in another.
         least_unseen = 2 if is_common.sum() > 1 else 1
         return BootstrapEstimate(

@@ -14,7 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats
-from threatscope.core.boxes import areas, iou, intersection_areas
+from threatscope.core.boxes import areas, intersection_areas, iou
 from threatscope.core.decision import DecisionRule, Reason, image_levels
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.evaluation.average_precision import threat_rows_of

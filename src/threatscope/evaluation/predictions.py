@@ -1,4 +1,4 @@
-"""What a detector found, for one image and as a table for many."""
+"""The table in which a detector's predictions on many images are evaluated."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,6 +9,7 @@ import polars as pl
 from threatscope.core.detections import NO_DETECTIONS, Detections
 from threatscope.datasets.dataset import CORNERS
 
+# A row for each box. The corners are in pixels of the original image. `mask` is COCO's segmentation as JSON, or null.
 PREDICTIONS = pl.Schema(
     {
         "image": pl.String,
@@ -21,18 +22,24 @@ PREDICTIONS = pl.Schema(
 
 
 def predictions_table(
-    names: Sequence[str] | pl.Series, found: Iterable[Detections], classes: Sequence[str]
+    names: Sequence[str] | pl.Series, detections: Iterable[Detections], classes: Sequence[str]
 ) -> pl.DataFrame:
-    """Classes go by name, so that models that number them differently can be scored on one dataset."""
-    names, found = pl.Series(names, dtype=pl.String), list(found)
-    counts = [len(one.scores) for one in found]
-    boxes, scores, class_ids = (np.concatenate([one[field] for one in (NO_DETECTIONS, *found)]) for field in range(3))
-    masks = [orjson.dumps(parts).decode() for one in found for parts in one.polygons or []]
+    """Return a table of PREDICTIONS, from the detections of the images `names`, in the same order.
+
+    Classes go by name, so that models that number them differently can be scored on one dataset.
+    """
+    per_image = list(detections)
+    image_rows = np.repeat(np.arange(len(names)), [len(image.scores) for image in per_image])
+    per_image.append(NO_DETECTIONS)  # So that there is something to concatenate if there are no images.
+    boxes_xyxy = np.concatenate([image.boxes_xyxy for image in per_image])
+    scores = np.concatenate([image.scores for image in per_image])
+    class_ids = np.concatenate([image.class_ids for image in per_image])
+    masks = [orjson.dumps(polygons).decode() for image in per_image for polygons in image.polygons or []]
     columns = {
-        "image": names.gather(np.repeat(np.arange(len(names)), counts)),
+        "image": pl.Series(names, dtype=pl.String).gather(image_rows),
         "class": pl.Series(classes, dtype=pl.String).gather(class_ids),
         "score": scores,
-        **dict(zip(CORNERS, boxes.T, strict=True)),
+        **dict(zip(CORNERS, boxes_xyxy.T, strict=True)),
         "mask": masks or pl.repeat(None, len(scores), dtype=pl.String, eager=True),
     }
     return pl.DataFrame(columns, PREDICTIONS)

@@ -44,9 +44,7 @@ class EvaluationResult:
         self.rule = rule
         self.matches = Matches(truth, predictions, referrals)  # For Pd and Pfa.
         if self.matches.threats.is_empty():
-            raise ThreatscopeError(
-                f"The images of {truth.info.shown_as} to score on show no threat. Add some that do."
-            )
+            raise ThreatscopeError(f"The images of {truth.info.shown_as} to score on show no threat. Add some that do.")
         self.coco_matches = match_coco(truth, predictions)  # For mAP, precision and recall.
         self.alarm = self.matches.apply_rule(rule, ALARM)
         self.review = self.matches.apply_rule(rule, REVIEW)  # Whatever is not `clear`, so it includes the alarms.
@@ -81,8 +79,8 @@ class EvaluationResult:
 
         They are mAP50 and Pd (overall, by class and by slice), mAP50-95 and Pfa. Pd and Pfa are at `alarm`.
         """
-        unit_weights = np.ones((1, len(self.truth.images)))
-        return {key: float(values[0]) for key, values in self._weighted_metrics(unit_weights).items()}
+        equal_weights = np.ones((1, len(self.truth.images)))
+        return {key: float(values[0]) for key, values in self._weighted_metrics(equal_weights).items()}
 
     def bootstrap(self, resamples: int) -> dict[MetricKey, Floats]:
         """Return the (resamples,) values of each metric of `observed`, by a cluster bootstrap.

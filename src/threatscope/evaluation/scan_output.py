@@ -1,4 +1,8 @@
-"""What `score` must know of a results file beyond its list of boxes, so that its figures do not mislead."""
+"""Reads what a COCO file from `threatscope scan --coco` holds beyond its list of boxes.
+
+Such a file lists the images that were read, and has the faint boxes, which scored under the model's thresholds. mAP
+would mislead without either.
+"""
 
 from typing import Any
 
@@ -9,27 +13,30 @@ from threatscope.datasets.formats.coco import normalise_id
 Json = dict[str, Any]
 
 # Detectors give boxes down to about 0.001. A file with none under this was probably cut at a threshold.
-CUT_ABOVE = 0.05
+TRUNCATED_ABOVE = 0.05
 
 
 def is_from_scan(document: Any) -> bool:
+    """Return whether `threatscope scan` wrote this JSON document."""
     info = document.get("info") if isinstance(document, dict) else None
     return isinstance(info, dict) and str(info.get("description")).startswith("Model-labelled by")
 
 
 def scanned_images(document: Json) -> list[Json]:
-    """The entries of all images in a scan's file, those that it could not judge included."""
+    """Return the entries of all images in a scan's file, those that it could not judge included."""
     return [*document.get("images", []), *document.get("unjudged", [])]
 
 
 def has_faint_boxes(document: Any) -> bool:
-    """Whether every image that the scan read has them. Those that a watch added later have none."""
-    read = [image for image in scanned_images(document) if "error" not in image] if is_from_scan(document) else []
+    """Return whether a scan wrote faint boxes for every image that it read. `scan --watch` writes none."""
+    if not is_from_scan(document):
+        return False
+    read = [image for image in scanned_images(document) if "error" not in image]
     return bool(read) and all("faint" in image for image in read)
 
 
 def with_faint_boxes(document: Json) -> list[Json]:
-    """A scan's detections, and the boxes under its thresholds, as COCO results.
+    """Return a scan's detections, and the boxes under its thresholds, as COCO results.
 
     The faint boxes have no masks, so all masks are left out: their mAP would stop at the threshold.
     """
@@ -43,10 +50,10 @@ def with_faint_boxes(document: Json) -> list[Json]:
     return results
 
 
-def cut_note(document: Any, predictions: pl.DataFrame, threshold: float) -> list[str]:
-    """A note if the file seems to stop at a threshold, and none otherwise."""
+def truncation_notes(document: Any, predictions: pl.DataFrame, threshold: float) -> list[str]:
+    """Return a note if the results seem to have been cut off at a score threshold, and no note otherwise."""
     lowest = min(predictions["score"], default=0)
-    if has_faint_boxes(document) or (lowest < CUT_ABOVE and not is_from_scan(document)):
+    if has_faint_boxes(document) or (lowest < TRUNCATED_ABOVE and not is_from_scan(document)):
         return []
     figures = "mAP, Pd and Pfa are" if lowest > threshold else "mAP is"
     return [

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from benchmarks import gate as simulation
-from benchmarks.simulated import World
+from benchmarks.simulated import SimulatedTestSet
 from threatscope.config.gate import Gate
 from threatscope.config.package import Package
 from threatscope.core.errors import ThreatscopeError
@@ -23,7 +23,7 @@ CAUGHT, REVIEWED, MISSED = 0.9, 0.4, 0.0
 
 
 def world(clean=100, ties=None, **classes):
-    return World(np.repeat(list(classes), list(classes.values())), clean, **(ties or {}))
+    return SimulatedTestSet(np.repeat(list(classes), list(classes.values())), clean, **(ties or {}))
 
 
 def scores(test, missed=(), reviewed=()):
@@ -322,9 +322,9 @@ def test_a_class_with_a_budget_of_its_own_must_keep_it():
 def test_wrong_classes_fail_on_map50_though_pd_is_the_same():
     test = world(gun=150, knife=150)
     confused = np.where(np.arange(300) % 8, test.classes, test.classes[::-1])
-    found = blockers(judged(test, model(test, named=confused), model(test)))
-    assert found["mAP50 against the champion"] == "fail"
-    assert all(name.startswith("mAP50") for name in found)
+    blocking = blockers(judged(test, model(test, named=confused), model(test)))
+    assert blocking["mAP50 against the champion"] == "fail"
+    assert all(name.startswith("mAP50") for name in blocking)
 
 
 def test_a_judgement_is_plain_json_with_its_criteria_and_counts_other_checks():

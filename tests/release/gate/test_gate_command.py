@@ -54,8 +54,8 @@ def gate(cli, candidate, *options, truth="truth.json"):
 def test_with_and_without_champions(files, cli):
     assert gate(cli, "good.json", "--champion", "good.json") == gate(cli, "worse.json") == set()
     assert "Pd against the champion" in gate(cli, "worse.json", "--champion", "good.json")
-    found = gate(cli, "worse.json", "--champion", "worse.json", "--earlier", "good.json")
-    assert "Pd against the earlier champion good.json" in found
+    blocking = gate(cli, "worse.json", "--champion", "worse.json", "--earlier", "good.json")
+    assert "Pd against the earlier champion good.json" in blocking
     assert "floor on Pd" in gate(cli, "empty.json")
 
 
@@ -87,14 +87,14 @@ def test_raising_the_threshold_step_by_step_loses_no_more_than_one_margin(files,
     write(files, {"a.json": results(lambda image: 0.35 if image <= 3 else 0.45 if image <= 6 else 0.9)})
     chain = "--champion", "a.json", "--champion-alarm", 0.4
     assert gate(cli, "a.json", *chain) == set()
-    found = gate(cli, "a.json", *chain, "--earlier", "a.json", "--earlier-alarm", 0.3)
-    assert "Pd against the earlier champion a.json" in found
+    blocking = gate(cli, "a.json", *chain, "--earlier", "a.json", "--earlier-alarm", 0.3)
+    assert "Pd against the earlier champion a.json" in blocking
 
 
 def test_one_file_can_be_several_earlier_champions(files, cli):
     earlier = "--earlier", "timid.json", "--earlier-alarm", 0.35, "--earlier", "timid.json", "--earlier-alarm", 0.5
-    found = gate(cli, "worse.json", "--champion", "worse.json", *earlier)
-    assert "Pd against the earlier champion timid.json" in found
+    blocking = gate(cli, "worse.json", "--champion", "worse.json", *earlier)
+    assert "Pd against the earlier champion timid.json" in blocking
 
 
 def test_labels_that_a_model_made_cannot_judge_one(files, cli):

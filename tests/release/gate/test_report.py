@@ -10,20 +10,20 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.simulated import World
+from benchmarks.simulated import SimulatedTestSet
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.gate import Gate
-from threatscope.evaluation.metrics import compute_metrics, rate
+from threatscope.evaluation.metrics import compute_metrics, rate_with_interval
 from threatscope.evaluation.mistakes import find_mistakes, missed_threats
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.release.gate.gate import Champion, run_gate
-from threatscope.release.gate.report import gate_result_html, verdict_sections
+from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.report_intervals import with_gate_bounds
 from threatscope.release.gate.result import GateResult
 
 ODD = "<b>knife_with_a_very_long_name</b>"
-TEST = World(np.resize(["gun", ODD], 120), scanners=2)
+TEST = SimulatedTestSet(np.resize(["gun", ODD], 120), scanners=2)
 
 
 def model(missed=0, **more):
@@ -73,14 +73,14 @@ def test_before_the_gate_it_has_no_verdict_and_nothing_green():
 
 def test_a_stored_judgement_is_enough_for_its_part_of_a_page():
     stored = judgement_of(model(30)).model_dump(mode="json")
-    words = words_of(str(gate_result_html(GateResult.model_validate(stored))))
+    words = words_of("".join(verdict_sections(GateResult.model_validate(stored))))
     assert "No: it failed the gate" in words
     assert "gate.margins.overall 0.05" in words
 
 
 @pytest.mark.parametrize("per_image", [1, 2])
 def test_the_ranges_beside_a_verdict_allow_for_threats_that_share_an_image(per_image):
-    test = World(np.repeat("gun", 120), per_image=per_image, scanners=2)
+    test = SimulatedTestSet(np.repeat("gun", 120), per_image=per_image, scanners=2)
     evaluation = test.evaluate(np.full(120, 0.9))
     figures = with_gate_bounds(compute_metrics(evaluation, test.points(), Evaluate(resamples=200)), evaluation, 200)
     lowest = 0.025 ** (per_image / 120)  # Clopper and Pearson's, for that many images without a miss.
@@ -97,7 +97,7 @@ def test_every_miss_is_named():
 
 
 def test_the_two_ways_of_counting_by_hand():
-    test = World(np.repeat("gun", 6), per_unit=2)
+    test = SimulatedTestSet(np.repeat("gun", 6), per_unit=2)
     boxes = test.predictions(np.array([0.9, 0.0, 0.4, 0.0, 0.1, 0.0]))
     loose = boxes.with_columns(x2=pl.when(image="0.png").then(200).otherwise("x2"))  # An IoU of 0.4.
     evaluation = EvaluationResult(test.truth, loose, test.evaluate(np.zeros(6)).rule)
@@ -115,7 +115,10 @@ def test_the_two_ways_of_counting_by_hand():
 def test_referrals_are_counted_and_named():
     evaluation = model(referrals={"7.png": ["opaque"], "130.png": ["opaque"]})
     referred, clean = evaluation.matches.referred, evaluation.matches.clean
-    table = [{"reason": name, "images": rate(referred), "clean": rate(referred[clean])} for name in ("opaque", "any")]
+    table = [
+        {"reason": name, "images": rate_with_interval(referred), "clean": rate_with_interval(referred[clean])}
+        for name in ("opaque", "any")
+    ]
     words = words_of(page_of(evaluation, referrals=table))
     assert re.search(r"any 0\.9% \([^)]*\) 2 of 220 1\.0% \([^)]*\) 1 of 100 130\.png: opaque 7\.png: opaque", words)
     assert "Referrals" not in page_of(model(), referrals=[])

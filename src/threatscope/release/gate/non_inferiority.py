@@ -1,4 +1,4 @@
-"""The candidate against the champion, and against the best of the champions before it."""
+"""The gate's checks against champions: the candidate may be worse than any of them by no more than a margin."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import Any
 from threatscope.config.gate import Margins
 from threatscope.evaluation.bounded_metrics import METRIC_TITLES, BoundedMetrics
 from threatscope.evaluation.result import MetricKey
-from threatscope.release.gate.limit_checks import Limit, Referee, counted, shown, shown_change
+from threatscope.release.gate.limit_checks import Limit, LimitChecker
+from threatscope.release.gate.named_settings import Part
 from threatscope.release.gate.result import Check
+from threatscope.release.gate.wording import format_change, format_count, format_metric
 
 PART_METRICS = ("map50", "pd", "pd_review")
 # Two models with the same Pd can clear different numbers of bags, if one spends its catches on fewer of them.
@@ -16,67 +18,92 @@ OVERALL_METRICS = (*PART_METRICS, "stopped")
 
 
 @dataclass(frozen=True)
-class Contest:
-    referee: Referee
+class NonInferiorityTest:
+    """Paired non-inferiority tests of one candidate. Each holds its change from a baseline against minus a margin."""
+
+    checker: LimitChecker
     candidate: BoundedMetrics
     margins: Margins
-    named: Mapping[tuple[str, str], float]  # `margins.named`, by the scope and name of their class or slice.
+    named_margins: Mapping[Part, float]  # `margins.named`, resolved.
 
-    @property
-    def keys(self) -> list[MetricKey]:
-        parts = [MetricKey(metric, *part) for part in self.candidate.parts for metric in PART_METRICS]
-        return [*map(MetricKey, OVERALL_METRICS), *parts]
-
-    def limit(self, key: MetricKey) -> Limit:
-        """Overall, the margin must be proven. A class or slice must keep it as observed, however thin it is."""
-        if key.scope == "overall":
-            return Limit(-self.margins.overall, fails_past=0, needs_proof=True)
-        usual = self.margins.classes if key.scope == "class" else self.margins.slices
-        return Limit(-self.named.get((key.scope, key.name), usual), fails_past=0)
-
-    def against_champion(self, champion: BoundedMetrics) -> Iterator[Check]:
-        for key in self.keys:
+    def against_champion(self, champion: BoundedMetrics | None) -> Iterator[Check]:
+        """Check every metric against the champion, overall and on each class and slice. A first model has none."""
+        if champion is None:
+            return
+        for key in self._metric_keys():
             suffix = " against the champion" if key.scope == "overall" else ""
-            yield self._check(key, champion, suffix)
+            yield self._check_margin(key, champion, suffix)
 
     def against_earlier(
         self, earlier: Mapping[str, BoundedMetrics], champion: BoundedMetrics | None
     ) -> Iterator[Check]:
-        """For each figure, the earlier champion that is hardest to match. Small losses therefore cannot add up."""
+        """Check each metric against the earlier champion that is hardest to match, so small losses cannot add up.
+
+        A class or slice is left out where the current champion is as good, because its check has covered that.
+        """
         if not earlier:
             return
-        for key in self.keys:
-            hardest = min(earlier, key=lambda name: self._worst_change(earlier[name], key))
-            if key.scope == "overall" or not champion or earlier[hardest].of(key).value > champion.of(key).value:
-                yield self._check(key, earlier[hardest], f" against the earlier champion {hardest}")
+        for key in self._metric_keys():
+            hardest = min(earlier, key=lambda name: self._deciding_change(earlier[name], key))
+            baseline = earlier[hardest]
+            if key.part and champion and champion.estimate(key).value >= baseline.estimate(key).value:
+                continue
+            yield self._check_margin(key, baseline, f" against the earlier champion {hardest}")
 
-    def figures(self, rival: BoundedMetrics) -> list[dict[str, Any]]:
-        """Both models' figures, for the record. The overall ones have the two one-sided bounds of their change."""
-        keys = self.keys
+    def comparison(self, name: str, role: str, baseline: BoundedMetrics) -> dict[str, Any]:
+        """Return an entry of `GateResult.comparisons`, with both models' metrics and the change in each."""
+        keys = self._metric_keys()
         if self.candidate.evaluation.matches.clean_units.any():
             keys += [MetricKey("pfa"), MetricKey("pfa_review")]
-        rows = []
-        for key in keys:
-            change = self.candidate.change_from(rival, key)
-            bounds = None
-            if key.scope == "overall":
-                bounds = [change.lower(self.referee.confidence), change.upper(self.referee.confidence)]
-            values = {"champion": rival.of(key).value, "candidate": self.candidate.of(key).value}
-            rows.append({**key._asdict(), **values, "change": change.value, "bounds": bounds, "count": change.count})
-        return rows
+        return {"name": name, "role": role, "figures": [self._compare_metric(key, baseline) for key in keys]}
 
-    def _worst_change(self, rival: BoundedMetrics, key: MetricKey) -> float:
-        change = self.candidate.change_from(rival, key)
-        return change.lower(self.referee.confidence) if key.scope == "overall" else change.value
+    def _metric_keys(self) -> list[MetricKey]:
+        """Return the metrics that have a margin."""
+        keys = [MetricKey(metric) for metric in OVERALL_METRICS]
+        for scope, name in self.candidate.parts:
+            keys += [MetricKey(metric, scope, name) for metric in PART_METRICS]
+        return keys
 
-    def _check(self, key: MetricKey, rival: BoundedMetrics, suffix: str) -> Check:
-        change, limit = self.candidate.change_from(rival, key), self.limit(key)
-        before, after = (shown(key.metric, model.of(key).value) for model in (rival, self.candidate))
+    def _limit(self, key: MetricKey) -> Limit:
+        """Return the limit on a change. Overall it must be proven. A class or slice must keep it as observed."""
+        if key.scope == "overall":
+            return Limit(-self.margins.overall, fails_past=0, needs_proof=True)
+        default_margin = self.margins.classes if key.scope == "class" else self.margins.slices
+        return Limit(-self.named_margins.get((key.scope, key.name), default_margin), fails_past=0)
+
+    def _deciding_change(self, baseline: BoundedMetrics, key: MetricKey) -> float:
+        """Return the number that must keep the margin: the change's lower bound overall, and otherwise the change."""
+        change = self.candidate.change_from(baseline, key)
+        return change.lower(self.checker.confidence) if key.scope == "overall" else change.value
+
+    def _check_margin(self, key: MetricKey, baseline: BoundedMetrics, name_suffix: str) -> Check:
+        change = self.candidate.change_from(baseline, key)
+        limit = self._limit(key)
         noun = f"{self.candidate.evaluation.unit_noun} with a threat" if key.metric == "stopped" else "threats"
-        finding = f"from {before} to {after} on {counted(change.count, noun)}"
+
+        before = format_metric(key.metric, baseline.estimate(key).value)
+        after = format_metric(key.metric, self.candidate.estimate(key).value)
+        finding = f"from {before} to {after} on {format_count(change.count, noun)}"
         if limit.needs_proof:
-            finding += f" (at worst {shown_change(key.metric, change.lower(self.referee.confidence))})"
-        finding += f", against a margin of {shown_change(key.metric, limit.value).lstrip('+-')}"
-        part = None if key.scope == "overall" else f"{key.scope} {key.name}"
-        name = METRIC_TITLES[key.metric] + (f" on {part}" if part else "") + suffix
-        return self.referee.check(name, change, limit, finding, noun, part)
+            finding += f" (at worst {format_change(key.metric, change.lower(self.checker.confidence))})"
+        finding += f", against a margin of {format_change(key.metric, limit.value).lstrip('+-')}"
+
+        name = METRIC_TITLES[key.metric]
+        if key.part:
+            name += f" on {key.part}"
+        return self.checker.check(name + name_suffix, change, limit, finding, noun, key.part)
+
+    def _compare_metric(self, key: MetricKey, baseline: BoundedMetrics) -> dict[str, Any]:
+        """Return both models' values of one metric. Only an overall change has its two one-sided bounds."""
+        change = self.candidate.change_from(baseline, key)
+        bounds = None
+        if key.scope == "overall":
+            bounds = [change.lower(self.checker.confidence), change.upper(self.checker.confidence)]
+        return {
+            **key._asdict(),
+            "champion": baseline.estimate(key).value,
+            "candidate": self.candidate.estimate(key).value,
+            "change": change.value,
+            "bounds": bounds,
+            "count": change.count,
+        }

@@ -1,4 +1,4 @@
-"""The gate's checks on how the evidence came about. Their results go to `judge` as `other_checks`."""
+"""The gate's checks that need more than test results. The caller passes them to `run_gate` as `other_checks`."""
 
 from collections.abc import Mapping
 
@@ -10,19 +10,34 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import find_test_leakage
 from threatscope.release.gate.result import Check
 
+_SUM_TOLERANCE = 1e-12  # A budget is a floating-point sum of its classes' budgets.
+
 
 def check_data_validation(problem: str | None) -> Check:
+    """Check that today's data passed validation. `problem` says what is wrong with it, or is None."""
     return Check.from_condition("data validation", problem is None, problem or "today's data passed")
 
 
 def check_no_leak(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
-    """`seen` lists the images that a model was trained and tuned on. `ledgers` are those of `find_test_leakage`."""
-    name, found = f"{who} has not seen the test set", find_test_leakage(seen, dataset, *ledgers)
-    return Check(name, "fail" if found.leaked else "inconclusive" if found.unverified else "pass", found.describe())
+    """Check that a model has not seen the test split of `dataset`. It is inconclusive if that cannot be verified.
+
+    `who` names the model, and `seen` lists the images that it was trained and tuned on. `ledgers` go to
+    `find_test_leakage`.
+    """
+    name = f"{who} has not seen the test set"
+    leakage = find_test_leakage(seen, dataset, *ledgers)
+    if leakage.leaked:
+        return Check(name, "fail", leakage.describe())
+    if leakage.unverified:
+        return Check(name, "inconclusive", leakage.describe())
+    return Check(name, "pass", leakage.describe())
 
 
 def check_budgets_are_current(points: Mapping[str, OperatingPoint], today: Package) -> list[Check]:
-    """An older version keeps the thresholds of its day, which may be looser than params.yaml allows now."""
+    """Check that the thresholds of `alarm` and `review` were chosen for budgets no looser than today's.
+
+    An older version keeps the thresholds of its day, and params.yaml may have been tightened since.
+    """
     checks = []
     for decision, budget in (("alarm", today.alarm), ("review", today.review)):
         point = points[decision]
@@ -31,17 +46,19 @@ def check_budgets_are_current(points: Mapping[str, OperatingPoint], today: Packa
         else:
             allowed = sum(pfa for _, pfa in budget.shares(list(point.thresholds)))
         reason = f"they were chosen for a budget of {point.budget:g}, and today's is {allowed:g}"
-        fits = (point.budget or 0) <= allowed + 1e-12
+        fits = (point.budget or 0) <= allowed + _SUM_TOLERANCE
         checks.append(Check.from_condition(f"{decision} thresholds fit today's budget", fits, reason))
     return checks
 
 
 def check_latency(milliseconds: float, budget: float) -> Check:
+    """Check the median time to scan an image against its budget. Both are in milliseconds."""
     reason = f"{milliseconds:.1f} ms an image on this machine, against a budget of {budget:g}"
     return Check.from_condition("latency", milliseconds <= budget, reason)
 
 
 def check_device(lacks_gpu: bool) -> list[Check]:
+    """Return an inconclusive check if a model that was packaged for a GPU was scored without one, and else none."""
     if not lacks_gpu:
         return []
     reason = "it was packaged for a GPU, and this machine has none to judge it on"

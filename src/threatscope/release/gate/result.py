@@ -1,4 +1,4 @@
-"""What the gate concludes: its checks, their verdict, and everything that a record needs to defend it."""
+"""The result of the gate: its checks, its verdict, and everything that the audit log needs to defend it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +11,8 @@ Result = Literal["pass", "fail", "inconclusive", "unjudged"]
 
 @dataclass(frozen=True)
 class Check:
+    """One of the gate's checks, with its result and the reason for that result in words."""
+
     name: str
     result: Result  # An unjudged check is listed, and does not block.
     reason: str
@@ -20,16 +22,20 @@ class Check:
 
     @classmethod
     def of(cls, name: str, holds: bool, reason: str) -> "Check":
-        """A check that passes if `holds`, and fails otherwise."""
+        """Return a check that passes if `holds`, and fails otherwise."""
         return cls(name, "pass" if holds else "fail", reason)
 
     @property
     def blocks(self) -> bool:
+        """Whether this check keeps the verdict from being a pass."""
         return self.result in ("fail", "inconclusive")
 
 
 class GateResult(BaseModel):
-    """`model_dump(mode="json")` gives plain JSON with no NaN, and `model_validate` reads it back."""
+    """The verdict on one candidate, with its grounds. The audit log stores it under the key `judgement`.
+
+    `model_dump(mode="json")` gives plain JSON with no NaN, and `model_validate` reads it back.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -49,7 +55,7 @@ class GateResult(BaseModel):
 
     @property
     def what_would_settle(self) -> str | None:
-        """`more_threats_needed`, as a sentence."""
+        """A sentence that gives `more_threats_needed`, or None if more test data would not settle the verdict."""
         if not self.more_threats_needed:
             return None
         return (

@@ -1,184 +1,173 @@
-"""The gate on COCO results files: a vendor's model, or ours in a CI job. It needs no project and no registry."""
+"""The `gate` command: runs the gate on COCO results files. It needs no project and no registry."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from threatscope.config.evaluation import Evaluate
-from threatscope.config.gate import Gate
-from threatscope.config.package import Budget, Package
-from threatscope.config.params import load_params, read_yaml
+from threatscope.config.package import Budget
 from threatscope.core.decision import DecisionRule
-from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.core.settings import Section
+from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import MODEL_LABELLED, Dataset
-from threatscope.evaluation.ground_truth import Truth
+from threatscope.evaluation.ground_truth import GroundTruth
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.evaluation.results_file import results_covering
+from threatscope.evaluation.results_file import read_complete_results
 from threatscope.release.gate.champion_thresholds import fair_threshold
+from threatscope.release.gate.criteria import Criteria
 from threatscope.release.gate.gate import Champion, run_gate
 from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.report_intervals import with_gate_bounds
 from threatscope.release.gate.result import Check, GateResult
 
 
-class Criteria(Section):
-    """The sections of a model's settings that a judgement depends on."""
-
-    gate: Gate = Gate()
-    package: Package = Package()
-    evaluate: Evaluate = Evaluate()
-
-
 @dataclass(frozen=True)
 class ResultsFile:
-    """One model's results file, and the thresholds at which it is to be served."""
+    """One model's results file, and the score thresholds at which that model is served."""
 
     path: Path
     alarm: float
     review: float
     assumed: tuple[str, ...] = ()  # The decisions whose thresholds were not given, and are the candidate's.
 
-    def in_words(self, role: str) -> str:
-        words = f"The {role} {self.path} was scored with alarm at {self.alarm:g} and review at {self.review:g}."
+    def describe(self, role: str) -> str:
+        """Return a note on the thresholds that were used. `role` is a word such as `candidate`."""
+        note = f"The {role} {self.path} was scored with alarm at {self.alarm:g} and review at {self.review:g}."
         if self.assumed:
-            words += f" For {' and '.join(self.assumed)}, its own threshold was not given, so it has the candidate's."
-        return words
-
-
-def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
-    """The criteria in a project's params.yaml or in a file of their own, and the context classes that it names."""
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist.")
-    document = read_yaml(path)
-    if not isinstance(document, dict) or "models" not in document:
-        if model:
-            raise UsageError(f"--model is {model}, but {path} has no `models`. Leave --model out.")
-        return Criteria.parse(document, path), []
-
-    models = document["models"]
-    if not isinstance(models, dict) or not all(isinstance(settings, dict) for settings in models.values()):
-        raise ThreatscopeError(f"{path}: `models` should be a map from names to settings.")
-    if model is None and len(models) == 1:
-        (model,) = models
-    if model not in models:
-        raise UsageError(f"Say whose criteria in {path} apply, with --model: {format_list(models)}.")
-    settings = dict(models[model])
-    settings.pop("train", None)
-    criteria = Criteria.parse(settings, f"{path}, models.{model}")
-    if "datasets" not in document:
-        return criteria, []
-    params = load_params(path)
-    return criteria, params.dataset(params.model(str(model)).train.dataset).ingest.context
+            note += f" For {' and '.join(self.assumed)}, its own threshold was not given, so it has the candidate's."
+        return note
 
 
 class ResultsGate:
-    """One candidate's results before the gate.
+    """Runs the gate on one candidate's results file. `judgement` holds the result.
 
     `test` is the part of `truth` to judge on. `champions` has the current one first, and is empty for a first model.
     """
 
     def __init__(
-        self, truth: Truth, test: Dataset, candidate: ResultsFile, champions: Sequence[ResultsFile], criteria: Criteria
+        self,
+        truth: GroundTruth,
+        test: Dataset,
+        candidate: ResultsFile,
+        champions: Sequence[ResultsFile],
+        criteria: Criteria,
     ) -> None:
-        if by_model := test.images.filter(model_role=MODEL_LABELLED)["name"].to_list():
-            raise ThreatscopeError(
-                f"{test.info.shown_as} has images whose labels are a model's, so they cannot judge one: "
-                f"{format_list(by_model, 3)}. Have a person correct or confirm their labels, or take them out."
-            )
-        self.truth, self.test, self.criteria = truth, test, criteria
+        _refuse_model_labels(test)
+        self.truth = truth
+        self.test = test
+        self.criteria = criteria
         self.candidate = candidate
-        self.evaluation = self._evidence(candidate)
-        self.points = {decision: self._point(decision) for decision in ("alarm", "review")}
-        rivals = [self._rival(results) for results in champions]
-        for place in range(2, len(rivals)):  # One file may have served at several thresholds.
-            if rivals[place].name in [rival.name for rival in rivals[1:place]]:
-                rivals[place] = rivals[place]._replace(name=f"{rivals[place].name} ({place})")
-        checks: list[Check] = []
-        notes = [candidate.in_words("candidate")]
-        for place, (results, rival) in enumerate(zip(champions, rivals, strict=True)):
-            checks += self._at_fair_thresholds(results, rival, "--earlier" if place else "--champion")
-            notes.append(results.in_words("earlier champion" if place else "champion"))
-        self.judgement = self._judge(rivals, checks, notes)
+        self.evaluation = self._evaluate(candidate)
+        self.points = {decision: self._operating_point(decision) for decision in ("alarm", "review")}
+        self.judgement = self._judge(champions)
 
     def report(self) -> str:
-        figures = compute_metrics(self.evaluation, self.points, self.criteria.evaluate)
-        figures = with_gate_bounds(figures, self.evaluation, self.criteria.evaluate.resamples)
-        facts = {
-            "ResultsFile": str(self.candidate.path),
-            "Test set": self.test.info.shown_as,
-        }
+        """Return the candidate's HTML report, with the verdict and without pictures."""
+        metrics = compute_metrics(self.evaluation, self.points, self.criteria.evaluate)
+        metrics = with_gate_bounds(metrics, self.evaluation, self.criteria.evaluate.resamples)
+        facts = {"Results": str(self.candidate.path), "Test set": self.test.info.shown_as}
         verdict = verdict_sections(self.judgement)
-        return model_report(self.candidate.path.name, self.evaluation, figures, facts, None, verdict=verdict)
+        return model_report(self.candidate.path.name, self.evaluation, metrics, facts, None, verdict=verdict)
 
-    def _judge(self, rivals: Sequence[Champion], checks: Sequence[Check] = (), notes: Sequence[str] = ()) -> GateResult:
+    def _judge(self, champion_files: Sequence[ResultsFile]) -> GateResult:
+        champions = _with_distinct_names([self._evaluate_champion(file) for file in champion_files])
+        checks: list[Check] = []
+        notes = [self.candidate.describe("candidate")]
+        for index, (file, champion) in enumerate(zip(champion_files, champions, strict=True)):
+            is_current = index == 0
+            checks += self._check_at_fair_thresholds(file, champion, "--champion" if is_current else "--earlier")
+            notes.append(file.describe("champion" if is_current else "earlier champion"))
+        return self._run_gate(champions, checks, notes)
+
+    def _run_gate(
+        self, champions: Sequence[Champion], checks: Sequence[Check] = (), notes: Sequence[str] = ()
+    ) -> GateResult:
         return run_gate(
             self.evaluation,
             self.points,
             self.criteria.gate,
-            champion=rivals[0] if rivals else None,
-            earlier=rivals[1:],
+            champion=champions[0] if champions else None,
+            earlier=champions[1:],
             budgets=self.criteria.package,
             other_checks=checks,
             other_notes=notes,
             resamples=self.criteria.evaluate.resamples,
         )
 
-    def _at_fair_thresholds(self, results: ResultsFile, rival: Champion, option: str) -> Iterator[Check]:
-        """If the candidate's thresholds sell a champion short, the margins must also hold at its best ones."""
-        fair = {
-            decision: threshold
-            for decision in results.assumed
-            if (
-                threshold := fair_threshold(
-                    self.evaluation, rival.evaluation, self.points[decision], self.criteria.gate
-                )
-            )
-        }
-        if not fair:
+    def _check_at_fair_thresholds(self, file: ResultsFile, champion: Champion, option: str) -> Iterator[Check]:
+        """If the candidate's thresholds understate a champion, check the margins against it at its best ones too.
+
+        `option` is the command-line option that named the champion, for the advice in the reason.
+        """
+        fair_thresholds = {}
+        for decision in file.assumed:
+            threshold = fair_threshold(self.evaluation, champion.evaluation, self.points[decision], self.criteria.gate)
+            if threshold is not None:
+                fair_thresholds[decision] = threshold
+        if not fair_thresholds:
             return
-        alarm = fair.get("alarm", results.alarm)
-        tuned = replace(results, alarm=alarm, review=min(alarm, fair.get("review", results.review)))
-        without_champion = {check.name for check in self._judge([]).checks}
-        comparison = self._judge([self._rival(tuned)])
-        lost = [check for check in comparison.checks if check.blocks and check.name not in without_champion]
-        name = f"comparison with {results.path} at its best thresholds"
+        alarm = fair_thresholds.get("alarm", file.alarm)
+        review = min(alarm, fair_thresholds.get("review", file.review))
+        tuned_champion = self._evaluate_champion(replace(file, alarm=alarm, review=review))
+
+        # The checks on margins are those that a champion adds.
+        other_checks = {check.name for check in self._run_gate([]).checks}
+        checks = self._run_gate([tuned_champion]).checks
+        broken = [check for check in checks if check.blocks and check.name not in other_checks]
+
+        name = f"comparison with {file.path} at its best thresholds"
         finding = (
             "its scores seem to be on another scale. "
-            f"With alarm at {tuned.alarm:g} and review at {tuned.review:g}, its best within the budgets"
+            f"With alarm at {alarm:g} and review at {review:g}, its best within the budgets"
         )
-        if lost:
+        if broken:
             advice = f"Give its own thresholds with {option}-alarm and {option}-review"
-            yield Check(name, "inconclusive", f"{finding}, {lost[0].name} goes {lost[0].reason}. {advice}")
+            yield Check(name, "inconclusive", f"{finding}, {broken[0].name} goes {broken[0].reason}. {advice}")
         else:
             yield Check(name, "pass", f"{finding}, the margins hold")
 
-    def _evidence(self, results: ResultsFile) -> EvaluationResult:
-        rule = DecisionRule.shared(self.test.info.threats, results.alarm, results.review)
-        return EvaluationResult(self.test, results_covering(results.path, self.truth, self.test), rule)
+    def _evaluate(self, file: ResultsFile) -> EvaluationResult:
+        rule = DecisionRule.shared(self.test.info.threats, file.alarm, file.review)
+        return EvaluationResult(self.test, read_complete_results(file.path, self.truth, self.test), rule)
 
-    def _rival(self, results: ResultsFile) -> Champion:
-        evaluation = self._evidence(results)
+    def _evaluate_champion(self, file: ResultsFile) -> Champion:
+        evaluation = self._evaluate(file)
         if not evaluation.review.threats.any():  # Any candidate would beat it.
             raise ThreatscopeError(
-                f"{results.path} catches no threat at {results.review:g}, so it cannot stand for a champion. "
+                f"{file.path} catches no threat at {file.review:g}, so it cannot stand for a champion. "
                 "Check that it is of these images and its thresholds are right, or leave it out."
             )
-        return Champion(str(results.path), evaluation)
+        return Champion(str(file.path), evaluation)
 
-    def _point(self, decision: str) -> OperatingPoint:
-        """The candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
+    def _operating_point(self, decision: str) -> OperatingPoint:
+        """Return the candidate's thresholds with their budget, which is in false boxes if there are no clean images."""
         budget: Budget = getattr(self.criteria.package, decision)
-        threats, thresholds = self.test.info.threats, dict(getattr(self.evaluation.rule, decision))
+        threats = self.test.info.threats
         if unknown := [name for name in budget.pfa_by_class if name not in threats]:
             raise ThreatscopeError(
                 f"package.{decision}.pfa_by_class has {format_list(unknown)}, but the threat classes are "
                 f"{format_list(threats, 30)}. Correct the name, or remove it."
             )
+        thresholds = dict(getattr(self.evaluation.rule, decision))
         if not self.evaluation.matches.clean_units.any():
             return OperatingPoint(thresholds=thresholds, basis="false-boxes", budget=budget.false_boxes)
-        total = min(1.0, sum(pfa for _, pfa in budget.shares(threats)))
-        return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total)
+        total_pfa = min(1.0, sum(pfa for _, pfa in budget.shares(threats)))
+        return OperatingPoint(thresholds=thresholds, basis="pfa", budget=total_pfa)
+
+
+def _refuse_model_labels(test: Dataset) -> None:
+    if names := test.images.filter(model_role=MODEL_LABELLED)["name"].to_list():
+        raise ThreatscopeError(
+            f"{test.info.shown_as} has images whose labels are a model's, so they cannot judge one: "
+            f"{format_list(names, 3)}. Have a person correct or confirm their labels, or take them out."
+        )
+
+
+def _with_distinct_names(champions: list[Champion]) -> list[Champion]:
+    """Number an earlier champion that has the name of another, because one file may have served at two thresholds."""
+    earlier: list[Champion] = []
+    for number, champion in enumerate(champions[1:], 1):
+        is_taken = any(other.name == champion.name for other in earlier)
+        earlier.append(champion._replace(name=f"{champion.name} ({number})") if is_taken else champion)
+    return [*champions[:1], *earlier]
