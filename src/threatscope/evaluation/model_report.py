@@ -14,7 +14,7 @@ from threatscope.evaluation.matches import CATCH_IOU
 from threatscope.evaluation.metrics import Metrics
 from threatscope.evaluation.mistakes import MATCH_IOU, Case, find_mistakes, missed_threats
 from threatscope.evaluation.result import EvaluationResult
-from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, drawn
+from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
 
 MAX_PICTURES = 8  # Of each kind of case. Every miss and every referral is named all the same.
 PICTURE_SIDE = 360  # In pixels.
@@ -83,7 +83,7 @@ def model_report(
 def _gallery_entry(
     case: Case, evaluation: EvaluationResult, pixels_of: ImageLoader | None, is_prediction: bool
 ) -> dict[str, str]:
-    """Return a case's name and caption, and its picture if there are pixels. A prediction is drawn with all labels."""
+    """Return a case's name and caption, and its picture if there are pixels. A prediction is draw_boxes with all labels."""
     image = evaluation.truth.images.row(case.row, named=True)
     entry = {"name": image["name"], "caption": case.caption}
     if pixels_of is None:
@@ -94,5 +94,5 @@ def _gallery_entry(
         outlines.append((case.box_xyxy, PREDICTED))
     else:
         outlines = [(case.box_xyxy, LABELLED)]
-    entry["uri"] = data_uri(drawn(pixels_of(image["sha256"]), PICTURE_SIDE, outlines))
+    entry["uri"] = data_uri(draw_boxes(pixels_of(image["sha256"]), PICTURE_SIDE, outlines))
     return entry
