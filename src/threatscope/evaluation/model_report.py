@@ -83,7 +83,7 @@ def model_report(
 def _gallery_entry(
     case: Case, evaluation: EvaluationResult, pixels_of: ImageLoader | None, is_prediction: bool
 ) -> dict[str, str]:
-    """Return a case's name and caption, and its picture if there are pixels. A prediction is draw_boxes with all labels."""
+    """Return a case's name and caption, and its picture if there are pixels. A prediction is drawn with all labels."""
     image = evaluation.truth.images.row(case.row, named=True)
     entry = {"name": image["name"], "caption": case.caption}
     if pixels_of is None:
