@@ -19,7 +19,7 @@ def chain(*steps, start=()):
     for step in steps:
         action, bundle = step.split()
         entry = Entry(model="m", action=action, version=ord(bundle), bundle_sha256=bundle, who="test")
-        entries.append(entry.following(entries))
+        entries.append(entry.chained_after(entries))
     return entries
 
 
@@ -30,9 +30,9 @@ def bundles(entries):
 @given(st.text(), st.floats(), st.integers(-(2**53), 2**53))
 def test_an_entry_reads_back_with_the_hash_that_the_manual_describes(reason, figure, count):
     figures = {"pd": figure, reason: [count]}
-    entry = Entry(model="m", action="refused", who="é", reason=reason, figures=figures).following([])
-    assert Entry.decode(entry.encoded(), "it") == entry
-    fields = json.loads(entry.encoded())
+    entry = Entry(model="m", action="refused", who="é", reason=reason, figures=figures).chained_after([])
+    assert Entry.decode(entry.encode(), "it") == entry
+    fields = json.loads(entry.encode())
     stated = fields.pop("sha256")
     assert stated == hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
     for encoding in ("utf-8-sig", "utf-16"):
@@ -42,7 +42,7 @@ def test_an_entry_reads_back_with_the_hash_that_the_manual_describes(reason, fig
 @given(st.data())
 def test_a_changed_byte_is_noticed_or_changes_nothing(data):
     (entry,) = chain("promote a")
-    content = bytearray(entry.encoded())
+    content = bytearray(entry.encode())
     content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.integers(0, 255))
     try:
         assert Entry.decode(bytes(content), "it") == entry
@@ -65,7 +65,7 @@ def test_the_longest_copy_is_the_record_unless_copies_have_forked():
     assert most_complete([[], start, ours, ours[:2]]) == ours
     assert most_complete([start, ours, theirs]) is None
     merge = Entry(model="m", action="merged", who="test", set_aside=[entry.as_json() for entry in ours[1:]])
-    merged = [*theirs, merge.following(theirs)]
+    merged = [*theirs, merge.chained_after(theirs)]
     assert most_complete([ours, ours[:2], merged]) == merged
     assert not covers(merged, chain("promote d", start=ours))
 
@@ -109,15 +109,17 @@ def test_a_champion_by_override_still_has_the_rivals_that_it_was_overridden_agai
 
 def test_a_withdrawal_lasts_until_the_version_returns_and_is_remembered_after():
     entries = chain("promote a", "promote b", "rollback a", "refused b", "promote c")
-    assert [history.withdrawal(entries, bundle) for bundle in "abc"] == [None, entries[2], None]
+    assert [history.current_withdrawal(entries, bundle) for bundle in "abc"] == [None, entries[2], None]
     entries = chain("promote b", "promote d", start=entries)
-    assert (history.withdrawal(entries, "b"), history.withdrawals(entries, "b")) == (None, [entries[2]])
+    assert (history.current_withdrawal(entries, "b"), history.withdrawals(entries, "b")) == (None, [entries[2]])
 
 
 def test_every_scored_verdict_is_a_use_of_the_test_set_whatever_its_hash_and_no_other_displaces_one():
     entries = []
     for facts in ({"format": 1}, {"figures": {}, "test_sha256": "old"}, {"figures": {}, "test_sha256": "grown"}, {}):
-        entries.append(Entry(model="m", action="refused", bundle_sha256="a", who="test", **facts).following(entries))
+        entries.append(
+            Entry(model="m", action="refused", bundle_sha256="a", who="test", **facts).chained_after(entries)
+        )
     assert (history.uses_of_test_set(entries), history.last_verdict(entries, "a")) == (3, entries[2])
 
 

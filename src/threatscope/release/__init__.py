@@ -1,1 +1,9 @@
-"""From evidence to a champion: the gate, and the report that carries its verdict. No MLflow and no torch."""
+"""Evidence in, a champion out. Nothing here runs a model or asks DVC: `pipeline.promotion` does, and hands it down.
+
+- `gate/` judges a candidate's evaluation against the criteria and the champions.
+- `promotion` has the rules of promotion and rollback: what may be entered in the audit log, and when.
+- `audit_log/` keeps that log, which users know as a model's record. It alone says what is in service.
+- `audit` writes the evidence for one release into a folder, and verifies such a folder.
+- `lineage/` says which commit, data and parent model a version came from.
+- `registry/` speaks to MLflow, and finds a version and its files by name.
+"""

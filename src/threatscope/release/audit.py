@@ -1,11 +1,11 @@
-"""One folder with the evidence for a release, and its check, which needs nothing but the folder.
+"""Writes an audit, which is one folder with the evidence for a release, and verifies it from that folder alone.
 
 The record's entries are a chain of hashes, and they hold the hashes of the bundle and of its provenance. The page is
 made from those files alone. SHA256SUMS lists every file, and its own hash is the folder's digest.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -25,11 +25,17 @@ from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, 
 from threatscope.runtime.bundle import Bundle
 
 FORMAT = 1
-PAGE, ABOUT, SUMS, RECORD = "index.html", "audit.json", "SHA256SUMS", "record"
+# What an audit's folder holds, besides the version's BUNDLE and PROVENANCE.
+PAGE = "index.html"
+MANIFEST = "audit.json"
+CHECKSUMS = "SHA256SUMS"
+RECORD = "record"
 _BROWSING_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left behind by looking at a folder.
 
 
-class About(Section):
+class AuditManifest(Section):
+    """The content of audit.json: which version and which record the folder is about, and when it was made."""
+
     format: int = FORMAT
     version: Annotated[str, Field(pattern=r"^[^/]+/\d+$")]  # NAME/VERSION
     bundle_sha256: str
@@ -39,92 +45,128 @@ class About(Section):
 
 
 class Verification(NamedTuple):
+    """The result of checking an audit's folder."""
+
     problems: list[str]  # The folder is whole if there are none.
     notes: list[str]  # What could not be checked.
-    digest: str | None
+    digest: str | None  # The SHA-256 of SHA256SUMS, which stands for the whole folder.
 
 
 def write_audit(folder: Path, version: str, files: Path, entries: Sequence[Entry]) -> Verification:
-    """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record."""
+    """Write the audit of `version` (NAME/VERSION) into a new or empty folder, and return its verification.
+
+    `files` holds the version's bundle and provenance, and `entries` is the model's whole record. If they do not fit
+    together, ThreatscopeError is raised, and nothing is written.
+    """
     require_empty_folder(folder)
     folder = folder.resolve()
     with scratch_beside(folder) as scratch:
         draft = scratch / "audit"
         copy_version(files, draft)
-        RecordFolder(draft / RECORD, version.partition("/")[0]).write(entries)
-        about = About(
+        _record_folder(draft, version).write(entries)
+        manifest = AuditManifest(
             version=version,
             bundle_sha256=Bundle.load(draft / BUNDLE).sha256,
             last_entry_sha256=entries[-1].sha256 if entries else None,
             made=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
             renderer=_renderer(),
         )
-        write_json(draft / ABOUT, about.model_dump())
-        write_atomically(draft / PAGE, audit_page(version, draft, entries, about.made).encode())
-        sums = "".join(f"{digest}  {name}\n" for name, digest in file_hashes(draft).items())
-        write_atomically(draft / SUMS, sums.encode())
-        result = verify_audit(draft)
-        if result.problems:
-            raise ThreatscopeError(f"The files of {version} do not fit its record. {result.problems[0]}")
+        write_json(draft / MANIFEST, manifest.model_dump())
+        write_atomically(draft / PAGE, audit_page(version, draft, entries, manifest.made).encode())
+        checksums = "".join(f"{sha256}  {name}\n" for name, sha256 in file_hashes(draft).items())
+        write_atomically(draft / CHECKSUMS, checksums.encode())
+        verification = verify_audit(draft)
+        if verification.problems:
+            raise ThreatscopeError(f"The files of {version} do not fit its record. {verification.problems[0]}")
         move_into_place(draft, folder)
-    return result
+    return verification
 
 
 def verify_audit(folder: Path) -> Verification:
     """Check every file against SHA256SUMS; and then, as that list could be made again, against the record."""
-    if not any((folder / name).is_file() for name in (SUMS, ABOUT, PAGE)):
-        raise UsageError(f"{folder} has no {SUMS}, so it is not an audit's folder.")
-    found = {name: digest for name, digest in file_hashes(folder).items() if Path(name).name not in _BROWSING_FILES}
-    if (digest := found.pop(SUMS, None)) is None:
-        return Verification([f"{SUMS} is missing."], [], None)
-    lines = (folder / SUMS).read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    parsed = [re.fullmatch(r"([0-9a-f]{64})  (.+)", line) for line in lines]
-    listed = {line[2]: line[1] for line in parsed if line}
-    problems = [f"{SUMS}, line {number}, cannot be read." for number, line in enumerate(parsed, 1) if not line]
-    for name in sorted(listed.keys() | found.keys()):
-        if name not in found:
+    if not any((folder / name).is_file() for name in (CHECKSUMS, MANIFEST, PAGE)):
+        raise UsageError(f"{folder} has no {CHECKSUMS}, so it is not an audit's folder.")
+    hashes = {name: sha256 for name, sha256 in file_hashes(folder).items() if Path(name).name not in _BROWSING_FILES}
+    digest = hashes.pop(CHECKSUMS, None)
+    if digest is None:
+        return Verification([f"{CHECKSUMS} is missing."], [], None)
+    if problems := _checksum_problems(folder, hashes):
+        return Verification(problems, [], digest)
+    try:
+        manifest = _read_manifest(folder)
+        entries = _record_folder(folder, manifest.version).read()
+        _check_record_and_bundle(folder, manifest, entries)
+        notes = _check_provenance(folder, manifest, entries)
+        _check_page(folder, manifest, entries)
+    except (ThreatscopeError, OSError, orjson.JSONDecodeError) as error:
+        return Verification([str(error)], [], digest)
+    return Verification([], notes, digest)
+
+
+def _checksum_problems(folder: Path, hashes: Mapping[str, str]) -> list[str]:
+    """Return a sentence for each way in which the files' `hashes` differ from those that SHA256SUMS lists."""
+    problems = []
+    listed = {}
+    lines = (folder / CHECKSUMS).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    for number, line in enumerate(lines, 1):
+        if match := re.fullmatch(r"(?P<sha256>[0-9a-f]{64})  (?P<name>.+)", line):
+            listed[match["name"]] = match["sha256"]
+        else:
+            problems.append(f"{CHECKSUMS}, line {number}, cannot be read.")
+    for name in sorted(listed.keys() | hashes.keys()):
+        if name not in hashes:
             problems.append(f"{name} is missing.")
         elif name not in listed:
             problems.append(f"{name} has been added.")
-        elif found[name] != listed[name]:
+        elif hashes[name] != listed[name]:
             problems.append(f"{name} has been changed.")
-    if problems:
-        return Verification(problems, [], digest)
-    try:
-        return Verification([], _check_evidence(folder), digest)
-    except (ThreatscopeError, OSError, orjson.JSONDecodeError) as error:
-        return Verification([str(error)], [], digest)
+    return problems
 
 
-def _check_evidence(folder: Path) -> list[str]:
-    """Raise ThreatscopeError if the parts do not fit together. Returns what could not be checked."""
-    stored = read_json(folder / ABOUT)
-    refuse_newer(folder / ABOUT, isinstance(stored, dict) and stored.get("format"), FORMAT)
-    about = About.parse(stored, folder / ABOUT)
-    entries = RecordFolder(folder / RECORD, about.version.partition("/")[0]).read()
-    if (entries[-1].sha256 if entries else None) != about.last_entry_sha256:
-        raise ThreatscopeError(f"{RECORD}/ does not end with the entry that {ABOUT} names.")
-    if Bundle.load(folder / BUNDLE).sha256 != about.bundle_sha256:
-        raise ThreatscopeError(f"{BUNDLE}/ is not the bundle that {ABOUT} names.")
+def _read_manifest(folder: Path) -> AuditManifest:
+    path = folder / MANIFEST
+    fields = read_json(path)
+    if isinstance(fields, dict):
+        refuse_newer(path, fields.get("format"), FORMAT)
+    return AuditManifest.parse(fields, path)
 
-    notes = []
-    vouching = [entry for entry in entries if entry.bundle_sha256 == about.bundle_sha256 and entry.provenance]
-    if not vouching:
-        notes.append(f"No entry holds the hashes of {PROVENANCE}/, so only the digest vouches for it.")
-    else:
-        verdict = vouching[-1]
-        present = file_hashes(folder / PROVENANCE)
-        if changed := [name for name, digest in verdict.provenance.items() if present.get(name) != digest]:
-            raise ThreatscopeError(f"{PROVENANCE}/{changed[0]} is not the file that entry {verdict.number} names.")
-    if (folder / PAGE).read_bytes() == audit_page(about.version, folder, entries, about.made).encode():
-        return notes
-    if about.renderer == _renderer():
+
+def _check_record_and_bundle(folder: Path, manifest: AuditManifest, entries: Sequence[Entry]) -> None:
+    last_entry_sha256 = entries[-1].sha256 if entries else None
+    if last_entry_sha256 != manifest.last_entry_sha256:
+        raise ThreatscopeError(f"{RECORD}/ does not end with the entry that {MANIFEST} names.")
+    if Bundle.load(folder / BUNDLE).sha256 != manifest.bundle_sha256:
+        raise ThreatscopeError(f"{BUNDLE}/ is not the bundle that {MANIFEST} names.")
+
+
+def _check_provenance(folder: Path, manifest: AuditManifest, entries: Sequence[Entry]) -> list[str]:
+    """Check the provenance against the last entry that has its hashes. If none has, return a note that says so."""
+    with_hashes = [entry for entry in entries if entry.bundle_sha256 == manifest.bundle_sha256 and entry.provenance]
+    if not with_hashes:
+        return [f"No entry holds the hashes of {PROVENANCE}/, so only the digest vouches for it."]
+    entry = with_hashes[-1]
+    hashes = file_hashes(folder / PROVENANCE)
+    for name, sha256 in entry.provenance.items():
+        if hashes.get(name) != sha256:
+            raise ThreatscopeError(f"{PROVENANCE}/{name} is not the file that entry {entry.number} names.")
+    return []
+
+
+def _check_page(folder: Path, manifest: AuditManifest, entries: Sequence[Entry]) -> None:
+    """Make the page again from the other files, and raise ThreatscopeError if it differs."""
+    if (folder / PAGE).read_bytes() == audit_page(manifest.version, folder, entries, manifest.made).encode():
+        return
+    if manifest.renderer == _renderer():
         raise ThreatscopeError(f"{PAGE} does not say what the other files say.")
     raise ThreatscopeError(
         f"{PAGE} is not the page that {_renderer()} makes from the other files, in which no fault was found. "
-        f"Either it has been altered, or it is worded as by {about.renderer!r}, which {ABOUT} names as its maker. "
-        "Do not rely on the page until that version verifies it."
+        f"Either it has been altered, or it is worded as by {manifest.renderer!r}, which {MANIFEST} names as its "
+        "maker. Do not rely on the page until that version verifies it."
     )
+
+
+def _record_folder(audit_folder: Path, version: str) -> RecordFolder:
+    return RecordFolder(audit_folder / RECORD, model=version.partition("/")[0])
 
 
 def _renderer() -> str:

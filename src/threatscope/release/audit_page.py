@@ -1,7 +1,8 @@
-"""The page of an audit: one release, for a reader who is not an engineer."""
+"""Writes the page of an audit: one release, for a reader who is not an engineer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from threatscope.config.params import read_yaml
 from threatscope.core.files import read_json
@@ -11,8 +12,9 @@ from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.result import GateResult
+from threatscope.release.lineage.parent_models import PARENT_TAG
 from threatscope.release.lineage.training_data import describe_training_data
-from threatscope.release.version_files import BUNDLE, PROVENANCE
+from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE
 from threatscope.runtime.bundle import Bundle
 
 _ACTIONS = {
@@ -27,26 +29,24 @@ _ACTIONS = {
 
 
 def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -> str:
-    """`version` is NAME/VERSION, `files` holds its bundle and provenance, and `entries` is the model's whole record.
+    """Return the HTML page on `version` (NAME/VERSION), whose bundle and provenance are in the folder `files`.
 
-    `made` is the date to print. The same arguments give the same page.
+    `entries` is the model's whole record, and `made` is the date to print. The same arguments give the same page, byte
+    for byte: `audit --verify` relies on that.
     """
-    bundle, name = Bundle.load(files / BUNDLE), version.partition("/")[0]
-    about_it = [entry for entry in entries if entry.bundle_sha256 == bundle.sha256]
-    # The verdict that it went into service on, which a later refusal does not undo.
-    admissions = [entry for entry in about_it if entry.action in history.GATED]
-    verdict = admissions[-1] if admissions else history.last_verdict(entries, bundle.sha256)
-    judgement = GateResult.model_validate(verdict.judgement) if verdict and verdict.judgement else None
+    bundle = Bundle.load(files / BUNDLE)
+    provenance = files / PROVENANCE
+    entries_of_version = [entry for entry in entries if entry.bundle_sha256 == bundle.sha256]
+    latest_tags = next((entry.tags for entry in reversed(entries_of_version) if entry.tags), {})
 
-    params = read_yaml(files / PROVENANCE / "params.yaml")
-    tags = next((entry.tags for entry in reversed(about_it) if entry.tags), {})
-    # A version that the UI has copied from another model has that model's settings. Without tags, its name is unknown.
-    train = params["models"].get(tags.get("registered_as", name), {}).get("train")
-    data_file = min((files / PROVENANCE).glob("*.dvc"), default=None)
-    dataset_name = tags.get("dataset") or (data_file and data_file.stem) or (train and train["dataset"])
-    if train and train["dataset"] != dataset_name:
-        train = None
-    dataset = params["datasets"].get(dataset_name, {})
+    # The verdict that it went into service on, which a later refusal does not undo.
+    admissions = [entry for entry in entries_of_version if entry.action in history.GATED]
+    verdict = admissions[-1] if admissions else history.last_verdict(entries, bundle.sha256)
+    checks = None
+    if verdict and verdict.judgement:
+        # Without the gate's own answer, which would be green also for a version that has been withdrawn since.
+        checks = verdict_sections(GateResult.model_validate(verdict.judgement)).grounds
+
     return render(
         __file__,
         version=version,
@@ -55,21 +55,39 @@ def audit_page(version: str, files: Path, entries: Sequence[Entry], made: str) -
         threats=[label for label in bundle.manifest.classes if label not in bundle.manifest.context],
         service=history.service_state(entries, bundle.sha256),
         verdict=verdict,
-        was_scored=verdict and history.was_scored(verdict),
+        was_scored=verdict is not None and history.was_scored(verdict),
         withdrawals=history.withdrawals(entries, bundle.sha256),
-        # Without the gate's own answer, which would be green also for a version that has been withdrawn since.
-        checks=judgement and verdict_sections(judgement).grounds,
-        figures=verdict.figures if verdict and verdict.figures else read_json(files / PROVENANCE / "metrics.json"),
-        trained_on=tags.get("trained_on") or (train and describe_training_data(train)),
-        has_settings=train is not None,
-        images_seen=len(read_seen(files / PROVENANCE / "seen.parquet")),
-        dataset_name=dataset_name,
-        raw_data=data_file and read_yaml(data_file)["outs"][0],
-        data_sha256=tags.get("data_sha256"),
-        only=train and train.get("only"),
-        started_from=tags.get("donor") or (train and train.get("weights")),
-        terms=dataset.get("terms"),
+        checks=checks,
+        figures=verdict.figures if verdict and verdict.figures else read_json(provenance / "metrics.json"),
         entries=entries,
         overrides=[entry for entry in entries if entry.action == "override"],
         actions=_ACTIONS,
+        **_training_facts(version.partition("/")[0], provenance, latest_tags),
     )
+
+
+def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> dict[str, Any]:
+    """Return the page's values on what a version learnt from. A value is None where nothing says."""
+    params = read_yaml(provenance / "params.yaml")
+    # A version that the UI has copied from another model has that model's settings. Without tags, its name is unknown.
+    train = params["models"].get(tags.get("registered_as", model), {}).get("train") or {}
+    dvc_file = min(provenance.glob("*.dvc"), default=None)
+    dataset_name = tags.get("dataset")
+    if not dataset_name:
+        dataset_name = dvc_file.stem if dvc_file else train.get("dataset")
+    if train.get("dataset") != dataset_name:  # These are the settings of another model.
+        train = {}
+    trained_on = tags.get("trained_on")
+    if train and not trained_on:
+        trained_on = describe_training_data(train)
+    return {
+        "trained_on": trained_on,
+        "has_settings": bool(train),
+        "images_seen": len(read_seen(provenance / SEEN_FILE)),
+        "dataset_name": dataset_name,
+        "raw_data": read_yaml(dvc_file)["outs"][0] if dvc_file else None,
+        "data_sha256": tags.get("data_sha256"),
+        "only": train.get("only"),
+        "started_from": tags.get(PARENT_TAG) or train.get("weights"),
+        "terms": params["datasets"].get(dataset_name, {}).get("terms"),
+    }

@@ -1,1 +1,1 @@
-"""Gathers the evidence on a project's model, has the gate judge it, and records the outcome."""
+"""Gathers the evidence on a project's model, by running it and asking DVC, and hands it down to `release`."""

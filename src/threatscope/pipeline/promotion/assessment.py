@@ -22,9 +22,10 @@ from threatscope.release.gate.gate import Champion, overall_verdict, run_gate
 from threatscope.release.gate.report import bundle_report
 from threatscope.release.gate.report_intervals import with_gate_bounds
 from threatscope.release.gate.result import Check, GateResult, Result
+from threatscope.release.promotion import JudgedCandidate
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Version
-from threatscope.release.version_files import PROVENANCE
+from threatscope.release.version_files import PROVENANCE, SEEN_FILE
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
@@ -32,8 +33,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Scored:
-    """The candidate on the test set."""
+class ScoredCandidate:
+    """The candidate's results on the test set."""
 
     bundle: Bundle
     evaluation: EvaluationResult
@@ -41,118 +42,155 @@ class Scored:
 
 
 class Assessment:
-    """One candidate before the gate. `scored` is None if the candidate cannot be loaded, or cannot be scored."""
+    """Scores a candidate and the champions on today's test set, and runs the gate. All of that happens on construction.
+
+    `entries` is the model's record. Afterwards `gate_result` has the verdict, and `scored` the candidate's results. A
+    version that cannot be loaded or scored gives a verdict and no error, and then `scored` is None.
+    """
 
     def __init__(
-        self, catalogue: ModelVersions, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
+        self, versions: ModelVersions, candidate: Version, entries: Sequence[Entry], settings: ModelSettings
     ) -> None:
-        self.versions, self.candidate, self.settings = catalogue, candidate, settings
-        project, name = catalogue.project, settings.train.dataset
-        self.dataset = Dataset.load(project.derived(name, "split"))
-        self.test, self.original = self.dataset.in_split("test"), Shards(project.derived(name, "original"))
-        self.test_sha256 = self.test.digest()
-        self.is_loadable = False
-        self.scored: Scored | None = None
-        self.judgement = self._judge(entries)
+        self.candidate = candidate
+        self._versions = versions
+        self._entries = entries
+        self._settings = settings
+        self._project = versions.project
+        self._dataset_name = settings.train.dataset
+        self._dataset = Dataset.load(self._project.derived(self._dataset_name, "split"))
+        self._test_set = self._dataset.in_split("test")
+        self._images = Shards(self._project.derived(self._dataset_name, "original"))
+        self._is_loadable = False
+        self.scored: ScoredCandidate | None = None
+        self.gate_result = self._judge()
+
+    def judged_candidate(self) -> JudgedCandidate:
+        """Return what the record needs of this assessment."""
+        if self.scored is None:
+            return JudgedCandidate(self.candidate, self.gate_result, self._is_loadable)
+        return JudgedCandidate(
+            self.candidate, self.gate_result, self._is_loadable, self.scored.figures, self._test_set.digest()
+        )
 
     def report(self, with_pixels: bool) -> str | None:
-        """The candidate's report, with the verdict in it."""
+        """Return the candidate's HTML report with the verdict in it, or None if it could not be scored."""
         if self.scored is None:
             return None
         return bundle_report(
             str(self.candidate),
             self.scored.bundle,
-            self.settings.train.dataset,
+            self._dataset_name,
             self.scored.evaluation,
             self.scored.figures,
-            judgement=self.judgement,
-            pixels_of=self.original.pixels if with_pixels else None,
-            blur=self.settings.evaluate.blur,
+            judgement=self.gate_result,
+            pixels_of=self._images.pixels if with_pixels else None,
+            blur=self._settings.evaluate.blur,
         )
 
-    def _judge(self, entries: Sequence[Entry]) -> GateResult:
-        settings, uses = self.settings, history.uses_of_test_set(entries)
+    def _judge(self) -> GateResult:
+        settings = self._settings
         try:
-            scanner = load_and_smoke_test(self.versions, self.candidate)
-            self.versions.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
-            self.is_loadable = True
-            unseen = self._unseen("the candidate", self.candidate)
-            evaluation = evaluate_model(scanner, self.test, self.original)
+            detector = load_and_smoke_test(self._versions, self.candidate)
+            self._versions.files(self.candidate)  # Without its provenance, it cannot be kept as a champion.
+            self._is_loadable = True
+            leak_check = self._check_no_leak("the candidate", self.candidate)
+            evaluation = evaluate_model(detector, self._test_set, self._images)
         except ThreatscopeError as error:  # A verdict, not an error, so that a request for such a version is answered.
-            name = "the candidate can be scored" if self.is_loadable else "the candidate can be loaded"
-            # A missing or damaged file says nothing about the model.
-            result: Result = "fail" if isinstance(error, DoesNotRun) else "inconclusive"
-            checks = [Check(name, result, " ".join(str(error).split()))]
-            return GateResult(
-                verdict=overall_verdict(checks),
-                checks=checks,
-                criteria=settings.gate.model_dump(mode="json"),
-                test_set={
-                    "images": len(self.test.images),
-                    "threats": len(self.test.threat_boxes),
-                    "synthetic": self.test.info.synthetic,
-                },
-                test_set_uses=uses,
-                notes=["Nothing was scored, so this does not count as a use of the test set."],
-            )
-        points = scanner.bundle.operating_points
-        figures = with_gate_bounds(
-            compute_metrics(evaluation, points, settings.evaluate), evaluation, settings.evaluate.resamples
-        )
-        self.scored = Scored(scanner.bundle, evaluation, figures)
-        checks = [self._validation(), unseen, *self._as_packaged(scanner)]
+            return self._result_without_scores(error)
 
-        champion, earlier = None, []
-        for place, entry in enumerate(history.champions_to_compare(entries, self.candidate.sha256)):
-            version = Version.from_entry(entry)
-            who = f"the earlier champion {version}" if place else "the champion"
-            logger.info(f"Scoring {version}, to compare {self.candidate} with it.")
-            try:
-                checks.append(self._unseen(who, version))
-                rival_scanner = load_and_smoke_test(self.versions, version, as_served=False)
-                rival = Champion(str(version), evaluate_model(rival_scanner, self.test, self.original))
-            except ThreatscopeError as error:  # A verdict, so that an override can replace such a champion.
-                checks.append(Check(f"comparison with {who}", "inconclusive", " ".join(str(error).split())))
-                continue
-            if place:
-                earlier.append(rival)
-            else:
-                champion = rival
-        withdrawals = history.withdrawals(entries, self.candidate.sha256)
+        points = detector.bundle.operating_points
+        figures = compute_metrics(evaluation, points, settings.evaluate)
+        figures = with_gate_bounds(figures, evaluation, settings.evaluate.resamples)
+        self.scored = ScoredCandidate(detector.bundle, evaluation, figures)
+
+        checks = [self._check_data_validation(), leak_check, *self._check_packaging(detector)]
+        champion, earlier_champions, champion_checks = self._score_champions()
+        withdrawals = history.withdrawals(self._entries, self.candidate.sha256)
         return run_gate(
             evaluation,
             points,
             settings.gate,
             champion=champion,
-            earlier=earlier,
-            budgets=scanner.manifest.package,
-            other_checks=checks,
+            earlier=earlier_champions,
+            budgets=detector.manifest.package,
+            other_checks=checks + champion_checks,
             other_notes=[history.describe_withdrawal(str(self.candidate), entry) for entry in withdrawals],
-            test_set_uses=uses,
+            test_set_uses=history.uses_of_test_set(self._entries),
             resamples=settings.evaluate.resamples,
         )
 
-    def _validation(self) -> Check:
-        name = self.settings.train.dataset
-        stale = stale_stages(self.versions.project, f"split@{name}")
-        has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
-        problem = f"{name} has changed since it was last validated and split. Run `dvc repro`"
-        return preconditions.check_data_validation(problem if has_changed else None)
-
-    def _unseen(self, who: str, version: Version) -> Check:
-        provenance = self.versions.files(version) / PROVENANCE
-        ledger_now = read_ledger(self.versions.project.ledger(self.settings.train.dataset))
-        # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
-        ledger_then = ledger_of_version(provenance) if version is self.candidate else None
-        return preconditions.check_no_leak(
-            who, read_seen(provenance / "seen.parquet"), self.dataset, ledger_now, ledger_then
+    def _result_without_scores(self, error: ThreatscopeError) -> GateResult:
+        """Return the verdict on a candidate that `error` has kept from being loaded or scored."""
+        name = "the candidate can be scored" if self._is_loadable else "the candidate can be loaded"
+        # A missing or damaged file says nothing about the model.
+        result: Result = "fail" if isinstance(error, DoesNotRun) else "inconclusive"
+        checks = [Check(name, result, _on_one_line(error))]
+        return GateResult(
+            verdict=overall_verdict(checks),
+            checks=checks,
+            criteria=self._settings.gate.model_dump(mode="json"),
+            test_set={
+                "images": len(self._test_set.images),
+                "threats": len(self._test_set.threat_boxes),
+                "synthetic": self._test_set.info.synthetic,
+            },
+            test_set_uses=history.uses_of_test_set(self._entries),
+            notes=["Nothing was scored, so this does not count as a use of the test set."],
         )
 
-    def _as_packaged(self, scanner: Detector) -> list[Check]:
-        """The checks on the candidate's budgets, its device and its speed."""
-        checks = preconditions.check_budgets_are_current(scanner.bundle.operating_points, self.settings.package)
-        lacks_gpu = scanner.manifest.variant.engine == "cuda" and not getattr(scanner.runner, "half", False)
+    def _score_champions(self) -> tuple[Champion | None, list[Champion], list[Check]]:
+        """Return the champion's results, the earlier champions' (newest first), and the checks on all of them.
+
+        A champion that cannot be scored is left out, with an inconclusive check, so that an override can replace it.
+        """
+        current = None
+        earlier = []
+        checks = []
+        for index, entry in enumerate(history.champions_to_compare(self._entries, self.candidate.sha256)):
+            version = Version.from_entry(entry)
+            is_current = index == 0
+            description = "the champion" if is_current else f"the earlier champion {version}"
+            logger.info(f"Scoring {version}, to compare {self.candidate} with it.")
+            try:
+                checks.append(self._check_no_leak(description, version))
+                detector = load_and_smoke_test(self._versions, version, as_served=False)
+                champion = Champion(str(version), evaluate_model(detector, self._test_set, self._images))
+            except ThreatscopeError as error:
+                checks.append(Check(f"comparison with {description}", "inconclusive", _on_one_line(error)))
+                continue
+            if is_current:
+                current = champion
+            else:
+                earlier.append(champion)
+        return current, earlier, checks
+
+    def _check_data_validation(self) -> Check:
+        """Ask DVC whether the test set still comes from today's raw data, through today's validation."""
+        stale = stale_stages(self._project, f"split@{self._dataset_name}")
+        # The raw data is NAME.dvc, and a dataset's stages are STAGE@NAME. `prepare` alone changes no data.
+        has_changed = any("@" in stage or stage.endswith(".dvc") for stage in stale)
+        problem = f"{self._dataset_name} has changed since it was last validated and split. Run `dvc repro`"
+        return preconditions.check_data_validation(problem if has_changed else None)
+
+    def _check_no_leak(self, description: str, version: Version) -> Check:
+        """Check that `version` was not trained or tuned on any of today's test images."""
+        provenance = self._versions.files(version) / PROVENANCE
+        seen = read_seen(provenance / SEEN_FILE)
+        ledger_now = read_ledger(self._project.ledger(self._dataset_name))
+        # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
+        ledger_then = ledger_of_version(provenance) if version is self.candidate else None
+        return preconditions.check_no_leak(description, seen, self._dataset, ledger_now, ledger_then)
+
+    def _check_packaging(self, detector: Detector) -> list[Check]:
+        """Return the checks on the candidate's false-alarm budgets, its device and its speed."""
+        checks = preconditions.check_budgets_are_current(detector.bundle.operating_points, self._settings.package)
+        lacks_gpu = detector.manifest.variant.engine == "cuda" and not getattr(detector.runner, "half", False)
         checks += preconditions.check_device(lacks_gpu)
-        if budget := self.settings.gate.latency_ms:
-            checks.append(preconditions.check_latency(measure_latency(scanner, self.test, self.original), budget))
+        if budget_ms := self._settings.gate.latency_ms:
+            latency_ms = measure_latency(detector, self._test_set, self._images)
+            checks.append(preconditions.check_latency(latency_ms, budget_ms))
         return checks
+
+
+def _on_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -1,9 +1,7 @@
 """Puts a record and its champions into `releases/`, from where a commit and a `dvc push` take them to other clones."""
 
-from pathlib import Path
-
 from threatscope.core.files import write_atomically
-from threatscope.pipeline.dvc import repository
+from threatscope.pipeline.dvc import repository, track
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import MissingVersion, all_champions
@@ -14,35 +12,29 @@ _GITIGNORE = b"# DVC holds the versions' files.\n/*/versions/????????????\n/*/ve
 
 
 def publish(record: Record) -> None:
-    """Write the entries, and have DVC track the files of each version that has been in service."""
-    if not (entries := record.write_releases()):
+    """Write the entries into `releases/`, and have DVC track the files of each version that has been in service."""
+    entries = record.write_releases()
+    if not entries:
         return
-    catalogue, folder = record.versions, record.versions.folders["releases"]
-    if not (gitignore := record.project.releases / ".gitignore").exists():
+    gitignore = record.project.releases / ".gitignore"
+    if not gitignore.exists():
         write_atomically(gitignore, _GITIGNORE)
-    needed = {entry.bundle_sha256 for entry in history.succession(entries)}
-    for version in all_champions(entries):
-        path = folder.version(str(version.sha256))
-        is_tracked = path.with_suffix(".dvc").exists()
-        if is_tracked and (
-            path.is_dir() or not catalogue.has_local_copy(version)
-        ):  # The latter only waits for `dvc pull`.
+
+    versions = record.versions
+    reachable_by_rollback = {entry.bundle_sha256 for entry in history.succession(entries)}
+    for champion in all_champions(entries):
+        folder = versions.folders["releases"].version_folder(str(champion.sha256))
+        is_tracked = folder.with_suffix(".dvc").exists()
+        if is_tracked and folder.is_dir():
+            continue
+        if is_tracked and not versions.has_local_copy(champion):  # It only waits for `dvc pull`.
             continue
         try:
-            catalogue.save_local_copy(version)
-            catalogue.save_local_copy(version, "releases")
+            versions.save_local_copy(champion, "machine")
+            versions.save_local_copy(champion, "releases")
         except MissingVersion as error:
-            if version.sha256 in needed:
-                record.warn(str(error))
+            if champion.sha256 in reachable_by_rollback:
+                record.warn_once(str(error))
             continue
         with repository(record.project) as repo:
-            repo.scm_context.quiet = True  # Its advice would go to standard output, which is kept for results.
-            repo.add(str(path))
-
-
-def write_report(record: Record, name: str, page: str) -> Path:
-    """Write a judged report. It lies outside `reports/`, which DVC would take for a change."""
-    path = record.versions.folders["releases"].path / "reports" / name
-    write_atomically(path.with_name(".gitignore"), b"# Reports show pictures, so they stay on this machine.\n*\n")
-    write_atomically(path, page.encode())
-    return path
+            track(repo, folder)

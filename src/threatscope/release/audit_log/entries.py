@@ -1,4 +1,4 @@
-"""The entries of a model's record, and the chain of hashes that joins them.
+"""The entries of a model's record (its audit log), and the chain of hashes that joins them.
 
 An entry holds its own hash and that of the entry before it. So an entry cannot be changed or taken out unnoticed,
 and two copies of a record agree wherever their hashes do.
@@ -27,17 +27,20 @@ class DamagedRecord(ThreatscopeError):
 
 
 class Entry(Section):
-    """One event in a model's life. docs/release.md explains each action and field."""
+    """One event in a model's record, such as a promotion. docs/release.md explains each action and field.
+
+    The fields' names and order are a stored format, and the entry's hash covers their names and values.
+    """
 
     format: int = FORMAT  # It is 1 for an entry that was made before the record was a chain.
     model: str
-    number: int = 0
+    number: int = 0  # The place in the record, from 1.
     action: Action
     # The version that the entry is about. Its number is a label: another store may number it differently.
     version: int | None = None
     bundle_sha256: str | None = None
     previous: int | None = None  # The champion before this entry.
-    when: str = ""
+    when: str = ""  # ISO 8601, in UTC.
     who: str
     reason: str | None = None
     verdict: str | None = None
@@ -53,11 +56,11 @@ class Entry(Section):
     tags: dict[str, str] = {}  # The version's tags, so that a new store can be given it again.
     shared_store: bool = False  # Whether the entry was made against another store than the project's own.
     set_aside: list[dict[str, Any]] = []  # For `merged`: the entries of the fork that was not kept.
-    parent_sha256: str | None = None
+    parent_sha256: str | None = None  # The hash of the entry before this one.
     sha256: str = ""
 
-    def following(self, entries: Sequence["Entry"]) -> Self:
-        """This entry as the next of `entries`: numbered, dated unless it has a date, and hashed."""
+    def chained_after(self, entries: Sequence["Entry"]) -> Self:
+        """Return this entry as the next of `entries`: numbered, dated unless it has a date, and hashed."""
         fields = self.model_dump() | {
             "number": len(entries) + 1,
             "when": self.when or datetime.now(UTC).isoformat(timespec="microseconds"),
@@ -67,23 +70,24 @@ class Entry(Section):
         return self.model_validate(fields | {"sha256": _hash(fields)})
 
     def as_json(self) -> dict[str, Any]:
-        """Exactly the fields that were hashed."""
+        """Return exactly the fields that were hashed, and the hash."""
         return self.model_dump(exclude_unset=True)
 
-    def encoded(self) -> bytes:
+    def encode(self) -> bytes:
+        """Return the content of the entry's file."""
         return orjson.dumps(self.as_json(), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
     @staticmethod
     def decode(content: bytes, source: object) -> "Entry":
         """Read an entry that came from `source`, and check its hash. Line ends and indentation do not count."""
         try:
-            return _decoded(content)
+            return _parse_and_verify(content)
         except ThreatscopeError as error:
             raise type(error)(f"{source}: {error}") from None
 
 
 @lru_cache(maxsize=4096)  # Most entries are read from two folders, and a server reads them every few seconds.
-def _decoded(content: bytes) -> Entry:
+def _parse_and_verify(content: bytes) -> Entry:
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):
@@ -99,46 +103,56 @@ def _decoded(content: bytes) -> Entry:
         raise DamagedRecord("it does not have the fields of an entry.") from None
 
 
-def refuse_newer_entry(found: object, source: object) -> None:
-    if isinstance(found, int) and found > FORMAT:
+def refuse_newer_entry(stored_format: object, source: object) -> None:
+    """Raise an error that names `source` if a later threatscope wrote it, in a format that this one cannot read."""
+    if isinstance(stored_format, int) and stored_format > FORMAT:
         raise ThreatscopeError(f"{source} is in a newer format. Upgrade threatscope.")
 
 
 def _hash(fields: Mapping[str, Any]) -> str:
-    """The SHA-256 of all fields but `sha256`, as compact ASCII JSON with sorted keys."""
+    """Return the SHA-256 of all fields but `sha256`, as compact ASCII JSON with sorted keys."""
     content = {key: value for key, value in fields.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def check_chain(entries: Sequence[Entry], model: str, source: object) -> None:
     """Raise DamagedRecord unless each entry is about `model` and names the one before it."""
-    parent = None
+    parent_sha256 = None
     for number, entry in enumerate(entries, 1):
         if entry.model != model:
             raise DamagedRecord(f"{source}: entry {number} belongs to the record of {entry.model}, not of {model}.")
-        if (entry.number, entry.parent_sha256) != (number, parent):
+        if entry.number != number or entry.parent_sha256 != parent_sha256:
             raise DamagedRecord(f"{source}: entry {number} does not follow the entry before it.")
-        parent = entry.sha256
+        parent_sha256 = entry.sha256
 
 
 def common_length(first: Sequence[Entry], second: Sequence[Entry]) -> int:
-    """How many entries two chains share before they part."""
+    """Return how many entries two chains share before they fork."""
     return sum(ours.sha256 == theirs.sha256 for ours, theirs in zip(first, second, strict=False))
 
 
 def covers(chain: Sequence[Entry], other: Sequence[Entry]) -> bool:
-    """Whether `chain` has every entry of `other`, in its own line or set aside by a merge."""
-    hashes = {entry.sha256 for entry in chain}
-    hashes.update(_all_hashes([aside for entry in chain for aside in entry.set_aside]))
-    return not other or other[-1].sha256 in hashes
+    """Return whether `chain` has every entry of `other`, in its own line or set aside by a merge."""
+    if not other:
+        return True
+    hashes = set()
+    for entry in chain:
+        hashes.add(entry.sha256)
+        hashes.update(_set_aside_hashes(entry.set_aside))
+    # An entry's hash depends on all the entries before it, so the last one stands for the whole chain.
+    return other[-1].sha256 in hashes
 
 
-def _all_hashes(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    for entry in entries:
+def _set_aside_hashes(set_aside: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield the hashes of entries that a merge has set aside, and of any that those had set aside in turn."""
+    for entry in set_aside:
         yield entry["sha256"]
-        yield from _all_hashes(entry["set_aside"])
+        yield from _set_aside_hashes(entry["set_aside"])
 
 
 def most_complete(copies: Sequence[list[Entry]]) -> list[Entry] | None:
-    """The copy that covers all the others, or None if they have forked."""
-    return next((chain for chain in copies if all(covers(chain, other) for other in copies)), None)
+    """Return the first copy that covers all the others, or None if they have forked."""
+    for chain in copies:
+        if all(covers(chain, other) for other in copies):
+            return chain
+    return None

@@ -1,4 +1,4 @@
-"""A copy of a model's record as files, with the bundles of its champions."""
+"""A copy of a model's record as files in a folder, with the bundles and provenance of its champions."""
 
 import tempfile
 from collections.abc import Sequence
@@ -8,22 +8,28 @@ from pathlib import Path
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.release.audit_log.entries import DamagedRecord, Entry, check_chain, common_length
-from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version
+from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, short_hash
 from threatscope.runtime.bundle import Bundle
+
+_ENTRY_FILES = "[0-9][0-9][0-9][0-9][0-9][0-9].json"
 
 
 @dataclass(frozen=True)
 class RecordFolder:
-    """Holds `000001.json` and so on, one file an entry, so that git merges two copies that agree without a conflict."""
+    """A folder with the entries `000001.json` and so on, and the champions' files under `versions/`.
+
+    Each entry has a file of its own, so that git merges two copies that agree without a conflict.
+    """
 
     path: Path
     model: str
 
     def read(self) -> list[Entry]:
-        """Raises DamagedRecord if an entry is edited, or missing before the last."""
+        """Return the entries, oldest first. Raises DamagedRecord if one is edited, or missing before the last."""
         files = self._entry_files()
+        last_number = int(files[-1].stem) if files else 0
         entries = []
-        for number in range(1, int(files[-1].stem) + 1 if files else 1):
+        for number in range(1, last_number + 1):
             path = self._entry_file(number)
             if not path.is_file():
                 raise DamagedRecord(f"{path} is missing, though the record goes on to {files[-1].name}.")
@@ -34,30 +40,32 @@ class RecordFolder:
     def write(self, entries: Sequence[Entry]) -> None:
         """Make the folder hold exactly `entries`. A kill at any point leaves a whole, shorter chain."""
         try:
-            unchanged = common_length(self.read(), entries)
+            unchanged_count = common_length(self.read(), entries)
         except DamagedRecord:
-            unchanged = 0
+            unchanged_count = 0
         for path in reversed(self._entry_files()):
-            if int(path.stem) > unchanged:
+            if int(path.stem) > unchanged_count:
                 path.unlink()
-        for entry in entries[unchanged:]:
-            write_atomically(self._entry_file(entry.number), entry.encoded())
+        for entry in entries[unchanged_count:]:
+            write_atomically(self._entry_file(entry.number), entry.encode())
 
-    def version(self, sha256: str) -> Path:
-        """Where the files of the version with this bundle belong."""
-        return self.path / "versions" / sha256[:12]
+    def version_folder(self, sha256: str) -> Path:
+        """Return where the files of the version with this bundle belong, whether or not they are there."""
+        return self.path / "versions" / short_hash(sha256)
 
-    def bundle(self, sha256: str) -> Bundle | None:
-        """The bundle with this hash, or None if the folder lacks it or its files are damaged."""
+    def load_bundle(self, sha256: str) -> Bundle | None:
+        """Return the bundle with this hash, or None if it is missing, damaged or without its provenance."""
+        folder = self.version_folder(sha256)
         try:
-            bundle = Bundle.load(self.version(sha256) / BUNDLE)
+            bundle = Bundle.load(folder / BUNDLE)
         except ThreatscopeError:
             return None
-        return bundle if bundle.sha256 == sha256 and (self.version(sha256) / PROVENANCE).is_dir() else None
+        is_whole = bundle.sha256 == sha256 and (folder / PROVENANCE).is_dir()
+        return bundle if is_whole else None
 
-    def keep(self, sha256: str, files: Path) -> None:
-        """Copy a version's files in, in place of any that are there."""
-        target = self.version(sha256)
+    def save_version(self, sha256: str, files: Path) -> None:
+        """Copy in the bundle and provenance that `files` holds, in place of any that are there."""
+        target = self.version_folder(sha256)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             draft = Path(scratch) / "draft"
@@ -70,4 +78,4 @@ class RecordFolder:
         return self.path / f"{number:06}.json"
 
     def _entry_files(self) -> list[Path]:
-        return sorted(self.path.glob(f"{'[0-9]' * 6}.json"))
+        return sorted(self.path.glob(_ENTRY_FILES))

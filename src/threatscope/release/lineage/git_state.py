@@ -1,4 +1,4 @@
-"""Where a version and a decision came from: the data it trained on, and what git holds of it."""
+"""What git can tell of a version's and a decision's lineage: who made it, at which commit, and what was uncommitted."""
 
 import getpass
 import re
@@ -10,41 +10,62 @@ from ruamel.yaml.error import YAMLError
 
 from threatscope.config.paths import ProjectPaths
 
-MOST_CHANGED_FILES = 50
+MAX_CHANGED_FILES = 50  # That an entry lists.
 
 
 def current_user(project: ProjectPaths) -> str:
+    """Return the user's e-mail address as git knows it, or else the login name. Nothing verifies either."""
     return project.git("config", "user.email") or getpass.getuser()
 
 
 def project_state(project: ProjectPaths) -> dict[str, Any]:
-    """Git's HEAD, and whether any file differs from it. The record's own files do not count."""
-    commit, paths = project.git("rev-parse", "HEAD"), ("--", ".", f":!{project.releases.name}")
-    tracked = ("diff", "--name-only", "--relative", "HEAD") if commit else ("ls-files",)
-    listings = project.git(*tracked, *paths), project.git("ls-files", "--others", "--exclude-standard", *paths)
-    changed = sorted(line for listing in listings for line in (listing or "").splitlines())
-    return {"commit": commit, "dirty": commit is None or bool(changed), "changed": changed[:MOST_CHANGED_FILES]}
+    """Return git's HEAD as `commit`, whether the project is `dirty`, and the first files that have `changed`.
+
+    The record's own files do not count. Before the first commit, every file has changed.
+    """
+    commit = project.git("rev-parse", "HEAD")
+    outside_releases = ("--", ".", f":!{project.releases.name}")
+    if commit:
+        modified = project.git("diff", "--name-only", "--relative", "HEAD", *outside_releases)
+    else:
+        modified = project.git("ls-files", *outside_releases)
+    untracked = project.git("ls-files", "--others", "--exclude-standard", *outside_releases)
+    changed = sorted((modified or "").splitlines() + (untracked or "").splitlines())
+    return {"commit": commit, "dirty": commit is None or bool(changed), "changed": changed[:MAX_CHANGED_FILES]}
 
 
 def commit_matches(project: ProjectPaths, commit: str | None, model: str, provenance: Path) -> bool | None:
-    """Whether `commit` holds the settings and the data that a version of `model` was made from.
+    """Return whether `commit` holds the settings and the data that a version of `model` was made from.
 
     `provenance` is the folder that was registered with the version. None means that git cannot tell: there is no
     commit, or this clone lacks it.
     """
-    if not re.fullmatch(r"[0-9a-f]{40,64}", commit or "") or project.git("cat-file", "-e", str(commit)) is None:
+    # The commit comes from a tag in MLflow, so it is checked before it reaches git's command line.
+    if commit is None or not re.fullmatch(r"[0-9a-f]{40,64}", commit):
         return None
-
-    def inputs(params_text: str | None, data_text: str | None) -> object:
-        params, data = (YAML(typ="safe").load(text or "") for text in (params_text, data_text))
-        settings = params["models"][model]
-        return settings["train"], settings["package"], params["datasets"][settings["train"]["dataset"]], data
-
-    try:
-        data_file = next(provenance.glob("*.dvc"))
-        paths = project.params, project.raw(data_file.name)
-        registered = ((provenance / path.name).read_text(encoding="utf-8-sig") for path in paths)
-        committed = (project.git("show", f"{commit}:./{project.relative(path)}") for path in paths)
-        return inputs(*registered) == inputs(*committed)
-    except (StopIteration, OSError, YAMLError, KeyError, TypeError):  # One side lacks the model, or the file.
+    if project.git("cat-file", "-e", commit) is None:
+        return None
+    dvc_file = next(provenance.glob("*.dvc"), None)
+    if dvc_file is None:
         return False
+    committed_params = project.git("show", f"{commit}:./{project.relative(project.params)}")
+    committed_data = project.git("show", f"{commit}:./{project.relative(project.raw(dvc_file.name))}")
+    try:
+        registered_params = (provenance / project.params.name).read_text(encoding="utf-8-sig")
+        registered = _training_inputs(model, registered_params, dvc_file.read_text(encoding="utf-8-sig"))
+        committed = _training_inputs(model, committed_params or "", committed_data or "")
+    except (OSError, YAMLError, KeyError, TypeError):  # One side lacks the model, or the file.
+        return False
+    return registered == committed
+
+
+def _training_inputs(model: str, params_text: str, dvc_text: str) -> dict[str, Any]:
+    """Return what a model's bundle depends on, from the texts of params.yaml and of its raw data's .dvc file."""
+    params = YAML(typ="safe").load(params_text)
+    settings = params["models"][model]
+    return {
+        "train": settings["train"],
+        "package": settings["package"],
+        "dataset": params["datasets"][settings["train"]["dataset"]],
+        "raw data": YAML(typ="safe").load(dvc_text),
+    }

@@ -1,36 +1,59 @@
-"""A registered version as the weights that a training starts from."""
+"""Lineage between versions: the parent model, which is a registered version whose weights a training started from."""
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import ModelVersions, all_champions
 from threatscope.release.registry.names import Reference, Version
-from threatscope.release.version_files import BUNDLE, PROVENANCE
+from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE
 from threatscope.runtime.bundle import Bundle
 
-PARENT_TAGS = ("donor", "donor_sha256")
+# The tags by which a run and a version name their parent. Stores and records hold them under these names.
+PARENT_TAG = "donor"  # NAME/VERSION
+PARENT_SHA256_TAG = "donor_sha256"
+PARENT_TAGS = (PARENT_TAG, PARENT_SHA256_TAG)
 
 
-def parent_tags(version: Version) -> dict[str, str]:
-    return dict(zip(PARENT_TAGS, (str(version), version.tags["bundle_sha256"]), strict=True))
+class LocatedVersion(NamedTuple):
+    """A version, with the versions of its own model, which can fetch its files."""
+
+    versions: ModelVersions
+    version: Version
 
 
-def find_parent(catalogue: ModelVersions, heir: Version) -> tuple[ModelVersions, Version] | None:
-    """The version that `heir` started from, with its own model's catalogue. It is found by its bundle's hash."""
-    label, sha256 = (heir.tags.get(tag) for tag in PARENT_TAGS)
+def parent_tags(parent: Version) -> dict[str, str]:
+    """Return the tags for a training that starts from `parent`."""
+    return {PARENT_TAG: str(parent), PARENT_SHA256_TAG: parent.tags["bundle_sha256"]}
+
+
+def find_parent(versions: ModelVersions, child: Version) -> LocatedVersion | None:
+    """Return the version that `child` started from, or None if it has no parent or the parent's files are gone.
+
+    The parent may belong to another model. It is looked for, by its bundle's hash, in the project and the store that
+    `versions` belongs to.
+    """
+    label = child.tags.get(PARENT_TAG)
+    sha256 = child.tags.get(PARENT_SHA256_TAG)
     if not (label and sha256):
         return None
-    record = Record(catalogue.project, catalogue.settings, Reference.parse(label).name, catalogue.uri)
-    kept = filter(record.versions.has_local_copy, all_champions(record.entries(with_store=False)))
-    for version in (*record.versions.in_store(), *kept):
+    record = Record(versions.project, versions.settings, Reference.parse(label).name, versions.uri)
+    champions = all_champions(record.entries(with_store=False))
+    for version in record.versions.in_store():
         if version.sha256 == sha256:
-            return record.versions, version
+            return LocatedVersion(record.versions, version)
+    for version in champions:
+        if version.sha256 == sha256 and record.versions.has_local_copy(version):
+            return LocatedVersion(record.versions, version)
     return None
 
 
-def save_parent_weights(catalogue: ModelVersions, version: Version, folder: Path) -> None:
-    """Its weights, and the images that it has seen: the gate counts those against its heirs too."""
-    files = catalogue.files(version)
+def save_parent_weights(versions: ModelVersions, parent: Version, folder: Path) -> None:
+    """Save a version into `folder` as a bundle to start a training from.
+
+    The list of the images that it has seen goes with it, because the gate counts those against its children too.
+    """
+    files = versions.files(parent)
     Bundle.load(files / BUNDLE).with_changes({}).save(folder)
-    shutil.copyfile(files / PROVENANCE / "seen.parquet", folder / "seen.parquet")
+    shutil.copyfile(files / PROVENANCE / SEEN_FILE, folder / SEEN_FILE)

@@ -1,1 +1,1 @@
-"""The only importer of MLflow: runs, versions, and the record of promotions."""
+"""The only importer of MLflow: training runs, registered versions, and finding a version and its files by name."""

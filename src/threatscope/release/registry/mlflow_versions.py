@@ -1,51 +1,67 @@
-"""Registered versions: one for each bundle, with what it takes to judge and rebuild it."""
+"""Lists, creates and downloads versions in MLflow's model registry. There is one version for each bundle.
+
+Call these functions inside `Store.translate_errors`.
+"""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
+from mlflow.store.entities import PagedList
 
-from threatscope.release.registry.model_card import as_description
-from threatscope.release.registry.names import CHALLENGER, Version
-from threatscope.release.registry.store import Store, is_missing
-from threatscope.release.version_files import BUNDLE, PROVENANCE
+from threatscope.release.registry.model_card import fit_description
+from threatscope.release.registry.names import CHALLENGER, REFERENCE, Version
+from threatscope.release.registry.store import Store, already_exists, is_missing
+from threatscope.release.version_files import BUNDLE, PROVENANCE, short_hash
 
 # What a version's page shows of the record. These tags are never read as facts.
 VERDICT_TAGS = ("service", "verdict", "verdict_by", "verdict_at", "verdict_why")
 UNJUDGED = {"service": "never in service", "verdict": "not judged"}
 # threatscope itself is left out: no index has it, and an installer would take a stranger's package of that name.
 _REQUIRED = ("mlflow", "openvino", "torch", "torchvision", "ultralytics-opencv-headless")
+_MAP50_DECIMALS = 6  # Versions whose validation mAP50 agrees to this many decimals are equals.
+
+Item = TypeVar("Item")
 
 
-def stored_versions(store: Store, name: str) -> list[ModelVersion]:
-    """A model's versions as MLflow gives them, by number."""
-    found: list[ModelVersion] = []
-    token = None
-    while True:
-        page = store.client.search_model_versions(f"name = '{name}'", page_token=token)
-        found += page
-        if not (token := page.token):
-            return sorted(found, key=lambda version: int(version.version))
+def model_names(store: Store) -> set[str]:
+    """Return the names of the store's registered models, without those that no model of ours can have."""
+    models = _all_pages(store.client.search_registered_models)
+    return {model.name for model in models if REFERENCE.fullmatch(model.name)}
+
+
+def list_mlflow_versions(store: Store, name: str) -> list[ModelVersion]:
+    """Return a model's versions as MLflow's own objects, by number."""
+    versions = _all_pages(partial(store.client.search_model_versions, f"name = '{name}'"))
+    return sorted(versions, key=lambda version: int(version.version))
 
 
 def list_versions(store: Store, name: str) -> list[Version]:
-    return list(map(version_of, stored_versions(store, name)))
+    """Return a model's versions, by number."""
+    return [to_version(version) for version in list_mlflow_versions(store, name)]
 
 
-def version_of(stored: ModelVersion) -> Version:
-    tags = {key: value for key, value in stored.tags.items() if key not in VERDICT_TAGS}
-    return Version(stored.name, int(stored.version), tags, stored.run_id)
+def to_version(mlflow_version: ModelVersion) -> Version:
+    """Convert MLflow's object to ours, without the tags that only mirror the record."""
+    tags = {key: value for key, value in mlflow_version.tags.items() if key not in VERDICT_TAGS}
+    return Version(mlflow_version.name, int(mlflow_version.version), tags, mlflow_version.run_id)
 
 
 def find_by_bundle(store: Store, name: str, sha256: str | None) -> Version | None:
-    return next((version for version in list_versions(store, name) if sha256 and version.sha256 == sha256), None)
+    """Return the model's first version whose bundle has this hash, or None."""
+    if not sha256:
+        return None
+    return next((version for version in list_versions(store, name) if version.sha256 == sha256), None)
 
 
 def registered_model(store: Store, name: str) -> RegisteredModel | None:
+    """Return MLflow's registered model of this name, or None if there is none."""
     try:
         return store.client.get_registered_model(name)
     except MlflowException as error:
@@ -55,7 +71,7 @@ def registered_model(store: Store, name: str) -> RegisteredModel | None:
 
 
 def aliases(store: Store, name: str) -> dict[str, int]:
-    """MLflow's aliases. Its `champion` only mirrors the record, and anyone with an account can move it."""
+    """Return the version under each of MLflow's aliases. Its `champion` only mirrors the record: anyone can move it."""
     model = registered_model(store, name)
     return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
 
@@ -68,47 +84,84 @@ def download(store: Store, version: Version, part: str, folder: Path) -> None:
 
 
 def create_version(store: Store, version: Version, run_id: str, files: Path) -> Version:
-    """Register the folders BUNDLE and PROVENANCE of `files`, under `version.number` unless the store is past it."""
-    client, name, place = store.client, version.name, f"model-{str(version.sha256)[:12]}"
-    with tempfile.TemporaryDirectory() as scratch:
-        mlflow.pyfunc.save_model(
-            f"{scratch}/model",
-            python_model=str(Path(__file__).with_name("pyfunc.py")),
-            # As addresses, because MLflow would decode a percent sign in a plain path.
-            artifacts={part: (files / part).resolve().as_uri() for part in (BUNDLE, PROVENANCE)},
-            pip_requirements=[f"{package}=={metadata.version(package).partition('+')[0]}" for package in _REQUIRED],
-        )
-        client.log_artifacts(run_id, f"{scratch}/model", place)
+    """Register the folders BUNDLE and PROVENANCE of `files` as artifacts of a run, and return the new version.
+
+    It gets the name and the tags of `version`; and its number too, unless the store is past that number.
+    """
+    client = store.client
+    source = _upload_model(store, run_id, files, artifact_path=f"model-{short_hash(version.sha256)}")
     try:
-        client.create_registered_model(name)
+        client.create_registered_model(version.name)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if not already_exists(error):
             raise
-    source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
-    # MLflow chooses the numbers, and never gives one twice. So a number is skipped by making it and deleting it.
-    last = max((known.number for known in list_versions(store, name)), default=0)
-    while last < version.number - 1:
-        last = int(client.create_model_version(name, source, run_id).version)
-        client.delete_model_version(name, str(last))
-    card = as_description((files / PROVENANCE / "card.md").read_text(encoding="utf-8"))
-    created = version_of(client.create_model_version(name, source, run_id, {**version.tags, **UNJUDGED}, None, card))
+    _skip_numbers_before(store, version, source, run_id)
+    card = (files / PROVENANCE / "card.md").read_text(encoding="utf-8")
+    tags = {**version.tags, **UNJUDGED}
+    created = to_version(
+        client.create_model_version(version.name, source, run_id, tags=tags, description=fit_description(card))
+    )
     client.update_run(run_id, name=str(created))
     return created
 
 
 def set_tags(store: Store, name: str, number: int, present: Mapping[str, str], wanted: Mapping[str, str]) -> None:
-    """Set those of the `wanted` tags that differ from the `present` ones."""
+    """Set those of the `wanted` tags of a version that differ from the `present` ones."""
     for key, value in wanted.items():
         if present.get(key) != value:
             store.client.set_model_version_tag(name, str(number), key, value)
 
 
 def update_challenger(store: Store, name: str, validation_sha256: str) -> Version:
-    """The best by validation mAP50 of the versions scored on today's validation set; of equals, the newest."""
-    rivals = [
+    """Put the alias `challenger` on the version with the best validation mAP50, and return that version.
+
+    Only versions that were scored on the validation set with this hash compete. Of equals, the newest wins.
+    """
+    comparable = [
         version for version in list_versions(store, name) if version.tags.get("validation_sha256") == validation_sha256
     ]
-    best = max(rivals, key=lambda version: (round(float(version.tags["val_map50"]), 6), version.number))
+    best = max(
+        comparable, key=lambda version: (round(float(version.tags["val_map50"]), _MAP50_DECIMALS), version.number)
+    )
     if aliases(store, name).get(CHALLENGER) != best.number:
         store.client.set_registered_model_alias(name, CHALLENGER, str(best.number))
     return best
+
+
+def _upload_model(store: Store, run_id: str, files: Path, artifact_path: str) -> str:
+    """Upload a version's files to a run, as a model that `mlflow.pyfunc` can load. Returns the model's address."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model_folder = f"{scratch}/model"
+        mlflow.pyfunc.save_model(
+            model_folder,
+            python_model=str(Path(__file__).with_name("pyfunc.py")),
+            # As addresses, because MLflow would decode a percent sign in a plain path.
+            artifacts={part: (files / part).resolve().as_uri() for part in (BUNDLE, PROVENANCE)},
+            pip_requirements=[_pinned(package) for package in _REQUIRED],
+        )
+        store.client.log_artifacts(run_id, model_folder, artifact_path)
+    return f"{store.client.get_run(run_id).info.artifact_uri}/{artifact_path}"
+
+
+def _pinned(package: str) -> str:
+    """Return a requirement for the installed release of a package, without a build's suffix such as `+cpu`."""
+    release = metadata.version(package).partition("+")[0]
+    return f"{package}=={release}"
+
+
+def _skip_numbers_before(store: Store, version: Version, source: str, run_id: str) -> None:
+    """MLflow chooses the numbers, and never gives one twice. So a number is skipped by making it and deleting it."""
+    last_number = max((existing.number for existing in list_versions(store, version.name)), default=0)
+    while last_number < version.number - 1:
+        last_number = int(store.client.create_model_version(version.name, source, run_id).version)
+        store.client.delete_model_version(version.name, str(last_number))
+
+
+def _all_pages(search: Callable[..., PagedList[Item]]) -> list[Item]:
+    """Return all the results of one of MLflow's searches, which gives them a page at a time."""
+    page = search()
+    items = list(page)
+    while page.token:
+        page = search(page_token=page.token)
+        items += page
+    return items

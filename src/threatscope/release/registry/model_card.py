@@ -1,4 +1,4 @@
-"""A version's model card, in the Markdown that MLflow shows."""
+"""Writes a version's model card, in the Markdown that MLflow shows: what it detects, its data, figures and limits."""
 
 import re
 from collections.abc import Mapping
@@ -6,22 +6,18 @@ from typing import Any
 
 from threatscope.core.errors import format_list
 from threatscope.release.registry.runs import RunRecord
+from threatscope.release.version_files import short_hash
 from threatscope.runtime.bundle import Bundle
 
-MOST_CHARACTERS = 5000  # Of a version's description.
-_CUT = "\n\nThis card is cut short. All of it is in the artifact provenance/card.md.\n"
-_UNCOMMITTED = " That commit does **not** hold this version's settings and data: they were not committed."
-
-
-def _text(value: object) -> str:
-    """Users' words stay words. Entities, because not every Markdown renderer honours a backslash before `<`."""
-    return re.sub(r"[\\`*_{}\[\]<>&|!#~@:]", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split()))
-
-
-def _figure(value: float | None, interval: list[float] | None) -> str:
-    if value is None:
-        return "cannot be measured"
-    return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+MAX_DESCRIPTION_CHARACTERS = 5000  # What MLflow allows a version.
+_MAX_LISTED_THREATS = 30
+_CUT_NOTICE = "\n\nThis card is cut short. All of it is in the artifact provenance/card.md.\n"
+_METRIC_TITLES = {
+    "map50": "mAP50",
+    "map50_95": "mAP50-95",
+    "pd": "Threats caught at alarm (Pd)",
+    "pfa": "False alarms (Pfa)",
+}
 
 
 def model_card(
@@ -34,44 +30,74 @@ def model_card(
     terms: str | None,
     commit_matches: bool | None,
 ) -> str:
-    """`trained_on` describes the images that the model learnt from, and `dataset` the whole that they are part of."""
-    manifest, donor = bundle.manifest, record.tags.get("donor_sha256")
-    threats = [name for name in manifest.classes if name not in manifest.context]
-    titles = {
-        "map50": "mAP50",
-        "map50_95": "mAP50-95",
-        "pd": "Threats caught at alarm (Pd)",
-        "pfa": "False alarms (Pfa)",
-    }
+    """Return the card of the bundle that the training in `record` led to. `figures` is its metrics.json.
+
+    `trained_on` describes the images that the model learnt from, `dataset` the whole that they are part of, and
+    `terms` the data's terms of use. `commit_matches` says whether the training's commit holds its settings and data.
+    """
     limits = [
         "The figures hold for images like the test images: the same scanners, people and kinds of object.",
         "It knows only the classes above. Anything else may be cleared.",
         *figures["notes"],
     ]
+    data_terms = _escape(terms) if terms else "not stated in params.yaml."
     lines = [
-        f"Detects {_text(format_list(threats, 30))}, with {_text(record.params['network'])} at size "
-        f"{manifest.network.size} on images of {manifest.preprocessing.image_size} px."
-        + (f" It started from {_text(record.tags['donor'])}, bundle `{donor[:12]}`." if donor else ""),
+        _summary(record, bundle),
         "\n### Data\n",
-        f"Trained on {_text(trained_on)}.\n",
-        f"The whole of {_text(record.params['dataset'])}: {_text(dataset)}.\n",
-        f"Training data `{record.tags['data_sha256'][:12]}`, bundle `{bundle.sha256[:12]}`, "
-        f"commit `{record.tags.get('mlflow.source.git.commit', 'none')[:12]}`."
-        + (_UNCOMMITTED if commit_matches is False else ""),
+        f"Trained on {_escape(trained_on)}.\n",
+        f"The whole of {_escape(record.params['dataset'])}: {_escape(dataset)}.\n",
+        _hashes(record, bundle, commit_matches),
         f"\n### Figures on {figures['images']:,} test images, with 95% intervals\n",
-        *(f"- {title}: {_figure(figures[name], figures['intervals'][name])}" for name, title in titles.items()),
+        *(f"- {title}: {_format_metric(figures, name)}" for name, title in _METRIC_TITLES.items()),
         "\n### Limits\n",
-        *(f"- {_text(limit)}" for limit in limits),
+        *(f"- {_escape(limit)}" for limit in limits),
         "\n### Terms\n",
-        "The network is built on Ultralytics, under AGPL-3.0. "
-        f"Data: {_text(terms) if terms else 'not stated in params.yaml.'}",
+        f"The network is built on Ultralytics, under AGPL-3.0. Data: {data_terms}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def as_description(card: str) -> str:
-    """The card, cut between two words if it is longer than MLflow allows."""
-    if len(card) <= MOST_CHARACTERS:
+def fit_description(card: str) -> str:
+    """Return the card as a version's description: cut between two words, if it is longer than MLflow allows."""
+    if len(card) <= MAX_DESCRIPTION_CHARACTERS:
         return card
-    start = card[: MOST_CHARACTERS - len(_CUT)]
-    return start.rpartition(" ")[0] + _CUT
+    start = card[: MAX_DESCRIPTION_CHARACTERS - len(_CUT_NOTICE)]
+    return start.rpartition(" ")[0] + _CUT_NOTICE
+
+
+def _summary(record: RunRecord, bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    threats = [name for name in manifest.classes if name not in manifest.context]
+    summary = (
+        f"Detects {_escape(format_list(threats, _MAX_LISTED_THREATS))}, with {_escape(record.params['network'])} "
+        f"at size {manifest.network.size} on images of {manifest.preprocessing.image_size} px."
+    )
+    if parent_sha256 := record.tags.get("donor_sha256"):
+        summary += f" It started from {_escape(record.tags['donor'])}, bundle `{short_hash(parent_sha256)}`."
+    return summary
+
+
+def _hashes(record: RunRecord, bundle: Bundle, commit_matches: bool | None) -> str:
+    commit = record.tags.get("mlflow.source.git.commit", "none")
+    text = (
+        f"Training data `{short_hash(record.tags['data_sha256'])}`, bundle `{short_hash(bundle.sha256)}`, "
+        f"commit `{short_hash(commit)}`."
+    )
+    if commit_matches is False:
+        text += " That commit does **not** hold this version's settings and data: they were not committed."
+    return text
+
+
+def _format_metric(figures: Mapping[str, Any], name: str) -> str:
+    value = figures[name]
+    if value is None:
+        return "cannot be measured"
+    if interval := figures["intervals"][name]:
+        return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})"
+    return f"{value:.3f}"
+
+
+def _escape(value: object) -> str:
+    """Return users' words as plain text on one line. Not every renderer honours a backslash, so it uses entities."""
+    one_line = " ".join(str(value).split())
+    return re.sub(r"[\\`*_{}\[\]<>&|!#~@:]", lambda match: f"&#{ord(match[0])};", one_line)

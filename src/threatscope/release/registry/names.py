@@ -1,4 +1,4 @@
-"""How a version is named. Nothing here needs MLflow."""
+"""How a model's version is named, as `gema/3` or `gema@champion`. Nothing here needs MLflow."""
 
 import re
 from collections.abc import Mapping
@@ -8,12 +8,14 @@ from typing import NamedTuple
 from threatscope.core.errors import UsageError
 from threatscope.release.audit_log.entries import Entry
 
-CHAMPION, CHALLENGER = "champion", "challenger"
-REFERENCE = re.compile(r"([A-Za-z0-9][\w-]*)(?:@([\w-]+)|/([0-9]{1,9}))?")
+CHAMPION = "champion"  # The alias of the version in service.
+CHALLENGER = "challenger"  # The alias of the best version on validation data.
+REFERENCE = re.compile(r"([A-Za-z0-9][\w-]*)(?:@([\w-]+)|/([0-9]{1,9}))?")  # Name, alias and number.
+_HASH_PREFIX = re.compile("[0-9a-f]{8,64}")
 
 
 class Reference(NamedTuple):
-    """NAME, NAME@ALIAS or NAME/VERSION. In place of an alias, the start of a bundle's hash may stand."""
+    """What a user calls a version: NAME, NAME@ALIAS or NAME/VERSION. In place of an alias, a hash's start may stand."""
 
     name: str
     alias: str | None = None
@@ -21,17 +23,28 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
-        if not (parts := REFERENCE.fullmatch(text)):
+        """Split `text` into its parts. Raises UsageError if it has none of the three forms."""
+        match = REFERENCE.fullmatch(text)
+        if match is None:
             raise UsageError(f"{text} is no bundle's folder, and not NAME, NAME@ALIAS or NAME/VERSION.")
-        return cls(parts[1], parts[2], int(parts[3]) if parts[3] else None)
+        name, alias, number = match.groups()
+        return cls(name, alias, int(number) if number else None)
 
     @property
     def is_bare(self) -> bool:
+        """Whether it is a model's name alone."""
         return self.alias is None and self.number is None
 
     @property
     def is_champion(self) -> bool:
+        """Whether it means the version in service, as a name alone does."""
         return self.is_bare or self.alias == CHAMPION
+
+    def is_hash_of(self, version: "Version") -> bool:
+        """Return whether the alias is the start of the hash of this version's bundle, with at least 8 digits."""
+        if self.alias is None or not _HASH_PREFIX.fullmatch(self.alias):
+            return False
+        return (version.sha256 or "").startswith(self.alias)
 
 
 @dataclass(frozen=True)
@@ -45,12 +58,13 @@ class Version:
 
     @classmethod
     def from_entry(cls, entry: Entry) -> "Version":
+        """Return the version that an entry of the record is about, with the number and the tags that it had then."""
         hashes = {"bundle_sha256": entry.bundle_sha256} if entry.bundle_sha256 else {}
         return cls(entry.model, entry.version or 0, entry.tags | hashes)
 
     @property
     def sha256(self) -> str | None:
-        """None for a version that threatscope did not register."""
+        """The bundle's hash. It is None for a version that threatscope did not register."""
         return self.tags.get("bundle_sha256")
 
     def __str__(self) -> str:

@@ -1,14 +1,16 @@
 """Supplies `Detector.load` with models by name. The runtime imports this module through `runtime.full_install`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.registry.lookup import Lookup
+from threatscope.release.audit_log import history
+from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import ModelVersions
-from threatscope.release.registry.names import REFERENCE
+from threatscope.release.registry.names import REFERENCE, Reference, Version
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.model_lookup import ResolvedModel
 
@@ -17,18 +19,39 @@ class RegistryResolver:
     """Finds NAME, NAME@ALIAS or NAME/VERSION in `project`, or at MLFLOW_TRACKING_URI if there is no project."""
 
     def __init__(self, model: str, project: ProjectPaths | None) -> None:
-        if project is None:
-            self._lookup = Lookup(ProjectPaths(Path.cwd()), Tracking(), model)
-        else:
-            self._lookup = Lookup(project, load_params(project.params).tracking, model)
+        self._reference = Reference.parse(model)
+        settings = load_params(project.params).tracking if project else Tracking()
+        self._record = Record(project or ProjectPaths(Path.cwd()), settings, self._reference.name)
 
     def resolve(self) -> ResolvedModel:
-        """Return the bundle that the name stands for."""
-        return ResolvedModel(*self._lookup.answer())
+        """Return the bundle that the name stands for.
+
+        In a project with its own store, the champion comes from files alone, without importing MLflow.
+        """
+        versions = self._record.versions
+        if versions.is_shared or not self._reference.is_champion:
+            return self._fetch(self._record.resolve(self._reference))
+        champion = history.champion(self._record.entries(with_store=False))
+        version = Version.from_entry(champion) if champion else self._record.resolve(self._reference)
+        bundle = versions.bundle(version)
+        if not any(folder.version_folder(bundle.sha256).exists() for folder in versions.folders.values()):
+            with suppress(OSError):  # The copy spares the next scan MLflow, but a full disk must not stop this one.
+                versions.save_local_copy(version)
+        versions.delete_downloads()
+        return ResolvedModel(bundle, str(version))
 
     def refresh(self, loaded: Bundle) -> ResolvedModel:
-        """Ask the registry again. If the name still stands for `loaded`, that same object comes back."""
-        return ResolvedModel(*self._lookup.asked(loaded))
+        """Ask every copy of the record, and the store. If the name still stands for `loaded`, that object comes back."""
+        version = self._record.resolve(self._reference)
+        if loaded.sha256 == version.sha256:
+            return ResolvedModel(loaded, str(version))
+        return self._fetch(version)
+
+    def _fetch(self, version: Version) -> ResolvedModel:
+        try:
+            return ResolvedModel(self._record.versions.bundle(version), str(version))
+        finally:
+            self._record.versions.delete_downloads()
 
 
 def refuse_folder_named_like_model(folder: str, project: ProjectPaths | None) -> None:
