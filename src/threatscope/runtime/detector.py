@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 from PIL import Image as Pillow
 
+from threatscope.config.paths import ProjectPaths
 from threatscope.core.arrays import Pixels
 from threatscope.core.decision import CLEAR, decide
 from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
@@ -52,10 +53,18 @@ class Detector:
             _warn_once_of_no_checks(bundle.folder)
 
     @classmethod
-    def load(cls, model: str | os.PathLike[str]) -> Self:
-        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION."""
-        (bundle, version), resolver = find_model(model)
+    def load(cls, model: str | os.PathLike[str], *, project: Path | None = None) -> Self:
+        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
+
+        A name is looked up in the folder `project`. By default that is the project around the current folder.
+        """
+        (bundle, version), resolver = find_model(model, project)
         return cls(bundle, version=version, resolver=resolver)
+
+    @property
+    def project(self) -> ProjectPaths | None:
+        """The project in which the model's name was looked up, if it was loaded by name in one."""
+        return self._resolver.project if self._resolver else None
 
     def latest(self) -> Self:
         """This detector, or a new one if the name that it was loaded by means another bundle now."""
@@ -165,8 +174,8 @@ class Detector:
 
     def split_into_tiles(self, given: PreparedImage) -> list[Tile]:
         size, variant = self.manifest.preprocessing.image_size, self.manifest.variant
-        shapes = [[size, size]] if self.manifest.network.needs_squares else variant.shapes
-        return split_into_tiles(given.rgb, size, variant.crop_margin, shapes)
+        shapes = [[size, size]] if self.manifest.interface.square_input else variant.shapes
+        return split_into_tiles(given.rgb, size, variant.crop_margin, shapes, stride=self.manifest.interface.stride)
 
     def _chunks(self, images: Iterable[Image]) -> Iterator[list[Image]]:
         if not isinstance(images, Sequence):
@@ -177,7 +186,7 @@ class Detector:
         self, images: Sequence[PreparedImage], floor: float, alone: bool = False
     ) -> list[tuple[Detections, float]]:
         """Each one's boxes down to `floor`, and its highest score of a threat, however low."""
-        parts, nms, found = [self.split_into_tiles(given) for given in images], self.manifest.network.needs_nms, []
+        parts, nms, found = [self.split_into_tiles(given) for given in images], self.manifest.interface.needs_nms, []
         groups = self.manifest.class_groups
         proposed = iter(self.runner([view.network_input() for own in parts for view in own], floor, alone))
         for given, own in zip(images, parts, strict=True):
@@ -258,7 +267,7 @@ def _runtime_of(bundle: Bundle) -> Runner:
         return OpenVinoRunner(bundle.files)
     torch_backend = TORCH_BACKEND.load()
 
-    model = torch_backend.load_network(bundle)
+    model = torch_backend.load_model(bundle)
     on_gpu = next(model.parameters()).is_cuda
     if engine == "cuda" and not on_gpu:
         logger.info("This bundle was packaged for a GPU, and there is none. It runs slowly, in single precision.")

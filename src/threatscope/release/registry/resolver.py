@@ -19,6 +19,7 @@ class RegistryResolver:
     """Finds NAME, NAME@ALIAS or NAME/VERSION in `project`, or at MLFLOW_TRACKING_URI if there is no project."""
 
     def __init__(self, model: str, project: ProjectPaths | None) -> None:
+        self.project = project
         self._reference = Reference.parse(model)
         settings = load_params(project.params).tracking if project else Tracking()
         self._record = Record(project or ProjectPaths(Path.cwd()), settings, self._reference.name)
