@@ -40,7 +40,7 @@ class JudgedCandidate:
 def choose_candidate(record: Record, reference: Reference, entries: list[Entry], override: bool) -> Version:
     """Return the version to judge. A model's name alone means the open request, or else the challenger.
 
-    An override must say which it means if those two differ, because anyone with an account in MLflow can make a request.
+    An override must say which it means if those two differ, because anyone with an MLflow account can make a request.
     """
     if not reference.is_bare:
         return record.versions.resolve(reference, entries)

@@ -191,7 +191,7 @@ class Record:
         return not has_moved_alias or self.entries() == entries
 
     def _try_to_append(self, copies: Copies, entries: list[Entry], entry: Entry) -> Entry | None:
-        """Write `entry` after `entries` in the place where it takes effect. None means that another writer came first."""
+        """Write `entry` after `entries` where it takes effect. None means that another writer came first."""
         extended = [*entries, self._as_next_entry(entry, entries)]
         if self.versions.is_shared and copies.mlflow_copy:
             with self.versions.store.translate_errors():

@@ -98,7 +98,7 @@ class ChampionAlias:
         return has_moved
 
     def _is_explained(self, entries: Sequence[Entry], mirrored: _Mirrored, versions: dict[int, Version]) -> bool:
-        """Return whether the alias can have left its noted place without a new request, as when an update was killed."""
+        """Return whether the alias can have left its noted place without a new request, as after a killed update."""
         unmirrored = entries[mirrored.entry_count :]
         causes = [entry for entry in unmirrored if entry.action in (*history.CHANGES, "requested")]
         if champion := history.champion(entries):

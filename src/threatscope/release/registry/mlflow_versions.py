@@ -32,13 +32,13 @@ Item = TypeVar("Item")
 
 def model_names(store: Store) -> set[str]:
     """Return the names of the store's registered models, without those that no model of ours can have."""
-    models = _all_pages(store.client.search_registered_models)
+    models: list[RegisteredModel] = _all_pages(store.client.search_registered_models)
     return {model.name for model in models if REFERENCE.fullmatch(model.name)}
 
 
 def list_mlflow_versions(store: Store, name: str) -> list[ModelVersion]:
     """Return a model's versions as MLflow's own objects, by number."""
-    versions = _all_pages(partial(store.client.search_model_versions, f"name = '{name}'"))
+    versions: list[ModelVersion] = _all_pages(partial(store.client.search_model_versions, f"name = '{name}'"))
     return sorted(versions, key=lambda version: int(version.version))
 
 

@@ -132,7 +132,7 @@ class ModelVersions:
         return replace(bundle, folder=Path(str(version)))  # As messages should name it.
 
     def files(self, version: Version) -> Path:
-        """Return a folder with the version's BUNDLE and PROVENANCE, only to be read. It lasts as long as this object."""
+        """Return a folder with the version's BUNDLE and PROVENANCE, read-only. It lasts as long as this object."""
         if local_copy := self._find_local_copy(version):
             return local_copy.files
         self._download_and_verify(version, [BUNDLE, PROVENANCE])

@@ -42,7 +42,7 @@ class RegistryResolver:
         return ResolvedModel(bundle, str(version))
 
     def refresh(self, loaded: Bundle) -> ResolvedModel:
-        """Ask every copy of the record, and the store. If the name still stands for `loaded`, that object comes back."""
+        """Ask the record and the store again. If the name still stands for `loaded`, that object comes back."""
         version = self._record.resolve(self._reference)
         if loaded.sha256 == version.sha256:
             return ResolvedModel(loaded, str(version))

@@ -1,4 +1,7 @@
-"""Logs training runs to MLflow. Files are the truth and MLflow follows them, so an outage or a cache hit loses nothing."""
+"""Logs training runs to MLflow.
+
+The files of a run are the truth and MLflow follows them, so an outage or a hit in DVC's cache loses nothing.
+"""
 
 import hashlib
 import logging

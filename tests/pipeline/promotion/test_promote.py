@@ -136,7 +136,7 @@ def test_a_candidate_must_also_match_an_earlier_champion(project, cli):
     put_in_service(project, GOOD)
     put_in_service(project, SCISSORS_ONLY)
     result = json.loads(cli("promote", f"gema/{NO_SCISSORS}", "--dry-run", "--json").out)
-    assert [(rival["name"], rival["role"]) for rival in result["comparisons"]] == [
+    assert [(comparison["name"], comparison["role"]) for comparison in result["comparisons"]] == [
         ("gema/4", "champion"),
         ("gema/1", "earlier"),
     ]
@@ -175,9 +175,9 @@ def test_three_champions_and_two_rollbacks_with_their_thresholds(project, cli):
 def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(project, cli, monkeypatch):
     gated = put_in_service(project, GOOD).bundle_sha256
     put_in_service(project, STRICT)
-    store, catalogue = store_of(project), record_of(project).versions
+    store, model_versions = store_of(project), record_of(project).versions
     worse = list_versions(store, "gema")[SCISSORS_ONLY - 1]
-    files = catalogue.files(worse)
+    files = model_versions.files(worse)
     store.client.delete_registered_model("gema")
     assert create_version(store, replace(worse, number=1), parent_run(store, "anew"), files).number == 1
     assert cli("rollback", "gema").status == 0
@@ -194,8 +194,8 @@ def test_a_rollback_goes_by_the_bundle_when_the_model_was_registered_anew(projec
 def test_a_bundle_that_does_not_run_is_neither_promoted_nor_rolled_back_to(project, cli, tmp_path):
     store = store_of(project)
     good = list_versions(store, "gema")[0]
-    catalogue = record_of(project).versions
-    files = catalogue.files(good)
+    model_versions = record_of(project).versions
+    files = model_versions.files(good)
     shutil.copytree(files, tmp_path / "files")
     broken = Bundle.create(tmp_path / "files" / "bundle", b"no weights", **dict(Detector.load("gema/1").manifest))
     version = replace(good, number=6, tags={**good.tags, "bundle_sha256": broken.sha256})
@@ -242,8 +242,8 @@ def test_a_commit_that_lacks_a_versions_settings_is_flagged(project, cli):
     command(project.root, "git", "commit", "--quiet", "--all", "--message", "Another model")
     try:
         store.client.set_model_version_tag("gema", "1", "commit", project.commit)
-        catalogue = record_of(project).versions
-        files = catalogue.files(list_versions(store, "gema")[0])
+        model_versions = record_of(project).versions
+        files = model_versions.files(list_versions(store, "gema")[0])
         commits = (trained_at, project.commit, "0" * 40, "none", "--help")
         answers = [commit_matches(project, commit, "gema", files / "provenance") for commit in commits]
         assert answers == [True, False, None, None, None]

@@ -84,7 +84,7 @@ def test_an_ungated_champion_is_judged_when_it_is_promoted(project, cli):
     assert json.loads(cli("status", "--json").out)["models"]["gema"]["ungated"]
     done = cli("promote", "gema@champion")
     assert (done.status, "stays in service, ungated" in done.out) == (1, True)
-    assert [rival["name"] for rival in history(cli)["entries"][-1]["judgement"]["comparisons"]] == ["gema/1"]
+    assert [comparison["name"] for comparison in history(cli)["entries"][-1]["judgement"]["comparisons"]] == ["gema/1"]
     put_in_service(project, STRICT)
     assert (cli("rollback", "gema").status, alias(project)) == (0, GOOD)
     assert "the champion already" in cli("promote", "gema@champion").out
@@ -94,8 +94,8 @@ def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_l
     put_in_service(project, GOOD)
     store = store_of(project)
     worse = list_versions(store, "gema")[SCISSORS_ONLY - 1]
-    catalogue = record_of(project).versions
-    files = catalogue.files(worse)
+    model_versions = record_of(project).versions
+    files = model_versions.files(worse)
     create_version(store, type(worse)("fer", 1, worse.tags), parent_run(store, "fer"), files)
     store.client.delete_model_version("gema", str(SCISSORS_ONLY))
     put_in_service(project, 1, "fer")

@@ -226,7 +226,7 @@ def test_a_fresh_clone_scans_reads_the_history_and_runs_the_gate(project, cli, t
 
     result = json.loads(cli("promote", "gema", "--dry-run", "--json").out)
     assert (result["verdict"], result["champion"], result["test_set_uses"]) == ("fail", STRICT, 1)
-    assert [rival["name"] for rival in result["comparisons"]] == ["gema/2", "gema/1"]
+    assert [comparison["name"] for comparison in result["comparisons"]] == ["gema/2", "gema/1"]
     assert {check["name"]: check["result"] for check in result["checks"]}["data validation"] == "pass"
     # The new store has the champions under their own numbers, and gives no number of the record to another bundle.
     numbers = [version.number for version in list_versions(store_of(clone), "gema")]
@@ -321,18 +321,18 @@ def test_a_rollback_checks_the_files_that_servers_will_get(project, shared, cli,
         aside.rename(weights)
 
 
-def test_the_record_moves_to_another_store_once_with_its_champions_and_their_donors(project, tmp_path):
+def test_the_record_moves_to_another_store_once_with_its_champions_and_their_parent_models(project, tmp_path):
     store = store_of(project)
-    donor = list_versions(store, "gema")[STRICT - 1]
-    for key, value in parent_tags(donor).items():
+    parent = list_versions(store, "gema")[STRICT - 1]
+    for key, value in parent_tags(parent).items():
         store.client.set_model_version_tag("gema", str(SCISSORS_ONLY), key, value)
     put_in_service(project, SCISSORS_ONLY)
     uri = sqlite_uri(tmp_path / "team.db")
-    heir = transfer_record(record_of(project), record_of(project, uri=uri))
+    child = transfer_record(record_of(project), record_of(project, uri=uri))
     assert transfer_record(record_of(project), record_of(project, uri=uri)) is None
     team = record_of(ProjectPaths(tmp_path), uri=uri)  # A machine that has only the store.
     assert (team.entries(), alias(project, uri)) == (record_of(project).entries(), SCISSORS_ONLY)
-    catalogue, found = find_parent(team.versions, heir)
-    assert (found.number, catalogue.bundle(found).sha256) == (STRICT, donor.sha256)
+    model_versions, found = find_parent(team.versions, child)
+    assert (found.number, model_versions.bundle(found).sha256) == (STRICT, parent.sha256)
     team.versions.store.client.delete_model_version("gema", str(STRICT))
-    assert find_parent(team.versions, heir) is None
+    assert find_parent(team.versions, child) is None

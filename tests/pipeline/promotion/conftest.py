@@ -1,0 +1,1 @@
+from registry_fixtures import project, registered  # noqa: F401
