@@ -3,7 +3,7 @@
 
 build:
   # Git's origin and the current branch. Uncommitted or unpushed changes are refused.
-  - threatscope.orchestration.git.deployed_from:
+  - threatscope.flows.deployed_from:
       id: origin
 
 pull:
@@ -67,7 +67,7 @@ deployments:
 
   # Runs the stages that have `meta: {pool: gpu}` in dvc.yaml. They bring their own code, so it pulls nothing.
   - name: gpu
-    entrypoint: threatscope.orchestration.worker.run_stage
+    entrypoint: threatscope.flows.run_stage
     pull: []
     build: []
     tags: *tags

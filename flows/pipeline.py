@@ -6,8 +6,8 @@ python flows/pipeline.py [STAGE ...]
 import sys
 
 # First, because importing threatscope turns off Prefect's telemetry.
-from threatscope.core.errors import ThreatscopeError
-from threatscope.orchestration.working_copy import working_copy
+from threatscope import ThreatscopeError
+from threatscope.flows import working_copy
 
 # isort: split
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from threatscope.config.params import load_params
-from threatscope.orchestration.summary import show_table
-from threatscope.orchestration.working_copy import working_copy
+from threatscope.flows import run_study, show_table, working_copy
 
 # isort: split
 
@@ -20,13 +18,6 @@ def study(
     seeds: int = 3,
 ) -> None:
     """One of the papers' tables, or your own grid: as `threatscope study`."""
-    from threatscope.pipeline.studies.results import results_table
-    from threatscope.pipeline.studies.study import run_study
-    from threatscope.pipeline.studies.tables import choose_table
-
     with working_copy() as pipeline:
-        params = load_params(pipeline.project.params)
-        table, model = choose_table(name, model, vary or {}, params.models)
-        results = run_study(pipeline.project, params, name, model, table, changes or {}, seeds, pipeline.reproduce)
-        headings, rows = results_table(results)
-        show_table(f"Study {name}", [dict(zip(headings, row, strict=True)) for row in rows])
+        rows = run_study(pipeline, name, model=model, vary=vary, changes=changes, seeds=seeds)
+        show_table(f"Study {name}", rows)

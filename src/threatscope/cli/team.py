@@ -21,12 +21,12 @@ def up(
     """Run PostgreSQL, an S3 store, MLflow and Prefect on loopback, without Docker, until Ctrl-C."""
     from threatscope.orchestration.servers import Servers
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `kill` stops the servers in order too.
     with suppress(KeyboardInterrupt), Servers(folder, port) as servers:
         print_table(["Server", "Address"], servers.urls.items())
         print(f"\nTo use them: source {servers.folder / 'team.env'}", flush=True)
         while True:
-            servers.watch()
+            servers.require_running()
             time.sleep(1)
 
 
@@ -40,9 +40,10 @@ def setup(
     """Make the bucket, the DVC remote, the work pools, their limits, the automations and the deployments."""
     project, params = open_project()
 
-    from threatscope.orchestration.setup import set_up
+    from threatscope.orchestration.setup import set_up_team
 
-    set_up(project, params, bucket and bucket.removeprefix("s3://").strip("/"), gpus, notify, aws_stack)
+    bucket_name = bucket.removeprefix("s3://").strip("/") if bucket else None
+    set_up_team(project, params, bucket_name=bucket_name, gpus=gpus, notify=notify, aws_stack=aws_stack)
     print("Next: `threatscope team worker cpu`, `threatscope team worker gpu`, `prefect deployment run train/team`.")
 
 
@@ -62,11 +63,12 @@ def check(as_json: Json = False) -> None:
     """Check git, the remote, MLflow, Prefect, the workers and their GPUs, and say what to mend."""
     project, params = open_project()
 
-    from threatscope.orchestration.check import check
+    from threatscope.orchestration.check import check_team
 
-    findings = list(check(project, params))
+    findings = list(check_team(project, params))
     if as_json:
-        print_json([one._asdict() for one in findings])
+        print_json([finding._asdict() for finding in findings])
     else:
         print_table(["Part", "Result", ""], findings)
-    raise typer.Exit(1 if any(one.result == "error" for one in findings) else 0)
+    if any(finding.result == "error" for finding in findings):
+        raise typer.Exit(1)

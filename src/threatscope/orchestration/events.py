@@ -1,4 +1,4 @@
-"""What flows announce, and the automations that answer: ending a dead run, and notifying the team."""
+"""Notifications and heartbeats: the events that flows send to Prefect, and the automations that react to them."""
 
 from datetime import timedelta
 from uuid import UUID
@@ -8,45 +8,61 @@ from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
-NEWS = "threatscope.news"
+NEWS_EVENT = "threatscope.news"
 HEARTBEAT_AUTOMATION = "threatscope: end runs whose worker died"
-SILENCE = timedelta(seconds=90)  # Three heartbeats, at the rate that prefect.yaml sets.
-# Other flows on the server may beat more slowly.
-_OURS = {"prefect.resource.id": "prefect.tag.threatscope", "prefect.resource.role": "tag"}
-_RUNS = {"prefect.resource.id": "prefect.flow-run.*"}
+HEARTBEAT_TIMEOUT = timedelta(seconds=90)  # Three heartbeats, at the rate that prefect.yaml sets.
+_FLOW_RUNS = {"prefect.resource.id": "prefect.flow-run.*"}
+# The automations watch only runs with our tag. Other flows on the server may send heartbeats less often.
+_WITH_OUR_TAG = {"prefect.resource.id": "prefect.tag.threatscope", "prefect.resource.role": "tag"}
 
 
 def announce(subject: str, body: str) -> None:
-    emit_event(NEWS, {"prefect.resource.id": "threatscope"}, payload={"subject": subject, "body": body})
+    """Send a message to the team, through the notification block that was given to `team setup --notify`.
+
+    Without such a block, the message only appears among the events in Prefect's UI.
+    """
+    emit_event(NEWS_EVENT, {"prefect.resource.id": "threatscope"}, payload={"subject": subject, "body": body})
 
 
-def automations(notification_block: UUID | None) -> list[AutomationCore]:
-    silent = EventTrigger(
+def team_automations(notification_block: UUID | None) -> list[AutomationCore]:
+    """Return the automation that ends dead runs and, if there is a block to notify, those for failures and news."""
+    automations = [_crash_without_heartbeat()]
+    if notification_block is not None:
+        automations += [_notify_of_failures(notification_block), _notify_of_news(notification_block)]
+    return automations
+
+
+def _crash_without_heartbeat() -> AutomationCore:
+    """Without this, a run whose worker was killed would stay `Running`, and hold its place in the pool."""
+    trigger = EventTrigger(
         after={"prefect.flow-run.heartbeat"},
         expect={"prefect.flow-run.*"},
-        match=_RUNS,
-        match_related=_OURS,
+        match=_FLOW_RUNS,
+        match_related=_WITH_OUR_TAG,
         for_each={"prefect.resource.id"},
         posture=Posture.Proactive,
         threshold=1,
-        within=SILENCE,
+        within=HEARTBEAT_TIMEOUT,
     )
     crash = ChangeFlowRunState(state=StateType.CRASHED, message="Its worker stopped sending heartbeats.")
-    wanted = [AutomationCore(name=HEARTBEAT_AUTOMATION, trigger=silent, actions=[crash])]
-    if notification_block is None:
-        return wanted
-    failed = EventTrigger(
-        expect={"prefect.flow-run.Failed", "prefect.flow-run.Crashed"}, match=_RUNS, match_related=_OURS
+    return AutomationCore(name=HEARTBEAT_AUTOMATION, trigger=trigger, actions=[crash])
+
+
+def _notify_of_failures(block: UUID) -> AutomationCore:
+    trigger = EventTrigger(
+        expect={"prefect.flow-run.Failed", "prefect.flow-run.Crashed"}, match=_FLOW_RUNS, match_related=_WITH_OUR_TAG
     )
-    notices = {
-        "failures": (
-            failed,
-            "{{ flow.name }}: {{ flow_run.state.name }}",
-            "{{ flow_run.name }}: {{ flow_run.state.message }}",
-        ),
-        "verdicts and drift": (EventTrigger(expect={NEWS}), "{{ event.payload.subject }}", "{{ event.payload.body }}"),
-    }
-    for name, (trigger, subject, body) in notices.items():
-        notify = SendNotification(block_document_id=notification_block, subject=subject, body=body)
-        wanted.append(AutomationCore(name=f"threatscope: notify of {name}", trigger=trigger, actions=[notify]))
-    return wanted
+    notify = SendNotification(
+        block_document_id=block,
+        subject="{{ flow.name }}: {{ flow_run.state.name }}",
+        body="{{ flow_run.name }}: {{ flow_run.state.message }}",
+    )
+    return AutomationCore(name="threatscope: notify of failures", trigger=trigger, actions=[notify])
+
+
+def _notify_of_news(block: UUID) -> AutomationCore:
+    trigger = EventTrigger(expect={NEWS_EVENT})
+    notify = SendNotification(
+        block_document_id=block, subject="{{ event.payload.subject }}", body="{{ event.payload.body }}"
+    )
+    return AutomationCore(name="threatscope: notify of verdicts and drift", trigger=trigger, actions=[notify])

@@ -1,52 +1,75 @@
-"""What a worker needs for one stage, taken from the working folder as it is, committed or not."""
+"""Packs what a GPU worker needs to run one stage. The files are taken as they are, whether committed or not."""
 
 import hashlib
 import io
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
-from threatscope.pipeline.dvc import ignore_stage_outputs, repository, stage_at
+from threatscope.pipeline.dvc import repository, stage_at
 from threatscope.runtime.bundle import MANIFEST
 
-CODE = ".threatscope/local/code"
+CODE_FOLDER = ".threatscope/local/code"  # The archive's copy of threatscope lies here, inside the worker's project.
+
+
+class JobKeys(NamedTuple):
+    """Where one job's objects lie in the team's bucket."""
+
+    job_id: str
+
+    @property
+    def work(self) -> str:
+        """The prefix of all that is deleted once the job has succeeded."""
+        return f"jobs/{self.job_id}/work/"
+
+    @property
+    def archive(self) -> str:
+        """The zip of the job's files."""
+        return f"{self.work}archive.zip"
+
+    @property
+    def checkpoints(self) -> str:
+        """The prefix of the training's checkpoints."""
+        return f"{self.work}checkpoints/"
+
+    @property
+    def result(self) -> str:
+        """The stage's entry for dvc.lock, which the worker writes when the outputs are in the remote."""
+        return f"jobs/{self.job_id}/result.json"
 
 
 @dataclass(frozen=True)
-class Parcel:
-    stage: str
-    job: str  # A hash of the stage's inputs. It names the parcel, its checkpoints and its result in the bucket.
-    data: list[str]  # These go through DVC's remote.
-    files: dict[str, Path]  # These go in the zip: settings, donor weights and the very code that is installed here.
+class JobArchive:
+    """The inputs of one stage, for a worker that has no copy of the project."""
+
+    stage: str  # As `dvc repro` takes it, such as train@gema.
+    job_id: str  # A hash of the stage's command and inputs, so that a repeated job finds its checkpoints and result.
+    data: list[str]  # The outputs of earlier stages that it reads. The worker pulls them from DVC's remote.
+    files: dict[str, Path]  # The files for the zip, by their names in it: settings, pretrained weights and code.
 
     @classmethod
-    def of(cls, project: ProjectPaths, address: str) -> "Parcel":
+    def for_stage(cls, project: ProjectPaths, address: str) -> Self:
+        """List what the stage at `address` needs. The stages before it must have run."""
         with repository(project) as repo:
             stage = stage_at(repo, project, address)
-            inputs = [stage.cmd, *((dep.def_path, dep.get_hash().value) for dep in stage.deps)]
-            cached = [Path(out.fs_path) for out in repo.index.outs if out.use_cache]
-            needed, pipeline = [Path(dep.fs_path) for dep in stage.deps], Path(stage.path)
-        data = [out for out in cached if any(path.is_relative_to(out) for path in needed)]
-        plain = [path for path in needed if not any(map(path.is_relative_to, data))]
-        plain += [donor for path in plain for donor in _donor_files(project, path)]
-        plain += [own for file in (project.root / "dvc.yaml", pipeline) for own in (file, file.with_suffix(".lock"))]
-        plain += [project.params, project.root / ".dvcignore", project.root / ".dvc" / "config"]
-        plain += [Path(f"{out}.dvc") for out in data]
-        package = (project.local / "package").resolve()
-        code = {
-            f"{CODE}/threatscope/{path.relative_to(package).as_posix()}": path
-            for path in package.rglob("*")
-            if path.suffix in (".py", ".html", ".md") and "template" not in path.relative_to(package).parts
-        }
-        files = {project.relative(path): path for path in plain if path.is_file()} | code
-        return cls(
-            address, hashlib.sha256(repr(inputs).encode()).hexdigest()[:32], list(map(project.relative, data)), files
-        )
+            input_hashes = [(dependency.def_path, dependency.get_hash().value) for dependency in stage.deps]
+            dependencies = [Path(dependency.fs_path) for dependency in stage.deps]
+            cached_outputs = [Path(out.fs_path) for out in repo.index.outs if out.use_cache]
+        job_id = hashlib.sha256(repr([stage.cmd, *input_hashes]).encode()).hexdigest()[:32]
 
-    def zipped(self) -> bytes:
+        data = [output for output in cached_outputs if any(path.is_relative_to(output) for path in dependencies)]
+        paths = _project_files(project, Path(stage.path), data)
+        for dependency in dependencies:
+            if not any(dependency.is_relative_to(output) for output in data):
+                paths += [dependency, *_linked_files(project, dependency)]
+        files = {project.relative(path): path for path in paths if path.is_file()} | _code_files(project)
+        return cls(address, job_id, [project.relative(output) for output in data], files)
+
+    def to_zip(self) -> bytes:
+        """Return a zip of `files`. Links are stored as the files that they point to."""
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w", strict_timestamps=False) as archive:
             for name, path in sorted(self.files.items()):
@@ -54,31 +77,36 @@ class Parcel:
         return content.getvalue()
 
 
-def _donor_files(project: ProjectPaths, dependency: Path) -> list[Path]:
-    """What a link to donor weights points to, with the rest of its bundle and the record of what it has seen."""
-    root, target = project.root.resolve(), dependency.resolve()
-    if not target.is_relative_to(root):
-        raise ThreatscopeError(f"{target} lies outside the project, so it cannot go to a worker. Move it inside.")
-    donor = project.root / target.relative_to(root)
-    if not (donor.parent / MANIFEST).is_file():
-        return [donor]
-    return [*donor.parent.iterdir(), project.model(donor.parent.name).run / "seen.parquet"]
+def _project_files(project: ProjectPaths, pipeline_file: Path, data: list[Path]) -> list[Path]:
+    """Return the files with which DVC can pull `data` and run a stage of `pipeline_file`. Some may not exist."""
+    paths = [project.params, project.root / ".dvcignore", project.root / ".dvc" / "config"]
+    for dvc_yaml in (project.root / "dvc.yaml", pipeline_file):  # A study has a dvc.yaml of its own.
+        paths += [dvc_yaml, dvc_yaml.with_suffix(".lock")]
+    return paths + [Path(f"{output}.dvc") for output in data]
 
 
-def lock_entry(project: ProjectPaths, address: str) -> dict[str, Any]:
-    from dvc.stage.serialize import to_single_stage_lockfile
+def _linked_files(project: ProjectPaths, dependency: Path) -> list[Path]:
+    """Return the file that a dependency links to, as pretrained weights do.
 
-    with repository(project) as repo:
-        return to_single_stage_lockfile(stage_at(repo, project, address))
+    Weights in a bundle bring the rest of that bundle, and the list of the images that the parent model has seen.
+    """
+    root = project.root.resolve()
+    resolved = dependency.resolve()
+    if not resolved.is_relative_to(root):
+        raise ThreatscopeError(f"{resolved} lies outside the project, so it cannot go to a worker. Move it inside.")
+    target = project.root / resolved.relative_to(root)
+    folder = target.parent
+    if not (folder / MANIFEST).is_file():
+        return [target]
+    return [*folder.iterdir(), project.model(folder.name).run / "seen.parquet"]
 
 
-def enter_in_lock(project: ProjectPaths, address: str, entry: dict[str, Any]) -> None:
-    """As if the stage had run here. DVC's run cache would do this too, but on a miss it would train here."""
-    from dvc.utils.serialize import modify_yaml
-
-    with repository(project) as repo:
-        stage = stage_at(repo, project, address)
-        with modify_yaml(Path(stage.path).with_suffix(".lock")) as lock:
-            lock.setdefault("schema", "2.0")
-            lock.setdefault("stages", {})[stage.name] = entry
-        ignore_stage_outputs(stage)
+def _code_files(project: ProjectPaths) -> dict[str, Path]:
+    """Return the files of the threatscope that runs the project's stages, by their names in the archive."""
+    package = (project.local / "package").resolve()
+    files = {}
+    for path in package.rglob("*"):
+        relative = path.relative_to(package)
+        if path.is_file() and not {"template", "__pycache__"}.intersection(relative.parts):
+            files[f"{CODE_FOLDER}/threatscope/{relative.as_posix()}"] = path
+    return files

@@ -1,4 +1,4 @@
-"""The team's four servers as plain processes on loopback: PostgreSQL, SeaweedFS for S3, MLflow and Prefect."""
+"""`threatscope team up`: runs PostgreSQL, SeaweedFS for S3, MLflow and Prefect as plain processes on loopback."""
 
 import os
 import secrets
@@ -11,58 +11,82 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import boto3
 import httpx
 import orjson
 import psycopg
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 from filelock import FileLock, Timeout
 
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.core.files import read_json
-from threatscope.orchestration.processes import Guarded
+from threatscope.orchestration.processes import GuardedProcess
 from threatscope.pipeline.dvc import stage_environment
 
 HOST = "127.0.0.1"
-USER = "threatscope"
-ARTIFACTS = "threatscope-mlflow"
+USER = "threatscope"  # On every server.
+REGION = "us-east-1"
+ARTIFACT_BUCKET = "threatscope-mlflow"
 START_SECONDS = 180
+STOP_SECONDS = 20
+PROBE_SECONDS = 0.3
+NOBODY_GROUP_ID = 65534
 # Each takes the next port. SeaweedFS also takes its own four plus 10,000, for gRPC.
-_PORTS = ("prefect", "mlflow", "s3", "master", "volume", "filer", "postgres")
-_SECRETS = ("postgres", "s3", "s3_signing", "mlflow", "mlflow_session", "prefect")
+_PORT_NAMES = ("prefect", "mlflow", "s3", "master", "volume", "filer", "postgres")
+_SECRET_NAMES = ("postgres", "s3", "s3_signing", "mlflow", "mlflow_session", "prefect")
+# What a server's probe raises while the server is still starting.
+_NOT_READY_ERRORS = (psycopg.Error, httpx.HTTPError, BotoCoreError, ClientError, ConnectionError)
+
+
+class _Server(NamedTuple):
+    """How to start one server."""
+
+    command: list[object]
+    environment: dict[str, str]  # Added to the variables of this process.
+    probe: Callable[[], object]  # It raises an error until the server is ready.
+    popen_options: dict[str, Any] | None = None
 
 
 class Servers(ExitStack):
+    """The team's four servers, which run for the length of a `with` block.
+
+    `folder` keeps their data, logs and generated passwords between runs. They take seven ports from `first_port` on.
+    """
+
     def __init__(self, folder: Path, first_port: int) -> None:
         super().__init__()
         self.folder = folder.resolve()
-        self.ports = {name: first_port + place for place, name in enumerate(_PORTS)}
+        self.ports = {name: first_port + offset for offset, name in enumerate(_PORT_NAMES)}
         self.urls = {name: f"http://{HOST}:{self.ports[name]}" for name in ("prefect", "mlflow", "s3")}
-        self.running: dict[str, Guarded] = {}
+        self.running: dict[str, GuardedProcess] = {}
+        self._secrets: dict[str, str] = {}
 
     def __enter__(self) -> Self:
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._prepare()
+        try:
+            _require_programs()
+            self._claim_folder()
+            self._require_free_ports()
             self.start("postgres", "s3")
-            with self._database() as connection:
-                for name in ("mlflow", "prefect"):
-                    with suppress(psycopg.errors.DuplicateDatabase):
-                        connection.execute(f"CREATE DATABASE {name}")
+            self._create_databases()
             self.start("mlflow", "prefect")
-            lines = [f"export {name}={shlex.quote(value)}\n" for name, value in self.environment.items()]
-            self._write_private("team.env", "".join(lines).encode())
-            undo.pop_all()
+            exports = [f"export {name}={shlex.quote(value)}\n" for name, value in self.environment.items()]
+            self._write_private("team.env", "".join(exports).encode())
+        except BaseException:
+            self.close()
+            raise
         return self
 
     @property
     def environment(self) -> dict[str, str]:
-        """What a user or a worker needs to reach them."""
+        """The variables with which a user or a worker reaches the servers."""
         return {
             "AWS_ENDPOINT_URL": self.urls["s3"],
             "AWS_ACCESS_KEY_ID": USER,
             "AWS_SECRET_ACCESS_KEY": self._secrets["s3"],
-            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": REGION,
             "MLFLOW_TRACKING_URI": self.urls["mlflow"],
             "MLFLOW_TRACKING_USERNAME": USER,
             "MLFLOW_TRACKING_PASSWORD": self._secrets["mlflow"],
@@ -71,55 +95,63 @@ class Servers(ExitStack):
         }
 
     def start(self, *names: str) -> None:
-        """Side by side, and until each answers."""
-        for name in names:
-            command, environment = getattr(self, f"_{name}")()
-            (self.folder / name).mkdir(mode=0o700, exist_ok=True)
-            with (self.folder / f"{name}.log").open("ab") as log:
-                options = {"cwd": self.folder / name, "stdout": log, "stderr": log}
-                options |= self._as_postgres() if name == "postgres" else {}
-                self.running[name] = Guarded(command, 20, env=stage_environment() | environment, **options)
-            self.callback(self.running[name].end)
-        probes: dict[str, Callable[[], Any]] = {
-            "postgres": lambda: self._database().close(),
-            "s3": self._make_artifact_bucket,
-            "mlflow": lambda: httpx.get(f"{self.urls['mlflow']}/health").raise_for_status(),
-            "prefect": lambda: httpx.get(f"{self.urls['prefect']}/api/health").raise_for_status(),
-        }
-        deadline, waiting = time.monotonic() + START_SECONDS, list(names)
-        while waiting:
-            self.watch()
-            try:
-                probes[waiting[0]]()
-                waiting.pop(0)
-            except (psycopg.Error, httpx.HTTPError, ConnectionError):
+        """Start some of `postgres`, `s3`, `mlflow` and `prefect` side by side, and wait until each answers."""
+        describe = {"postgres": self._postgres, "s3": self._s3, "mlflow": self._mlflow, "prefect": self._prefect}
+        servers = {name: describe[name]() for name in names}
+        for name, server in servers.items():
+            self._spawn(name, server)
+        deadline = time.monotonic() + START_SECONDS
+        for name, server in servers.items():
+            while not self._is_ready(server):
                 if time.monotonic() > deadline:
-                    raise ThreatscopeError(
-                        f"{waiting[0]} does not answer. See {self.folder / waiting[0]}.log."
-                    ) from None
-                time.sleep(0.3)
+                    raise ThreatscopeError(f"{name} does not answer. See {self.folder / name}.log.")
+                time.sleep(PROBE_SECONDS)
 
-    def watch(self) -> None:
+    def require_running(self) -> None:
+        """Raise an error if a server has stopped."""
         for name, server in self.running.items():
             if server.process.poll() is not None:
                 raise ThreatscopeError(f"{name} has stopped. {self.folder / name}.log says why.")
 
-    def _prepare(self) -> None:
-        if missing := [program for program in ("initdb", "postgres", "weed") if not shutil.which(program)]:
-            raise UsageError(
-                f"{format_list(missing)} must be on PATH. conda-forge has them, as postgresql and seaweedfs."
+    def _spawn(self, name: str, server: _Server) -> None:
+        (self.folder / name).mkdir(mode=0o700, exist_ok=True)
+        with (self.folder / f"{name}.log").open("ab") as log:
+            self.running[name] = GuardedProcess(
+                server.command,
+                STOP_SECONDS,
+                cwd=self.folder / name,
+                env=stage_environment() | server.environment,
+                stdout=log,
+                stderr=log,
+                **(server.popen_options or {}),
             )
-        if self.folder.is_dir() and any(self.folder.iterdir()) and not (self.folder / "secrets.json").exists():
-            raise UsageError(f"{self.folder} holds other files. Give the servers a folder of their own.")
-        self.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
-        if not (self.folder / "secrets.json").exists():
-            self._write_private("secrets.json", orjson.dumps({name: secrets.token_hex(24) for name in _SECRETS}))
+        self.callback(self.running[name].end)
+
+    def _is_ready(self, server: _Server) -> bool:
+        self.require_running()
+        try:
+            server.probe()
+        except _NOT_READY_ERRORS:
+            return False
+        return True
+
+    def _claim_folder(self) -> None:
+        """Lock the folder, and read its passwords. A new folder gets new ones."""
+        secrets_file = self.folder / "secrets.json"
+        if not secrets_file.exists():
+            if self.folder.is_dir() and any(self.folder.iterdir()):
+                raise UsageError(f"{self.folder} holds other files. Give the servers a folder of their own.")
+            self.folder.mkdir(mode=0o711, parents=True, exist_ok=True)
+            generated = {name: secrets.token_hex(24) for name in _SECRET_NAMES}
+            self._write_private(secrets_file.name, orjson.dumps(generated))
         (self.folder / ".gitignore").write_text("*\n")
-        self._secrets: dict[str, str] = read_json(self.folder / "secrets.json")
+        self._secrets = read_json(secrets_file)
         try:
             self.enter_context(FileLock(self.folder / "lock", blocking=False))
         except Timeout:
             raise ThreatscopeError(f"The servers of {self.folder} are running already.") from None
+
+    def _require_free_ports(self) -> None:
         for port in self.ports.values():
             try:
                 socket.create_server((HOST, port)).close()
@@ -130,77 +162,106 @@ class Servers(ExitStack):
         (self.folder / name).touch(0o600)
         (self.folder / name).write_bytes(content)
 
-    def _database(self) -> psycopg.Connection[Any]:
-        login = {"user": USER, "password": self._secrets["postgres"], "dbname": "postgres"}
-        return psycopg.connect(f"host={HOST} port={self.ports['postgres']}", autocommit=True, **login)  # type: ignore[arg-type]
-
-    def _database_url(self, driver: str, name: str) -> str:
-        """The password goes in PGPASSWORD, so that no command line or log shows it."""
-        return f"postgresql+{driver}://{USER}@{HOST}:{self.ports['postgres']}/{name}"
-
-    def _make_artifact_bucket(self) -> None:
-        import boto3
-        from botocore.config import Config
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        keys = {"aws_access_key_id": USER, "aws_secret_access_key": self._secrets["s3"], "region_name": "us-east-1"}
-        client = boto3.client("s3", endpoint_url=self.urls["s3"], config=Config(retries={"max_attempts": 0}), **keys)
-        try:
-            if ARTIFACTS not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
-                client.create_bucket(Bucket=ARTIFACTS)
-            client.put_object(Bucket=ARTIFACTS, Key="ready", Body=b"The store can be written.\n" * 100)
-        except (BotoCoreError, ClientError) as error:
-            raise ConnectionError from error
-
-    def _as_postgres(self) -> dict[str, Any]:
-        """PostgreSQL refuses to run as root."""
-        if os.geteuid():
-            return {}
-        shutil.chown(self.folder / "postgres", "nobody")
-        return {"user": "nobody", "group": 65534, "extra_groups": []}
-
-    def _postgres(self) -> tuple[list[object], dict[str, str]]:
+    def _postgres(self) -> _Server:
         home = self.folder / "postgres"
         home.mkdir(mode=0o700, exist_ok=True)
+        as_user: dict[str, Any] = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            shutil.chown(home, "nobody")
+            as_user = {"user": "nobody", "group": NOBODY_GROUP_ID, "extra_groups": []}
         if not (home / "data" / "PG_VERSION").exists():
-            (home / "password").write_text(self._secrets["postgres"])  # The folder is private.
-            command = ["initdb", "-D", "data", "-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
-            done = subprocess.run(command, cwd=home, capture_output=True, text=True, check=False, **self._as_postgres())
-            (home / "password").unlink()
-            if done.returncode:
-                advice = "" if os.geteuid() else " Under root it runs as nobody, who must be able to reach the folder."
-                raise ThreatscopeError(f"PostgreSQL cannot be set up in {home}: {done.stderr.strip()}{advice}")
-        return ["postgres", "-D", "data", "-h", HOST, "-p", self.ports["postgres"], "-k", ""], {}
+            self._initialise_postgres(home, as_user)
+        command: list[object] = ["postgres", "-D", "data", "-h", HOST, "-p", self.ports["postgres"], "-k", ""]
+        return _Server(command, {}, lambda: self._connect_to_postgres().close(), as_user)
 
-    def _s3(self) -> tuple[list[object], dict[str, str]]:
+    def _initialise_postgres(self, home: Path, as_user: dict[str, Any]) -> None:
+        (home / "password").write_text(self._secrets["postgres"])  # The folder is private.
+        command = ["initdb", "-D", "data", "-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
+        done = subprocess.run(command, cwd=home, capture_output=True, text=True, check=False, **as_user)
+        (home / "password").unlink()
+        if done.returncode:
+            advice = " Under root it runs as nobody, who must be able to reach the folder." if as_user else ""
+            raise ThreatscopeError(f"PostgreSQL cannot be set up in {home}: {done.stderr.strip()}{advice}")
+
+    def _connect_to_postgres(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(
+            host=HOST,
+            port=self.ports["postgres"],
+            user=USER,
+            password=self._secrets["postgres"],
+            dbname="postgres",
+            autocommit=True,
+        )
+
+    def _create_databases(self) -> None:
+        with self._connect_to_postgres() as connection:
+            for name in ("mlflow", "prefect"):
+                with suppress(psycopg.errors.DuplicateDatabase):
+                    connection.execute(f"CREATE DATABASE {name}")
+
+    def _database_url(self, driver: str, database: str) -> str:
+        """The password is not in the address but in PGPASSWORD, so that no command line or log shows it."""
+        return f"postgresql+{driver}://{USER}@{HOST}:{self.ports['postgres']}/{database}"
+
+    def _s3(self) -> _Server:
         options = (
             f"-dir=. -ip={HOST} -ip.bind={HOST} -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0 "
             "-volume.preStopSeconds=0 -filer.localSocket=filer.sock -s3 -s3.port.iceberg=0 -s3.localSocket=s3.sock"
         )
         ports = [f"-{name}.port={self.ports[name]}" for name in ("master", "volume", "filer", "s3")]
-        # Without these keys, the filer and the volumes would hand out the same files with no credentials.
-        signed = [f"WEED_JWT_{part}SIGNING_{use}KEY" for part in ("", "FILER_") for use in ("", "READ_")]
-        keys = {"AWS_ACCESS_KEY_ID": USER, "AWS_SECRET_ACCESS_KEY": self._secrets["s3"]}
-        return ["weed", "server", *options.split(), *ports], keys | dict.fromkeys(signed, self._secrets["s3_signing"])
+        signing_key = self._secrets["s3_signing"]
+        environment = {
+            "AWS_ACCESS_KEY_ID": USER,
+            "AWS_SECRET_ACCESS_KEY": self._secrets["s3"],
+            # Without these, SeaweedFS's filer and volumes would hand out the same files with no credentials.
+            "WEED_JWT_SIGNING_KEY": signing_key,
+            "WEED_JWT_SIGNING_READ_KEY": signing_key,
+            "WEED_JWT_FILER_SIGNING_KEY": signing_key,
+            "WEED_JWT_FILER_SIGNING_READ_KEY": signing_key,
+        }
+        return _Server(["weed", "server", *options.split(), *ports], environment, self._write_to_artifact_bucket)
 
-    def _mlflow(self) -> tuple[list[object], dict[str, str]]:
-        options = ["--host", HOST, "--port", self.ports["mlflow"], "--workers", 1, "--app-name", "basic-auth"]
-        options += ["--backend-store-uri", self._database_url("psycopg", "mlflow")]
-        options += ["--artifacts-destination", f"s3://{ARTIFACTS}"]
-        return [sys.executable, "-m", "mlflow", "server", *options], self.environment | {
+    def _write_to_artifact_bucket(self) -> None:
+        """Create MLflow's bucket, and write to it. SeaweedFS answers for a while before it can store anything."""
+        client = boto3.client(
+            "s3",
+            endpoint_url=self.urls["s3"],
+            aws_access_key_id=USER,
+            aws_secret_access_key=self._secrets["s3"],
+            region_name=REGION,
+            config=Config(retries={"max_attempts": 0}),
+        )
+        if ARTIFACT_BUCKET not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
+            client.create_bucket(Bucket=ARTIFACT_BUCKET)
+        client.put_object(Bucket=ARTIFACT_BUCKET, Key="ready", Body=b"The store can be written.\n" * 100)
+
+    def _mlflow(self) -> _Server:
+        command: list[object] = [sys.executable, "-m", "mlflow", "server", "--host", HOST]
+        command += ["--port", self.ports["mlflow"], "--workers", 1, "--app-name", "basic-auth"]
+        command += ["--backend-store-uri", self._database_url("psycopg", "mlflow")]
+        command += ["--artifacts-destination", f"s3://{ARTIFACT_BUCKET}"]
+        environment = self.environment | {
             "PGPASSWORD": self._secrets["postgres"],
             "MLFLOW_AUTH_ADMIN_USERNAME": USER,
             "MLFLOW_AUTH_ADMIN_PASSWORD": self._secrets["mlflow"],
             "MLFLOW_FLASK_SERVER_SECRET_KEY": self._secrets["mlflow_session"],
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         }
+        return _Server(command, environment, lambda: httpx.get(f"{self.urls['mlflow']}/health").raise_for_status())
 
-    def _prefect(self) -> tuple[list[object], dict[str, str]]:
-        options = ["server", "start", "--host", HOST, "--port", self.ports["prefect"]]
-        return [sys.executable, "-m", "prefect", "--no-prompt", *options], self.environment | {
+    def _prefect(self) -> _Server:
+        command: list[object] = [sys.executable, "-m", "prefect", "--no-prompt", "server", "start"]
+        command += ["--host", HOST, "--port", self.ports["prefect"]]
+        environment = self.environment | {
             "PGPASSWORD": self._secrets["postgres"],
             "PREFECT_HOME": str(self.folder / "prefect"),
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": self._database_url("asyncpg", "prefect"),
             "PREFECT_SERVER_API_AUTH_STRING": self.environment["PREFECT_API_AUTH_STRING"],
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self.folder / "prefect" / "ui"),
         }
+        return _Server(command, environment, lambda: httpx.get(f"{self.urls['prefect']}/api/health").raise_for_status())
+
+
+def _require_programs() -> None:
+    if missing := [program for program in ("initdb", "postgres", "weed") if not shutil.which(program)]:
+        raise UsageError(f"{format_list(missing)} must be on PATH. conda-forge has them, as postgresql and seaweedfs.")

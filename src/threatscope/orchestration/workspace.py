@@ -1,4 +1,4 @@
-"""A worker's own folder: its copies of projects, and the DVC cache that they share between runs."""
+"""A worker's own folder. It holds the worker's copies of projects, and the DVC cache that they share between runs."""
 
 import os
 from pathlib import Path
@@ -7,14 +7,19 @@ from configobj import ConfigObj
 
 from threatscope.config.paths import ProjectPaths
 
-WORKSPACE = "THREATSCOPE_WORKSPACE"
+WORKSPACE_VARIABLE = "THREATSCOPE_WORKSPACE"
 
 
 def workspace() -> Path:
-    return Path(os.environ.get(WORKSPACE) or Path(os.environ["YOLO_CONFIG_DIR"]) / "worker").resolve()
+    """Return the folder that was given to `team worker`, or else `worker` in threatscope's cache folder."""
+    if folder := os.environ.get(WORKSPACE_VARIABLE):
+        return Path(folder).resolve()
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    return (cache / "threatscope" / "worker").resolve()
 
 
 def use_shared_cache(project: ProjectPaths) -> None:
+    """Make a worker's copy of a project use the worker's DVC cache, so that data is downloaded only once."""
     settings = ConfigObj(encoding="utf-8")
     settings["core"] = {
         "no_scm": not (project.root / ".git").exists(),
