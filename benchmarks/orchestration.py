@@ -1,4 +1,4 @@
-"""What Prefect adds to a stage: a whole flow, start-up and pushing included, less `dvc repro` of the same stages.
+"""What Prefect adds to a stage: the time of a whole flow, with its start-up and its push, less that of `dvc repro`.
 
 It runs against the team of the tests, so `initdb`, `postgres` and `weed` must be on PATH.
 """
@@ -9,8 +9,11 @@ import sys
 import time
 from pathlib import Path
 
-MOST_LOCAL_SECONDS, MOST_REMOTE_SECONDS = 3, 30
-LOCAL = ["prepare", *(f"{stage}@xray" for stage in ("ingest", "validate", "split", "balance", "bootstrap", "denoise"))]
+MOST_LOCAL_SECONDS = 3  # Added to each stage that runs on the flow's own machine.
+MOST_REMOTE_SECONDS = 30  # Added to a stage that runs on a worker.
+DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
+LOCAL_STAGES = ["prepare", *(f"{stage}@xray" for stage in DATA_STAGES)]
+REMOTE_STAGES = ["train@gema"]
 
 
 def run():
@@ -20,24 +23,24 @@ def run():
 
     with Team() as team:
         team.shell("threatscope", "team", "setup")
-        team.start_worker("gpu", "gpu-1")
-        team.wait_for_workers()
-        plain = shutil.copytree(team.project.root, team.base / "plain", symlinks=True)
+        team.start_workers("gpu-1")
+        copy_for_dvc = shutil.copytree(team.project.root, team.base / "plain", symlinks=True)
 
-        def seconds(*command, **options):
-            started = time.perf_counter()
+        def seconds_for(*command, **options):
+            start = time.perf_counter()
             team.shell(*command, **options)
-            return round(time.perf_counter() - started, 1)
+            return round(time.perf_counter() - start, 1)
 
-        times = {
-            kind: {
-                "dvc": seconds("dvc", "repro", *stages, folder=plain),
-                "flow": seconds(sys.executable, "flows/pipeline.py", *stages),
+        seconds = {}
+        for kind, stages in (("local", LOCAL_STAGES), ("remote", REMOTE_STAGES)):
+            seconds[kind] = {
+                "dvc": seconds_for("dvc", "repro", *stages, folder=copy_for_dvc),
+                "flow": seconds_for(sys.executable, "flows/pipeline.py", *stages),
             }
-            for kind, stages in (("local", LOCAL), ("remote", ["train@gema"]))
-        }
-        assert len(team.runs("stage")) == 1
-    local, remote = (times[kind]["flow"] - times[kind]["dvc"] for kind in times)
-    added = {"local": round(local / len(LOCAL), 1), "remote": round(remote, 1)}
+        assert len(team.prefect.runs("stage")) == 1
+    added = {
+        "local": round((seconds["local"]["flow"] - seconds["local"]["dvc"]) / len(LOCAL_STAGES), 1),
+        "remote": round(seconds["remote"]["flow"] - seconds["remote"]["dvc"], 1),
+    }
     met = added["local"] <= MOST_LOCAL_SECONDS and added["remote"] <= MOST_REMOTE_SECONDS
-    return {"met": met, "added_seconds_a_stage": added, "seconds": times}
+    return {"met": met, "added_seconds_a_stage": added, "seconds": seconds}

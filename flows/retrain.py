@@ -53,7 +53,7 @@ def gate(pipeline: Pipeline, version: str, reason: str, dry_run: bool = False) -
     get_run_logger().info(str(result))
     outcome = "promoted" if result.promoted else "not promoted"
     title = f"{result.model}/{result.version}: {result.verdict or 'the champion already'}, {outcome}"
-    show_table(title, [check.model_dump(mode="json") for check in result.checks])
+    show_table(title, result.as_json()["checks"])
     lines = [f"{check.result}: {check.name}, {check.reason}" for check in result.checks]
     announce(title, "\n".join([title, *lines]))
     return result

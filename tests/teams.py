@@ -1,28 +1,55 @@
-"""A real team on loopback: its servers, a project with a git origin, and workers in folders of their own."""
+"""A real team on loopback: its servers, a project with a git origin, and workers in folders of their own.
 
+Starting a team and training with it are slow, so tests share one team, and never change its branch `main`. A test
+that changes something works on a `Branch` of its own, which starts from a `Snapshot`.
+"""
+
+import copy
 import http.server
+import itertools
 import json
 import os
 import random
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import boto3
 import httpx
 import psutil
 
+from threatscope.config.paths import ProjectPaths
+from threatscope.core.files import read_json
 from threatscope.orchestration.servers import Servers
 
 from projects import command, editing, small_project, started, wait_for
 
+BUCKET = "threatscope"
+WORKER_POOLS = {"cpu-1": "cpu", "gpu-1": "gpu", "gpu-2": "gpu"}
+SETUP = ("threatscope", "team", "setup", "--gpus", 2, "--notify", "custom-webhook/hook")
+LIVE_STATES = ("SCHEDULED", "PENDING", "RUNNING", "PAUSED", "CANCELLING")
+FINAL_STATES = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+SAVE_WEBHOOK_BLOCK = """
+import sys
+from prefect.blocks.notifications import CustomWebhookNotificationBlock as Hook
+Hook(name="hook", url=sys.argv[1], json_data={"subject": "{{subject}}", "body": "{{body}}"}).save("hook")
+"""
+EMPTY_ALL_TABLES = """
+DO $$ BEGIN
+  EXECUTE (SELECT 'TRUNCATE ' || string_agg(quote_ident(tablename), ', ') FROM pg_tables WHERE schemaname = 'public');
+END $$
+"""
+
 
 def free_ports():
-    """The first of seven that are free, as are the seven 10,000 above."""
+    """Return the first of seven ports that are free, as are the seven 10,000 above them."""
     while True:
         first = random.SystemRandom().randrange(20_000, 22_700)
         try:
@@ -35,7 +62,7 @@ def free_ports():
 
 @contextmanager
 def listener():
-    """Yields its address, and the JSON that is posted to it. As a proxy, it refuses."""
+    """Yield the address of a small server, and the list of the JSON that is posted to it. As a proxy, it refuses."""
     posts = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -53,29 +80,151 @@ def listener():
         server.shutdown()
 
 
+def offline_environment(refusing_proxy):
+    """Prefect's server would look for a list of worker types on the internet. These variables keep it on loopback."""
+    return {
+        "HTTPS_PROXY": refusing_proxy,
+        "https_proxy": refusing_proxy,
+        "NO_PROXY": "127.0.0.1,localhost",
+        "no_proxy": "127.0.0.1,localhost",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+class PrefectApi:
+    """Prefect's REST API. A run is named by its id."""
+
+    def __init__(self, environment):
+        auth = tuple(environment["PREFECT_API_AUTH_STRING"].split(":"))
+        self.http = httpx.Client(base_url=environment["PREFECT_API_URL"], auth=auth, timeout=60)
+
+    def get(self, path):
+        return self.http.get(path).raise_for_status().json()
+
+    def post(self, path, /, **body):
+        response = self.http.post(path, json=body).raise_for_status()
+        return response.json() if response.content else None
+
+    def delete(self, path):
+        self.http.delete(path).raise_for_status()
+
+    def deployment(self, name):
+        return self.get(f"/deployments/name/{name}")
+
+    def submit(self, deployment, /, **parameters):
+        path = f"/deployments/{self.deployment(deployment)['id']}/create_flow_run"
+        return self.post(path, parameters=parameters)["id"]
+
+    def state(self, run):
+        return self.get(f"/flow_runs/{run}")["state"]
+
+    def finish(self, run, wanted="COMPLETED", seconds=800):
+        """Wait until the run is in the state `wanted`, and return that state. Any other end fails the test."""
+        wait_for(lambda: self.state(run)["type"] in (wanted, *FINAL_STATES), seconds, 0.5)
+        state = self.state(run)
+        assert state["type"] == wanted, f"{state['message']}\n{self.log(run)[-3000:]}"
+        return state
+
+    def runs(self, flow):
+        """Return the runs of a flow that a worker has taken, oldest first."""
+        taken = {"state": {"type": {"not_any_": ["SCHEDULED"]}}}
+        runs = self.post("/flow_runs/filter", flows={"name": {"any_": [flow]}}, flow_runs=taken)
+        return sorted(runs, key=lambda run: datetime.fromisoformat(run["created"]))
+
+    def tasks(self, run):
+        return {task["name"]: task for task in self.post("/task_runs/filter", flow_runs={"id": {"any_": [run]}})}
+
+    def log(self, run):
+        lines = []
+        while page := self.post(
+            "/logs/filter", logs={"flow_run_id": {"any_": [run]}}, sort="TIMESTAMP_ASC", offset=len(lines)
+        ):
+            lines += page
+        return "\n".join(line["message"] for line in lines)
+
+    def wait_for_log(self, run, words):
+        """A run's log is sent in batches, so its last lines can arrive after its final state."""
+        wait_for(lambda: words in self.log(run), 60, 0.5)
+
+    def artifacts(self, run):
+        return self.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
+
+
+class MlflowApi:
+    """MLflow's REST API, as its administrator."""
+
+    def __init__(self, environment):
+        auth = environment["MLFLOW_TRACKING_USERNAME"], environment["MLFLOW_TRACKING_PASSWORD"]
+        self.options = {"auth": auth, "timeout": 60}
+        self.url = f"{environment['MLFLOW_TRACKING_URI']}/api/2.0/mlflow"
+
+    def get(self, path, /, **query):
+        return httpx.get(f"{self.url}/{path}", params=query, **self.options).raise_for_status().json()
+
+    def post(self, path, /, **body):
+        return httpx.post(f"{self.url}/{path}", json=body, **self.options).raise_for_status().json()
+
+    def versions(self, name="gema"):
+        """Return a model's versions, oldest first."""
+        versions = self.get("model-versions/search", filter=f"name = '{name}'").get("model_versions", [])
+        return sorted(versions, key=lambda version: int(version["version"]))
+
+    def version_tags(self, number):
+        return {tag["key"]: tag["value"] for tag in self.versions()[number - 1]["tags"]}
+
+    def runs(self):
+        experiments = self.post("experiments/search", max_results=100)["experiments"]
+        ids = [experiment["experiment_id"] for experiment in experiments]
+        return self.post("runs/search", experiment_ids=ids).get("runs", [])
+
+    def champion_alias(self):
+        return int(self.get("registered-models/alias", name="gema", alias="champion")["model_version"]["version"])
+
+    def move_champion_alias(self, number):
+        """Move the alias as MLflow's UI does."""
+        self.post("registered-models/alias", name="gema", alias="champion", version=str(number))
+
+    def copy_version_of_other(self):
+        """Copy other/1 to the model gema as the UI's Promote button does, and return its new number."""
+        (original,) = self.versions("other")
+        fields = {"source": "models:/other/1", "run_id": original["run_id"], "tags": original["tags"]}
+        return int(self.post("model-versions/create", name="gema", **fields)["model_version"]["version"])
+
+
+class Snapshot(NamedTuple):
+    """A team's state after a run. Files in the bucket are only ever added to, so they need no copy."""
+
+    commit: str  # Of the results branch.
+    mlflow_dump: Path
+
+
 class Team(ExitStack):
+    """The servers, and a project with the models `gema` and `other` that is pushed but not yet set up."""
+
     def __enter__(self):
-        with ExitStack() as undo:
-            undo.callback(self.close)
-            self._start()
-            undo.pop_all()
+        try:
+            self._start_servers()
+            self._create_project()
+        except BaseException:
+            self.close()
+            raise
         return self
 
-    def _start(self):
+    def _start_servers(self):
         # Not under pytest's folder, which PostgreSQL could not reach when it runs as nobody.
         self.base = Path(tempfile.mkdtemp(prefix="threatscope-team-"))
         self.base.chmod(0o711)
         if not os.environ.get("THREATSCOPE_KEEP_TEAM"):
             self.callback(shutil.rmtree, self.base, ignore_errors=True)
-        self.hook, self.notices = self.enter_context(listener())
-        # Prefect's server would look for a list of worker types. It gets a proxy that refuses.
-        closed = {"HTTPS_PROXY": self.hook, "https_proxy": self.hook, "AWS_EC2_METADATA_DISABLED": "true"}
-        closed |= dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1,localhost")
-        with mock.patch.dict(os.environ, closed, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS="5"):
+        self.webhook, self.notices = self.enter_context(listener())
+        offline = offline_environment(self.webhook)
+        with mock.patch.dict(os.environ, offline, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS="5"):
             self.servers = self.enter_context(Servers(self.base / "servers", free_ports()))
-        self.env = self.servers.environment | closed | {"PREFECT_HOME": str(self.base / "prefect-home")}
-        auth = tuple(self.env["PREFECT_API_AUTH_STRING"].split(":"))
-        self.api = self.enter_context(httpx.Client(base_url=self.env["PREFECT_API_URL"], auth=auth, timeout=60))
+        self.secrets = read_json(self.servers.folder / "secrets.json")
+        self.env = self.servers.environment | offline | {"PREFECT_HOME": str(self.base / "prefect-home")}
+        self.prefect = PrefectApi(self.env)
+        self.callback(self.prefect.http.close)
+        self.mlflow = MlflowApi(self.env)
         self.s3 = boto3.client(
             "s3",
             endpoint_url=self.env["AWS_ENDPOINT_URL"],
@@ -84,101 +233,210 @@ class Team(ExitStack):
             region_name="us-east-1",
         )
         self.workers = {}
+        self._numbers = itertools.count(1)
 
+    def _create_project(self):
         self.project = small_project(self.base / "a project", network="yolov8", epochs=None, steps=2)
-        lenient = {"floors": {"map50": 0.0, "pd": 0.0}, "least_threats": 1}
         with editing(self.project) as params:
-            params["models"]["gema"] |= {"evaluate": {"resamples": 200}, "gate": lenient}
+            gema = params["models"]["gema"]
+            gema["evaluate"] = {"resamples": 200}
             # The test set has five clean images, and the model is all but untrained.
-            params["models"]["gema"]["package"] |= {"alarm": {"pfa": 0.8}, "review": {"pfa": 0.8}, "confidence": 0.999}
-            params["models"]["gema"]["package"]["runtime"] = "torch"
-        self.shell("git", "init", "--quiet", "--bare", "--initial-branch=main", self.base / "origin.git")
+            gema["gate"] = {"floors": {"map50": 0.0, "pd": 0.0}, "least_threats": 1}
+            gema["package"] |= {"alarm": {"pfa": 0.8}, "review": {"pfa": 0.8}, "confidence": 0.999, "runtime": "torch"}
+            params["models"]["other"] = copy.deepcopy(gema)
+            params["models"]["other"]["train"]["seed"] = 1
+        self.origin = self.base / "origin.git"
+        self.shell("git", "init", "--quiet", "--bare", "--initial-branch=main", self.origin)
         self.shell("git", "switch", "--quiet", "--force-create", "main")
-        self.shell("git", "remote", "add", "origin", self.base / "origin.git")
-        self.push("Start")
-
-    def shell(self, *arguments, folder=None, check=True, **environment):
-        return command(folder or self.project.root, *arguments, check=check, **self.env | environment)
-
-    def push(self, message):
+        self.shell("git", "remote", "add", "origin", self.origin)
         self.shell("git", "add", "--all")
-        self.shell("git", "commit", "--quiet", "--allow-empty", "--message", message)
+        self.shell("git", "commit", "--quiet", "--message", "Start")
         self.shell("git", "push", "--quiet", "origin", "main")
 
-    def change_training(self, **settings):
-        self.shell("git", "pull", "--quiet", "--no-rebase", "--no-edit", "origin", "threatscope/main")
-        with editing(self.project) as params:
-            params["models"]["gema"]["train"] |= settings
+    def set_up(self):
+        """Run `team setup`, with notifications that arrive in `notices`."""
+        self.shell(sys.executable, "-c", SAVE_WEBHOOK_BLOCK, self.webhook)
+        self.shell(*SETUP)
 
-    def start_worker(self, pool, name):
-        (folder := self.base / name).mkdir()
-        worker = started(folder, "threatscope", "team", "worker", pool, "--folder", folder, **self.env)
-        self.workers[name] = self.enter_context(worker)
-        self.callback(self.kill_worker, name)
+    def shell(self, *arguments, folder=None, check=True, **environment):
+        """Run a command with the team's variables, by default in the user's project on `main`."""
+        return command(folder or self.project.root, *arguments, check=check, **self.env | environment)
 
-    def wait_for_workers(self):
-        wait_for(lambda: all("started!" in (self.base / name / "process.log").read_text() for name in self.workers))
+    def git(self, *arguments, check=True):
+        """Run git in the origin, and return what it prints."""
+        return self.shell("git", *arguments, folder=self.origin, check=check).stdout.strip()
+
+    def check(self, **environment):
+        """Run `team check`, and return `RESULT: MESSAGE` for each part."""
+        findings = json.loads(self.shell("threatscope", "team", "check", "--json", check=False, **environment).stdout)
+        return {finding["part"]: f"{finding['result']}: {finding['message']}" for finding in findings}
+
+    def is_up_to_date(self, folder):
+        return json.loads(self.shell("dvc", "status", "--json", folder=folder).stdout) == {}
+
+    def start_workers(self, *names):
+        """Start those of the named workers that are not running, and wait until Prefect has heard from each."""
+        names = [name for name in names if name not in self.workers]
+        heard_before = {name: self._last_heartbeat(name) for name in names}
+        for name in names:
+            folder = self.base / name
+            folder.mkdir(exist_ok=True)
+            shutil.rmtree(folder / "stage", ignore_errors=True)  # A killed worker leaves it.
+            worker = started(
+                folder, "threatscope", "team", "worker", WORKER_POOLS[name], "--folder", folder, **self.env
+            )
+            self.workers[name] = self.enter_context(worker)
+            self.callback(self.kill_worker, name)
+        wait_for(lambda: all(self._last_heartbeat(name) != heard_before[name] for name in names), pause=0.5)
+
+    def _last_heartbeat(self, name):
+        workers = self.prefect.post(f"/work_pools/{WORKER_POOLS[name]}/workers/filter")
+        return next((worker["last_heartbeat_time"] for worker in workers if name in worker["name"].split()), None)
 
     def kill_worker(self, name):
-        """It and all its children, at once, as when its machine goes."""
+        """Kill a worker and all its children at once, as when its machine goes."""
         if worker := self.workers.pop(name, None):
             for process in [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
 
-    def post(self, path, **body):
-        response = self.api.post(path, json=body).raise_for_status()
-        return response.json() if response.content else None
-
-    def deployment(self, name):
-        return self.api.get(f"/deployments/name/{name}").raise_for_status().json()
-
-    def submit(self, name, /, **parameters):
-        return self.post(f"/deployments/{self.deployment(name)['id']}/create_flow_run", parameters=parameters)["id"]
-
-    def state(self, run):
-        return self.api.get(f"/flow_runs/{run}").raise_for_status().json()["state"]
-
-    def finish(self, run, wanted="COMPLETED", seconds=420):
-        wait_for(lambda: self.state(run)["type"] in (wanted, "COMPLETED", "FAILED", "CRASHED", "CANCELLED"), seconds, 1)
-        assert self.state(run)["type"] == wanted, (self.state(run)["message"], self.log(run)[-3000:])
-        return self.state(run)
-
-    def runs(self, flow):
-        begun = {"state": {"type": {"not_any_": ["SCHEDULED"]}}}
-        found = self.post("/flow_runs/filter", flows={"name": {"any_": [flow]}}, flow_runs=begun)
-        return sorted(found, key=lambda run: run["created"])
-
-    def log(self, run):
-        lines = self.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}}, sort="TIMESTAMP_DESC")
-        return "\n".join(line["message"] for line in reversed(lines))
-
-    def artifacts(self, run):
-        return self.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
-
-    def mlflow(self, path, **query):
-        return self._call_mlflow("GET", path, params=query)
-
-    def mlflow_post(self, path, **body):
-        return self._call_mlflow("POST", path, json=body)
-
-    def _call_mlflow(self, method, path, **content):
-        auth = self.env["MLFLOW_TRACKING_USERNAME"], self.env["MLFLOW_TRACKING_PASSWORD"]
-        url = f"{self.env['MLFLOW_TRACKING_URI']}/api/2.0/mlflow/{path}"
-        return httpx.request(method, url, auth=auth, timeout=60, **content).raise_for_status().json()
-
-    def versions(self, name="gema"):
-        found = self.mlflow("model-versions/search", filter=f"name = '{name}'").get("model_versions", [])
-        return sorted(found, key=lambda version: int(version["version"]))
-
-    def mlflow_runs(self):
-        experiment = self.mlflow("experiments/get-by-name", experiment_name="threatscope")["experiment"]
-        return self.mlflow_post("runs/search", experiment_ids=[experiment["experiment_id"]]).get("runs", [])
+    def workers_clone(self, branch):
+        """Return the project in which the CPU worker runs the deployments of a branch."""
+        heads = (self.base / "cpu-1" / "projects").glob("*/.git/HEAD")
+        (head,) = (head for head in heads if head.read_text().strip().endswith(f"/threatscope/{branch}"))
+        return ProjectPaths(head.parent.parent)
 
     def keys(self, prefix):
-        return [one["Key"] for one in self.s3.list_objects_v2(Bucket="threatscope", Prefix=prefix).get("Contents", [])]
+        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
+        return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+
+    def upload(self, folder, prefix):
+        """Copy a folder's files into the bucket, and return their s3:// prefix."""
+        for path in folder.rglob("*"):
+            if path.is_file():
+                self.s3.put_object(Bucket=BUCKET, Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes())
+        return f"s3://{BUCKET}/{prefix}"
+
+    def wait_for_notice(self, words):
+        """Wait until a notification has these words, and return its subject and body."""
+
+        def find():
+            texts = [f"{notice['subject']}\n{notice['body']}" for notice in self.notices]
+            return next((text for text in texts if words in text), None)
+
+        wait_for(find, 90, 0.2)
+        return find()
+
+    def take_snapshot(self, branch):
+        dump = self.base / f"mlflow-{next(self._numbers)}.sql"
+        self._run_on_mlflows_database("pg_dump", "--data-only", "--disable-triggers", "--file", dump)
+        return Snapshot(self.git("rev-parse", f"threatscope/{branch}"), dump)
+
+    def go_back_to(self, snapshot):
+        """Put MLflow back as it was, and forget the jobs, the judged cases and the notifications of other tests."""
+        options = ["--quiet", "--single-transaction", "--set", "ON_ERROR_STOP=1"]
+        self._run_on_mlflows_database("psql", *options, "--command", EMPTY_ALL_TABLES, "--file", snapshot.mlflow_dump)
+        for key in self.keys("jobs/"):
+            self.s3.delete_object(Bucket=BUCKET, Key=key)
+        for variable in self.prefect.post("/variables/filter"):
+            self.prefect.delete(f"/variables/{variable['id']}")
+        self.notices.clear()
+
+    def _run_on_mlflows_database(self, program, *arguments):
+        address = f"postgresql://threatscope@127.0.0.1:{self.servers.ports['postgres']}/mlflow"
+        self.shell(program, "--dbname", address, *arguments, PGPASSWORD=self.secrets["postgres"])
+
+    @contextmanager
+    def branch_from(self, snapshot):
+        """Go back to a snapshot, and yield a new branch that starts there. Its runs and deployments end with it."""
+        self.start_workers(*WORKER_POOLS)
+        self.go_back_to(snapshot)
+        branch = Branch(self, f"test-{next(self._numbers)}", snapshot.commit)
+        try:
+            yield branch
+        finally:
+            branch.close()
+
+    def leaked_secrets(self):
+        """Return the names of the servers' passwords that are in a log, in git, in Prefect or in MLflow."""
+        texts = [path.read_text(errors="replace") for path in self.base.glob("*/*.log")]
+        texts.append(self.git("log", "--all", "--patch"))
+        texts += [str(self.prefect.post("/deployments/filter")), str(self.mlflow.runs()), str(self.mlflow.versions())]
+        for flow in ("train", "stage", "retrain"):
+            texts += [str(run) + self.prefect.log(run["id"]) for run in self.prefect.runs(flow)]
+        return [name for name, secret in self.secrets.items() if any(secret in text for text in texts)]
+
+
+class Branch:
+    """One test's own git branch, with a user's clone that has no data yet, and copies of the team's deployments."""
+
+    def __init__(self, team, name, commit):
+        self.team = team
+        self.name = name
+        self.project = ProjectPaths(team.base / name)
+        team.git("branch", name, commit)
+        team.shell("git", "clone", "--quiet", "--branch", name, team.origin, self.project.root)
+        self._earlier_runs = {run["id"] for run in team.prefect.post("/flow_runs/filter")}
+        self._deployments = {}
+
+    def shell(self, *arguments, **options):
+        return self.team.shell(*arguments, folder=self.project.root, **options)
+
+    def change_training(self, **settings):
+        """Change gema's `train` settings in the user's clone. `other` is dropped, so that only one model trains."""
+        with editing(self.project) as params:
+            params["models"].pop("other", None)
+            params["models"]["gema"]["train"] |= settings
+
+    def push(self):
+        self.shell("git", "commit", "--quiet", "--all", "--message", "Change the settings")
+        self.shell("git", "push", "--quiet", "origin", self.name)
+
+    def deployment_id(self, flow):
+        """Return the id of a deployment that is as `FLOW/team`, but runs this branch and has no schedule."""
+        if flow not in self._deployments:
+            original = self.team.prefect.deployment(f"{flow}/team")
+            original["pull_steps"][0]["prefect.deployments.steps.git_clone"]["branch"] = self.name
+            copied = ("flow_id", "entrypoint", "pull_steps", "parameters", "parameter_openapi_schema", "tags")
+            copied += ("work_pool_name", "work_queue_name", "job_variables")
+            fields = {key: original[key] for key in copied}
+            self._deployments[flow] = self.team.prefect.post("/deployments/", name=self.name, **fields)["id"]
+        return self._deployments[flow]
+
+    def submit(self, flow, /, **parameters):
+        self.deployment_id(flow)
+        return self.team.prefect.submit(f"{flow}/{self.name}", **parameters)
+
+    def runs(self, flow):
+        """Return the runs of a flow since this branch was made, oldest first."""
+        return [run for run in self.team.prefect.runs(flow) if run["id"] not in self._earlier_runs]
 
     @property
-    def coordinator(self):
-        (folder,) = (path for path in (self.base / "cpu-1" / "projects").iterdir() if path.is_dir())
-        return folder
+    def workers_clone(self):
+        return self.team.workers_clone(self.name)
+
+    def wait_for_checkpoint(self, run):
+        """Wait until the run's training has a checkpoint in the bucket, and return the name of its worker."""
+
+        def has_checkpoint():
+            state = self.team.prefect.state(run)
+            assert state["type"] in LIVE_STATES, state["message"]
+            return any(key.endswith("history.json") for key in self.team.keys("jobs/"))
+
+        wait_for(has_checkpoint, 300, 0.5)
+        (name,) = (name for name in self.team.workers if (self.team.base / name / "stage").exists())
+        return name
+
+    def close(self):
+        """Delete the deployments. If a failed test left a run going, end it with the workers, to free the queue."""
+        prefect = self.team.prefect
+        for deployment in self._deployments.values():
+            prefect.delete(f"/deployments/{deployment}")
+        live = prefect.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": LIVE_STATES}}})
+        left_over = [run for run in live if run["id"] not in self._earlier_runs]
+        if any(run["state_type"] != "SCHEDULED" for run in left_over):
+            for name in list(self.team.workers):
+                self.team.kill_worker(name)
+        for run in left_over:
+            prefect.http.delete(f"/flow_runs/{run['id']}")
+        self.team.start_workers(*WORKER_POOLS)

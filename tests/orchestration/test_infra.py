@@ -6,7 +6,6 @@ import pytest
 
 from projects import command
 
-pytestmark = pytest.mark.team
 PASSWORDS = dict.fromkeys(
     ("POSTGRES_PASSWORD", "S3_SECRET", "MLFLOW_PASSWORD", "MLFLOW_SESSION_KEY", "PREFECT_PASSWORD"), "generated"
 )
@@ -17,14 +16,14 @@ def infra(pytestconfig):
     return pytestconfig.rootpath / "infra"
 
 
+@pytest.mark.team
 def test_compose_has_no_default_password_and_only_the_proxy_listens_beyond_loopback(infra, tmp_path):
     (tmp_path / "none").touch()
     config = ["docker-compose", "--env-file", tmp_path / "none", "--profile", "*", "config", "--format", "json"]
     services = json.loads(command(infra, *config, **PASSWORDS).stdout)["services"]
     assert set(services) == {"postgres", "s3", "mlflow", "prefect", "cpu-worker", "gpu-worker", "proxy"}
-    assert {
-        name for name, own in services.items() for port in own.get("ports", []) if port.get("host_ip") != "127.0.0.1"
-    } == {"proxy"}
+    ports = [(name, port) for name, service in services.items() for port in service.get("ports", [])]
+    assert {name for name, port in ports if port.get("host_ip") != "127.0.0.1"} == {"proxy"}
     for name in PASSWORDS:
         assert name in command(infra, *config, check=False, **PASSWORDS | {name: ""}).stderr
     assert "4302" in command(infra, "caddy", "adapt", "--config", "Caddyfile", TEAM_HOST="localhost").stdout
