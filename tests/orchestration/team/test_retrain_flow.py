@@ -17,7 +17,10 @@ def test_a_schedule_fires_and_with_nothing_new_a_fresh_clone_trains_nothing(team
     schedules = f"/deployments/{branch.deployment_id('retrain')}/schedules"
     (schedule,) = team.prefect.http.post(schedules, json=[{"schedule": {"interval": 5}}]).raise_for_status().json()
     wait_for(lambda: branch.runs("retrain"), 180, 0.5)
-    team.prefect.delete(f"{schedules}/{schedule['id']}")  # Prefect deletes its waiting runs with it.
+    team.prefect.delete(f"{schedules}/{schedule['id']}")
+    for waiting in team.prefect.post("/flow_runs/filter", flow_runs={"state": {"type": {"any_": ["SCHEDULED"]}}}):
+        if waiting["deployment_id"] == branch.deployment_id("retrain"):
+            team.prefect.http.delete(f"/flow_runs/{waiting['id']}")
     run = branch.runs("retrain")[0]
     team.prefect.finish(run["id"])
     assert run["auto_scheduled"]
