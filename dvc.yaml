@@ -3,6 +3,8 @@ stages:
   # Checks params.yaml before any work starts, and hashes the code that each stage runs.
   prepare:
     cmd: threatscope stage prepare
+    meta:
+      always: true # Every flow runs it, because DVC cannot see that another installation is in use.
     deps:
       - params.yaml
     outs:
@@ -169,6 +171,8 @@ stages:
 
   register:
     cmd: threatscope stage register
+    meta:
+      publishes: true # A flow pushes the data first, so that every registered version can be restored.
     deps:
       - .threatscope/code/register
       - models

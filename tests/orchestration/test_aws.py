@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Tried to parse AWS")
 
 @pytest.fixture
 def environment(tmp_path):
-    """Starts Prefect, and yields the variables that reach it. Nothing here calls MLflow, which only needs an address."""
+    """Starts Prefect, and yields the variables that reach it. MLflow is never called, and only needs an address."""
     port = free_port()
     login = f"threatscope:{secrets.token_hex()}"
 

@@ -3,18 +3,13 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
-
-
-class StageNode(NamedTuple):
-    after: list[str]
-    pool: str | None  # From the stage's `meta`.
 
 
 @contextmanager
@@ -48,23 +43,6 @@ def track(repo: Any, *paths: Path) -> None:
     """`dvc add`, in this process: a child would outlive a kill, and write its file after the change was undone."""
     repo.scm_context.quiet = True
     repo.add([str(path) for path in paths])
-
-
-def stage_graph(project: ProjectPaths, targets: Sequence[str] = ()) -> dict[str, StageNode]:
-    """The targets, by default all of dvc.yaml, and all that they need. Each is named as `dvc repro` takes it."""
-
-    def address(stage: Any) -> str:
-        file, name = project.relative(Path(stage.path)), getattr(stage, "name", None)
-        return f"{file}:{name}".removeprefix("dvc.yaml:") if name else file
-
-    with repository(project) as repo:
-        edges = repo.index.graph
-        wanted = [dvc_target(project, target) for target in targets or ["dvc.yaml"]]
-        return {
-            address(stage): StageNode(sorted(map(address, edges.successors(stage))), (stage.meta or {}).get("pool"))
-            for target in wanted
-            for stage in repo.stage.collect(target, with_deps=True, graph=edges)
-        }
 
 
 def stage_at(repo: Any, project: ProjectPaths, address: str) -> Any:
