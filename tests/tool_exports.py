@@ -16,11 +16,12 @@ LYING, STANDING = (30, 35, 70, 45), (45, 20, 55, 60)
 
 
 def corners(dataset):
+    """Return the corners of the dataset's boxes, in the order of `boxes_of`."""
     return [box[2:] for box in boxes_of(dataset)]
 
 
 def painted(dataset):
-    """The (row, column) of each pixel of the dataset's one run-length mask."""
+    """Return the (row, column) of each pixel of the dataset's only run-length mask."""
     (mask,) = [mask for mask in dataset.boxes["mask"].drop_nulls() if "counts" in mask]
     return np.argwhere(coco_mask.decode(json.loads(mask))).tolist()
 
@@ -43,15 +44,18 @@ def datumaro(*annotations):
 
 
 def labelme(*drawn, **more):
+    """Return a labelme file for shapes given as (shape type, points, other fields)."""
     listed = [{"label": "knife", "shape_type": kind, "points": points} | rest for kind, points, rest in drawn]
     return {"shapes": listed, "imagePath": "..\\old\\name.jpg", "imageWidth": 100, "imageHeight": 80} | more
 
 
 def region(**value):
+    """Return a Label Studio region."""
     return {"original_width": 100, "original_height": 80, "value": value}
 
 
 def task(address, *result, **more):
+    """Return a Label Studio task with one annotation, which has the regions in `result`."""
     return {"id": 1, "annotations": [{"result": list(result)}], "data": {"image": address}} | more
 
 
@@ -62,12 +66,13 @@ SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) - 0.5
 
 
 def circle(count):
+    """Return (count, 2) points on the unit circle."""
     angles = np.linspace(0, 2 * np.pi, count, endpoint=False)
     return np.stack([np.cos(angles), np.sin(angles)], 1)
 
 
 def rotated(points, degrees, pivot=(0, 0)):
-    """By OpenCV, whose angles go counter-clockwise."""
+    """Return the points rotated clockwise on the screen. It uses OpenCV, whose angles go counter-clockwise."""
     return cv2.transform(points[None], cv2.getRotationMatrix2D(tuple(map(float, pivot)), -degrees, 1))[0]
 
 
@@ -75,7 +80,7 @@ RUNS = {"iscrowd": 1, "segmentation": {"size": [80, 100], "counts": [800, 160, 7
 
 
 def brush(runs):
-    """Label Studio's bit-packed runs, from pairs of a value and a count of pixels."""
+    """Return Label Studio's bit-packed runs, from pairs of a value and a count of pixels."""
     bits = f"{4 * sum(count for _, count in runs):032b}{7:05b}" + 4 * f"{15:04b}"
     bits += "".join(f"100{4 * count - 1:016b}{value:08b}" for value, count in runs)
     return np.packbits(list(map(int, bits))).tolist()

@@ -11,8 +11,9 @@ import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
 
-from threatscope.datasets.validation import checks
+from threatscope import datasets
 from threatscope.datasets.validation.advice import ADVICE
+from threatscope.datasets.validation.rules import CLASS_RATIO_RULE, DERIVED_RULES, FILE_RULES, RAW_RULES
 
 from builders import voc, write
 
@@ -25,10 +26,10 @@ def report(tmp_path, cli):
 
     def run(images, *options):
         files = {}
-        for name, given in images.items():
-            files[f"{name}.png"] = given if isinstance(given, int) else given[0]
-            if not isinstance(given, int):
-                files[f"{name}.xml"] = voc(*given[1:])
+        for name, spec in images.items():
+            files[f"{name}.png"] = spec if isinstance(spec, int) else spec[0]
+            if not isinstance(spec, int):
+                files[f"{name}.xml"] = voc(*spec[1:])
         cli("check", write(tmp_path / "scans", files), "--report", tmp_path / "report.html", *options)
         return BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
 
@@ -36,15 +37,16 @@ def report(tmp_path, cli):
 
 
 def rules_in_the_code():
-    """The first words of each call that makes a finding, and of the suites' rules."""
-    found = {rule.name for rule in (*checks.RAW, *checks.DERIVED, checks.RATIO)} | checks.FILE_RULES
-    for path in Path(checks.__file__).parent.rglob("*.py"):
-        for call in ast.walk(ast.parse(path.read_text())):
-            if isinstance(call, ast.Call) and re.search(r"\b(Finding|report|doubt|_about)$", ast.unparse(call.func)):
-                texts = [given.value for given in call.args if isinstance(given, ast.Constant)]
-                found |= {text for text in texts[:1] if re.fullmatch("[a-z-]+", str(text))}
-        found |= set(re.findall(r'\brule(?:, message)? = \(?\s*"([a-z-]+)"', path.read_text()))
-    return found - {"error", "warning", "info"}
+    """Return the names of the declared rules, and the first argument of each call that makes a finding."""
+    names = {rule.name for rule in (*RAW_RULES, *DERIVED_RULES, CLASS_RATIO_RULE)} | FILE_RULES
+    for path in Path(datasets.__file__).parent.rglob("*.py"):
+        source = path.read_text()
+        for call in ast.walk(ast.parse(source)):
+            if isinstance(call, ast.Call) and re.search(r"(Finding|report|doubt|_finding)$", ast.unparse(call.func)):
+                texts = [argument.value for argument in call.args if isinstance(argument, ast.Constant)]
+                names |= {text for text in texts[:1] if re.fullmatch("[a-z-]+", str(text))}
+        names |= set(re.findall(r'\brule ==? (?:.* or )?"([a-z-]+)"', source))
+    return names - {"error", "warning", "info"}
 
 
 def test_every_rule_has_its_advice_and_its_row_in_the_manual():

@@ -13,7 +13,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.formats import coco
 from threatscope.datasets.formats.documents import MALFORMED, describe_malformed
 from threatscope.datasets.formats.file_tree import AmbiguousImageError, FileTree
-from threatscope.datasets.formats.labels import parse_numbers
+from threatscope.datasets.formats.values import parse_numbers
 from threatscope.evaluation.ground_truth import GroundTruth, read_json_file
 from threatscope.evaluation.predictions import PREDICTIONS
 from threatscope.evaluation.scan_output import has_faint_boxes, is_from_scan, scanned_images, with_faint_boxes

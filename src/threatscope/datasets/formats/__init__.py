@@ -1,1 +1,1 @@
-"""One module a label format. Each has `recognises(tree)` and `read(tree)`, and opens none of the dataset's images."""
+"""Reads label formats, one module a format. `readers.py` lists them, and `labels.py` has what they all produce."""

@@ -1,34 +1,40 @@
-"""A table with a row for each box. A row with an image's name and no box says that the image is clean."""
+"""CSV and TSV: a table with a row for each box. A row with an image's name and no box marks a clean image."""
 
 import re
 from collections.abc import Iterable
 
 from threatscope.core.errors import ThreatscopeError
 from threatscope.datasets.formats.file_tree import FileTree, split_of_file
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, is_model_score, parse_numbers
+from threatscope.datasets.formats.labels import MAX_RELATIVE_COORDINATE, Box, ImageLabels, Labels
 from threatscope.datasets.formats.shapes import from_centre, from_xywh
 from threatscope.datasets.formats.sheets import HEADINGS, SUFFIXES, Sheet, open_sheet
+from threatscope.datasets.formats.values import declared_size, is_model_score, parse_numbers
 
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 _CLEAN = _NOTHING | {"clean", "background", "negative"}
 _SCORE_HEADING = re.compile(r"((det|detection|pred|model|box)_)?(score|conf|confidence|prob|probability)(_score)?")
 
 
-def _sheets(tree: FileTree) -> list[Sheet]:
-    opened = (
-        next(filter(None, (open_sheet(tree, file, ["image", x]) for x in ("x1", "cx", "x"))), None)
-        for file in tree.files_with_suffix(*SUFFIXES)
-    )
-    return [sheet for sheet in opened if sheet]
+def _box_sheets(tree: FileTree) -> list[Sheet]:
+    """Return the tables that have a column of images and a column for a box's x."""
+    sheets = []
+    for file in tree.files_with_suffix(*SUFFIXES):
+        for x_column in ("x1", "cx", "x"):
+            if sheet := open_sheet(tree, file, ["image", x_column]):
+                sheets.append(sheet)
+                break
+    return sheets
 
 
 def recognises(tree: FileTree) -> bool:
-    return bool(_sheets(tree))
+    """Return whether the folder has a table of boxes."""
+    return bool(_box_sheets(tree))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read every table of boxes in the folder."""
     labels = Labels(tree)
-    for sheet in _sheets(tree):
+    for sheet in _box_sheets(tree):
         labels.used_files.add(sheet.file)
         _read_sheet(labels, sheet)
     if tree.files_named("images.meta"):
@@ -36,18 +42,15 @@ def read(tree: FileTree) -> Labels:
     return labels
 
 
-def _layout(sheet: Sheet) -> list[str]:
-    """The four columns that place a box."""
+def _box_columns(sheet: Sheet) -> list[str]:
+    """Return the four columns that place a box. Raises ThreatscopeError if they, or the class, are missing."""
     options = [["x1", "y1", "x2", "y2"]]
-    options += [
-        [*at, *size]
-        for at in (("x1", "y1"), ("cx", "cy"))
-        for size in (("box_width", "box_height"), ("width", "height"))
-    ]
-    layout = next((option for option in options if set(option) <= set(sheet.columns)), None)
-    if layout and "class" in sheet.columns:
-        return layout
-    if layout:
+    for position in (["x1", "y1"], ["cx", "cy"]):
+        options += [[*position, "box_width", "box_height"], [*position, "width", "height"]]
+    box_columns = next((option for option in options if set(option) <= set(sheet.columns)), None)
+    if box_columns and "class" in sheet.columns:
+        return box_columns
+    if box_columns:
         problem = "has no column of classes. Add one called class."
     elif "x" in sheet.columns:
         problem = (
@@ -61,24 +64,27 @@ def _layout(sheet: Sheet) -> list[str]:
 
 
 def _read_sheet(labels: Labels, sheet: Sheet) -> None:
-    layout, file = _layout(sheet), sheet.file
+    file = sheet.file
+    box_columns = _box_columns(sheet)
     rows = list(sheet.rows())
-    ungrouped = _without_thousands(sheet, (row[column] for _, row in rows for column in layout))
-    size_columns = (
-        ("image_width", "image_height") if "width" in layout or "image_width" in sheet.columns else ("width", "height")
-    )
+    remove_thousands = _thousands_remover(sheet, (row[column] for _, row in rows for column in box_columns))
+    if "width" in box_columns or "image_width" in sheet.columns:
+        size_columns = ("image_width", "image_height")
+    else:
+        size_columns = ("width", "height")
     score_column = _score_column(sheet, [row for _, row in rows])
     images: dict[str, str | None] = {}
-    boxes = []
+    boxes: list[tuple[ImageLabels, Box]] = []
     for line, row in rows:
-        cells = [row[column].translate(ungrouped) for column in layout]
+        cells = [row[column].translate(remove_thousands) for column in box_columns]
         if not row["image"]:
             if any(map(str.isdigit, "".join(cells))):  # Otherwise it is a note, or a row of units.
                 labels.report_bad_label(file, "the row names no image. Fill it in on every row.", None, line)
             continue
         if row["image"] not in images:
             images[row["image"]] = labels.find_image(file, row["image"], line)
-        if (image := images[row["image"]]) is None:
+        image = images[row["image"]]
+        if image is None:
             continue
         entry = labels.entries[image]
         entry.labelled = True
@@ -91,9 +97,8 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
             if not row["class"]:
                 raise ValueError("the box has no class")
             predicted = score_column is not None and row[score_column].lower() not in _NOTHING
-            boxes.append(
-                (entry, Box(row["class"], _corners(parse_numbers(cells), layout), file, line, predicted=predicted))
-            )
+            xyxy = _corners(parse_numbers(cells), box_columns)
+            boxes.append((entry, Box(row["class"], xyxy, file, line, predicted=predicted)))
         except ValueError as error:
             labels.report_bad_label(file, f"{error}. Correct the row.", image, line)
     if any(re.search("[1-9]", row.get("rotation", "")) for _, row in rows):
@@ -102,37 +107,45 @@ def _read_sheet(labels: Labels, sheet: Sheet) -> None:
             "If the boxes are rotated, give the upright boxes around them, or export as COCO."
         )
         labels.report("lossy-export", "warning", file, message)
-    relative = all(max(box.xyxy) <= 1.5 for _, box in boxes)
+    # Only the table as a whole shows whether it is in pixels or in shares of the images.
+    relative = all(max(box.xyxy) <= MAX_RELATIVE_COORDINATE for _, box in boxes)
     for entry, box in boxes:
         entry.boxes.append(box._replace(relative=relative))
 
 
 def _score_column(sheet: Sheet, rows: list[dict[str, str]]) -> str | None:
-    """The column of a model's scores, as shares or in percent. Open Images gives people's boxes a confidence of 1."""
+    """Return the column of a model's scores, in shares or in percent, if there is one.
+
+    A column of ones does not count, because Open Images gives people's boxes a confidence of 1.
+    """
     for column in filter(_SCORE_HEADING.fullmatch, sheet.columns):
         if any(is_model_score(row[column]) or re.fullmatch(r"[1-9]\d([.,]\d+)? ?%?", row[column]) for row in rows):
             return column
     return None
 
 
-def _corners(values: list[float], layout: list[str]) -> list[float]:
-    if layout[2] == "x2":
+def _corners(values: list[float], box_columns: list[str]) -> list[float]:
+    if box_columns[2] == "x2":
         return values
-    return from_centre(*values) if layout[0] == "cx" else from_xywh(values)
+    return from_centre(*values) if box_columns[0] == "cx" else from_xywh(values)
 
 
-def _without_thousands(sheet: Sheet, cells: Iterable[str]) -> dict[int, int | None]:
-    """A translation that deletes the table's thousands separator. Only other cells can tell what 1,200 means."""
-    marked = [cell for cell in cells if re.search(r"\d[.,]\d", cell)]
-    unclear = [cell for cell in marked if re.fullmatch(r"[1-9]\d?[.,]\d{3}", cell)]
-    decimal = {re.findall("[.,]", cell)[-1] for cell in set(marked) - set(unclear)}
-    if unclear and len(decimal) != 1:
+def _thousands_remover(sheet: Sheet, cells: Iterable[str]) -> dict[int, int | None]:
+    """Return a table for `str.translate` that deletes the thousands separators in the coordinates `cells`.
+
+    Only the other cells can tell whether 1,200 is over a thousand. Raises ThreatscopeError if they do not.
+    """
+    with_mark = [cell for cell in cells if re.search(r"\d[.,]\d", cell)]
+    ambiguous = [cell for cell in with_mark if re.fullmatch(r"[1-9]\d?[.,]\d{3}", cell)]
+    decimal_marks = {re.findall("[.,]", cell)[-1] for cell in set(with_mark) - set(ambiguous)}
+    if ambiguous and len(decimal_marks) != 1:
         raise ThreatscopeError(
-            f"{sheet.tree.show(sheet.file)}: {unclear[0]} may have a thousands separator or three decimals. "
+            f"{sheet.tree.show(sheet.file)}: {ambiguous[0]} may have a thousands separator or three decimals. "
             "Save the coordinates with no thousands separator, or with two decimals."
         )
-    # A stray 12,5 among 12.5 is no thousand, so the other mark must always be followed by three digits.
-    other = [
-        mark for mark in {".", ","} - decimal if not any(re.search(rf"[{mark}](?!\d{{3}}\b)", cell) for cell in marked)
-    ]
-    return str.maketrans("", "", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}" + "".join(other))
+    separators = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
+    for mark in {".", ","} - decimal_marks:
+        # A stray 12,5 among 12.5 is no thousand, so the mark must always be followed by three digits.
+        if not any(re.search(rf"[{mark}](?!\d{{3}}\b)", cell) for cell in with_mark):
+            separators += mark
+    return str.maketrans("", "", separators)

@@ -4,16 +4,19 @@ from typing import Any
 
 from threatscope.datasets.formats.documents import load_json, refuse_malformed
 from threatscope.datasets.formats.file_tree import FileTree, split_of_file
-from threatscope.datasets.formats.labels import Box, Labels, is_model_score, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.shapes import from_centre
 from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.values import is_model_score, parse_numbers
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder has a Create ML JSON file."""
     return bool(json_files(tree, "createml"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the folder's Create ML files, each of which labels a split or a single image."""
     labels = Labels(tree)
     for file in json_files(tree, "createml"):
         labels.used_files.add(file)

@@ -5,16 +5,19 @@ from typing import Any
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_json, refuse_malformed
 from threatscope.datasets.formats.file_tree import FileTree, split_of_file
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.values import declared_size, extent, is_true, parse_numbers
 from threatscope.io.file_names import stem
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder has a Datumaro JSON file."""
     return bool(json_files(tree, "datumaro"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the folder's Datumaro files, one for each subset."""
     labels = Labels(tree)
     for file in json_files(tree, "datumaro"):
         labels.used_files.add(file)
@@ -30,7 +33,8 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     annotated = []
     for item in document["items"]:
         media = item.get("image") or {}
-        if (image := labels.find_image(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
+        image = labels.find_image(file, f"{stem(file)}/{media.get('path') or item['id']}")
+        if image is None:
             continue
         entry = labels.entries[image]
         listed.append(image)
@@ -44,7 +48,8 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
             if annotation["type"] == "caption" or is_true((annotation.get("attributes") or {}).get("outside")):
                 continue
             with labels.catch_malformed(file, image, f"a {annotation['type']} on {image}"):
-                if (name := names.get(annotation["label_id"])) is None:
+                name = names.get(annotation["label_id"])
+                if name is None:
                     raise ValueError(f"its label_id is {annotation['label_id']}, which is not in `categories`")
                 if annotation["type"] == "label":
                     labels.add_image_tag(file, name, image)
@@ -58,7 +63,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
 
 
 def _box(annotation: dict[str, Any], name: str, file: str) -> Box | None:
-    """None for a shape that does not show how large its object is, such as points or a skeleton."""
+    """Return the box around a shape, or None if it does not show its object's size, as points or a skeleton do not."""
     attributes = annotation.get("attributes") or {}
     match annotation["type"]:
         case "bbox":

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.datasets.formats.file_tree import FileTree
+from threatscope.datasets.formats.file_tree import FileTree, UnreadableFileError
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_VALUES = 200_000
@@ -20,14 +20,18 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Overfl
 
 
 def load_json(tree: FileTree, file: str) -> Any:
+    """Return the content of a JSON file. Raises UnreadableFileError if it is too large or not valid."""
     try:
         return orjson.loads(tree.read_text(file))
     except orjson.JSONDecodeError as error:
-        raise ThreatscopeError(f"{tree.show(file)} is not valid JSON: {error}.") from None
+        raise UnreadableFileError(tree.show(file), f"is not valid JSON: {error}.") from None
 
 
 def load_xml(tree: FileTree, file: str, max_bytes: int) -> Element:
-    """The root, with all tags in lower case and without namespaces. Raises ValueError for a file that is refused."""
+    """Return the root of an XML file, with all tags in lower case and without namespaces.
+
+    Raises ValueError for a file that is too large, is not valid, or declares entities.
+    """
     if (tree.root / file).stat().st_size > max_bytes:
         raise ValueError(f"the file is over the limit of {max_bytes >> 20} MiB")
     try:
@@ -42,7 +46,7 @@ def load_xml(tree: FileTree, file: str, max_bytes: int) -> Element:
 
 
 def load_yaml(tree: FileTree, file: str) -> Any:
-    """All values stay text, so that a class called `no` or `007` survives."""
+    """Return the content of a YAML file. All values stay text, so that a class called `no` or `007` survives."""
     if (tree.root / file).stat().st_size > MAX_YAML_BYTES:
         raise ThreatscopeError(f"{tree.show(file)} is over the limit of {MAX_YAML_BYTES >> 20} MiB for a YAML file.")
     try:
@@ -63,7 +67,7 @@ def load_yaml(tree: FileTree, file: str) -> Any:
 
 
 def describe_malformed(error: Exception) -> str:
-    """One of MALFORMED, in words."""
+    """Return a clause for the user on an exception of one of the kinds in MALFORMED."""
     if isinstance(error, KeyError):
         return f"it has no {error}"
     return str(error) if isinstance(error, ValueError) else "a value is missing, or is of the wrong kind"
@@ -71,7 +75,7 @@ def describe_malformed(error: Exception) -> str:
 
 @contextmanager
 def refuse_malformed(tree: FileTree, file: str, format_name: str) -> Iterator[None]:
-    """Refuses the dataset for a fault in a file that cannot be laid to one image."""
+    """Turn a MALFORMED exception into a ThreatscopeError, for a fault that belongs to no single image."""
     try:
         yield
     except MALFORMED as error:

@@ -1,7 +1,6 @@
 """HOD: labels in both VOC and YOLO, a table of normal and hard cases, and every file again under `class/`."""
 
 import re
-from collections import Counter
 
 from threatscope.config.names import fold
 from threatscope.datasets.formats import voc, yolo
@@ -13,43 +12,46 @@ from threatscope.io.file_names import stem
 CLASSES = ["alcohol", "insulting_gesture", "blood", "cigarette", "gun", "knife"]
 
 
-def _table(tree: FileTree) -> str | None:
+def _metadata_file(tree: FileTree) -> str | None:
     return next(
         (name for name in tree.files_named("metadata.csv") if open_sheet(tree, name, ["image", "case_type"])), None
     )
 
 
 def recognises(tree: FileTree) -> bool:
-    return _table(tree) is not None
+    """Return whether the folder has HOD's `metadata.csv`."""
+    return _metadata_file(tree) is not None
 
 
 def read(tree: FileTree) -> Labels:
-    by_class = {name for name in tree.files if re.search(r"(^|/)class/", name, re.IGNORECASE)}
-    elsewhere = {fold(stem(name)) for name in tree.images if name not in by_class}
-    again = {name for name in by_class if fold(stem(name)) in elsewhere}
-    once = tree.without(again)
+    """Read HOD's labels and its table of cases. The repeats under `class/` are set aside."""
+    under_class = {name for name in tree.files if re.search(r"(^|/)class/", name, re.IGNORECASE)}
+    stems_elsewhere = {fold(stem(name)) for name in tree.images if name not in under_class}
+    repeats = {name for name in under_class if fold(stem(name)) in stems_elsewhere}
+    originals = tree.without(repeats)
 
-    # VOC names its classes. YOLO's ids are the authors' or, in re-uploads, sorted: the table's Category tells which.
-    readings = (
-        [voc.read(once)] if voc.recognises(once) else [yolo.read(once, CLASSES), yolo.read(once, sorted(CLASSES))]
-    )
-    for labels in readings:
-        attach_side_table(labels, _table(tree) or "metadata.csv")
-    labels = max(readings, key=_agreement)
+    if voc.recognises(originals):
+        candidates = [voc.read(originals)]
+    else:
+        # YOLO's ids are in the authors' order or, in re-uploads, sorted. The table's Category tells which.
+        candidates = [yolo.read(originals, CLASSES), yolo.read(originals, sorted(CLASSES))]
+    for labels in candidates:
+        attach_side_table(labels, _metadata_file(tree) or "metadata.csv")
+    labels = max(candidates, key=_count_boxes_matching_category)
     labels.classes = labels.classes or CLASSES
-    labels.used_files.update(
-        filter(once.has_image_for, once.files_with_suffix(".txt"))
-    )  # The same boxes, if VOC's were read.
+    # If VOC's files were read, the text files hold the same boxes.
+    labels.used_files.update(filter(originals.has_image_for, originals.files_with_suffix(".txt")))
     for entry in labels.entries.values():
         entry.add_attributes([("difficulty", entry.attributes.get("case_type", "").split("_")[0].lower())])
-    labels.entries |= {
-        name: ImageLabels(None, True, set_aside="shipped-twice") for name in tree.images if name in again
-    }
+    for name in tree.images:
+        if name in repeats:
+            labels.entries[name] = ImageLabels(split=None, labelled=True, set_aside="shipped-twice")
     return labels
 
 
-def _agreement(labels: Labels) -> int:
-    entries = labels.entries.values()
-    return Counter(
-        fold(entry.attributes.get("category", "")) == fold(box.name) for entry in entries for box in entry.boxes
-    )[True]
+def _count_boxes_matching_category(labels: Labels) -> int:
+    count = 0
+    for entry in labels.entries.values():
+        category = fold(entry.attributes.get("category", ""))
+        count += sum(fold(box.name) == category for box in entry.boxes)
+    return count

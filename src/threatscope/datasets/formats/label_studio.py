@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from threatscope.config.names import attribute_name
-from threatscope.datasets.formats import label_signs, shapes
+from threatscope.datasets.formats import label_heuristics, shapes
 from threatscope.datasets.formats.documents import load_json, refuse_malformed
 from threatscope.datasets.formats.file_tree import FileTree, split_of_file
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.values import declared_size, parse_numbers
 from threatscope.io.file_names import suffix
 from threatscope.io.images import SUFFIXES
 
@@ -26,10 +27,12 @@ _TASK_KEYS = {"id", "annotator", "annotation_id", "created_at", "updated_at", "l
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder has a Label Studio JSON export."""
     return bool(json_files(tree, "label-studio"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the tasks of the folder's Label Studio exports."""
     labels = Labels(tree)
     for file in json_files(tree, "label-studio"):
         labels.used_files.add(file)
@@ -41,34 +44,37 @@ def read(tree: FileTree) -> Labels:
 
 
 def name_on_disk(tree: FileTree, path: str) -> str:
-    """Label Studio puts a hash before a file's name when it is uploaded or downloaded. The user's own copy has none.
+    """Return `path` with the file name that its image has in `tree`, or unchanged if there is no such image.
 
-    Returns `path` with the name that an image at hand has, or else as it is.
+    Label Studio puts a hash before a file's name when it is uploaded or downloaded. The user's own file has none.
     """
     folder, name = posixpath.split(path)
-    once = _UPLOAD_PREFIX.sub("", unquote(name))
-    for candidate in (name, unquote(name), once, _UPLOAD_PREFIX.sub("", once)):
+    without_prefix = _UPLOAD_PREFIX.sub("", unquote(name))
+    for candidate in (name, unquote(name), without_prefix, _UPLOAD_PREFIX.sub("", without_prefix)):
         if tree.images_with_stem(candidate):
             return posixpath.join(folder, candidate)
     return path
 
 
 def _tasks(records: list[Json]) -> list[Json]:
-    """The tasks in the full export's form. JSON-MIN has a record for each annotation of a task."""
+    """Return the tasks in the full export's form. JSON-MIN has a record for each annotation of a task."""
     tasks: dict[Any, Json] = {}
-    for place, record in enumerate(records):
+    for index, record in enumerate(records):
         if isinstance(record.get("data"), dict):
-            tasks[place] = record
+            tasks[index] = record
             continue
-        task = _from_minimal(record)
-        earlier = tasks.setdefault(place if task["id"] is None else str(task["id"]), task)
+        task = _task_from_json_min(record)
+        earlier = tasks.setdefault(index if task["id"] is None else str(task["id"]), task)
         if earlier is not task:
             earlier["annotations"] += task["annotations"]
     return list(tasks.values())
 
 
-def _from_minimal(task: Json) -> Json:
-    """JSON-MIN has a task's data and its regions side by side, and an `annotation_id` if someone has labelled it."""
+def _task_from_json_min(task: Json) -> Json:
+    """Convert a JSON-MIN record to a task of the full export.
+
+    JSON-MIN has a task's data and its regions side by side, and an `annotation_id` if someone has labelled it.
+    """
     regions = [value for values in task.values() if isinstance(values, list) for value in values]
     result = [{"value": region} | region for region in regions if isinstance(region, dict)]
     data = {key: value for key, value in task.items() if key not in _TASK_KEYS}
@@ -76,18 +82,19 @@ def _from_minimal(task: Json) -> Json:
         if isinstance(value, dict) and "choices" in value:
             result.append({"value": value})
         # One choice or one text cannot be told from the task's data, except by its name.
-        elif isinstance(value, str) and value and label_signs.is_verdict_heading(key):
+        elif isinstance(value, str) and value and label_heuristics.is_verdict_heading(key):
             result.append({"value": {"choices": [value]}})
     is_labelled = result or task.get("annotation_id") not in (None, "")
     return {"id": task.get("id"), "data": data, "annotations": [{"result": result}] if is_labelled else []}
 
 
 def _read_task(labels: Labels, task: Json, file: str) -> None:
-    paths = [_path(value) for value in task["data"].values() if isinstance(value, str)]
+    paths = [_path_in_address(value) for value in task["data"].values() if isinstance(value, str)]
     paths = [path for path in paths if suffix(path) in SUFFIXES]
     if len(set(map(posixpath.basename, paths))) != 1:
         raise ValueError(f"task {task.get('id')} names {len(paths)} images, but should name one")
-    if (image := labels.find_image(file, name_on_disk(labels.tree, paths[0]))) is None:
+    image = labels.find_image(file, name_on_disk(labels.tree, paths[0]))
+    if image is None:
         return
     entry = labels.entries[image]
     labels.put_in_split(image, split_of_file(file), file)
@@ -98,10 +105,10 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
             if isinstance(text, str):
                 labels.add_remark(file, attribute_name(key), text, image)
 
-    given = task.get("annotations") or task.get("completions") or []
-    submitted = [one for one in given if not (one.get("was_cancelled") or one.get("skipped"))]
+    annotations = task.get("annotations") or task.get("completions") or []
+    submitted = [item for item in annotations if not (item.get("was_cancelled") or item.get("skipped"))]
     if not submitted:
-        if given or task.get("drafts") or task.get("predictions"):
+        if annotations or task.get("drafts") or task.get("predictions"):
             labels.add_doubt("unlabelled", file, "its task was skipped, or has only a draft or a prediction.", [image])
         return
     chosen = max(reversed(submitted), key=_precedence)
@@ -117,32 +124,37 @@ def _read_task(labels: Labels, task: Json, file: str) -> None:
 
 
 def _precedence(annotation: Json) -> tuple[bool, bool, bool, str]:
+    """Return the key by which the best of a task's annotations is the greatest: ground truth, has regions, latest."""
     changed = annotation.get("updated_at") or annotation.get("created_at") or ""
     result = annotation.get("result") or []
     has_regions = any(_SHAPE_KEYS.intersection(item.get("value") or ()) for item in result)
     return bool(annotation.get("ground_truth")), has_regions, bool(result), str(changed)
 
 
-def _path(address: str) -> str:
-    """The path in an address such as `/data/upload/1/a.jpg`, `/data/local-files/?d=a.jpg` or a signed URL."""
+def _path_in_address(address: str) -> str:
+    """Return the path in an address such as `/data/upload/1/a.jpg`, `/data/local-files/?d=a.jpg` or a signed URL."""
     if not re.match(r"https?://|/data/", address):
         return address.replace("\\", "/")
     parts = urlsplit(address)
     return parse_qs(parts.query).get("d", [unquote(parts.path)])[0].replace("\\", "/")
 
 
-def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> None:
-    # A region's shape, its class and its choices may be separate items with one id.
+def _merge_regions(result: list[Json]) -> list[Json]:
+    """Return an annotation's regions. A region's shape, its class and its choices may be separate items with one id."""
     regions: dict[Any, Json] = {}
-    for place, item in enumerate(result):
+    for index, item in enumerate(result):
         if "value" in item:  # A relation has none.
             sizes = {key: item[key] for key in ("original_width", "original_height") if key in item}
-            key = item.get("id") or place
-            # Regions that were imported may share an id, but then they differ in their place.
+            key = item.get("id") or index
+            # Regions that were imported may share an id, but then they differ in their position.
             if any(regions.get(key, {}).get(name, value) != value for name, value in item["value"].items()):
-                key = place
+                key = index
             regions.setdefault(key, {}).update(item["value"] | sizes)
-    for region in regions.values():
+    return list(regions.values())
+
+
+def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> None:
+    for region in _merge_regions(result):
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
         if not region.keys() & _SHAPE_KEYS:
             for name in names + region.get("choices", []) + [path[-1] for path in region.get("taxonomy", [])]:
@@ -152,7 +164,7 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
                 labels.add_remark(file, "text", str(text), image)
         elif box := _box(region, file):
             if not box.relative:
-                labels.entries[image].declared_wh = _size(region)
+                labels.entries[image].declared_wh = _original_size(region)
             for name in dict.fromkeys(names or region.get("choices") or [""]):
                 labels.add(image, box._replace(name=name))
         else:
@@ -161,9 +173,9 @@ def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> N
 
 
 def _box(region: Json, file: str) -> Box | None:
-    """The region's box, as yet without a class. None for a shape that does not show how large its object is."""
+    """Return the region's box, as yet without a class, or None if the shape does not show its object's size."""
     if "rle" in region:
-        width, height = map(int, _size(region))
+        width, height = map(int, _original_size(region))
         return shapes.mask_box("", _brush_mask(region["rle"], width, height), (0, 0), (width, height), file)
     if "points" in region:
         shares = [value / 100 for value in shapes.flat_points(region["points"])]
@@ -173,7 +185,8 @@ def _box(region: Json, file: str) -> Box | None:
         return None
     (rotation,) = parse_numbers([region.get("rotation") or 0])
     # An angle holds in pixels: percentages stretch the two axes differently.
-    sides = 2 * (_size(region) if rotation else (1.0, 1.0))
+    size_wh = _original_size(region) if rotation else (1.0, 1.0)
+    sides = (*size_wh, *size_wh)
     keys = ("x", "y", "radiusX", "radiusY") if is_ellipse else ("x", "y", "width", "height")
     values = [value / 100 * side for value, side in zip(parse_numbers(region[key] for key in keys), sides, strict=True)]
     if is_ellipse:
@@ -184,7 +197,7 @@ def _box(region: Json, file: str) -> Box | None:
     return Box("", [value / side for value, side in zip(xyxy, sides, strict=True)], file, relative=True)
 
 
-def _size(region: Json) -> tuple[float, float]:
+def _original_size(region: Json) -> tuple[float, float]:
     if size_wh := declared_size(region.get("original_width"), region.get("original_height")):
         return size_wh
     raise ValueError("a rotated or painted region has no original_width and original_height")

@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 from threatscope.config.names import words
-from threatscope.core.errors import ImageError, ThreatscopeError
+from threatscope.core.errors import ImageError
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_json
-from threatscope.datasets.formats.file_tree import FileTree
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_model_score, is_true
+from threatscope.datasets.formats.file_tree import FileTree, UnreadableFileError
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.values import declared_size, extent, is_model_score, is_true
 from threatscope.io.images import decode
 
 _BY_EXTENT = {"rectangle", "oriented_rectangle", "rotation", "quadrilateral", "cuboid", "line", "linestrip"}
@@ -18,22 +19,23 @@ _IGNORED_REGION = "__ignore__"
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder has labelme's JSON files."""
     return bool(json_files(tree, "labelme"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the shapes and flags in each image's JSON file."""
     labels = Labels(tree)
 
-    def named_inside(file: str) -> str | None:
-        """`imagePath` goes stale when files are renamed, so it counts only for a file that is named like no image."""
+    def stated_image_name(file: str) -> str | None:
+        """Return `imagePath`, but only for a file that is named like no image: it goes stale when files are renamed."""
         return None if tree.has_image_for(file) else str(load_json(tree, file).get("imagePath") or "")
 
-    for file, image in labels.match_label_files(json_files(tree, "labelme"), named_inside):
+    for file, image in labels.match_label_files(json_files(tree, "labelme"), stated_image_name):
         try:
             document = load_json(tree, file)
-        except ThreatscopeError as error:
-            reason = str(error).removeprefix(tree.show(file))
-            labels.report_bad_label(file, f"it{reason} Correct the file.", image)
+        except UnreadableFileError as error:
+            labels.report_bad_label(file, f"it {error.problem} Correct the file.", image)
             continue
         with labels.catch_malformed(file, image, "the file"):
             _read_file(labels, document, file, image)
@@ -49,7 +51,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
     labels.add_remark(file, "description", str(document.get("description") or ""), image)
     # Polygons of one class and one group are the parts of one object, which something hides in the middle.
     objects: dict[Any, Box] = {}
-    for place, shape in enumerate(document["shapes"]):
+    for index, shape in enumerate(document["shapes"]):
         box = _box(shape, entry.declared_wh, file)
         if box is None:
             labels.doubt_mark_without_box(
@@ -57,7 +59,7 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
             )
             continue
         is_part = isinstance(box.mask, list) and shape.get("group_id") is not None
-        key = (box.name, shape["group_id"]) if is_part else place
+        key = (box.name, shape["group_id"]) if is_part else index
         if key in objects:
             parts = objects[key].mask + box.mask
             box = box._replace(xyxy=shapes.around_mask(parts), mask=parts)
@@ -68,8 +70,9 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) 
 
 
 def _box(shape: dict[str, Any], size_wh: tuple[float, float] | None, file: str) -> Box | None:
-    """None for a shape that is no object of a known size, such as a point."""
-    name, kind = shape["label"], "_".join(words(shape.get("shape_type") or "polygon"))
+    """Return the box around a shape, or None if it is no object of a known size, such as a point."""
+    name = shape["label"]
+    kind = "_".join(words(shape.get("shape_type") or "polygon"))
     points = shapes.flat_points(shape["points"])
     if name == _IGNORED_REGION:
         return None

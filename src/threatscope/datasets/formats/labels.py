@@ -1,9 +1,7 @@
-"""What every reader produces: each image's labels as the files give them, before any pixel is read."""
+"""What every format's reader produces: each image's labels as the files give them, before any pixel is read."""
 
-import math
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,6 +32,8 @@ SAYS_CLEAN = re.compile(
 
 
 class Box(NamedTuple):
+    """One labelled object. `name` is its class, and `file` and `line` say where it was read."""
+
     name: str
     xyxy: Sequence[float]
     file: str
@@ -47,7 +47,7 @@ class Box(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """A sign that images may hold a threat. Those of them that have no threat's box are not taken as clean."""
+    """A sign that some images may hold a threat. Each of them that has no threat's box is set aside."""
 
     rule: str
     file: str
@@ -65,22 +65,31 @@ class MissingImage(NamedTuple):
 
 @dataclass(slots=True)
 class ImageLabels:
-    split: str | None
+    """All that the label files say about one image."""
+
+    split: str | None  # The split that came with the data.
     labelled: bool = False  # Someone looked. With no boxes, the image is then clean.
     assumed: bool = False  # It has no labels, and the user said that such images are clean.
     unlabelled_because: str | None = None  # Why what a file says of it does not show that it is clean.
     boxes: list[Box] = field(default_factory=list)
     attributes: dict[str, str] = field(default_factory=dict)
-    declared_wh: tuple[float, float] | None = None
-    set_aside: str | None = None
+    declared_wh: tuple[float, float] | None = None  # The image's size in pixels, as its labels state it.
+    set_aside: str | None = None  # The rule that takes the image out of use.
 
     def add_attributes(self, values: Iterable[tuple[str, str]]) -> None:
+        """Record (name, value) pairs. An attribute that gets two different values becomes CONFLICT."""
         for name, value in values:
             if value and fold(self.attributes.setdefault(name, value)) != fold(value):
                 self.attributes[name] = CONFLICT
 
 
 class Labels:
+    """The labels of one delivery, which a reader fills in.
+
+    It starts with an unlabelled entry for each image in `tree`. In the methods, `file` is the label file that is being
+    read and `image` is a key of `entries`. Both are names inside the tree.
+    """
+
     def __init__(self, tree: FileTree) -> None:
         self.tree = tree
         self.entries = {name: ImageLabels(split_of_folder(posixpath.dirname(name))) for name in tree.images}
@@ -92,17 +101,21 @@ class Labels:
         self.used_files: set[str] = set()  # The files that were read. Any other may hold labels that are missing here.
         # For each file, the images of which it says something beside their shapes, by the heading and the text.
         self.cells: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
-        self._listed: dict[str, str] = {}
+        self._listed_splits: dict[str, str] = {}
 
     def declare_classes(self, classes: Iterable[str]) -> None:
+        """Add the classes that a file lists, after those that are known, and without repeats."""
         self.classes = list(dict.fromkeys([*self.classes, *(str(name) for name in classes if name)]))
 
     def folded_classes(self) -> set[str]:
-        """The classes that are declared or used, as names are compared."""
-        return set(map(fold, {*self.classes, *(box.name for entry in self.entries.values() for box in entry.boxes)}))
+        """Return the folded names of the classes that are declared or used."""
+        names = set(self.classes)
+        for entry in self.entries.values():
+            names.update(box.name for box in entry.boxes)
+        return set(map(fold, names))
 
     def add(self, image: str, box: Box) -> None:
-        """Raises ValueError for a box without a class."""
+        """Add a box to an image. Raises ValueError for a box without a class."""
         if box.name is None or not str(box.name).strip():
             raise ValueError("a shape has no class")
         self.entries[image].boxes.append(box._replace(name=str(box.name)))
@@ -110,14 +123,16 @@ class Labels:
     def report(
         self, rule: str, severity: Severity, file: str, message: str, image: str | None = None, line: int | None = None
     ) -> None:
+        """Add a finding about `file`."""
         self.findings.append(Finding(rule, severity, self.tree.show(file), message, image, line))
 
     def report_bad_label(self, file: str, message: str, image: str | None, line: int | None = None) -> None:
+        """Add a `bad-label` error about `file`."""
         self.report("bad-label", "error", file, message, image, line)
 
     @contextmanager
     def catch_malformed(self, file: str, image: str, subject: str, line: int | None = None) -> Iterator[None]:
-        """Turns a malformed value into an error on its image, and goes on."""
+        """Turn a MALFORMED exception into a `bad-label` error on the image, and go on."""
         try:
             yield
         except MALFORMED as error:
@@ -126,36 +141,41 @@ class Labels:
     def add_doubt(
         self, rule: str, file: str, message: str, images: Collection[str], any_unlabelled: bool = False
     ) -> None:
+        """Record that `file` suggests a threat in `images`, or with `any_unlabelled` in any image without labels."""
         self.doubts.append(Doubt(rule, self.tree.show(file), message, images, any_unlabelled))
 
     def doubt_mark_without_box(self, file: str, what: str, image: str, always: bool = False) -> None:
-        """Something is marked on the image without a box. That is reported `always`, or only if no threat has one."""
+        """Record that something is marked on the image without a box, which `what` describes.
+
+        The user is warned `always`, or else only if the image turns out to have no threat's box.
+        """
         message = f"on {image}, {what}, which gives no box. Draw one; or, if it is no threat, remove the mark."
         self.add_doubt("no-box", file, message, [image])
         if always:
             self.report("no-box", "warning", file, message, image)
 
     def add_image_tag(self, file: str, name: str, image: str) -> None:
-        """A label of the whole image."""
+        """Record a label of the whole image. Unless it says that the image is clean, it is a mark without a box."""
         if not SAYS_CLEAN.fullmatch(name.strip()):
             self.doubt_mark_without_box(file, f"there is the tag {name!r}", image)
 
     def add_remark(self, file: str, heading: str, text: str, image: str) -> None:
-        """A table's cell or a remark, which may tell of a threat. It is judged once all classes are known."""
+        """Record a table's cell or a remark, which is searched for threats once all classes are known."""
         if text:
             self.cells[file][heading, text].append(image)
 
     def mark_listed(self, tasks: Mapping[str, Hashable], annotated: Iterable[str]) -> None:
-        """Counts the images that a file lists as labelled, where an image of the same task and split is `annotated`.
+        """Mark the images that a file lists as labelled, if an image of the same task and split is `annotated`.
 
-        Tools list every image, so a part with no annotation at all was withheld, or nobody has begun it.
+        `tasks` maps each listed image to its labelling task. Tools list every image, so a part with no annotation at
+        all was withheld, or nobody has begun it.
         """
-        begun = {(tasks[image], self.entries[image].split) for image in annotated if image in tasks}
+        started_parts = {(tasks[image], self.entries[image].split) for image in annotated if image in tasks}
         for image, task in tasks.items():
-            self.entries[image].labelled |= (task, self.entries[image].split) in begun
+            self.entries[image].labelled |= (task, self.entries[image].split) in started_parts
 
     def unlabel_blank_splits(self) -> None:
-        """CVAT writes an empty label file for each image of a subset that nobody has begun."""
+        """Mark as unlabelled each split whose label files are all empty, as CVAT writes them before work begins."""
         marked = {image for image, entry in self.entries.items() if entry.boxes or entry.set_aside}
         marked.update(image for doubt in self.doubts for image in doubt.images)
         marked.update(finding.image for finding in self.findings if finding.image)
@@ -165,25 +185,32 @@ class Labels:
         self.mark_listed(dict.fromkeys(listed), marked)
 
     def mark_predictions(self) -> None:
-        """Marks the images with a predicted box. Where most of a split's are so, its clean images are a model's too."""
+        """Mark each image with a predicted box as model-labelled.
+
+        Where that is most of a split's images with boxes, the split's clean images are marked too.
+        """
         predicted = {image for image, entry in self.entries.items() if any(box.predicted for box in entry.boxes)}
-        majority: dict[str | None, int] = defaultdict(int)
+        predicted_minus_manual: dict[str | None, int] = defaultdict(int)
         for image, entry in self.entries.items():
             if entry.boxes:
-                majority[entry.split] += 1 if image in predicted else -1
+                predicted_minus_manual[entry.split] += 1 if image in predicted else -1
         self.mark_model_labelled(
             image
             for image, entry in self.entries.items()
-            if image in predicted or (entry.labelled and not entry.boxes and majority[entry.split] > 0)
+            if image in predicted or (entry.labelled and not entry.boxes and predicted_minus_manual[entry.split] > 0)
         )
 
     def mark_model_labelled(self, images: Iterable[str]) -> None:
-        """An image with a review set's tag is passed over: the tag tells whether its labels are still the model's."""
+        """Record that a model labelled the images.
+
+        An image with a review set's tag is passed over, because the tag tells whether its labels are still the model's.
+        """
         for image in images:
             if not has_tag(image):
                 self.entries[image].attributes.setdefault(LABELLED_BY, "model")
 
     def warn_of_lossy_export(self, format_name: str) -> None:
+        """Warn that CVAT drops some shapes when it exports to this format."""
         message = (
             f"CVAT's {format_name} export holds upright rectangles only: other shapes are left out, and rotated "
             "rectangles are left out or lose their rotation. If any were drawn, export as COCO or as CVAT for images."
@@ -191,7 +218,10 @@ class Labels:
         self.report("lossy-export", "warning", "", message)
 
     def find_image(self, file: str, reference: str | None = None, line: int | None = None) -> str | None:
-        """The image that `file` labels, or that it names as `reference`. Says so when there is none."""
+        """Return the image that `file` names as `reference`, or else the image that has the file's own name.
+
+        If there is no such image, or several, this adds a finding and returns None.
+        """
         subject = repr(reference) if reference else "this file's name"
         try:
             image = self.tree.image_named(reference, file) if reference else self.tree.image_for(file)
@@ -217,14 +247,15 @@ class Labels:
     def match_label_files(
         self, files: Iterable[str], image_name: Callable[[str], str | None] = lambda file: None
     ) -> Iterator[tuple[str, str]]:
-        """(file, image) for formats with a label file an image. The image then counts as labelled.
+        """Yield (file, image) for a format with one label file an image, and mark each such image as labelled.
 
-        A file labels the image of its own name, unless `image_name` gives another for it.
+        A file labels the image of its own name, unless `image_name` returns another name for it.
         """
         taken: dict[str, str] = {}
         for file in files:
             self.used_files.add(file)
-            if (image := self.find_image(file, image_name(file))) is None:
+            image = self.find_image(file, image_name(file))
+            if image is None:
                 continue
             if taken.setdefault(image, file) != file:
                 self.report_bad_label(
@@ -235,24 +266,29 @@ class Labels:
             yield file, image
 
     def read_image_list(self, file: str) -> Iterator[str]:
-        """The images that a list names, one a line."""
+        """Yield the images that a text file names, one a line."""
         self.used_files.add(file)
         for line, text in enumerate(self.tree.read_text(file).splitlines(), 1):
-            if text.strip() and not text.startswith("#") and (image := self.find_image(file, text.strip(), line)):
+            if not text.strip() or text.startswith("#"):
+                continue
+            if image := self.find_image(file, text.strip(), line):
                 yield image
 
     def put_in_split(self, image: str, split: str | None, file: str) -> None:
-        """A list's word beats a folder's name. Named for two splits, an image stays out of training."""
+        """Record the split that `file` gives an image, which overrules the name of the image's folder.
+
+        An image that is listed for two splits goes to the one further from training.
+        """
         if split is None:
             return
-        earlier = self._listed.get(image, split)
-        self.entries[image].split = self._listed[image] = max(earlier, split, key=SPLITS.index)
+        earlier = self._listed_splits.get(image, split)
+        self.entries[image].split = self._listed_splits[image] = max(earlier, split, key=SPLITS.index)
         if earlier != split:
-            message = f"{image} is listed for {earlier} and {split}; it is kept for {self._listed[image]} only."
+            message = f"{image} is listed for {earlier} and {split}; it is kept for {self._listed_splits[image]} only."
             self.report("leak", "warning", file, message)
 
     def read_split_lists(self) -> None:
-        """train.txt, val.txt and test.txt, as VOC and Darknet keep them."""
+        """Read the splits from train.txt, val.txt and test.txt, as VOC and Darknet keep them."""
         lists = [name for name in self.tree.files_with_suffix(".txt") if is_split_list(self.tree, name)]
         # VOC's Layout and Segmentation folders list other tasks' splits.
         for file in [name for name in lists if "/main/" in f"/{name.lower()}"] or lists:
@@ -260,61 +296,21 @@ class Labels:
                 self.put_in_split(image, parse_split_name(stem(file)), file)
         for file in self.tree.files_named("trainval.txt")[:1]:
             for image in self.read_image_list(file):
-                self.entries[image].split = self._listed.get(image, "train")
+                self.entries[image].split = self._listed_splits.get(image, "train")
 
     def add_columns(self, image: str, values: Mapping[str, str], file: str, line: int | None = None) -> None:
-        """Attach a table's other columns to an image. A `split` column supplies its split."""
+        """Record a table's other columns as the image's attributes. A `split` column supplies its split."""
         self.entries[image].add_attributes(values.items())
         for heading, text in values.items():
             self.add_remark(file, heading, text, image)
-        if given := values.get("split"):
-            if parse_split_name(given) is None:
+        if split_name := values.get("split"):
+            if parse_split_name(split_name) is None:
                 self.report_bad_label(
-                    file, f"split is {given!r}. Use train, val or test, or leave it empty.", image, line
+                    file, f"split is {split_name!r}. Use train, val or test, or leave it empty.", image, line
                 )
-            self.put_in_split(image, parse_split_name(given), file)
+            self.put_in_split(image, parse_split_name(split_name), file)
 
 
 def is_split_list(tree: FileTree, name: str) -> bool:
+    """Return whether a text file is a list of a split's images, such as train.txt."""
     return parse_split_name(stem(name)) is not None and not tree.has_image_for(name)
-
-
-def is_true(value: Any) -> bool:
-    """Tools write a flag as 1, 1.0, "1" or true."""
-    return str(value).strip().lower() in ("1", "1.0", "true")
-
-
-def is_model_score(value: Any) -> bool:
-    """Whether it lies between 0 and 1. For people's labels, tools write no score, or a constant 1, 0 or -1."""
-    try:
-        return bool(value) and 0 < parse_numbers([value])[0] < 1
-    except ValueError:
-        return False
-
-
-def parse_numbers(values: Iterable[Any]) -> list[float]:
-    """Finite numbers, with a point or a comma before their decimals. Raises ValueError for anything else."""
-    result = []
-    for value in values:
-        try:
-            number = float(unicodedata.normalize("NFKC", value).replace(",", ".") if isinstance(value, str) else value)
-        except (TypeError, ValueError):
-            number = math.nan
-        if not math.isfinite(number):
-            raise ValueError(f"{value!r} is not a number")
-        result.append(number)
-    return result
-
-
-def declared_size(width: Any, height: Any) -> tuple[float, float] | None:
-    """Tools write 0, or nothing, when they do not know."""
-    try:
-        size = parse_numbers([width, height])
-    except ValueError:
-        return None
-    return (size[0], size[1]) if min(size) > 0 else None
-
-
-def extent(points: Sequence[float]) -> list[float]:
-    """The box around x, y, x, y, ..."""
-    return [min(points[0::2]), min(points[1::2]), max(points[0::2]), max(points[1::2])]

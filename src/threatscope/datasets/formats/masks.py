@@ -23,33 +23,33 @@ _LOSSY = (".jpg", ".jpeg")
 
 
 def find_masks(tree: FileTree) -> dict[str, list[str]]:
-    """Each mask, and the images that it may belong to by its name. There may be none."""
+    """Return each picture file that is a mask, with the images that it may belong to by its name, if any."""
     by_folder = defaultdict(list)
     for name in tree.images:
         by_folder[posixpath.dirname(name)].append(name)
     # The folders that hold the whole dataset say nothing of its files, whatever they are called.
     shared = posixpath.commonpath(list(by_folder))
     parts = {folder: fold(folder.removeprefix(shared)).split("/") for folder in by_folder}
-    sure = {folder for folder in by_folder if any(map(_MASK_FOLDER.fullmatch, parts[folder]))}
-    perhaps = {folder for folder in by_folder if any(map(_PERHAPS_MASK_FOLDER.fullmatch, parts[folder]))}
+    mask_folders = {folder for folder in by_folder if any(map(_MASK_FOLDER.fullmatch, parts[folder]))}
+    possible_mask_folders = {folder for folder in by_folder if any(map(_PERHAPS_MASK_FOLDER.fullmatch, parts[folder]))}
 
     has_jpegs = any(name.lower().endswith(_LOSSY) for name in tree.images)
     masks: dict[str, list[str]] = {}
     for folder, names in by_folder.items():
-        if folder in sure or folder in perhaps:
-            owners = {name: _owners(tree, name, sure) for name in names}
-            is_paired = any(owners.values())
+        if folder in mask_folders or folder in possible_mask_folders:
+            images_by_mask = {name: _images_of_mask(tree, name, mask_folders) for name in names}
+            is_paired = any(images_by_mask.values())
             may_be_photos = suffix(names[0]) in _LOSSY or any("image" in part for part in parts[folder])
-            names_tell = folder in sure and is_paired and not may_be_photos
-            if names_tell or ((folder in sure or is_paired) and _look_like_masks(tree, names)):
-                masks |= owners
+            is_certain_by_name = folder in mask_folders and is_paired and not may_be_photos
+            if is_certain_by_name or ((folder in mask_folders or is_paired) and _look_like_masks(tree, names)):
+                masks |= images_by_mask
                 continue
         masks |= _masks_among_images(tree, names, has_jpegs)
     return {name: [image for image in images if image not in masks] for name, images in masks.items()}
 
 
-def _owners(tree: FileTree, mask: str, mask_folders: set[str]) -> list[str]:
-    """The images in other folders that have the longest start of the mask's name: `a` for `a_gtFine_color.png`."""
+def _images_of_mask(tree: FileTree, mask: str, mask_folders: set[str]) -> list[str]:
+    """Return the images in other folders that share the longest start of the mask's name: `a` for `a_gtFine.png`."""
     excluded = mask_folders | {posixpath.dirname(mask)}
     for start in name_prefixes(stem(mask)):
         named = tree.images_with_stem(start, mask) or tree.images_with_stem(start + "_leftImg8bit", mask)
@@ -59,14 +59,20 @@ def _owners(tree: FileTree, mask: str, mask_folders: set[str]) -> list[str]:
 
 
 def _masks_among_images(tree: FileTree, names: list[str], has_jpegs: bool) -> dict[str, list[str]]:
-    """In a folder of any name: `a_mask.png` for `a.jpg`, or an `a_mask.jpg` or `a.png` that looks like a mask."""
+    """Return the masks in a folder of any name, each with its images.
+
+    `a_mask.png` is a mask of `a.jpg` by its name. `a_mask.jpg` and `a.png` are masks only if they look like one.
+    """
     masks: dict[str, list[str]] = {}
     suspects: dict[str, list[str]] = {}
     for name in names:
         is_lossy = name.lower().endswith(_LOSSY)
         ending = _MASK_ENDING.search(name)
-        if images := ending and tree.images_with_stem(posixpath.basename(name[: ending.start()]), name):
-            (suspects if is_lossy else masks)[name] = images
+        images = tree.images_with_stem(posixpath.basename(name[: ending.start()]), name) if ending else []
+        if images and is_lossy:
+            suspects[name] = images
+        elif images:
+            masks[name] = images
         elif has_jpegs and not is_lossy:
             twins = [twin for twin in tree.images_with_stem(stem(name), name) if suffix(twin) in _LOSSY]
             if twins:
@@ -75,7 +81,7 @@ def _masks_among_images(tree: FileTree, names: list[str], has_jpegs: bool) -> di
 
 
 def _pixels(tree: FileTree, name: str) -> NDArray[np.uint8] | None:
-    """(pixels, channels), or None for a file that cannot be decoded."""
+    """Return the file's pixels as a (pixels, channels) array, or None if it cannot be decoded."""
     try:
         pixels = decode(read_image_file(tree.root / name), window=(0, 255))
     except ImageError:
@@ -84,12 +90,12 @@ def _pixels(tree: FileTree, name: str) -> NDArray[np.uint8] | None:
 
 
 def _look_like_masks(tree: FileTree, names: list[str]) -> bool:
-    """By the first, the middle and the last of them."""
+    """Return whether the files look like masks, judged by the first, the middle and the last."""
     return all(_looks_like_a_mask(tree, name) for name in sorted({names[0], names[len(names) // 2], names[-1]}))
 
 
 def _looks_like_a_mask(tree: FileTree, name: str) -> bool:
-    """A mask has a black background, and flat patches of a few colours. Noise and shading give a scan many more."""
+    """Return whether a picture has a black background and flat patches of a few colours, which a scan has not."""
     if (pixels := _pixels(tree, name)) is None:
         return False
     counts = np.bincount(pixels.max(1), minlength=256)
@@ -100,6 +106,6 @@ def _looks_like_a_mask(tree: FileTree, name: str) -> bool:
 
 
 def is_blank(tree: FileTree, mask: str) -> bool:
-    """Whether the mask is all background."""
+    """Return whether the mask is all background."""
     pixels = _pixels(tree, mask)
     return pixels is not None and not pixels.any()

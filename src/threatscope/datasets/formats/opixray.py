@@ -4,15 +4,18 @@ import re
 
 from threatscope.datasets.formats import text_files
 from threatscope.datasets.formats.file_tree import FileTree
-from threatscope.datasets.formats.labels import Box, Labels, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
+from threatscope.datasets.formats.values import parse_numbers
 from threatscope.io.file_names import stem
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder's text files have OPIXray's rows."""
     return text_files.row_format(tree) == "opixray"
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the boxes, and OPIXray's lists of occlusion levels as the slice `occlusion`."""
     labels = Labels(tree)
     for file, image in labels.match_label_files(text_files.label_files(tree)):
         for line, fields in text_files.rows(tree, file):

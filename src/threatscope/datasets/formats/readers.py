@@ -31,7 +31,7 @@ from threatscope.datasets.formats import (
 )
 from threatscope.datasets.formats.documents import load_json
 from threatscope.datasets.formats.file_tree import FileTree
-from threatscope.datasets.formats.label_signs import ThreatNames
+from threatscope.datasets.formats.label_heuristics import ThreatNames
 from threatscope.datasets.formats.labels import DIFFICULT, Labels
 from threatscope.datasets.formats.masks import find_masks
 from threatscope.datasets.formats.unread import UNREAD

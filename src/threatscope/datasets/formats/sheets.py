@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any separator, a title above the header, empty rows, headings in any case."""
+"""Reads tables as spreadsheets save them: any separator, a title above the header, empty rows, headings in any case."""
 
 import csv
 import io
@@ -38,6 +38,8 @@ HEADINGS = {
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table whose header was found. `header` has its headings as written, and `columns` our names for them."""
+
     tree: FileTree
     file: str
     separator: str
@@ -46,8 +48,9 @@ class Sheet:
     header_line: int
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row's line number and cells, by our names for the columns."""
-        if twice := sorted({name for name in self.columns if name and self.columns.count(name) > 1}):
+        """Yield each row's line number, and its cells by our names for the columns."""
+        twice = sorted({name for name in self.columns if name and self.columns.count(name) > 1})
+        if twice:
             raise ThreatscopeError(
                 f"{self.tree.show(self.file)} has two columns called {format_list(twice)}. Rename one."
             )
@@ -71,22 +74,24 @@ class Sheet:
 
 
 def open_sheet(tree: FileTree, file: str, needs: Sequence[str]) -> Sheet | None:
-    """The table, if one of its first rows is a header with the columns that it `needs`."""
+    """Return the table in `file`, or None unless one of its first rows is a header with the columns that it `needs`."""
     top = tree.read_text(file, 1 << 16)
-    found = []
+    candidates = []
     for separator in _SEPARATORS:
         reader = _reader(top, separator, strict=False)
         for row in islice(reader, _MOST_TITLE_ROWS):
             header = [cell.strip() for cell in row]
-            if set(needs) <= set(columns := _columns(header)):
-                found.append(Sheet(tree, file, separator, header, columns, reader.line_num))
+            columns = _columns(header)
+            if set(needs) <= set(columns):
+                candidates.append(Sheet(tree, file, separator, header, columns, reader.line_num))
     # A title may hold a heading's word by chance, but it is narrower than the header.
-    return max(found, key=lambda sheet: sum(map(bool, sheet.columns)), default=None)
+    return max(candidates, key=lambda sheet: sum(map(bool, sheet.columns)), default=None)
 
 
 def attach_side_table(labels: Labels, file: str) -> None:
-    """Give images the columns of a side table."""
-    if (sheet := open_sheet(labels.tree, file, ["image"])) is None:
+    """Give the images the columns of a side table, which describes images and has no boxes."""
+    sheet = open_sheet(labels.tree, file, ["image"])
+    if sheet is None:
         raise ThreatscopeError(f"{labels.tree.show(file)} has no column of image names. Call that column filename.")
     labels.used_files.add(os.path.relpath(labels.tree.root / file, labels.tree.root))
     for line, row in sheet.rows():
@@ -104,12 +109,16 @@ def _reader(text: str, separator: str, strict: bool = True) -> "csv._reader":  #
 
 
 def _columns(header: list[str]) -> list[str]:
+    """Return our name for each column: its key in HEADINGS if it has one, or else its normalised heading."""
     columns = [attribute_name(heading) for heading in header]
+    # Without units in brackets, spaces and punctuation.
     bare = [attribute_name(re.sub(r"[(\[].*", "", heading)).replace("_", "") for heading in header]
     if {"w", "h", "width", "height"} <= set(bare):  # Then the long pair is the image's.
         bare = [{"w": "boxwidth", "h": "boxheight"}.get(heading, heading) for heading in bare]
-    for ours, theirs in HEADINGS.items():
-        if word := next((word for word in theirs.split() if word in bare), None):
-            for place in [place for place, heading in enumerate(bare) if heading == word]:
-                columns[place], bare[place] = ours, ""
+    for column, synonyms in HEADINGS.items():
+        best_synonym = next((synonym for synonym in synonyms.split() if synonym in bare), None)
+        for index, heading in enumerate(bare):
+            if heading == best_synonym:
+                columns[index] = column
+                bare[index] = ""  # A heading serves one column only.
     return columns

@@ -68,8 +68,9 @@ BINARY = {
 
 
 def format_of(tree: FileTree, file: str) -> str | None:
-    """A reader's name, such as `coco`, or the description of a format that has no reader."""
-    if (signatures := _BY_CONTENT.get(suffix(file))) is None:
+    """Return a file's format: a reader's name, such as `coco`, the description of one with no reader, or None."""
+    signatures = _BY_CONTENT.get(suffix(file))
+    if signatures is None:
         return BINARY.get(suffix(file))
     head = tree.read_text(file, SIDECAR_HEAD_BYTES if tree.has_image_for(file) else HEAD_BYTES)
     for name, *patterns in signatures:
@@ -80,8 +81,8 @@ def format_of(tree: FileTree, file: str) -> str | None:
 
 
 def json_files(tree: FileTree, name: str) -> list[str]:
-    """The JSON files in the format called `name`."""
-    return [file for file, found in _json_formats(tree).items() if found == name]
+    """Return the JSON files that are in the format called `name`."""
+    return [file for file, file_format in _json_formats(tree).items() if file_format == name]
 
 
 @lru_cache(maxsize=1)

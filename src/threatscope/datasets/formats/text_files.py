@@ -1,4 +1,4 @@
-"""What the formats with a text file an image share: finding those files, and cutting their rows."""
+"""Finds and splits the label files of the formats that have one text file an image, such as YOLO and KITTI."""
 
 import posixpath
 import re
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|nan", re.IGNOREC
 
 @lru_cache(maxsize=1)
 def label_files(tree: FileTree) -> list[str]:
-    """Text files named like an image, or lying among such files."""
+    """Return the text files that are named like an image, or that lie among such files or in a folder of labels."""
     texts = [name for name in tree.files_with_suffix(".txt") if not is_split_list(tree, name)]
     folders = {posixpath.dirname(name) for name in texts if tree.has_image_for(name)}
     folders |= {
@@ -31,16 +31,16 @@ def label_files(tree: FileTree) -> list[str]:
         for folder in set(map(posixpath.dirname, texts))
         if re.search(r"(?i)(^|/)labels(/|$)|_annotation$|labeltxt$", folder)
     }
-    other = re.compile(r"classes|labels|readme.*|licen[cs]e.*|notes?|trainval", re.IGNORECASE)
+    not_labels = re.compile(r"classes|labels|readme.*|licen[cs]e.*|notes?|trainval", re.IGNORECASE)
     return [
         name
         for name in texts
-        if posixpath.dirname(name) in folders and (tree.has_image_for(name) or not other.fullmatch(stem(name)))
+        if posixpath.dirname(name) in folders and (tree.has_image_for(name) or not not_labels.fullmatch(stem(name)))
     ]
 
 
 def rows(tree: FileTree, file: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and fields. Commas part fields only where nothing else does."""
+    """Yield each row's line number and fields. A bare comma separates fields only in a row with no other separator."""
     for line, text in enumerate(tree.read_text(file).splitlines(), 1):
         fields = text.partition("#")[0].replace(";", " ").replace(", ", " ").split()
         if fields:
@@ -48,16 +48,17 @@ def rows(tree: FileTree, file: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def row_shape(fields: list[str]) -> str:
-    """A letter for each field: `n` for a number and `w` for a word."""
+    """Return a letter for each field: `n` for a number and `w` for a word."""
     return "".join("n" if _NUMBER.fullmatch(field) else "w" for field in fields)
 
 
 @lru_cache(maxsize=1)
 def row_format(tree: FileTree) -> str | None:
-    """The format of the first row that is in one of ROWS. Label files that are all empty are YOLO's."""
+    """Return the format of the first row that fits one in ROWS, or None. Label files that are all empty are YOLO's."""
     files = [name for name in label_files(tree) if tree.has_image_for(name)]
     first_rows = list(islice((fields for file in files for _, fields in rows(tree, file)), _ROWS_TRIED))
     for shape in map(row_shape, first_rows):
-        if name := next((name for name, pattern in ROWS.items() if pattern.fullmatch(shape)), None):
-            return name
+        for name, pattern in ROWS.items():
+            if pattern.fullmatch(shape):
+                return name
     return "yolo" if files and not first_rows else None

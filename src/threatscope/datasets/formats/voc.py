@@ -7,18 +7,21 @@ from xml.etree.ElementTree import Element
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_xml
 from threatscope.datasets.formats.file_tree import FileTree
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import format_of
+from threatscope.datasets.formats.values import declared_size, extent, is_true, parse_numbers
 
 MAX_XML_BYTES = 16 << 20
 _SHAPES = ("bndbox", "robndbox", "polygon", "segm")
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether any image has a VOC XML file of its name."""
     return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.files_with_suffix(".xml"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read each image's XML file, and the splits in `ImageSets`."""
     labels = Labels(tree)
     files = [
         name for name in tree.files_with_suffix(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"
@@ -36,7 +39,10 @@ def read(tree: FileTree) -> Labels:
 
 
 def _is_from_cvat(tree: FileTree) -> bool:
-    """Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built."""
+    """Return whether CVAT wrote the files.
+
+    Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built.
+    """
     if any("color_rgb" in tree.read_text(file, 256) for file in tree.files_named("labelmap.txt")):
         return True
     return any(
@@ -73,14 +79,16 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
 
 
 def _box(element: Element, name: str, file: str) -> Box:
-    if (turned := element.find("robndbox")) is not None:
-        x, y, width, height, radians = parse_numbers(map(turned.findtext, ("cx", "cy", "w", "h", "angle")))
+    rotated = element.find("robndbox")
+    if rotated is not None:
+        x, y, width, height, radians = parse_numbers(map(rotated.findtext, ("cx", "cy", "w", "h", "angle")))
         return Box(name, shapes.around_rotated(shapes.from_centre(x, y, width, height), math.degrees(radians)), file)
     for path in ("bndbox", "segm/box"):
         corners = [element.findtext(f"{path}/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
         if None not in corners:
             return Box(name, parse_numbers(corners), file)
-    if pairs := [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]:
+    pairs = [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]
+    if pairs:
         points = shapes.flat_points(pairs)
         if element.findtext("type", "").strip() == "bounding_box":
             return Box(name, extent(points), file)
@@ -89,7 +97,7 @@ def _box(element: Element, name: str, file: str) -> Box:
 
 
 def _attributes(element: Element) -> dict[str, str | None]:
-    """CVAT writes attributes as elements in VOC, and as `name=value, ...` in LabelMe's XML."""
+    """Return an object's attributes. CVAT writes them as elements in VOC, and as `name=value` in LabelMe's XML."""
     attributes: dict[str, str | None] = {"difficult": element.findtext("difficult")}
     attributes["score"] = element.findtext("score") or element.findtext("confidence")
     if (listed := element.find("attributes")) is not None:

@@ -15,36 +15,43 @@ _NAME_LISTS = ("classes.txt", "labels.txt", "classes.names", "obj.names", "_dark
 
 @dataclass(frozen=True)
 class ClassList:
+    """The class names that one file gives."""
+
     file: str
     names: list[str]  # By id.
     config: dict[str, Any] = field(default_factory=dict)  # All of a YAML file's settings.
 
     @property
     def folder(self) -> str:
+        """The folder that the file is in."""
         return posixpath.dirname(self.file)
 
     def agrees_with(self, other: "ClassList") -> bool:
+        """Return whether both lists have the same names in the same order."""
         return list(map(fold, self.names)) == list(map(fold, other.names))
 
 
 def class_lists(tree: FileTree) -> list[ClassList]:
-    """The YAML files first, then the plain lists."""
-    found = []
+    """Return every list of classes in the folder: those in YAML files first, and then those in plain text."""
+    lists = []
     for file in tree.files_with_suffix(".yaml", ".yml"):
-        if re.search(r"\bnames\b", tree.read_text(file), re.IGNORECASE) and isinstance(
-            top := load_yaml(tree, file), dict
-        ):
-            config = {fold(key): value for key, value in top.items() if isinstance(key, str)}
-            if "names" in config:
-                found.append(ClassList(file, _checked(config["names"], tree.show(file)), config))
+        if not re.search(r"\bnames\b", tree.read_text(file), re.IGNORECASE):
+            continue
+        content = load_yaml(tree, file)
+        if not isinstance(content, dict):
+            continue
+        config = {fold(key): value for key, value in content.items() if isinstance(key, str)}
+        if "names" in config:
+            lists.append(ClassList(file, _parse_names(config["names"], tree.show(file)), config))
     for file in tree.files_named(*_NAME_LISTS):
-        if names := [name.strip() for name in tree.read_text(file).strip().splitlines()]:
-            found.append(ClassList(file, _checked(names, tree.show(file))))
-    return found
+        names = [name.strip() for name in tree.read_text(file).strip().splitlines()]
+        if names:
+            lists.append(ClassList(file, _parse_names(names, tree.show(file))))
+    return lists
 
 
 def list_for(folder: str, lists: list[ClassList], tree: FileTree) -> ClassList:
-    """The list that the label files in `folder` were made with: the nearest.
+    """Return the list that the label files in `folder` were made with, which is the nearest.
 
     A YAML file above the folder is what trainers go by, so it outranks the plain lists while those agree.
     """
@@ -71,7 +78,8 @@ def _is_within(folder: str, outer: str) -> bool:
     return posixpath.commonpath([folder, outer]) == outer
 
 
-def _checked(names: Any, shown: str) -> list[str]:
+def _parse_names(names: Any, shown: str) -> list[str]:
+    """Return the class names in the order of their ids, from a list or from a map of ids to names."""
     if isinstance(names, dict) and all(isinstance(key, str) and key.isdecimal() and len(key) < 6 for key in names):
         by_id = {int(key): name for key, name in names.items()}
         names = [by_id.get(class_id, str(class_id)) for class_id in range(max(by_id, default=-1) + 1)]

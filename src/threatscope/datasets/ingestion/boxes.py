@@ -8,7 +8,8 @@ from threatscope.core.boxes import apply_exif_orientation
 from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import Finding, Severity
 from threatscope.datasets.formats.coco import mask_json
-from threatscope.datasets.formats.labels import MAX_RELATIVE_COORDINATE, Box, ImageLabels, extent
+from threatscope.datasets.formats.labels import MAX_RELATIVE_COORDINATE, Box, ImageLabels
+from threatscope.datasets.formats.values import extent
 from threatscope.datasets.ingestion.raw_dataset import RawDataset
 from threatscope.io.images import ImageInfo
 

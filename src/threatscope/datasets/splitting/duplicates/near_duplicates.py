@@ -21,10 +21,10 @@ ALWAYS_DUPLICATE = 0.002
 # A damaged duplicate can be this far off. It counts unless either image has a look-alike, as body scans do.
 DAMAGED_DUPLICATE = 0.008
 LOOK_ALIKE = 0.07
-# Frames of a still camera can be unpadded_thumbnails off yet. Their difference is spread evenly, which that of an object is not.
+# Frames of a still camera can be further off yet. Their difference is spread evenly, which that of an object is not.
 NOISY_FRAME = 0.05
 NOISE_KURTOSIS = 3.8
-# Letterboxed look-alikes are this many times unpadded_thumbnails apart without their bars, whose edges outweigh the picture.
+# Letterboxed look-alikes are this many times further apart without their bars, whose edges outweigh the picture.
 _BARS_FACTOR = 3
 
 _NEIGHBOURS = 4

@@ -52,7 +52,7 @@ def in_chunks(work: Callable[[Any], Any], rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _leaves(vectors: Floats, members: Indexes, rng: Generator) -> Iterator[Indexes]:
-    """Halve the members along the line through two of them, until row_numbers part is small."""
+    """Halve the members along the line through two of them, until each part is small."""
     if len(members) <= _LEAF:
         yield members
         return
@@ -64,7 +64,7 @@ def _leaves(vectors: Floats, members: Indexes, rng: Generator) -> Iterator[Index
 
 
 def _most_alike(vectors: Floats, rows: Indexes, count: int) -> tuple[Indexes, Floats]:
-    """The (R, count) indexes and cosines of the other vectors that are nearest to those in `rows`."""
+    """Return the (R, count) indexes and cosines of the other vectors that are nearest to those in `rows`."""
     cosines = vectors[rows] @ vectors.T
     row_numbers = np.arange(len(rows))
     cosines[row_numbers, rows] = -np.inf
@@ -77,7 +77,7 @@ def _most_alike(vectors: Floats, rows: Indexes, count: int) -> tuple[Indexes, Fl
 
 
 def _best_distinct(neighbours: Indexes, cosines: Floats, count: int) -> Indexes:
-    """The `count` best of row_numbers row, in which several trees may have found the same neighbour."""
+    """Return the `count` best of each row, in which several trees may have found the same neighbour."""
     row_numbers = np.arange(len(neighbours))
     best = np.empty((len(neighbours), count), np.int64)
     for rank in range(count):

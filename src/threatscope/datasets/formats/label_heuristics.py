@@ -1,4 +1,4 @@
-"""Signs that a text in a format that we do not know holds labels. All texts here are in lower case."""
+"""Guesses whether a text in an unknown format holds labels. All texts here are in lower case."""
 
 import re
 from collections.abc import Iterable
@@ -44,40 +44,49 @@ class ThreatNames:
         )
 
     def in_text(self, text: str) -> bool:
-        """Whether it names a threat, other than in a file's name."""
+        """Return whether the text names a threat, other than in a file's name or in a denial."""
         phrases = (" ".join(words(field)) for field in set(_FIELD.findall(_FILE_NAME.sub("", text))))
         return any(self._name.search(self._denial.sub("", phrase)) for phrase in phrases)
 
-    def is_one(self, text: str) -> bool:
+    def is_threat(self, text: str) -> bool:
+        """Return whether the whole text is the name of a threat."""
         return bool(self._name.fullmatch(" ".join(words(text))))
 
-    def denies_one(self, text: str) -> bool:
+    def denies_threat(self, text: str) -> bool:
+        """Return whether the whole text denies a threat, as `no gun` does."""
         return bool(self._denial.fullmatch(" ".join(words(text))))
 
 
 def has_shapes(text: str) -> bool:
-    """Whether there are four numbers in a row, or a word for a coordinate or an outline."""
+    """Return whether the text has four numbers in a row, or a word for a coordinate or an outline."""
     return bool(_SHAPES.search(text))
 
 
 def has_label_heading(text: str) -> bool:
+    """Return whether the text has a word such as `label` or `class`, other than in a file's name."""
     return not _LABEL_HEADINGS.isdisjoint(words(_FILE_NAME.sub("", text)))
 
 
 def is_verdict_heading(heading: str) -> bool:
-    """Whether a value under this name says what the whole image shows."""
+    """Return whether a value under this heading says what the whole image shows."""
     return bool(
         re.fullmatch(r"(image )?(choice|label|class|verdict|target)(e?s)?( name| id)?", " ".join(words(heading)))
     )
 
 
 def says_clean(row: str) -> bool:
-    """Whether a whole cell says so. Pascal VOC's lists of a class name every image, with -1 for those that lack it."""
+    """Return whether a whole cell of the row says that its image is clean.
+
+    Pascal VOC's list for a class names every image, with -1 for those that lack it.
+    """
     cells = [*_FIELD.findall(row), *row.split(maxsplit=1)[1:]]
     return any(SAYS_CLEAN.fullmatch(cell.strip()) for cell in cells) or row.rstrip().endswith(" -1")
 
 
 def tokens(text: str) -> list[str]:
-    """Each cell or string, and also each of its words, because a name may or may not hold spaces."""
-    fields = [field.strip() for field in _FIELD.findall(text)]
-    return [token for field in fields if field for token in dict.fromkeys([*field.split(), field])]
+    """Return each cell or string of the text, and also each of its words, because a name may hold spaces or not."""
+    result: list[str] = []
+    for field in map(str.strip, _FIELD.findall(text)):
+        if field:
+            result += dict.fromkeys([*field.split(), field])
+    return result
