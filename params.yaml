@@ -63,7 +63,7 @@ models:
         pfa: 0.05 # The share of clean images that may raise an alarm.
       review:
         pfa: 0.2
-      runtime: auto # The fastest of int8, openvino, cuda and torch that scores as well on validation data.
+      runtime: auto # cuda on a GPU; else the first of int8, openvino and torch that scores as well. Nothing is timed.
     evaluate:
       prevalence: 0.01 # The share of images with a threat in service, for the precision to expect.
     gate: # What `threatscope promote` demands, on test data.

@@ -131,7 +131,7 @@ def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     assert read_json(folders.report / "metrics.json")["map50"] > 0.8
 
     detector, images = Detector.load(folders.bundle), sorted((project.raw("xray") / "images").iterdir())[:100]
-    assert (detector.manifest.variant.engine, detector.runner.half) == ("cuda", True)
+    assert (detector.manifest.variant.target, detector.runner.half) == (("torch", "cuda", "fp16"), True)
     together = detector.scan(images)
     with ThreadPoolExecutor(4) as pool:
         alone = [result for (result,) in pool.map(detector.scan, images)]

@@ -6,17 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from threatscope.core.preprocessing import Preprocessing
-from threatscope.runtime.tiling import MOST_SHAPES, choose_shapes, split_into_tiles
+from threatscope.runtime.tiling import MAX_SHAPES, choose_shapes, split_into_tiles
 
 sides = st.integers(1, 700)
 
 
-def seen(rgb, found):
+def covered(rgb, tiles):
     mask = np.zeros(rgb.shape[:2], bool)
-    for view in found:
-        left, top, right, bottom = view.box_xyxy
-        assert np.array_equal(view.network_input()[: bottom - top, : right - left], rgb[top:bottom, left:right])
-        assert view.network_input().shape[:2] == view.shape
+    for tile in tiles:
+        left, top, right, bottom = tile.box_xyxy
+        assert np.array_equal(tile.network_input()[: bottom - top, : right - left], rgb[top:bottom, left:right])
+        assert tile.network_input().shape[:2] == tile.shape
         mask[top:bottom, left:right] = True
     return mask
 
@@ -37,27 +37,27 @@ def test_a_crop_is_small_and_keeps_every_object(background, objects, shape):
     rgb = np.full((256, 256, 3), background, np.uint8)
     for top, left, side, level in objects:
         rgb[top : top + side, left : left + side, 1] = level
-    (view,) = split_into_tiles(rgb, 256, margin=0, stride=32)
-    assert view.shape == shape
-    assert seen(rgb, [view])[(rgb != background).any(2)].all()
+    (tile,) = split_into_tiles(rgb, 256, margin=0, stride=32)
+    assert tile.shape == shape
+    assert covered(rgb, [tile])[(rgb != background).any(2)].all()
 
 
 @given(sides, sides, st.integers(0, 255), st.sampled_from([0, 8, 24]), st.booleans(), st.integers(0, 999))
-def test_whatever_differs_from_the_background_is_in_some_view(height, width, background, margin, fixed, seed):
+def test_whatever_differs_from_the_background_is_in_some_tile(height, width, background, margin, fixed, seed):
     rng, rgb = np.random.default_rng(seed), np.full((height, width, 3), background, np.uint8)
     for _ in range(rng.integers(4)):
         rgb[rng.integers(height), rng.integers(width), rng.integers(3)] = background + (3 if background < 128 else -3)
     shapes = [[64, 96], [160, 64], [256, 256]] * fixed
-    found = split_into_tiles(rgb, 256, margin, shapes, stride=32)
-    assert seen(rgb, found)[(rgb != background).any(2)].all()
-    assert not fixed or all(list(view.shape) in shapes for view in found)
+    tiles = split_into_tiles(rgb, 256, margin, shapes, stride=32)
+    assert covered(rgb, tiles)[(rgb != background).any(2)].all()
+    assert not fixed or all(list(tile.shape) in shapes for tile in tiles)
 
 
 @given(sides, sides)
 def test_an_object_of_a_quarter_tile_lies_whole_in_one(height, width):
-    found = split_into_tiles(np.zeros((height, width, 3), np.uint8), 128, stride=32)
+    tiles = split_into_tiles(np.zeros((height, width, 3), np.uint8), 128, stride=32)
     for side, axis in ((width, 0), (height, 1)):
-        spans = {(view.box_xyxy[axis], view.box_xyxy[axis + 2]) for view in found}
+        spans = {(tile.box_xyxy[axis], tile.box_xyxy[axis + 2]) for tile in tiles}
         assert all(any(low <= at and min(at + 32, side) <= high for low, high in spans) for at in range(side))
 
 
@@ -72,5 +72,5 @@ def test_only_long_images_are_tiled_unless_a_tile_is_set(size_wh, tile, longer_s
 @given(st.lists(st.tuples(st.integers(1, 10), st.integers(1, 10)), min_size=1, max_size=60))
 def test_few_shapes_are_chosen_and_the_last_holds_anything(cells):
     shapes = choose_shapes([(32 * rows, 32 * columns) for rows, columns in cells], 320)
-    assert (len(shapes) <= MOST_SHAPES, shapes[-1]) == (True, [320, 320])
+    assert (len(shapes) <= MAX_SHAPES, shapes[-1]) == (True, [320, 320])
     assert choose_shapes([(64, 32), (96, 96)] * len(cells), 320) == [[64, 32], [96, 96], [320, 320]]

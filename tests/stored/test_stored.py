@@ -16,7 +16,7 @@ from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import summarise
-from threatscope.runtime.bundle import Variant
+from threatscope.runtime.variant import Variant
 
 from projects import command
 
@@ -43,7 +43,7 @@ def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
         assert entry.items() >= stored.items()
 
     served = Detector.load("gema")
-    assert served.manifest.variant.engine == "openvino"
+    assert served.manifest.variant.target == ("openvino", "cpu", "fp32")
     assert any(scan["detections"] for scan in expected["scans"])
     for detector in (served, Detector(served.bundle.with_changes({}, variant=Variant()))):
         for scan in expected["scans"]:

@@ -30,7 +30,7 @@ class TrainingDiverged(ThreatscopeError):
 
 def without_credentials(text: str) -> str:
     """Return `text` with the user and the password taken out of any address in it."""
-    return re.sub(r"://[^/@\s]+@", "://", text)
+    return re.sub(r"://[^/\s]+@", "://", text)
 
 
 def refuse_newer(path: object, found: object, known: int) -> None:

@@ -1,1 +1,1 @@
-"""What `package` fits to validation data and stores in a bundle."""
+"""Turns trained weights into a bundle that can be served. Start at `package.py`, which calls the steps in order."""

@@ -1,62 +1,74 @@
-"""Runs a bundle on images and decides. Evaluation, `scan`, `serve` and the MLflow model all come through here."""
+"""`Detector` runs a bundle on images and decides. Evaluation, `scan`, `serve` and MLflow all come through here."""
 
-import io
 import logging
 import os
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
-from itertools import count, starmap
+from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
-from PIL import Image as Pillow
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.arrays import Pixels
-from threatscope.core.decision import CLEAR, decide
 from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
 from threatscope.core.errors import ImageError, ThreatscopeError, WindowError
 from threatscope.core.parallel import map_in_threads, split_into_chunks
-from threatscope.core.preprocessing import resize_longer_side
-from threatscope.core.results import Detection, Result
-from threatscope.core.wiener import wiener
-from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, read_image_file
+from threatscope.core.results import Result
+from threatscope.runtime.backends.known import backend_named
 from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.drift import image_statistics
-from threatscope.runtime.full_install import TORCH_BACKEND
 from threatscope.runtime.image_checks import CheckResult, ImageChecks
-from threatscope.runtime.inputs import Image, PreparedImage
+from threatscope.runtime.inputs import (
+    Image,
+    PreparedImage,
+    bytes_in_memory,
+    copy_if_mutable,
+    decode_image,
+    is_single_image,
+    preprocess,
+    source_name,
+)
 from threatscope.runtime.model_lookup import ModelResolver, find_model
 from threatscope.runtime.postprocessing import Candidates, merge_tiles, postprocess
-from threatscope.runtime.tiling import Tile, split_into_tiles
-
-CONTEXT_THRESHOLD = 0.25
+from threatscope.runtime.results import ResultBuilder
+from threatscope.runtime.tiling import Tile
 
 logger = logging.getLogger(__name__)
 
 
 class Detector:
+    """A model that is ready to scan images: `Detector.load("gema").scan(["bag.png"])`.
+
+    An image is a path, a file's bytes, an (H, W) grey or (H, W, 3) RGB array, or a Pillow image. Any number of threads
+    may use one detector.
+    """
+
     def __init__(
         self, bundle: Bundle, runner: Runner | None = None, *, version: str = "", resolver: ModelResolver | None = None
     ) -> None:
+        """Load the bundle's network in its own backend, unless a `runner` has it loaded already."""
+        self.bundle = bundle
+        self.manifest = bundle.manifest
         self.version = version or bundle.folder.name
-        self._resolver = resolver
-        self.bundle, self.manifest = bundle, bundle.manifest
-        self.runner = runner or _runtime_of(bundle)
-        self._is_threat = np.array([name not in self.manifest.context for name in self.manifest.classes])
+        self.runner = runner or backend_named(self.manifest.variant.backend).load(bundle)
         self.checks = ImageChecks.from_files(bundle.files)
-        if self.checks is None and bundle.sha256 and self.manifest.review:
+        self._class_groups = self.manifest.class_groups
+        self._resolver = resolver
+        is_packaged = bool(bundle.sha256) and self.manifest.review is not None
+        if is_packaged and self.checks is None:
             _warn_once_of_no_checks(bundle.folder)
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], *, project: Path | None = None) -> Self:
-        """`model` is a bundle's folder, NAME (its champion), NAME@ALIAS or NAME/VERSION.
+        """Load a model from a bundle's folder, or by NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
-        A name is looked up in the folder `project`. By default that is the project around the current folder.
+        A name is looked up in the folder `project`, by default the project around the current folder, or else at
+        MLFLOW_TRACKING_URI. The champion is the one that the record names, wherever MLflow's alias points.
+        Text that is both a model's name and a bundle's folder is refused. A `Path` is always a folder.
         """
         (bundle, version), resolver = find_model(model, project)
         return cls(bundle, version=version, resolver=resolver)
@@ -67,187 +79,162 @@ class Detector:
         return self._resolver.project if self._resolver else None
 
     def latest(self) -> Self:
-        """This detector, or a new one if the name that it was loaded by means another bundle now."""
+        """Return this detector, or a new one if the name that it was loaded by has come to mean another bundle."""
         if self._resolver is None:
             return self
         bundle, version = self._resolver.refresh(self.bundle)
-        return self if bundle is self.bundle else type(self)(bundle, version=version, resolver=self._resolver)
+        if bundle is self.bundle:
+            return self
+        return type(self)(bundle, version=version, resolver=self._resolver)
 
     def scan(self, images: Image | Iterable[Image]) -> list[Result]:
-        """A result for each image, in order. An image is a path, a file's bytes, an RGB or grey array, or Pillow's."""
-        single = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase | Pillow.Image) or (
-            isinstance(images, np.ndarray) and images.ndim < 4
-        )
-        given: Iterable[Image] = [images] if single else images  # type: ignore[assignment, list-item]
-        if isinstance(given, Sequence) and len(given) == 1:
-            return self.scan_named([(_source(0, given[0]), given[0])], alone=True)
-        return list(self.stream(given))
+        """Return a result for each image, in order. One that cannot be read gets the decision `error`."""
+        batch = cast(Iterable[Image], [images] if is_single_image(images) else images)
+        if isinstance(batch, Sequence) and len(batch) == 1:
+            return self.scan_named([(source_name(batch[0], 0), batch[0])], alone=True)
+        return list(self.stream(batch))
 
     def stream(self, images: Iterable[Image]) -> Iterator[Result]:
-        """As `scan`, with a bounded number of images in memory."""
-        places = count()
-        named = ([(_source(next(places), image), image) for image in chunk] for chunk in self._chunks(images))
-        for results in map_in_threads(self.scan_named, named, threads=self.runner.worker_threads):
+        """Yield a result for each image, in order, with a bounded number of images in memory."""
+        indices = count()
+
+        def with_names(chunk: list[Image]) -> list[tuple[str, Image]]:
+            return [(source_name(image, next(indices)), image) for image in chunk]
+
+        chunks = map(with_names, self._chunks_for_threads(images))
+        for results in map_in_threads(self.scan_named, chunks, threads=self.runner.worker_threads):
             yield from results
 
     def scan_named(self, images: Iterable[tuple[str, Image]], alone: bool = False, faint: bool = False) -> list[Result]:
-        """Images with their names, in the caller's thread. Many threads may call; one that is `alone` gets all cores.
+        """Scan (name, image) pairs in the caller's thread, and return their results in order.
 
-        Each step is done for all before the next, which keeps its code and weights in the CPU's cache.
-        With `faint`, each result also has the boxes that are too faint to list, which mAP needs.
+        A caller that is `alone` gets all cores, and otherwise shares them with other threads. With `faint`, each
+        result also has the threats that are too faint to list, which mAP needs.
         """
-
-        def prepared(source: str, image: Image) -> tuple[str, PreparedImage] | Result:
-            try:
-                return source, self.prepare(image)
-            except ImageError as error:
-                return Result(source, "error", [], str(error))
-
-        # Just below, because the network's scores are single precision.
-        floor, results = 0.999 * min(CONTEXT_THRESHOLD, *self.bundle.operating_points["review"].thresholds.values()), []
-        if faint:
-            floor = min(floor, SCORE_FLOOR)
-        for chunk in split_into_chunks(
-            starmap(prepared, images), lambda one: 0 if isinstance(one, Result) else one[1].rgb.size
-        ):
-            found = iter(self._found([one[1] for one in chunk if not isinstance(one, Result)], floor, alone))
-            results += [one if isinstance(one, Result) else self._decided(*one, *next(found), faint) for one in chunk]
+        builder = self._result_builder
+        min_score = builder.min_score(faint)
+        prepared = ((source, self._prepare_or_error(image)) for source, image in images)
+        results = []
+        # Each step is done for a whole chunk before the next, which keeps its code and weights in the CPU's cache.
+        for chunk in split_into_chunks(prepared, lambda pair: _bytes_prepared(pair[1])):
+            readable = [image for _, image in chunk if isinstance(image, PreparedImage)]
+            detected = iter(self._detect(readable, min_score, alone))
+            for source, image in chunk:
+                if isinstance(image, PreparedImage):
+                    detections, candidates = next(detected)
+                    results.append(builder.build(source, image, detections, candidates, faint))
+                else:
+                    results.append(Result(source, "error", [], error=image))
         return results
 
     def predict(self, images: Iterable[Image]) -> Iterator[Detections]:
-        """All boxes down to a score of 0.001, before any threshold, for scoring.
+        """Yield each image's detections down to a score of 0.001, before any threshold, for calibration and scoring.
 
-        A scan would refuse an image that the window clips or flattens. It is scored likewise: referred, with no box.
+        A scan says `error` of an image that the window clips or flattens, which neither clears it nor catches its
+        threats. Scoring has no `error`, so it gives that image no box and the reason `unfamiliar`, with a warning.
         """
-        refused = NO_DETECTIONS._replace(reasons=["unfamiliar"])
-
-        def prepared(image: Image) -> PreparedImage | None:
-            try:
-                return self.prepare(image)
-            except WindowError:
-                return None
-
-        def found_in(chunk: list[Image]) -> list[Detections]:
-            results = []
-            for part in split_into_chunks(map(prepared, chunk), lambda given: given.rgb.size if given else 0):
-                found = iter(self._found([given for given in part if given], SCORE_FLOOR))
-                results += [next(found)[0] if given else refused for given in part]
-            return results
-
-        for found in map_in_threads(found_in, self._chunks(images), threads=self.runner.worker_threads):
-            yield from found
+        refused = 0
+        chunks = self._chunks_for_threads(images)
+        for predictions in map_in_threads(self._predict_chunk, chunks, threads=self.runner.worker_threads):
+            for detections in predictions:
+                if detections is None:
+                    refused += 1
+                    yield NO_DETECTIONS._replace(reasons=["unfamiliar"])
+                else:
+                    yield detections
+        if refused:
+            logger.warning(
+                "The model's window clips or flattens %d of these images, so a scan says `error` of them. They are "
+                "scored as referred, with no box, and listed under `unfamiliar`.",
+                refused,
+            )
 
     def warm_up(self) -> None:
-        """So that no image has to wait for its shape to be compiled."""
-        for shape in self.manifest.variant.shapes:
-            self.runner.warm_up(np.zeros((*shape, 3), np.uint8))
+        """Compile the network for each of its input shapes, so that no image has to wait for that."""
+        for height, width in self.manifest.variant.shapes:
+            self.runner.warm_up(np.zeros((height, width, 3), np.uint8))
 
     def median_latency_ms(self, images: Sequence[Image]) -> float:
-        """The median time from one image to its decision, after a warm-up."""
-        times = []
-        for image in [*images, *images]:
+        """Return the median time from one image to its decision, after a pass over all of them to warm up."""
+        for image in images:
+            self.scan(image)
+        latencies_ms = []
+        for image in images:
             started = time.perf_counter()
             self.scan(image)
-            times.append(1000 * (time.perf_counter() - started))
-        return statistics.median(times[len(images) :])
+            latencies_ms.append(1000 * (time.perf_counter() - started))
+        return statistics.median(latencies_ms)
 
     def decode(self, image: Image, strict: bool = True) -> Pixels:
-        """Upright, at its own size. Unless `strict`, a file is read even if the window clips or flattens it."""
-        window = self.manifest.preprocessing.window
-        if isinstance(image, np.ndarray):
-            return from_array(image, window)
-        if isinstance(image, Pillow.Image):
-            return from_pillow(image, window)
-        return decode(_encoded(image), window, strict)
+        """Return an image upright, in 8 bits and at its own size. Unless `strict`, the window may clip a file."""
+        return decode_image(image, self.manifest.preprocessing, strict)
 
     def prepare(self, image: Image, strict: bool = True) -> PreparedImage:
-        steps = self.manifest.preprocessing
-        if self.manifest.variant.reduced_jpeg and not isinstance(image, np.ndarray | Pillow.Image):
-            pixels, size_wh = decode_reduced(_encoded(image), steps.window, steps.longer_side, strict)
-        else:
-            pixels = self.decode(image, strict)
-            size_wh = pixels.shape[1], pixels.shape[0]
-        filtered = wiener(pixels, steps.wiener) if steps.wiener else pixels
-        averaged_below = 0.5 if self.manifest.variant.reduced_jpeg else 1
-        rgb = resize_longer_side(filtered, steps.longer_side(*size_wh), averaged_below)
-        return PreparedImage(rgb, size_wh, self.checks.check(rgb) if self.checks else CheckResult())
+        """Decode, scale and check an image. Raises `ImageError` if it cannot be read. `strict` is as in `decode`."""
+        rgb, original_wh = preprocess(image, self.manifest.preprocessing, self.manifest.variant.reduced_jpeg, strict)
+        check_result = self.checks.check(rgb) if self.checks else CheckResult()
+        return PreparedImage(rgb, original_wh, check_result)
 
-    def split_into_tiles(self, given: PreparedImage) -> list[Tile]:
-        size, variant = self.manifest.preprocessing.image_size, self.manifest.variant
-        shapes = [[size, size]] if self.manifest.interface.square_input else variant.shapes
-        return split_into_tiles(given.rgb, size, variant.crop_margin, shapes, stride=self.manifest.interface.stride)
+    def split_into_tiles(self, image: PreparedImage) -> list[Tile]:
+        """Return the tiles in which the network sees an image."""
+        return self.manifest.split_into_tiles(image.rgb)
 
-    def _chunks(self, images: Iterable[Image]) -> Iterator[list[Image]]:
+    @cached_property
+    def _result_builder(self) -> ResultBuilder:
+        # Made on first use, because a bundle that has no thresholds yet can still predict.
+        return ResultBuilder(self.bundle)
+
+    def _chunks_for_threads(self, images: Iterable[Image]) -> Iterator[list[Image]]:
         if not isinstance(images, Sequence):
-            images = map(_detached, images)
-        return split_into_chunks(images, _bytes_held, self.runner.worker_threads)
+            images = map(copy_if_mutable, images)
+        return split_into_chunks(images, bytes_in_memory, self.runner.worker_threads)
 
-    def _found(
-        self, images: Sequence[PreparedImage], floor: float, alone: bool = False
-    ) -> list[tuple[Detections, float]]:
-        """Each one's boxes down to `floor`, and its highest score of a threat, however low."""
-        parts, nms, found = [self.split_into_tiles(given) for given in images], self.manifest.interface.needs_nms, []
-        groups = self.manifest.class_groups
-        proposed = iter(self.runner([view.network_input() for own in parts for view in own], floor, alone))
-        for given, own in zip(images, parts, strict=True):
-            scale_xy, tiles = (
-                np.divide(given.original_wh, given.rgb.shape[1::-1]),
-                [(next(proposed), view) for view in own],
-            )
-            try:
-                boxes = merge_tiles(
-                    [postprocess(proposals, view, scale_xy, floor, nms, groups) for proposals, view in tiles], groups
-                )
-            except FloatingPointError as error:
-                raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
-            top_score = self._top_score(boxes, [proposals for proposals, _ in tiles], floor)
-            found.append((boxes._replace(reasons=given.doubts.reasons), top_score))
-        return found
+    def _prepare_or_error(self, image: Image, tolerated: type[ImageError] = ImageError) -> PreparedImage | str:
+        """Return the prepared image or, for an error of the `tolerated` kind, the error's message."""
+        try:
+            return self.prepare(image)
+        except tolerated as error:
+            return str(error)
 
-    def _top_score(self, found: Detections, tiles: Sequence[Candidates], floor: float) -> float:
-        """The best threat's. A proposal over the floor counts only if it became a box, as one in padding does not."""
-        if len(threats := found.scores[self._is_threat[found.class_ids]]):
-            return float(threats[0])
-        return max(
-            float(tile.scores.max(initial=0, where=self._is_threat[tile.classes] & (tile.scores < floor)))
-            for tile in tiles
-        )
+    def _predict_chunk(self, images: list[Image]) -> list[Detections | None]:
+        """Return each image's detections, or None for one that the window refuses."""
+        prepared = (self._prepare_or_error(image, WindowError) for image in images)
+        predictions: list[Detections | None] = []
+        for chunk in split_into_chunks(prepared, _bytes_prepared):
+            readable = [image for image in chunk if isinstance(image, PreparedImage)]
+            detected = (detections for detections, _ in self._detect(readable, SCORE_FLOOR))
+            predictions += [next(detected) if isinstance(image, PreparedImage) else None for image in chunk]
+        return predictions
 
-    def _decided(self, source: str, given: PreparedImage, found: Detections, top_score: float, faint: bool) -> Result:
-        levels = self.bundle.rule.box_levels(self.manifest.classes, found.class_ids, found.scores)
-        listed = np.where(self._is_threat[found.class_ids], levels > CLEAR, found.scores >= CONTEXT_THRESHOLD)
+    def _detect(
+        self, images: Sequence[PreparedImage], min_score: float, alone: bool = False
+    ) -> list[tuple[Detections, list[Candidates]]]:
+        """Run the network. Returns each image's detections down to `min_score`, and its tiles' raw candidates."""
+        tiles_by_image = [self.split_into_tiles(image) for image in images]
+        inputs = [tile.network_input() for tiles in tiles_by_image for tile in tiles]
+        outputs = iter(self.runner(inputs, min_score, alone))
+        detected = []
+        for image, tiles in zip(images, tiles_by_image, strict=True):
+            candidates = [next(outputs) for _ in tiles]
+            detected.append((self._postprocess(image, tiles, candidates, min_score), candidates))
+        return detected
 
-        def detection(at: int) -> Detection:
-            return Detection(
-                self.manifest.classes[found.class_ids[at]],
-                float(found.scores[at]),
-                found.boxes_xyxy[at].round(2).tolist(),
-                found.polygons[at] if found.polygons else None,
-            )
+    def _postprocess(
+        self, image: PreparedImage, tiles: list[Tile], candidates: list[Candidates], min_score: float
+    ) -> Detections:
+        needs_nms = self.manifest.interface.needs_nms
+        try:
+            by_tile = [
+                postprocess(tile_candidates, tile, image.scale_xy, min_score, needs_nms, self._class_groups)
+                for tile_candidates, tile in zip(candidates, tiles, strict=True)
+            ]
+        except FloatingPointError as error:
+            raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
+        return merge_tiles(by_tile, self._class_groups)._replace(reasons=image.check_result.reasons)
 
-        detections = [detection(at) for at in np.flatnonzero(listed).tolist()]
-        unlisted = None
-        if faint:
-            unlisted = [detection(at) for at in np.flatnonzero(self._is_threat[found.class_ids] & ~listed).tolist()]
-        decision = decide(levels, found.reasons)
-        seen = image_statistics(given.rgb, given.original_wh) | {
-            "score": top_score,
-            "alarm": float(decision == "alarm"),
-        }
-        to_original = np.tile(np.divide(given.original_wh, given.rgb.shape[1::-1]), 2)
-        return Result(
-            source,
-            decision,
-            detections,
-            size_wh=given.original_wh,
-            statistics=seen,
-            reasons=list(found.reasons),
-            score=top_score,
-            faint=unlisted,
-            opaque_boxes_xyxy=[
-                np.multiply(box, to_original).round(2).tolist() for box in given.doubts.opaque_boxes_xyxy
-            ],
-        )
+
+def _bytes_prepared(image: PreparedImage | str) -> int:
+    return image.rgb.size if isinstance(image, PreparedImage) else 0
 
 
 @cache
@@ -257,43 +244,3 @@ def _warn_once_of_no_checks(folder: Path) -> None:
         "To get them, package the model again with `dvc repro`, and promote the new version.",
         folder,
     )
-
-
-def _runtime_of(bundle: Bundle) -> Runner:
-    engine = bundle.manifest.variant.engine
-    if engine not in ("torch", "cuda"):
-        from threatscope.runtime.backends.openvino import OpenVinoRunner
-
-        return OpenVinoRunner(bundle.files)
-    torch_backend = TORCH_BACKEND.load()
-
-    model = torch_backend.load_model(bundle)
-    on_gpu = next(model.parameters()).is_cuda
-    if engine == "cuda" and not on_gpu:
-        logger.info("This bundle was packaged for a GPU, and there is none. It runs slowly, in single precision.")
-    return torch_backend.TorchRunner(model, half=engine == "cuda" and on_gpu)
-
-
-def _source(place: int, image: Image) -> str:
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {place}"
-
-
-def _detached(image: Image) -> Image:
-    """A copy of what can change. A camera's generator may write its next frame into the buffer that it just gave."""
-    if isinstance(image, np.ndarray) or (isinstance(image, Pillow.Image) and image.format is None):
-        return image.copy()
-    return bytes(image) if isinstance(image, bytearray | memoryview) else image
-
-
-def _bytes_held(image: Image) -> int:
-    if isinstance(image, Pillow.Image):
-        return 4 * image.width * image.height
-    return image.nbytes if isinstance(image, np.ndarray) else len(image) if isinstance(image, bytes) else 0
-
-
-def _encoded(image: object) -> bytes:
-    if isinstance(image, bytearray | memoryview):
-        return bytes(image)
-    if not isinstance(image, bytes | str | os.PathLike):
-        raise ImageError(f"a {type(image).__name__} is not an image")
-    return image if isinstance(image, bytes) else read_image_file(Path(image))

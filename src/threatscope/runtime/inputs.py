@@ -1,18 +1,108 @@
-"""The inputs of a detector."""
+"""Input handling: the forms in which a detector takes images, and the decoding and preprocessing of each."""
 
+import io
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image as Pillow
 
-from threatscope.core.arrays import Pixels
+from threatscope.core.arrays import Floats, Pixels
+from threatscope.core.errors import ImageError
+from threatscope.core.preprocessing import Preprocessing, resize_longer_side
+from threatscope.core.wiener import wiener
+from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, read_image_file
 from threatscope.runtime.image_checks import CheckResult
 
+# A path, a file's bytes, an (H, W) grey or (H, W, 3) RGB array, or a Pillow image.
 Image = str | os.PathLike[str] | bytes | np.ndarray | Pillow.Image
+
+PILLOW_BYTES_PER_PIXEL = 4
 
 
 class PreparedImage(NamedTuple):
-    rgb: Pixels  # At the network's scale.
+    """An image that is decoded, scaled and checked, and ready to be cut into the network's inputs."""
+
+    rgb: Pixels  # (H, W, 3), at the network's scale.
     original_wh: tuple[int, int]
-    doubts: CheckResult
+    check_result: CheckResult
+
+    @property
+    def scale_xy(self) -> Floats:
+        """The factors (2,) that take x and y in `rgb` to the upright original image."""
+        height, width = self.rgb.shape[:2]
+        return np.divide(self.original_wh, (width, height))
+
+
+def decode_image(image: Image, preprocessing: Preprocessing, strict: bool = True) -> Pixels:
+    """Return an image in any form as upright 8-bit pixels, at its own size. Raises `ImageError` if it cannot be read.
+
+    Unless `strict`, a file is read even if the window clips or flattens it.
+    """
+    if isinstance(image, np.ndarray):
+        return from_array(image, preprocessing.window)
+    if isinstance(image, Pillow.Image):
+        return from_pillow(image, preprocessing.window)
+    return decode(_file_content(image), preprocessing.window, strict)
+
+
+def preprocess(
+    image: Image, preprocessing: Preprocessing, reduced_jpeg: bool = False, strict: bool = True
+) -> tuple[Pixels, tuple[int, int]]:
+    """Decode, filter and scale an image. Returns (H, W, 3) at the network's scale, and the original width and height.
+
+    With `reduced_jpeg`, a large JPEG is decoded at a fraction of its size, and the rest of the way is interpolated.
+    """
+    if reduced_jpeg and not isinstance(image, np.ndarray | Pillow.Image):
+        content = _file_content(image)
+        pixels, original_wh = decode_reduced(content, preprocessing.window, preprocessing.longer_side, strict)
+    else:
+        pixels = decode_image(image, preprocessing, strict)
+        original_wh = pixels.shape[1], pixels.shape[0]
+    if preprocessing.wiener:
+        pixels = wiener(pixels, preprocessing.wiener)
+    averaged_below = 0.5 if reduced_jpeg else 1
+    return resize_longer_side(pixels, preprocessing.longer_side(*original_wh), averaged_below), original_wh
+
+
+def is_single_image(images: object) -> bool:
+    """Return whether `images` is one image, and not a collection of them, although it can be iterated."""
+    if isinstance(images, np.ndarray):
+        return images.ndim < 4
+    return isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase | Pillow.Image)
+
+
+def source_name(image: Image, index: int) -> str:
+    """Return what a result calls an image: its path, or else its index among the images of the call."""
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else f"image {index}"
+
+
+def copy_if_mutable(image: Image) -> Image:
+    """Return an image that nobody else can change. A camera may write its next frame into the buffer of its last."""
+    if isinstance(image, np.ndarray):
+        return image.copy()
+    if isinstance(image, Pillow.Image) and image.format is None:  # One that has a format was opened from a file.
+        return image.copy()
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    return image
+
+
+def bytes_in_memory(image: Image) -> int:
+    """Return about how much memory an image holds before it is decoded. A path holds none."""
+    if isinstance(image, Pillow.Image):
+        return PILLOW_BYTES_PER_PIXEL * image.width * image.height
+    if isinstance(image, np.ndarray):
+        return image.nbytes
+    if isinstance(image, bytes):
+        return len(image)
+    return 0
+
+
+def _file_content(image: object) -> bytes:
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike):
+        return read_image_file(Path(image))
+    raise ImageError(f"a {type(image).__name__} is not an image")

@@ -1,4 +1,7 @@
-"""From what a network proposes for a view, whichever runtime ran it, to boxes in the original image."""
+"""Postprocessing: from a network's candidates to detections in the original image, whichever backend ran it.
+
+The steps are a score cut-off, clipping, non-maximum suppression (NMS), masks, and the merging of an image's tiles.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,88 +15,122 @@ from threatscope.core.boxes import areas, intersection_areas, mask_outlines
 from threatscope.core.detections import MAX_DETECTIONS, Detections
 from threatscope.runtime.tiling import Tile
 
-NMS_IOU = 0.6
-MOST_CANDIDATES = 3000
-SEEN_TWICE = 0.7  # The share of a box that lies in a better one from another tile.
+NMS_IOU = 0.6  # NMS drops a box whose IoU with a better box of its class is over this.
+MAX_BOXES_BEFORE_NMS = 3000  # For each group of classes.
+DUPLICATE_SHARE = 0.7  # A box is a duplicate if more than this share of it lies in a better one from another tile.
+MASK_STRIDE = 4  # A mask's logits have one value for this many pixels each way.
 
 ClassGroups = Sequence[Sequence[int]]  # As `Manifest.class_groups`.
+Indices = NDArray[np.intp]
 
 
 class Candidates(NamedTuple):
-    boxes_xyxy: Floats  # (N, 4), in the view's pixels
-    scores: Floats
-    classes: NDArray[np.int64]
-    coefficients: Floats | None = None  # (N, M): a mask is their sum over the prototypes
+    """What a network puts out for one tile: N scored boxes, before any threshold or NMS."""
+
+    boxes_xyxy: Floats  # (N, 4), in the tile's pixels.
+    scores: Floats  # (N,)
+    classes: NDArray[np.int64]  # (N,)
+    coefficients: Floats | None = None  # (N, M): a mask's logits are the sum of the prototypes with these weights.
     prototypes: Floats | None = None  # (M, H/4, W/4)
 
 
 def postprocess(
-    proposals: Candidates, view: Tile, scale_xy: Floats, floor: float, nms: bool, class_groups: ClassGroups
+    candidates: Candidates, tile: Tile, scale_xy: Floats, min_score: float, nms: bool, class_groups: ClassGroups
 ) -> Detections:
-    """Best first. `scale_xy` takes the resized image's pixels to the original's.
+    """Return one tile's detections that score at least `min_score`, best first, in the original image's pixels.
 
-    Each of `class_groups` has a cap on boxes of its own, so that a crowd of people cannot push out a gun.
+    `scale_xy` (2,) takes the resized image's pixels to the original's. Each of `class_groups` has its own cap on the
+    number of boxes, so that a crowd of people cannot push out a gun. Raises `FloatingPointError` for a NaN score.
     """
-    if np.isnan(proposals.scores).any():
+    if np.isnan(candidates.scores).any():
         raise FloatingPointError("the network's scores are not numbers")
-    kept = np.flatnonzero(proposals.scores >= floor)
-    kept = kept[np.argsort(-proposals.scores[kept], kind="stable")]
-    boxes = np.minimum(np.maximum(proposals.boxes_xyxy[kept], 0), view.rgb.shape[1::-1] * 2)
-    sizes = boxes[:, 2:] - boxes[:, :2]
-    best = np.flatnonzero(sizes.min(1) > 0)  # A box in the padding has no area once it is clipped.
-    best = best[_within_cap(proposals.classes[kept[best]], class_groups, MOST_CANDIDATES)]
-    if nms and len(best) > 1:
-        xywh = np.hstack([boxes[best, :2], sizes[best]])
-        scores, classes = proposals.scores[kept[best]], proposals.classes[kept[best]].astype(np.int32)
-        best = best[np.sort(cv2.dnn.NMSBoxesBatched(xywh, scores, classes, 0, NMS_IOU))]
-    best = best[_within_cap(proposals.classes[kept[best]], class_groups, MAX_DETECTIONS)]
-    kept, boxes, corner = kept[best], boxes[best], np.array([view.left, view.top])
+    ranked = np.flatnonzero(candidates.scores >= min_score)
+    ranked = ranked[np.argsort(-candidates.scores[ranked], kind="stable")]
+    scores = candidates.scores[ranked]
+    class_ids = candidates.classes[ranked]
+    height, width = tile.rgb.shape[:2]
+    boxes = np.minimum(np.maximum(candidates.boxes_xyxy[ranked], 0), (width, height, width, height))
 
-    masks = None
-    if proposals.coefficients is not None and proposals.prototypes is not None:
-        logits = np.einsum("nm,mhw->nhw", proposals.coefficients[kept], proposals.prototypes)
-        masks = [
-            [((part + corner) * scale_xy).round(2).ravel().tolist() for part in _outlines(plane, box)]
-            for plane, box in zip(logits, boxes, strict=True)
-        ]
-    placed = ((boxes.reshape(-1, 2) + corner) * scale_xy).reshape(-1, 4)
-    return Detections(placed, proposals.scores[kept], proposals.classes[kept], masks)
+    # From here on, `kept` indexes the ranked boxes. One that lay in the padding has no area once it is clipped.
+    kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) > 0)
+    kept = _cap_each_group(kept, class_ids, class_groups, MAX_BOXES_BEFORE_NMS)
+    if nms and len(kept) > 1:
+        kept = kept[non_maximum_suppression(boxes[kept], scores[kept], class_ids[kept])]
+    kept = _cap_each_group(kept, class_ids, class_groups, MAX_DETECTIONS)
+    boxes = boxes[kept]
+
+    tile_corner_xy = np.array([tile.left, tile.top])
+
+    def to_original(points_xy: Floats) -> Floats:
+        return (points_xy + tile_corner_xy) * scale_xy
+
+    polygons = None
+    if candidates.coefficients is not None and candidates.prototypes is not None:
+        mask_logits = np.einsum("nm,mhw->nhw", candidates.coefficients[ranked[kept]], candidates.prototypes)
+        polygons = []
+        for logits, box in zip(mask_logits, boxes, strict=True):
+            outlines = _outlines_inside_box(logits, box)
+            polygons.append([to_original(outline).round(2).ravel().tolist() for outline in outlines])
+    original_boxes = to_original(boxes.reshape(-1, 2)).reshape(-1, 4)
+    return Detections(original_boxes, scores[kept], class_ids[kept], polygons)
+
+
+def non_maximum_suppression(boxes_xyxy: Floats, scores: Floats, class_ids: NDArray[np.int64]) -> Indices:
+    """Return the indices, in rising order, of the (N, 4) boxes that survive NMS within their own class."""
+    boxes_xywh = np.hstack([boxes_xyxy[:, :2], boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]])
+    return np.sort(cv2.dnn.NMSBoxesBatched(boxes_xywh, scores, class_ids.astype(np.int32), 0, NMS_IOU))
 
 
 def merge_tiles(tiles: Sequence[Detections], class_groups: ClassGroups) -> Detections:
-    """One image's boxes from its tiles'. An object in an overlap is seen twice, and once perhaps only in part."""
+    """Return one image's detections, best first, from those of its tiles.
+
+    An object in an overlap is seen twice, and once perhaps only in part. IoU would miss that, so a box is dropped if
+    most of it lies inside a better box of its class from another tile.
+    """
     if len(tiles) == 1:
         return tiles[0]
-    boxes, scores, classes = (np.concatenate([tile[field] for tile in tiles]) for field in range(3))
-    origins = np.repeat(np.arange(len(tiles)), [len(tile.scores) for tile in tiles])
+    boxes = np.concatenate([tile.boxes_xyxy for tile in tiles])
+    scores = np.concatenate([tile.scores for tile in tiles])
+    class_ids = np.concatenate([tile.class_ids for tile in tiles])
+    tile_ids = np.repeat(np.arange(len(tiles)), [len(tile.scores) for tile in tiles])
+
+    def is_duplicate(index: int, better: list[int]) -> bool:
+        same_class = [other for other in better if class_ids[other] == class_ids[index]]
+        from_other_tiles = [other for other in same_class if tile_ids[other] != tile_ids[index]]
+        shared_areas = intersection_areas(boxes[from_other_tiles], boxes[index])
+        return bool((shared_areas > DUPLICATE_SHARE * areas(boxes[index])).any())
+
+    ranked = np.argsort(-scores, kind="stable")
     kept: list[int] = []
-    by_score = np.argsort(-scores, kind="stable")
     for group in class_groups:
-        of_group: list[int] = []
-        for at in by_score[np.isin(classes[by_score], group)]:
-            rivals = [other for other in of_group if classes[other] == classes[at] and origins[other] != origins[at]]
-            if not (intersection_areas(boxes[rivals], boxes[at]) > SEEN_TWICE * areas(boxes[at])).any():
-                of_group.append(at)
-            if len(of_group) == MAX_DETECTIONS:
+        kept_in_group: list[int] = []
+        for index in ranked[np.isin(class_ids[ranked], group)]:
+            if not is_duplicate(index, kept_in_group):
+                kept_in_group.append(index)
+            if len(kept_in_group) == MAX_DETECTIONS:
                 break
-        kept += of_group
-    kept.sort(key=lambda at: -scores[at])
-    polygons = [parts for tile in tiles for parts in tile.polygons or []]
-    return Detections(boxes[kept], scores[kept], classes[kept], [polygons[at] for at in kept] if polygons else None)
+        kept += kept_in_group
+    kept.sort(key=lambda index: -scores[index])
+
+    polygons = [mask for tile in tiles for mask in tile.polygons or []]
+    kept_polygons = [polygons[index] for index in kept] if polygons else None
+    return Detections(boxes[kept], scores[kept], class_ids[kept], kept_polygons)
 
 
-def _within_cap(class_ids: NDArray[np.int64], class_groups: ClassGroups, most: int) -> NDArray[np.bool_]:
-    """Of boxes that are sorted best first, which are among the first `most` of their group."""
-    within = np.ones(len(class_ids), bool)
-    if len(class_ids) > most:
-        for group in class_groups:
-            within[np.flatnonzero(np.isin(class_ids, group))[most:]] = False
-    return within
+def _cap_each_group(indices: Indices, class_ids: NDArray[np.int64], class_groups: ClassGroups, cap: int) -> Indices:
+    """Return those of `indices`, which are sorted best first, that are among the first `cap` of their class group."""
+    if len(indices) <= cap:
+        return indices
+    is_within_cap = np.ones(len(indices), bool)
+    for group in class_groups:
+        in_group = np.flatnonzero(np.isin(class_ids[indices], group))
+        is_within_cap[in_group[cap:]] = False
+    return indices[is_within_cap]
 
 
-def _outlines(logits: Floats, box_xyxy: Floats) -> list[Floats]:
-    """The mask inside its box, from logits at a quarter of the view's size."""
+def _outlines_inside_box(logits: Floats, box_xyxy: Floats) -> list[Floats]:
+    """Return the (N, 2) outline of each part of a mask that lies inside its box, in the tile's pixels."""
     x1, y1 = np.floor(box_xyxy[:2]).astype(int).tolist()
     x2, y2 = np.ceil(box_xyxy[2:]).astype(int).tolist()
-    inside = cv2.resize(logits, None, fx=4, fy=4)[y1:y2, x1:x2] > 0
-    return [part + np.array([x1, y1]) for part in mask_outlines(inside.view(np.uint8))]
+    mask = cv2.resize(logits, None, fx=MASK_STRIDE, fy=MASK_STRIDE)[y1:y2, x1:x2] > 0
+    return [outline + np.array([x1, y1]) for outline in mask_outlines(mask.view(np.uint8))]

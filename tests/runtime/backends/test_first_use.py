@@ -5,7 +5,7 @@ from projects import command
 # A process has only one first use, and a third of them deadlocked. So each of many children has its own.
 RACES = """
 import os, signal, sys, threading, time
-from threatscope.runtime.backends.openvino import openvino
+from threatscope.runtime.backends.openvino_runner import openvino
 
 def use():
     while not go:

@@ -1,5 +1,7 @@
 """A box that decides nothing must not displace one that does."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -11,10 +13,11 @@ from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.models.build import build_model
 from threatscope.models.inference import load_model
-from threatscope.packaging.graphs import Graphs
-from threatscope.runtime.bundle import Bundle, Variant
+from threatscope.runtime.backends.openvino import OpenVinoBackend
+from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.postprocessing import Candidates
+from threatscope.runtime.variant import Variant
 
 CLASSES = ["person", "knife", "gun"]
 IMAGE = np.zeros((64, 64, 3), np.uint8)
@@ -52,11 +55,13 @@ def test_a_person_does_not_erase_a_gun_in_its_cell(tmp_path, name):
 def test_nor_does_it_in_a_graph(tmp_path):
     bundle = bundle_scoring(tmp_path, [0.9, 0.01, 0.8])
     (wanted,) = Detector(bundle).scan(IMAGE)
-    late, portable = (Graphs(load_model(bundle).export(64, single_graph=not late)) for late in (True, False))
-    (result,) = Detector(bundle.with_changes(late.openvino(), variant=Variant(engine="openvino"))).scan(IMAGE)
+    with_box_graphs = load_model(bundle).export(64, single_graph=False)
+    portable = load_model(bundle).export(64, single_graph=True)
+    files = OpenVinoBackend().build(SimpleNamespace(exported=with_box_graphs), "fp32")
+    (result,) = Detector(bundle.with_changes(files, variant=Variant(backend="openvino", device="cpu"))).scan(IMAGE)
     assert (result.decision, len(result.detections)) == ("alarm", len(wanted.detections))
-    np.testing.assert_allclose(*([one.box_xyxy for one in each.detections] for each in (result, wanted)), atol=0.1)
-    boxes, scores, classes = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": IMAGE[None]})
+    np.testing.assert_allclose(*([found.box_xyxy for found in each.detections] for each in (result, wanted)), atol=0.1)
+    boxes, scores, classes = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": IMAGE[None]})
     assert len(boxes) == len(scores)
     assert scores[classes == 2].max() == pytest.approx(0.8)
 
@@ -72,10 +77,10 @@ class Crowd:
 
     worker_threads = 1
 
-    def __call__(self, canvases, floor=0.0, alone=False):
+    def __call__(self, inputs, min_score=0.0, alone=False):
         corners = np.stack(np.divmod(np.arange(4001), 64), 1).astype(np.float32)
         scores, classes = np.r_[np.full(4000, 0.9), 0.8], np.r_[np.zeros(4000, int), 2]
-        return [Candidates(np.hstack([corners, corners + 1]), scores, classes)] * len(canvases)
+        return [Candidates(np.hstack([corners, corners + 1]), scores, classes)] * len(inputs)
 
 
 @pytest.mark.parametrize("width", [64, 200], ids=["one tile", "several"])
