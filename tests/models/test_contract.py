@@ -3,6 +3,7 @@
 import sys
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -21,8 +22,8 @@ from threatscope.models.build import build_model, build_pretrained_model
 from threatscope.models.heat_maps import Explainer
 from threatscope.models.inference import detect, find_candidates
 from threatscope.models.pretrained import PretrainedWeights
-from threatscope.packaging.graphs import Graphs
-from threatscope.runtime.backends.openvino import OpenVinoRunner
+from threatscope.runtime.backends.openvino import OpenVinoBackend
+from threatscope.runtime.backends.openvino_runner import OpenVinoRunner
 from threatscope.runtime.bundle import Bundle
 
 from projects import command
@@ -127,13 +128,16 @@ def test_every_trainable_parameter_moves(network):
 
 def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
     fused, square = deepcopy(fitted).fuse(verbose=False).requires_grad_(False), fitted.network.needs_squares
-    portable, ours = (Graphs(fused, 64 if square else 128, late_boxes=late) for late in (False, True))
+    portable, ours = (fused.export(64 if square else 128, single_graph=not late) for late in (False, True))
     canvas = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
     (wanted,) = find_candidates(fitted, [canvas])
-    in_onnx = onnxruntime.InferenceSession(portable.onnx()["model.onnx"]).run(None, {"rgb": canvas[None]})
+    in_onnx = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": canvas[None]})
     for boxes, scores, classes, *masks in (
         in_onnx,
-        *(OpenVinoRunner(own.openvino())([canvas])[0] for own in (portable, ours)),
+        *(
+            OpenVinoRunner(OpenVinoBackend().build(SimpleNamespace(exported=own), "fp32"))([canvas])[0]
+            for own in (portable, ours)
+        ),
     ):
         np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
         cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.

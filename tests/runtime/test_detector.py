@@ -44,7 +44,7 @@ def armed(detector, held_out):
 
 
 def boxes(result):
-    return np.array([one.box_xyxy for one in result.detections])
+    return np.array([found.box_xyxy for found in result.detections])
 
 
 def test_it_has_learnt_boxes_and_masks(trained):
@@ -72,15 +72,15 @@ def test_the_reports_counts_are_the_decisions_of_scan(trained, held_out, cli):
     )
     caught = sum(
         any(
-            one["score"] >= alarm["thresholds"][one["class"]] and iou(np.array(one["box_xyxy"]), label) >= 0.3
-            for one in result["detections"]
+            found["score"] >= alarm["thresholds"][found["class"]] and iou(np.array(found["box_xyxy"]), label) >= 0.3
+            for found in result["detections"]
         )
         for result, labels in zip(results, held_out.values(), strict=True)
         for label in labels
     )
     assert alarm["pd"]["count"] == caught
     assert f"{caught} of {alarm['pd']['of']}" in (folders.report / "report.html").read_text()
-    assert all(one["polygons"] is not None for result in results for one in result["detections"])
+    assert all(found["polygons"] is not None for result in results for found in result["detections"])
 
 
 def test_every_form_of_an_image_gives_the_same_boxes_whatever_its_neighbours(detector, armed):
@@ -150,13 +150,14 @@ def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):
     assert figures["decisions"][1]["pfa"]["count"] == sum(result.decision != "clear" for result in results)
 
 
-def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_uncaught(detector, armed):
+def test_an_image_that_a_scan_refuses_for_its_window_is_scored_as_referred_and_uncaught(detector, armed, caplog):
     steps = detector.manifest.preprocessing.model_copy(update={"window": [0, 4095]})
     twelve_bits = Detector(detector.bundle.with_changes(detector.bundle.files, preprocessing=steps), detector.runner)
     images = [np.asarray(armed).astype(np.uint16) * factor for factor in (257, 16)]
     assert [result.decision for result in twelve_bits.scan(images)] == ["error", "alarm"]
     clipped, sound = twelve_bits.predict(images)
     assert (len(clipped.scores), bool(clipped.reasons), bool(sound.reasons)) == (0, True, False)
+    assert "clips or flattens 1 of these images" in caplog.text
 
 
 def test_frames_that_share_one_buffer_are_each_scanned(detector, armed):
@@ -197,12 +198,12 @@ def test_grad_cam_peaks_inside_most_true_detections(detector, held_out):
     inside, explainer = [], Explainer(detector)
     for path, labels in held_out.items():
         # A map shows the evidence for a class, so among several objects it may peak on another.
-        for one in (
+        for explanation in (
             explainer.explain(detector.decode(path), detector.scan(path)[0].detections) if len(labels) == 1 else []
         ):
-            x1, y1, x2, y2 = box = np.array(one.detection.box_xyxy)
+            x1, y1, x2, y2 = box = np.array(explanation.detection.box_xyxy)
             if iou(box, labels).max() >= 0.5:
-                y, x = np.array(np.unravel_index(one.heat.argmax(), one.heat.shape)) * 160 / 96
+                y, x = np.array(np.unravel_index(explanation.heat.argmax(), explanation.heat.shape)) * 160 / 96
                 inside.append(x1 <= x <= x2 and y1 <= y <= y2)
     assert len(inside) > 10
     assert np.mean(inside) > 0.5

@@ -26,6 +26,7 @@ from threatscope.release.promotion import JudgedCandidate
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Version
 from threatscope.release.version_files import PROVENANCE, SEEN_FILE
+from threatscope.runtime.backends.known import is_available
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
@@ -184,7 +185,7 @@ class Assessment:
     def _check_packaging(self, detector: Detector) -> list[Check]:
         """Return the checks on the candidate's false-alarm budgets, its device and its speed."""
         checks = preconditions.check_budgets_are_current(detector.bundle.operating_points, self._settings.package)
-        lacks_gpu = detector.manifest.variant.engine == "cuda" and not getattr(detector.runner, "half", False)
+        lacks_gpu = not is_available(detector.manifest.variant.target)
         checks += preconditions.check_device(lacks_gpu)
         if budget_ms := self._settings.gate.latency_ms:
             latency_ms = measure_latency(detector, self._test_set, self._images)
