@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from threatscope.api.project import Project
     from threatscope.api.releases import History, PromotionResult
     from threatscope.api.status import Status
+    from threatscope.api.upgrades import Upgrade
     from threatscope.core.results import Detection, Result
     from threatscope.runtime.detector import Detector
 
@@ -29,6 +30,7 @@ __all__ = [
     "Result",
     "Status",
     "ThreatscopeError",
+    "Upgrade",
     "UsageError",
     "check",
     "convert",
@@ -44,6 +46,7 @@ _NAMES_BY_MODULE = {
     "threatscope.api.project": ("Project",),
     "threatscope.api.releases": ("History", "PromotionResult"),
     "threatscope.api.status": ("Status",),
+    "threatscope.api.upgrades": ("Upgrade",),
     "threatscope.core.results": ("Detection", "Result"),
     "threatscope.runtime.detector": ("Detector",),
 }

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from threatscope.api.evaluation import Evaluation, Model, ModelComparison
     from threatscope.api.releases import History, PromotionResult
     from threatscope.api.status import Status
+    from threatscope.api.upgrades import Upgrade
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.storage import Shards
     from threatscope.release.audit_log.entries import Entry
@@ -192,6 +193,15 @@ class Project:
         from threatscope.api.releases import History
 
         return History.read(self._record(model), at, reason)
+
+    def upgrade(self) -> "Upgrade":
+        """Bring a project that an earlier version made up to this one: its flows, its YAML files and its records.
+
+        Your edits are kept. The result lists any that could not be, and its `complete` is then false.
+        """
+        from threatscope.api.upgrades import Upgrade
+
+        return Upgrade.run(self._paths, self.params)
 
     def _record(self, model: str) -> "Record":
         from threatscope.release.audit_log.record import Record

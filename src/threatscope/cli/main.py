@@ -14,7 +14,15 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.core.logs import logging_to_stderr
 
 COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Projects": [projects.init, projects.sample, projects.add, projects.status, projects.ui, projects.stage],
+    "Projects": [
+        projects.init,
+        projects.sample,
+        projects.add,
+        projects.status,
+        projects.upgrade,
+        projects.ui,
+        projects.stage,
+    ],
     "Datasets": [datasets.check, datasets.convert, datasets.diff],
     "Models": [models.model, models.explain, studies.study, studies.search],
     "Judging and promoting": [

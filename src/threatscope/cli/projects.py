@@ -59,6 +59,13 @@ def status(as_json: Json = False) -> None:
     print_result(current_project().status(), as_json)
 
 
+def upgrade(as_json: Json = False) -> None:
+    """Bring a project from an earlier version up to this one. Exits with 1 if a file still needs you."""
+    result = current_project().upgrade()
+    print_result(result, as_json)
+    raise typer.Exit(0 if result.complete else 1)
+
+
 def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
     """Open MLflow's pages on the project's runs and models: on loopback, and with its telemetry off."""
     from threatscope.release.registry.ui import show_ui

@@ -78,9 +78,10 @@ def read_editable_yaml(path: Path) -> Any:
     return YAML().load(path.read_text(encoding="utf-8-sig"))
 
 
-def dump_yaml(document: Any) -> bytes:
+def dump_yaml(document: Any, list_indent: tuple[int, int] = (2, 0)) -> bytes:
     yaml, text = YAML(), io.BytesIO()
     yaml.width = 200
+    yaml.indent(sequence=list_indent[0], offset=list_indent[1])  # The columns of a list's items, and of its dashes.
     yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
     yaml.dump(document, text)
     return text.getvalue()

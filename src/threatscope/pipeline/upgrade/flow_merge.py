@@ -1,13 +1,8 @@
 """Brings a project's flows over to this version, by a three-way merge of the old template, the new one and theirs."""
 
-import ast
-import builtins
 import difflib
-import pkgutil
 import subprocess
-import symtable
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,7 +74,9 @@ def _try_edits(edits: list[Edit], old_template: str, new_template: str) -> str |
         versions = {"users": "".join(lines), "old": old_template, "new": new_template}
         for name, text in versions.items():
             Path(scratch, name).write_text(text, encoding="utf-8")
-        git = subprocess.run(["git", "merge-file", "--stdout", *versions], cwd=scratch, capture_output=True, check=False)
+        git = subprocess.run(
+            ["git", "merge-file", "--stdout", *versions], cwd=scratch, capture_output=True, check=False
+        )
     if not 0 <= git.returncode <= _MOST_CONFLICTS:
         raise ThreatscopeError(f"git could not merge a flow: {git.stderr.decode(errors='replace').strip()}")
     merged = rewrite_imports(git.stdout.decode())

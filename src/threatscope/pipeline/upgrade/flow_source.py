@@ -36,17 +36,17 @@ def find_faults(source: str) -> list[str]:
         tree = ast.parse(source)
         scopes = symtable.symtable(source, "flow", "exec")
     except SyntaxError as error:
-        return [f"line {error.lineno} is not valid Python"]
+        return [f"line {error.lineno} is not valid Python."]
     faults = []
     for node in ast.walk(tree):
         for name in _imported_names(node):
             if name.split(".")[0] == "threatscope" and not _exists(name):
-                faults.append(f"it imports {name}, which this version does not have")
+                faults.append(f"it imports {name}, which this version does not have.")
         if isinstance(node, ast.Attribute) and node.attr in REMOVED_METHODS:
             faults.append(f"it uses .{node.attr}, which this version does not have. {REMOVED_METHODS[node.attr]}")
     has_star_import = any(name.endswith(".*") for node in ast.walk(tree) for name in _imported_names(node))
     if not has_star_import:
-        faults += [f"it uses {name}, which it does not define" for name in sorted(_undefined_names(scopes))]
+        faults += [f"it uses {name}, which it does not define." for name in sorted(_undefined_names(scopes))]
     return faults
 
 

@@ -52,7 +52,7 @@ def _merge_mappings(
             if name not in old:  # A key that the user has deleted stays deleted.
                 users[name] = new[name]
         elif name in new:
-            users[name] = _merge(users[name], old.get(name), new[name], f"{key}.{name}".lstrip("."), conflicts)
+            users[name] = _merge(users[name], old.get(name, {}), new[name], f"{key}.{name}".lstrip("."), conflicts)
         elif users[name] == old[name]:
             del users[name]
 
