@@ -20,16 +20,21 @@ from threatscope.runtime.bundle import Variant
 
 from projects import command
 
+STORED = Path(__file__).parent
+every_release = pytest.mark.parametrize("project", sorted(path.name for path in STORED.glob("*.tar.xz")), indirect=True)
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.fixture
 def project(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
+    """A stored project as the current folder. Unless a test names a release, it is the one with the first formats."""
+    with tarfile.open(STORED / getattr(request, "param", "0.1.0.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    (tmp_path / ".dvc").mkdir()
+    (tmp_path / ".dvc").mkdir(exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return ProjectPaths(tmp_path)
 
 
+@every_release
 def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
     expected, dataset = read_json(project.root / "expected.json"), Dataset.load(project.derived("xray", "split"))
     assert summarise(dataset).items() >= expected["dataset"].items()

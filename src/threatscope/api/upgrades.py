@@ -6,8 +6,10 @@ from typing import Any, Self
 from threatscope.api.display import Block, Displayable
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.pipeline.project.configuring import set_params
 from threatscope.pipeline.promotion.publishing import publish
-from threatscope.pipeline.upgrade.project_files import FileUpgrade, upgrade_project_files
+from threatscope.pipeline.upgrade.project_files import FileUpgrade, needs_upgrade, upgrade_project_files
+from threatscope.pipeline.upgrade.settings import implied_settings
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_log.status import models_with_records, notices
 
@@ -17,12 +19,13 @@ class Upgrade(Displayable):
     """What `Project.upgrade` changed, and what it left for the user to do."""
 
     files: list[FileUpgrade]  # Those that changed, or that need the user.
+    settings: dict[str, float]  # The values that were written into params.yaml, by their dotted keys.
     records: dict[str, int]  # The number of entries in each record that was written to releases/.
     notices: list[str]  # What someone should act on in those records.
 
     @classmethod
     def run(cls, paths: ProjectPaths, params: Params) -> Self:
-        """Migrate the models' records, and then upgrade the copied files. Either step can be repeated."""
+        """Migrate the models' records, then params.yaml, then the copied files. An interrupted call can be repeated."""
         records = {}
         all_notices = []
         for name in models_with_records(paths, params):
@@ -33,7 +36,10 @@ class Upgrade(Displayable):
                 all_notices += notices(record)
             if len(entries) > published:
                 records[name] = len(entries)
-        return cls(upgrade_project_files(paths), records, all_notices)
+        settings = implied_settings(params) if needs_upgrade(paths) else {}
+        if settings:
+            set_params(paths, settings)
+        return cls(upgrade_project_files(paths), settings, records, all_notices)
 
     @property
     def complete(self) -> bool:
@@ -48,6 +54,8 @@ class Upgrade(Displayable):
         for file in self.files:
             lines.append(f"{file.name}: {_describe(file)}.")
             lines += [f"  {problem}" for problem in file.problems]
+        for key, value in self.settings.items():
+            lines.append(f"params.yaml: {key} is set to {value}, which the recipe used to imply.")
         for name, entries in self.records.items():
             lines.append(f"releases/{name}: holds the record's {entries:,} entries.")
         if not lines:

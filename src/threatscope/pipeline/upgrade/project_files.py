@@ -36,6 +36,16 @@ def upgrade_project_files(project: ProjectPaths) -> list[FileUpgrade]:
     return [upgrade for upgrade in upgrades if upgrade.changed or upgrade.problems]
 
 
+def needs_upgrade(project: ProjectPaths) -> bool:
+    """Return whether the project is still as an earlier version made it, which its dvc.yaml shows."""
+    users = (project.root / "dvc.yaml").read_text(encoding="utf-8-sig")
+    current = _current_template("dvc.yaml")
+    if users == current:
+        return False
+    released = (_RELEASED / "dvc.yaml.txt").read_text(encoding="utf-8")
+    return _upgrade_yaml(users, released, current)[0] != users
+
+
 def _upgrade_file(path: Path, name: str) -> FileUpgrade:
     try:
         users = path.read_text(encoding="utf-8-sig")

@@ -19,7 +19,9 @@ def merge_yaml(users: str, old_template: str, new_template: str) -> tuple[str, l
     """
     if users == old_template:
         return new_template, []
-    document, indent, dash_offset = load_yaml_guess_indent(users, preserve_quotes=True)
+    editor = YAML()
+    editor.preserve_quotes = True
+    document, indent, dash_offset = load_yaml_guess_indent(users, yaml=editor)
     reader = YAML(typ="safe")
     conflicts: list[str] = []
     merged = _merge(document, reader.load(old_template), reader.load(new_template), "", conflicts)
