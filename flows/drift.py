@@ -22,7 +22,7 @@ def drift(servers: list[str] | None = None, model: str | None = None, sources: l
     reports = {server: _asked(server) for server in servers or []}
     if model and sources:
         from threatscope.runtime.detector import Detector
-        from threatscope.serving.scanning.run import measure_drift
+        from threatscope.serving.scanning.drift import measure_drift
 
         reports[model] = measure_drift(Detector.load(model), sources)
     for where, report in reports.items():

@@ -1,3 +1,4 @@
+import io
 import re
 import shutil
 import struct
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from threatscope import Detector
 from threatscope.core.errors import ImageError
@@ -72,6 +74,18 @@ def test_a_progressive_jpeg_without_its_last_scans_is_refused():
     for scan in list(re.finditer(b"\xff\xda", file))[1:]:
         with pytest.raises(ImageError, match="damaged"):
             decode(file[: scan.start()] + b"\xff\xd9")
+
+
+def test_libjpeg_names_lost_data_in_the_words_that_we_look_for(monkeypatch):
+    """FFmpeg's check would hide a change of wording here, but it misses some damage in real scans."""
+    monkeypatch.setattr("threatscope.io.formats.jpeg._check_with_ffmpeg", lambda _: None)
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
+    for options in ({}, {"progressive": True}, {"restart_marker_rows": 1}):
+        file = io.BytesIO()
+        noise.save(file, "JPEG", **options)
+        content = file.getvalue()
+        with pytest.raises(ImageError, match="Corrupt JPEG data"):
+            decode(content[:-900] + content[-300:])
 
 
 def test_a_tiff_with_an_unwritten_strip_is_refused():

@@ -1,8 +1,6 @@
-"""Commands that put a model to work."""
+"""The commands that put a model to work: `scan`, `serve`, `drift` and `export`."""
 
-import logging
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,12 +13,10 @@ from threatscope.core.files import require_empty_folder
 if TYPE_CHECKING:
     from threatscope.core.results import Result
 
-logger = logging.getLogger(__name__)
-
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders or s3:// prefixes.")]
 
 
-def _written(metavar: str, about: str) -> Any:
+def _output_option(metavar: str, about: str) -> Any:
     return typer.Option(metavar=metavar, help=about, rich_help_panel="Also write")
 
 
@@ -28,21 +24,18 @@ def scan(
     model: Model,
     sources: Sources,
     watch: Annotated[bool, typer.Option("--watch", help="Go on with the files that arrive, until Ctrl-C.")] = False,
-    csv: Annotated[Path | None, _written("FILE", "A row for each detection.")] = None,
-    coco: Annotated[Path | None, _written("FILE", "The detections, as `score` reads them.")] = None,
-    annotate: Annotated[Path | None, _written("DIR", "Copies with their boxes drawn.")] = None,
-    redact: Annotated[Path | None, _written("DIR", "Copies with threats blacked out, and no metadata.")] = None,
-    explain: Annotated[Path | None, _written("DIR", "A heat map for each threat.")] = None,
-    review: Annotated[Path | None, _written("DIR", "The most uncertain images, to correct in CVAT.")] = None,
+    csv: Annotated[Path | None, _output_option("FILE", "A row for each detection.")] = None,
+    coco: Annotated[Path | None, _output_option("FILE", "The detections, as `score` reads them.")] = None,
+    annotate: Annotated[Path | None, _output_option("DIR", "Copies with their boxes drawn.")] = None,
+    redact: Annotated[Path | None, _output_option("DIR", "Copies with threats blacked out, and no metadata.")] = None,
+    explain: Annotated[Path | None, _output_option("DIR", "A heat map for each threat.")] = None,
+    review: Annotated[Path | None, _output_option("DIR", "The most uncertain images, to correct in CVAT.")] = None,
     review_size: Annotated[int, typer.Option(min=1, help="How many.", rich_help_panel="Also write")] = 100,
     as_json: Json = False,
 ) -> None:
     """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
-    from threatscope.runtime.detector import Detector
-    from threatscope.serving.scanning.outputs import Outputs, Writers
-    from threatscope.serving.scanning.run import Scan
-    from threatscope.serving.scanning.sources import items
-    from threatscope.serving.scanning.watching import Watch
+    from threatscope.serving.scanning.outputs import Outputs
+    from threatscope.serving.scanning.run import scan_sources
 
     decisions = set()
 
@@ -51,29 +44,22 @@ def scan(
         if as_json:
             print_json(result.as_json())
         else:
-            print_lines(_in_words(result))
+            print_lines(_result_lines(result))
 
     outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size, resume=watch)
-    outputs.keep_out_of(sources)
-    with ExitStack() as stack:
-        # A watch begins before the model is loaded, because files do not wait for that.
-        watching = stack.enter_context(Watch(sources)) if watch else None
-        listed = [] if watch else items(sources)
-        detector = Detector.load(model)
-        if detector.manifest.synthetic:
-            logger.info(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
-        # SIGTERM acts as Ctrl-C does, so that the files are completed.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        work = Scan(stack.enter_context(Writers(detector, outputs)))
-        if watching:
-            work.follow(watching, report)
-        else:
-            work.run(listed, report)
+    _stop_gently_on_signals()
+    scan_sources(model, sources, outputs, report, watch)
     raise typer.Exit(1 if "error" in decisions else 0)
 
 
-def _in_words(result: "Result") -> list[str]:
+def _stop_gently_on_signals() -> None:
+    """Make SIGINT and SIGTERM both raise KeyboardInterrupt, so that the scan's files are completed."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
+def _result_lines(result: "Result") -> list[str]:
+    """Return a result as text: one line, and for a video one more for each event."""
     lines = [f"{result.decision:6}  {result.source}  {_findings(result)}".rstrip()]
     for event in getattr(result, "events", []):
         lines.append(f"  {event.worst.decision:6}  {event.start:.2f} to {event.end:.2f} s  {_findings(event.summary)}")
@@ -81,6 +67,7 @@ def _in_words(result: "Result") -> list[str]:
 
 
 def _findings(result: "Result") -> str:
+    """Return the result's error, or else its reasons and its detections with their scores."""
     detections = [f"{detection.name} {detection.score:.2f}" for detection in result.detections]
     return result.error or ", ".join([*result.reasons, *detections])
 
@@ -105,20 +92,26 @@ def serve(
 def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
     """Compare each source's newest images, scores and alarms with the validation set's. Exits with 1 on drift."""
     from threatscope.runtime.detector import Detector
-    from threatscope.runtime.drift import report_rows
-    from threatscope.serving.scanning.run import measure_drift
+    from threatscope.serving.scanning.drift import measure_drift
 
     report = measure_drift(Detector.load(model), sources)
     if as_json:
         print_json(report)
     else:
-        rows = report_rows(report)
-        print_table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
-        for source, judged in report["sources"].items():
-            if counts := ", ".join(f"{count:,} {reason}" for reason, count in judged["reasons"].items()):
-                print_lines([f"{source}: of {judged['images']:,} images, {counts}."])
-        print_lines(f"{source} cannot be read." for source in report["unreadable"])
+        _print_drift(report)
     raise typer.Exit(1 if report["drifted"] or report["unreadable"] else 0)
+
+
+def _print_drift(report: dict[str, Any]) -> None:
+    from threatscope.runtime.drift import report_rows
+
+    rows = report_rows(report)
+    print_table(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+    for source, source_report in report["sources"].items():
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in source_report["reasons"].items())
+        if counts:
+            print_lines([f"{source}: of {source_report['images']:,} images, {counts}."])
+    print_lines(f"{source} cannot be read." for source in report["unreadable"])
 
 
 def export(

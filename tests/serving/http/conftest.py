@@ -11,26 +11,26 @@ import uvicorn
 from threatscope import Detector
 from threatscope.serving.http.app import create_app
 from threatscope.serving.http.limits import Limits
-from threatscope.serving.http.model_reloading import Follower
+from threatscope.serving.http.model_reloading import ModelReloader
 from threatscope.serving.http.service import Service
 
 
 @pytest.fixture(scope="session")
-def follower_of():
+def shared_reloader():
     """Services share a model, which saves compiling it for each."""
-    return cache(Follower)
+    return cache(ModelReloader)
 
 
 @pytest.fixture
-def serve(trained, follower_of, monkeypatch):
+def serve(trained, shared_reloader, monkeypatch):
     """Starts a real server in this process, and gives its service and a client."""
-    monkeypatch.setattr("threatscope.serving.http.service.Follower", follower_of)
+    monkeypatch.setattr("threatscope.serving.http.service.ModelReloader", shared_reloader)
     bundle = str(trained.model("gema").bundle)
 
     @contextmanager
     def running(shadow=False, token=None):
         service = Service(bundle, bundle if shadow else None, Limits(queue=3, upload_mib=8, memory_mib=2048))
-        service.served.warm = True
+        service.served.is_warm = True
         server = uvicorn.Server(uvicorn.Config(create_app(service, token), log_level="critical", ws="none"))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -50,11 +50,11 @@ def serve(trained, follower_of, monkeypatch):
 @pytest.fixture
 def referring(monkeypatch):
     """Every image that can be read is referred, with two reasons, an opaque region and no detection."""
-    several = Detector.scan_named
+    scan_named = Detector.scan_named
 
     def referred(detector, *arguments):
         doubts = {"reasons": ["opaque", "unfamiliar"], "opaque_boxes_xyxy": [[10.0, 20.0, 60.0, 70.0]]}
-        results = several(detector, *arguments)
+        results = scan_named(detector, *arguments)
         return [
             result if result.error else replace(result, decision="review", detections=[], **doubts)
             for result in results

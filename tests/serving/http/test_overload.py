@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from threatscope import Detector
-from threatscope.serving.http import capacity, uploads
+from threatscope.serving.http import queues, uploads
 from threatscope.serving.http.limits import MIB
-from threatscope.serving.http.memory_estimates import Header, cost_of
+from threatscope.serving.http.memory_estimates import Header, estimate_cost
 
 from builders import encoded, picture
 from projects import wait_for
@@ -57,7 +57,7 @@ def status_of(connection):
 
 
 def cost(service, content):
-    return cost_of(Header.read(content), service.served.current.detector.manifest)
+    return estimate_cost(Header.read(content), service.served.current.detector.manifest)
 
 
 def wait_until_idle(service):
@@ -180,7 +180,7 @@ def test_a_full_queue_is_not_ready_and_drops_the_image_of_a_client_that_leaves(s
 
 def test_it_is_not_ready_until_the_model_is_compiled(serve):
     service, client = serve()
-    service.served.warm = False
+    service.served.is_warm = False
     assert (client.get("/ready").status_code, client.get("/health").status_code) == (503, 200)
 
 
@@ -188,7 +188,7 @@ def test_a_tiled_image_is_decided_as_in_python_in_turns_that_stop_when_its_clien
     service, client = serve()
     detector = service.served.current.detector
     tiles = len(detector.split_into_tiles(detector.prepare(LONG)))
-    assert tiles > 2 * capacity.TILES_A_TURN
+    assert tiles > 2 * queues.TILES_PER_TURN
     (expected,) = detector.scan(LONG)
     answer = client.post("/scan", content=LONG).json()
     assert (answer["decision"], answer["score"]) == (expected.decision, pytest.approx(expected.score, abs=1e-4))
@@ -206,7 +206,7 @@ def test_a_tiled_image_is_decided_as_in_python_in_turns_that_stop_when_its_clien
     with send(client, LONG):
         wait_for(lambda: turns)
     wait_until_idle(service)
-    assert turns == [capacity.TILES_A_TURN]
+    assert turns == [queues.TILES_PER_TURN]
 
 
 def test_stalled_uploads_take_no_place_in_the_queue(serve):
@@ -264,9 +264,9 @@ def test_an_upload_that_takes_too_long_is_answered_and_disconnected(serve, monke
 
 
 @pytest.mark.parametrize("steps", [{}, {"wiener": 5}, {"tile": 192}], ids=str)
-def test_the_estimate_covers_what_comes_after_decoding(trained, follower_of, steps):
+def test_the_estimate_covers_what_comes_after_decoding(trained, shared_reloader, steps):
     """tracemalloc sees the arrays of NumPy and OpenCV. The decoder's own estimate is left out."""
-    served = follower_of(str(trained.model("gema").bundle)).current.detector
+    served = shared_reloader(str(trained.model("gema").bundle)).current.detector
     manifest = served.manifest.model_copy(
         update={"preprocessing": served.manifest.preprocessing.model_copy(update=steps)}
     )
@@ -279,4 +279,4 @@ def test_the_estimate_covers_what_comes_after_decoding(trained, follower_of, ste
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak <= cost_of(Header((1200, 900), 0, 0), manifest).peak_bytes + MIB <= 4 * peak
+    assert peak <= estimate_cost(Header((1200, 900), 0, 0), manifest).peak_bytes + MIB <= 4 * peak

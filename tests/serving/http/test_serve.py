@@ -32,8 +32,8 @@ def register_both(project):
     """The second has thresholds that nothing reaches."""
     bundle = Bundle.load(project.root / "first")
     deaf = OperatingPoint(thresholds=dict.fromkeys(bundle.manifest.classes, 1.0), basis="pfa", budget=0.05)
-    for own in (bundle, bundle.with_changes(bundle.files, alarm=deaf, review=deaf)):
-        own.save(project.model("gema").bundle)
+    for version in (bundle, bundle.with_changes(bundle.files, alarm=deaf, review=deaf)):
+        version.save(project.model("gema").bundle)
         run_stages(project, "", "register")
 
 
@@ -89,12 +89,15 @@ def server(project):
 
 def samples(client, name):
     families = text_string_to_metric_families(client.get("/metrics").text)
-    return [(one.labels, one.value) for family in families for one in family.samples if one.name == name]
+    return [(sample.labels, sample.value) for family in families for sample in family.samples if sample.name == name]
 
 
 def essence(result):
-    found = [(one["class"], round(one["score"], 3), *map(round, one["box_xyxy"])) for one in result["detections"]]
-    return result["decision"], found
+    detections = [
+        (detection["class"], round(detection["score"], 3), *map(round, detection["box_xyxy"]))
+        for detection in result["detections"]
+    ]
+    return result["decision"], detections
 
 
 def test_python_the_command_http_and_mlflow_decide_alike(project, server, images, expected, cli, monkeypatch):
@@ -110,14 +113,16 @@ def test_python_the_command_http_and_mlflow_decide_alike(project, server, images
         [server.post("/scan", files={"file": (path.name, path.read_bytes())}).json() for path in images],
         json.loads(command(project.root, sys.executable, "-c", script, *images).stdout),
     ]
-    assert {"alarm", "clear"} <= {one["decision"] for one in expected}
+    assert {"alarm", "clear"} <= {result["decision"] for result in expected}
     for results in ways:
         assert list(map(essence, results)) == list(map(essence, expected))
     assert (ways[2][0]["source"], ways[2][0]["model"]) == (images[0].name, "gema/1")
 
-    alarms = 2 * sum(one["decision"] == "alarm" for one in expected)
+    alarms = 2 * sum(result["decision"] == "alarm" for result in expected)
     assert ({"model": "gema/1", "decision": "alarm"}, alarms) in samples(server, "threatscope_decisions_total")
-    shadowed = {(own["served"], own["decision"]) for own, _ in samples(server, "threatscope_shadow_decisions_total")}
+    shadowed = {
+        (labels["served"], labels["decision"]) for labels, _ in samples(server, "threatscope_shadow_decisions_total")
+    }
     assert ("alarm", "clear") in shadowed
     assert ({"source": "lane 1", "statistic": "brightness"}, 0) in samples(server, "threatscope_drifted")
     assert server.get("/drift").json()["sources"]["lane 1"]["images"] == len(images)
@@ -143,7 +148,9 @@ def test_a_bad_request_is_an_error_and_never_clear(server, images):
 
 
 def test_it_follows_the_champion_without_dropping_a_request(project, server, images, expected):
-    armed = next(path for path, one in zip(images, expected, strict=True) if one["decision"] == "alarm").read_bytes()
+    armed = next(
+        path for path, result in zip(images, expected, strict=True) if result["decision"] == "alarm"
+    ).read_bytes()
     answers = set()
 
     def answered_by(version):
@@ -220,8 +227,8 @@ def test_under_load_a_promotion_a_rollback_and_an_outage_lose_nothing(project, i
                 grown = memory().rss - before
             finally:
                 ended.set()
-            for own in loads:
-                own.result()
+            for load in loads:
+                load.result()
     finally:
         registry.__exit__(None, None, None)
     print(f"{tally.total():,} requests; {grown >> 10:,} KiB more memory over the last {tally.total() - answered:,}")

@@ -16,11 +16,11 @@ from threatscope.cli.scanning import _in_words
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection, Result
 from threatscope.io.review_tags import remove_tag
-from threatscope.serving.scanning import appendable_json as growing
+from threatscope.serving.scanning import appendable_json
 from threatscope.serving.scanning.coco_file import CocoFile
 from threatscope.serving.scanning.csv_file import COLUMNS, CsvTable
 from threatscope.serving.scanning.outputs import Outputs, Writers
-from threatscope.serving.scanning.pictures import REFERRED, annotated, redacted
+from threatscope.serving.scanning.pictures import REFERRED, annotate_image, redact_image
 from threatscope.serving.scanning.review_set import LABELS
 from threatscope.serving.scanning.video_events import Timeline
 
@@ -76,11 +76,11 @@ def test_a_referred_image_passes_for_clean_nowhere(detector, tmp_path):
 
 def test_copies_show_reasons_and_hide_what_could_not_be_judged(detector):
     white = np.full((100, 200), 255, np.uint8)
-    marked = (annotated(detector, white, [], OPAQUE.reasons, OPAQUE.opaque_boxes_xyxy) == REFERRED).all(axis=2)
+    marked = (annotate_image(detector, white, [], OPAQUE.reasons, OPAQUE.opaque_boxes_xyxy) == REFERRED).all(axis=2)
     assert (marked[0, 0], marked[80, 100:140].all(), marked[60, 120]) == (True, True, False)
-    hidden = redacted(detector, white, [OPAQUE, ALARM])
+    hidden = redact_image(detector, white, [OPAQUE, ALARM])
     assert (hidden[40:80, 100:140].max(), hidden[20:40, 10:30].max(), hidden[:, 160:].min()) == (0, 0, 255)
-    assert not redacted(detector, white, [CLEAR, UNFAMILIAR]).any()
+    assert not redact_image(detector, white, [CLEAR, UNFAMILIAR]).any()
 
 
 def test_a_frame_with_a_reason_is_an_event_and_an_alarm_is_worse():
@@ -123,10 +123,10 @@ def test_a_csv_that_is_cut_anywhere_keeps_its_whole_rows_and_takes_more(tmp_path
     write_csv(path, replace(ALARM, source=f"x{name}"))
     os.truncate(path, whole + round(share * (path.stat().st_size - whole)))
     write_csv(path, ERROR)
-    found = rows(path)
-    assert [row["source"] for row in found] in (["clear.png", "error.png"], ["clear.png", f"x{name}", "error.png"])
-    assert all(tuple(row) == COLUMNS and None not in row.values() for row in found)
-    assert share < 1 or len(found) == 3
+    written = rows(path)
+    assert [row["source"] for row in written] in (["clear.png", "error.png"], ["clear.png", f"x{name}", "error.png"])
+    assert all(tuple(row) == COLUMNS and None not in row.values() for row in written)
+    assert share < 1 or len(written) == 3
 
 
 def test_a_csv_with_the_first_columns_only_is_widened(tmp_path):
@@ -163,7 +163,7 @@ def test_a_refused_scan_leaves_every_file_as_it_was(detector, tmp_path):
 
 
 def test_a_coco_file_is_whole_after_each_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(growing, "LEAST_ROOM_BYTES", 10)
+    monkeypatch.setattr(appendable_json, "LEAST_ROOM_BYTES", 10)
     with closing(CocoFile(path := tmp_path / "t.json", ["gun"], ABOUT)) as coco:
         for count in range(1, 40):
             coco.add(ALARM)

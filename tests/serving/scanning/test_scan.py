@@ -49,15 +49,18 @@ def test_csv_and_coco_hold_what_json_does_and_names_stay_text(scan, cli, bags, t
     monkeypatch.chdir(tmp_path)
     shutil.copyfile(bags["alarm"][0].source, "=1+1.jpg")
     done = scan("=1+1.jpg", bags["clear"][0].source, "gone.png", "--csv", "out/t.csv", "--coco", "out/t.json")
-    assert (done.status, [one["decision"] for one in done.results]) == (1, ["alarm", "clear", "error"])
+    assert (done.status, [result["decision"] for result in done.results]) == (1, ["alarm", "clear", "error"])
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out" / "t.csv").read_text("utf-8-sig"))))
-    found = done.results[0]["detections"]
+    detections = done.results[0]["detections"]
     assert [(row["source"], float(row["x2"])) for row in rows[:-2]] == [
-        ("'=1+1.jpg", one["box_xyxy"][2]) for one in found
+        ("'=1+1.jpg", detection["box_xyxy"][2]) for detection in detections
     ]
     assert [(row["decision"], bool(row["error"])) for row in rows[-2:]] == [("clear", False), ("error", True)]
     coco = COCO(tmp_path / "out" / "t.json")
-    assert (len(coco.imgs), [one["score"] for one in coco.anns.values()]) == (2, [one["score"] for one in found])
+    assert (len(coco.imgs), [image["score"] for image in coco.anns.values()]) == (
+        2,
+        [image["score"] for image in detections],
+    )
 
 
 def test_scoring_a_scans_file_gives_the_map_of_the_report(scan, cli, trained, tmp_path):
@@ -89,10 +92,10 @@ def test_a_redacted_copy_hides_threats_and_keeps_nothing_else_of_the_file(scan, 
     assert sorted(path.name for path in out["redact"].iterdir()) == ["x-2.jpg", "x.jpg"]
     content = (out["redact"] / "x.jpg").read_bytes()
     assert (content.count(b"\xff\xd8"), b"Exif" in content, b"photographer" in content) == (1, False, False)
-    assert all(inside(Image.open(io.BytesIO(content)), one.box_xyxy).max() < 40 for one in armed.detections)
+    assert all(inside(Image.open(io.BytesIO(content)), detection.box_xyxy).max() < 40 for detection in armed.detections)
     assert np.asarray(Image.open(io.BytesIO(content))).mean() > 60
     assert np.abs(np.asarray(Image.open(out["annotate"] / "x.jpg"), int) - Image.open(armed.source)).max() > 100
-    assert len(list(out["explain"].iterdir())) == sum(len(one["detections"]) for one in results)
+    assert len(list(out["explain"].iterdir())) == sum(len(result["detections"]) for result in results)
     assert scan(tmp_path / "a", "--redact", tmp_path / "a" / "safe").status == 2
 
 
@@ -123,7 +126,7 @@ def test_a_video_that_is_cut_short_or_is_none_is_never_clear(scan, bags, tmp_pat
     (playlist := tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile {name}\n")
     (empty := tmp_path / "empty.mp4").touch()
     results = scan(whole, cut, playlist, empty, tmp_path / "gone.mp4").results
-    assert [one["decision"] for one in results] == ["clear", "error", "error", "error", "error"]
+    assert [result["decision"] for result in results] == ["clear", "error", "error", "error", "error"]
 
 
 @pytest.mark.parametrize("name", ["hole.mkv", "hole.ts"])
@@ -143,7 +146,9 @@ def test_content_tells_an_image_from_a_video_whatever_they_are_called(scan, bags
     for name in (".hidden.jpg", "image", "image.mp4", "image.txt"):
         shutil.copyfile(armed.source, folder / name)
     results = scan(folder, "--review", tmp_path / "review").results
-    assert [(one["decision"], one.get("frames")) for one in results] == [("alarm", None)] * 4 + [("alarm", 3)] * 2
+    assert [(result["decision"], result.get("frames")) for result in results] == [("alarm", None)] * 4 + [
+        ("alarm", 3)
+    ] * 2
     assert len(list_files(tmp_path / "review" / "images")) == 6
 
 
@@ -171,8 +176,8 @@ def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, 
     for number in range(8):
         Image.new("RGB", (600, 600), "white").save(tmp_path / f"{number}.png")
     monkeypatch.setattr(detector.runner, "worker_threads", 4)
-    monkeypatch.setattr("threatscope.serving.scanning.memory_budget.LEAST_BYTES", 600 * 600 * 3)
-    monkeypatch.setattr("threatscope.serving.scanning.memory_budget.BYTES_PER_THREAD", 0)
+    monkeypatch.setattr("threatscope.serving.scanning.run.LEAST_MEMORY_BYTES", 600 * 600 * 3)
+    monkeypatch.setattr("threatscope.serving.scanning.run.MEMORY_BYTES_PER_THREAD", 0)
     decoding, at_once = [], []
 
     def scan_named(images, **_):
@@ -187,7 +192,7 @@ def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, 
 
 
 def test_drift_reports_what_it_cannot_read_however_old(cli, scan, bundle, bags, tmp_path, monkeypatch):
-    monkeypatch.setattr("threatscope.serving.scanning.run.WINDOW", 2)
+    monkeypatch.setattr("threatscope.serving.scanning.drift.WINDOW", 2)
     for name in ("a", "b.jpg", ".c.jpg"):
         shutil.copyfile(bags["clear"][0].source, tmp_path / name)
     (tmp_path / "loop").symlink_to("loop")
@@ -205,7 +210,7 @@ def test_odd_names_are_scanned_and_no_other_file_is_overwritten(scan, bags, tmp_
         shutil.copyfile(bags["alarm"][0].source, tmp_path / "in" / name)
     for _ in range(2):
         done = scan(tmp_path / "in", "--redact", tmp_path / "out", "--coco", tmp_path / "found.json")
-        assert [one["decision"] for one in done.results] == ["alarm", "alarm"]
+        assert [result["decision"] for result in done.results] == ["alarm", "alarm"]
     (tmp_path / "truth.json").write_text("{}")
     assert scan(tmp_path / "in", "--coco", tmp_path / "truth.json").status == 2
     assert scan(tmp_path / "in", "--redact", tmp_path / "out", "--review", tmp_path / "out" / "review").status == 2
@@ -218,7 +223,7 @@ def test_a_prefix_or_one_object_is_scanned_where_it_lies(scan, bags, tmp_path, s
     client.upload_file(video(tmp_path / "v.mp4", [(bags["clear"][0], 3)]), "lanes", "one/v.mp4")
     client.upload_file(bags["clear"][0].source, "lanes", "one-old/b.jpg")
     results = scan("s3://lanes/one", "s3://lanes/one-old/b.jpg", "--annotate", tmp_path / "deep" / "out").results
-    assert [one["decision"] for one in results] == ["alarm", "clear", "clear"]
+    assert [result["decision"] for result in results] == ["alarm", "clear", "clear"]
     assert sorted(path.name for path in (tmp_path / "deep").rglob("*.*")) == ["a.jpg", "b.jpg", "v.mp4"]
     assert scan("s3://lanes/none").status == 2
 
@@ -227,19 +232,19 @@ def test_a_prefix_or_one_object_is_scanned_where_it_lies(scan, bags, tmp_path, s
     for key, body in (("empty", b""), ("folder/", b""), ("notes.txt", b"x"), ("text.png", b"x")):
         client.put_object(Bucket="lanes", Key=f"two/{key}", Body=body)
     done = scan("s3://no-such-bucket/lane", "s3://lanes/two")
-    assert [one["decision"] for one in done.results] == ["error", "alarm", "alarm", "alarm", "error"]
+    assert [result["decision"] for result in done.results] == ["error", "alarm", "alarm", "alarm", "error"]
     assert "(2): 'empty', 'notes.txt'." in done.err
 
 
 def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     scan, bags, bundle, cli, tmp_path, monkeypatch
 ):
-    scan(*(one.source for one in bags["all"]), "--review", tmp_path / "review", "--review-size", 12)
+    scan(*(result.source for result in bags["all"]), "--review", tmp_path / "review", "--review-size", 12)
     threshold = Detector.load(bundle).bundle.operating_points["alarm"].thresholds["gun"]
-    odds = {one.source: one.score / (1 - one.score) for one in bags["all"]}
+    odds = {result.source: result.score / (1 - result.score) for result in bags["all"]}
     nearest = sorted(odds, key=lambda source: abs(np.log(odds[source] * (1 - threshold) / threshold)))[:12]
     coco = COCO(tmp_path / "review" / "annotations" / "instances_default.json")
-    assert [remove_tag(one["file_name"]) for one in coco.imgs.values()] == [
+    assert [remove_tag(image["file_name"]) for image in coco.imgs.values()] == [
         source.rpartition("/")[2] for source in nearest
     ]
     assert "Model-labelled" in coco.dataset["info"]["description"]

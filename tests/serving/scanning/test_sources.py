@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from threatscope.core.errors import ImageError
-from threatscope.serving.scanning.sources import items
+from threatscope.serving.scanning.sources import list_items
 
 from builders import encoded, picture, write
 from projects import command
@@ -22,7 +22,7 @@ def no_wait(monkeypatch):
 
 
 def kinds(*sources):
-    return {item.name: "error" if item.problem else item.kind for item in items(list(map(str, sources)))}
+    return {item.name: "error" if item.problem else item.kind for item in list_items(list(map(str, sources)))}
 
 
 def test_every_file_gets_a_line_or_a_count(scan, bags, tmp_path, monkeypatch):
@@ -57,8 +57,8 @@ def test_what_cannot_be_listed_or_opened_is_an_error_and_the_rest_goes_on(tmp_pa
     for name, mode in (("locked", 0), ("secret", 0), ("unsearchable", 0o400)):
         (tmp_path / name).chmod(mode)
     program = (
-        "import json; from threatscope.serving.scanning.sources import items;"
-        "print(json.dumps({item.name: item.problem for item in items(['.'])}))"
+        "import json; from threatscope.serving.scanning.sources import list_items;"
+        "print(json.dumps({item.name: item.problem for item in list_items(['.'])}))"
     )
     unprivileged = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
     assert json.loads(command(tmp_path, *unprivileged, sys.executable, "-c", program).stdout) == {
@@ -79,12 +79,12 @@ def test_linked_folders_are_listed_once_and_by_their_own_name(tmp_path):
 
 def test_a_named_pipe_is_read_but_never_waited_for(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    (item,) = items([str(pipe)])
+    (item,) = list_items([str(pipe)])
     assert item.read() == b""
     reading, writing = os.pipe()
     os.write(writing, content := encoded(picture(0), "JPEG"))
     threading.Timer(0.05, os.close, [writing]).start()
-    (item,) = items([f"/dev/fd/{reading}"])
+    (item,) = list_items([f"/dev/fd/{reading}"])
     assert item.read() == content
     os.close(reading)
     assert kinds("/dev/zero") == {"zero": "error"}
@@ -92,7 +92,7 @@ def test_a_named_pipe_is_read_but_never_waited_for(tmp_path):
 
 def test_a_file_that_is_still_being_written_is_an_error(tmp_path):
     write(tmp_path, {"a.jpg": 0, "b.jpg": 1})
-    before, during = items([str(tmp_path)])
+    before, during = list_items([str(tmp_path)])
     (tmp_path / "a.jpg").write_bytes(b"more")
     with pytest.raises(ImageError, match="changed"):
         before.read()

@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.serving.scanning import watching
-from threatscope.serving.scanning.change_tracking import Arrivals, release
+from threatscope.serving.scanning.change_tracking import ChangeTracker, close_held_file
 from threatscope.serving.scanning.sources import list_source
 from threatscope.serving.scanning.watching import Watch
 
@@ -28,12 +28,12 @@ class Looks:
 
     def __init__(self, source, slots=8):
         self.ready, self.now, self.slots = [], 0, threading.Semaphore(slots)
-        self.arrivals = Arrivals(str(source), self.ready.append, self.slots)
+        self.tracker = ChangeTracker(str(source), self.ready.append, self.slots)
 
     def after(self, *pauses):
         for seconds in pauses:
             self.now += seconds
-            self.arrivals.update(list_source(self.arrivals.source), self.now)
+            self.tracker.update(list_source(self.tracker.source), self.now)
         return self
 
     def taken(self):
@@ -45,7 +45,7 @@ class Looks:
                 outcomes.append((item.name, item.read()))
             except ImageError:
                 outcomes.append((item.name, "error"))
-            release(item, self.slots)
+            close_held_file(item, self.slots)
         return outcomes
 
 
@@ -232,7 +232,7 @@ def test_a_source_that_hangs_is_an_error_and_a_fault_in_looking_ends_the_watch(i
         batches = watch.batches()
         (item,) = next(batches)
         assert "stopped answering" in item.problem
-        watch.finish()
+        watch.finish_oldest()
         answer.set()
         with pytest.raises(MemoryError):
             next(batches)

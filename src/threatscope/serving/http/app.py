@@ -1,4 +1,4 @@
-"""The routes. Whatever goes wrong with an image, the answer has the same form, and its decision is `error`."""
+"""The server's routes. Whatever goes wrong with an image, the answer has the usual form, with the decision `error`."""
 
 import asyncio
 import os
@@ -27,41 +27,47 @@ Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_
 
 
 def create_app(service: Service, token: str | None = None, host: str = "localhost") -> FastAPI:
-    async def authorised(given: Bearer) -> None:
-        if not (given and token and _is_token(given.credentials, token)):
+    """Return the web application for a service.
+
+    With a `token`, callers must send it. Without one, they must address the server as `host` or by a name of loopback.
+    """
+
+    async def require_token(bearer: Bearer) -> None:
+        if not (bearer and token and _is_token(bearer.credentials, token)):
             raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
-    async def on_loopback(request: Request) -> None:
-        """Or any web page could call it, under a name of its own that points to loopback."""
+    async def require_loopback_name(request: Request) -> None:
+        """Refuse other host names. Any web page could otherwise point its own name at loopback, and call us."""
         if request.url.hostname not in (host, "localhost", "127.0.0.1", "::1"):
             raise HTTPException(401, "to answer under another name, as behind a proxy, set THREATSCOPE_TOKEN")
 
     app = FastAPIOffline(title="threatscope", redoc_url=None, swagger_ui_parameters={"validatorUrl": None})
     guarded = APIRouter(
-        dependencies=[Depends(authorised if token else on_loopback)], responses={401: schemas.REFUSALS[401]}
+        dependencies=[Depends(require_token if token else require_loopback_name)],
+        responses={401: schemas.REFUSALS[401]},
     )
 
     @guarded.post("/scan", response_model=schemas.Answer, responses=schemas.SCAN, openapi_extra=schemas.UPLOAD)
     async def scan(request: Request, source: Source = "default") -> Response:
         """Decide on one image."""
-        async with service.uploads.received(request, source) as upload:
-            return _json(await _while_connected(request, service.scan(upload, source)))
+        async with service.uploads.receive(request, source) as upload:
+            return _json_response(await _while_connected(request, service.scan(upload, source)))
 
     @guarded.post("/explain", response_model=schemas.Explained, responses=schemas.EXPLAIN, openapi_extra=schemas.UPLOAD)
     async def explain(request: Request) -> Response:
         """As /scan, with the boxes drawn and a heat map for each threat. It is slower, and counts as no decision."""
-        async with service.uploads.received(request, "upload") as upload:
-            return _json(await _while_connected(request, service.explain(upload)))
+        async with service.uploads.receive(request, "upload") as upload:
+            return _json_response(await _while_connected(request, service.explain(upload)))
 
     @guarded.get("/drift")
     def drift() -> dict[str, Any]:
         """How each source's recent images, scores and alarms compare with the validation set's."""
-        detector, recent = service.served.current
-        return {"model": detector.version, **recent.report()}
+        detector, monitor = service.served.current
+        return {"model": detector.version, **monitor.report()}
 
     @guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     def metrics() -> Response:
-        """For Prometheus."""
+        """Counts and timings, in Prometheus's format."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
@@ -73,8 +79,8 @@ def create_app(service: Service, token: str | None = None, host: str = "localhos
     async def ready() -> Response:
         """Whether an ordinary image that came now would be taken, and decided at full speed."""
         if why := service.why_not_ready():
-            return _json({"ready": False, "why": why}, 503)
-        return _json({"ready": True})
+            return _json_response({"ready": False, "why": why}, 503)
+        return _json_response({"ready": True})
 
     @app.get("/", include_in_schema=False)
     def page() -> HTMLResponse:
@@ -82,14 +88,13 @@ def create_app(service: Service, token: str | None = None, host: str = "localhos
         return HTMLResponse(render(__file__, needs_token=bool(token), upload_mib=upload_mib, reasons=REASONS))
 
     async def refuse(request: Request, error: Exception) -> Response:
-        status, said, headers = 500, "the server failed; its log says why", None
-        if isinstance(error, HTTPException):
-            status, said, headers = error.status_code, error.detail, error.headers
-        elif isinstance(error, RequestValidationError):
-            status, said = 422, "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())
+        """Answer any failure with the decision `error`."""
+        status, message = _status_and_message(error)
         service.metrics.refused.labels(status).inc()
-        result = Result("", "error", [], said)
-        return _json(service.answer(result) if status not in (401, 404, 405) else result.as_json(), status, headers)
+        result = Result("", "error", [], message)
+        # These statuses can reach a caller without the token, who must not learn which model is served.
+        answer = result.as_json() if status in (401, 404, 405) else service.answer(result)
+        return _json_response(answer, status, error.headers if isinstance(error, HTTPException) else None)
 
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, refuse)
@@ -97,14 +102,25 @@ def create_app(service: Service, token: str | None = None, host: str = "localhos
     return app
 
 
+def _status_and_message(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, RequestValidationError):
+        return 422, "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+    return 500, "the server failed; its log says why"
+
+
 def _is_token(credentials: str, token: str) -> bool:
-    """Headers are read as Latin-1, and clients send a token that is not ASCII either in that or in UTF-8."""
+    """Return whether a header's credentials are the token, comparing in constant time.
+
+    Headers are read as Latin-1, and clients send a token that is not ASCII either in that or in UTF-8.
+    """
     spellings = token, os.fsencode(token).decode("latin-1").strip()
     return any(secrets.compare_digest(os.fsencode(credentials), os.fsencode(spelling)) for spelling in spellings)
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Answer]) -> Answer:
-    """The answer, unless the client hangs up first, which cancels the work. The body must have been read."""
+    """Return the answer of `work`, or cancel it if the client hangs up first. The body must have been read."""
     answer = asyncio.create_task(work)
     hang_up = asyncio.ensure_future(request.receive())  # After the body, the only message is a disconnect.
     try:
@@ -117,5 +133,7 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Answer]) 
         hang_up.cancel()
 
 
-def _json(answer: Answer, status: int | None = None, headers: Any = None) -> Response:
-    return Response(orjson.dumps(answer), status or (422 if "error" in answer else 200), headers, "application/json")
+def _json_response(answer: Answer, status: int | None = None, headers: Any = None) -> Response:
+    if status is None:
+        status = 422 if "error" in answer else 200
+    return Response(orjson.dumps(answer), status, headers, "application/json")

@@ -1,4 +1,7 @@
-"""Takes the one file out of a form. Anything beside it is refused, because the answer would pass for one on all."""
+"""Takes the one file out of a multipart form.
+
+A form with anything beside that file is refused, because the answer would pass for a decision on all of it.
+"""
 
 import re
 
@@ -7,8 +10,8 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.exceptions import HTTPException
 
 
-def file_in_form(body: bytes, content_type: str) -> tuple[str, bytes]:
-    """The name and the content of the file in a multipart body. A form that is not one whole file raises a 400."""
+def read_form_file(body: bytes, content_type: str) -> tuple[str, bytes]:
+    """Return the name and the content of the file in a multipart body. Raises a 400 unless it is one whole file."""
     media_type, options = parse_options_header(content_type)
     boundary = options.get(b"boundary")
     if media_type.strip() != b"multipart/form-data" or not boundary:
@@ -30,7 +33,7 @@ def file_in_form(body: bytes, content_type: str) -> tuple[str, bytes]:
 
 
 class _OnlyPart:
-    """Parses a form, and stops at a second part."""
+    """The one part of a form: its Content-Disposition header and the pieces of its data. A second part raises a 400."""
 
     def __init__(self, body: bytes, boundary: bytes) -> None:
         self.pieces: list[memoryview] = []

@@ -1,4 +1,4 @@
-"""What Prometheus is told."""
+"""The metrics that /metrics gives to Prometheus. docs/serving.md lists them."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from threatscope.serving.http.model_reloading import Follower
+from threatscope.serving.http.model_reloading import ModelReloader
 
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 
 
 class Metrics(Collector):
-    def __init__(self, follower: Follower) -> None:
-        self.follower = follower
+    """One server's counters and gauges, in a registry of their own."""
+
+    def __init__(self, served: ModelReloader) -> None:
+        self.served = served
         self.registry = registry = CollectorRegistry()
         self.decisions = Counter("threatscope_decisions", "Images decided.", ["model", "decision"], registry=registry)
         self.reasons = Counter(
@@ -36,11 +38,14 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        detector, drift = self.follower.current
+        """Yield the metrics that are read afresh at each scrape: the model in service, and drift."""
+        detector, drift = self.served.current
         model = GaugeMetricFamily("threatscope_model", "The model in service.", labels=["model", "bundle"])
         model.add_metric([detector.version, detector.bundle.sha256], 1)
         yield model
-        yield GaugeMetricFamily("threatscope_registry_up", "Whether the last look-up worked.", self.follower.in_touch)
+        yield GaugeMetricFamily(
+            "threatscope_registry_up", "Whether the last look-up worked.", self.served.is_registry_up
+        )
         sources = drift.report()["sources"]
         for name, key, about in (
             ("threatscope_recent_mean", "mean", "A statistic's mean over a source's recent images."),
@@ -48,7 +53,7 @@ class Metrics(Collector):
             ("threatscope_drifted", "drifted", "1 if that distance is large and significant."),
         ):
             family = GaugeMetricFamily(name, about, labels=["source", "statistic"])
-            for source, own in sources.items():
-                for statistic, judged in own["statistics"].items():
-                    family.add_metric([source, statistic], float(judged[key]))
+            for source, source_report in sources.items():
+                for statistic, comparison in source_report["statistics"].items():
+                    family.add_metric([source, statistic], float(comparison[key]))
             yield family

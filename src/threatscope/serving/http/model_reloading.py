@@ -1,4 +1,4 @@
-"""Keeps a model loaded, and changes it when its name comes to mean another bundle."""
+"""Keeps a model loaded, and loads another when its name comes to mean another bundle, as after a promotion."""
 
 import logging
 import threading
@@ -10,34 +10,46 @@ from threatscope.runtime.drift import Drift
 logger = logging.getLogger(__name__)
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
+    """A model, with the drift statistics of the images that it has decided on."""
+
     detector: Detector
     drift: Drift
 
 
-class Follower:
-    """A request takes `current` once and keeps it, so a change drops none, and each answer names its own model."""
+class ModelReloader:
+    """Holds, as `current`, the model that a name means.
+
+    A request reads `current` once and keeps it. So a change of model drops no request, and each answer names the model
+    that gave it.
+    """
 
     def __init__(self, model: str) -> None:
         # `latest` imports MLflow, which would otherwise hold up requests at the first poll.
-        self.model, detector = model, Detector.load(model).latest()
-        self.current = Loaded(detector, Drift(detector.bundle))
-        self.warm, self.in_touch = False, True
+        detector = Detector.load(model).latest()
+        self.model = model
+        self.current = LoadedModel(detector, Drift(detector.bundle))
+        self.is_warm = False  # Whether the first model's input shapes have been compiled.
+        self.is_registry_up = True  # Whether the last look-up worked.
 
-    def follow(self, seconds: float, stopped: threading.Event) -> None:
+    def keep_current(self, poll_seconds: float, stopped: threading.Event) -> None:
+        """Warm the model up, then look its name up every `poll_seconds` until `stopped` is set."""
         self.current.detector.warm_up()
-        self.warm = True
-        while not stopped.wait(seconds):
+        self.is_warm = True
+        while not stopped.wait(poll_seconds):
             try:
                 self._refresh()
-                self.in_touch = True
+                self.is_registry_up = True
             except Exception as error:  # Nothing that becomes of the registry may end the service.
-                if self.in_touch:
-                    logger.info(f"{self.model} cannot be looked up, so {self.current.detector.version} stays: {error}")
-                self.in_touch = False
+                if self.is_registry_up:
+                    logger.warning(
+                        f"{self.model} cannot be looked up, so {self.current.detector.version} stays: {error}"
+                    )
+                self.is_registry_up = False
 
     def _refresh(self) -> None:
-        if (detector := self.current.detector.latest()) is not self.current.detector:
+        detector = self.current.detector.latest()
+        if detector is not self.current.detector:
             detector.warm_up()
-            self.current = Loaded(detector, Drift(detector.bundle))
+            self.current = LoadedModel(detector, Drift(detector.bundle))
             logger.info(f"{self.model} is now {detector.version}.")

@@ -1,4 +1,4 @@
-"""What the OpenAPI document says of requests and answers. Each status has an example, or /docs would make one up."""
+"""Describes requests and answers for the OpenAPI document. Each status has an example, or /docs would make one up."""
 
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ _REASONS_IN_WORDS = " ".join(f"`{reason}`: {sentence}" for reason, sentence in R
 
 
 class Detection(BaseModel):
+    """One object that was found."""
+
     name: str = Field(alias="class")
     score: float
     box_xyxy: list[float] = Field(description="Pixel corners in the upright original image.")
@@ -19,6 +21,8 @@ class Detection(BaseModel):
 
 
 class Answer(BaseModel):
+    """The decision on one image."""
+
     source: str = Field(description="The file's name, or else the `source` that was given.")
     decision: Literal["alarm", "review", "clear"]
     reasons: list[Reason] = Field(
@@ -33,10 +37,14 @@ class Answer(BaseModel):
 
 
 class HeatMap(Detection):
+    """A threat, with a picture of what made the model find it, as a data URI."""
+
     picture: str
 
 
 class Explained(Answer):
+    """The decision on one image, with pictures."""
+
     picture: str = Field(description="The image with its boxes and opaque regions, as a data URI.")
     heat_maps: list[HeatMap]
 
@@ -56,6 +64,8 @@ class Refusal(BaseModel):
 
 
 class Readiness(BaseModel):
+    """Whether the server can take an image at full speed."""
+
     ready: bool
     why: str | None = Field(None, description="Why not.")
 

@@ -1,4 +1,4 @@
-"""Listens, on loopback unless there is a token."""
+"""Starts the HTTP server. It listens on loopback only, unless there is a token."""
 
 import ipaddress
 import logging
@@ -14,21 +14,34 @@ from threatscope.serving.http.service import Service
 
 logger = logging.getLogger(__name__)
 
-TOKEN = "THREATSCOPE_TOKEN"  # In the environment, because any user of a machine can read a command's arguments.
-SHORTEST_TOKEN = 16
+# The token is in the environment, because any user of a machine can read a command's arguments.
+TOKEN_VARIABLE = "THREATSCOPE_TOKEN"
+SHORTEST_TOKEN = 16  # In characters.
+KEEP_ALIVE_SECONDS = 75
 
 
 def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits, poll_seconds: float) -> None:
-    token = os.environ.get(TOKEN, "").strip() or None  # No header can carry the line end of a secret's file.
+    """Serve `model` until the process is stopped, and look its name up again every `poll_seconds`.
+
+    `shadow` is a second model, whose decisions are only counted. Port 0 takes any free port.
+    """
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None  # No header can carry the line end of a secret's file.
     family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
     if token and len(token) < SHORTEST_TOKEN:
-        raise UsageError(f"{TOKEN} needs at least {SHORTEST_TOKEN} characters. `openssl rand -hex 24` makes one.")
+        raise UsageError(
+            f"{TOKEN_VARIABLE} needs at least {SHORTEST_TOKEN} characters. `openssl rand -hex 24` makes one."
+        )
     if not token and not ipaddress.ip_address(address[0]).is_loopback:
-        raise UsageError(f"{host} can be reached from other machines. Set {TOKEN}, which callers must then send.")
-    shown = f"[{host}]" if ":" in host else host
+        raise UsageError(
+            f"{host} can be reached from other machines. Set {TOKEN_VARIABLE}, which callers must then send."
+        )
+    url_host = f"[{host}]" if ":" in host else host
     with socket.create_server(address, family=family, backlog=2048) as listener:
         service = Service(model, shadow, limits)
         app = create_app(service, token, host)
-        logger.info(f"Serving {service.served.current.detector.version} at http://{shown}:{listener.getsockname()[1]}")
-        with service.following(poll_seconds):
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75)).run([listener])
+        logger.info(
+            f"Serving {service.served.current.detector.version} at http://{url_host}:{listener.getsockname()[1]}"
+        )
+        with service.reload_models(poll_seconds):
+            config = uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=KEEP_ALIVE_SECONDS)
+            uvicorn.Server(config).run([listener])

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from threatscope.serving.http.forms import file_in_form
-from threatscope.serving.http.limits import MIB, busy
+from threatscope.serving.http.forms import read_form_file
+from threatscope.serving.http.limits import MIB, busy_error
 
 UPLOAD_SECONDS = 60.0
 STALL_SECONDS = 1.0  # An upload that has not grown by PROGRESS_BYTES in this time is stalled.
@@ -31,49 +31,57 @@ class Upload:
     name: str
     content: bytes = b""
     is_closed: bool = False  # Its request has ended, so any work on it is for no one.
-    charged_bytes: int = 0
+    charged_bytes: int = 0  # What it counts for against the memory for all uploads.
 
 
 @dataclass
-class _Arrival:
+class _Progress:
+    """An arriving upload's deadline, and the time and the size at which it last grew by `PROGRESS_BYTES`."""
+
     deadline: asyncio.Timeout
     progress_time: float
     progress_bytes: int = 0
 
 
 class Uploads:
-    """Holds all uploads within `capacity` bytes. Only the event loop calls it."""
+    """Receives uploads of up to `largest_bytes`, and keeps all of them together within `capacity` bytes.
+
+    Only the event loop may use it.
+    """
 
     def __init__(self, largest_bytes: int, capacity: int) -> None:
         self.largest_bytes = largest_bytes
         self.capacity = capacity
         self.held_bytes = 0
-        self.arriving: dict[Upload, _Arrival] = {}
+        self.arriving: dict[Upload, _Progress] = {}
 
     @asynccontextmanager
-    async def received(self, request: Request, default_name: str) -> AsyncIterator[Upload]:
-        """The request's image. Its content is freed at the end, even if a queue still refers to it."""
+    async def receive(self, request: Request, default_name: str) -> AsyncIterator[Upload]:
+        """Read the request's image, and yield it. Raises a 400, 408, 413 or 429 if it is refused.
+
+        The content is freed at the end of the block, even if a queue still refers to the upload.
+        """
         upload = Upload(default_name)
         try:
-            upload.content = await self._body(request, upload)
+            upload.content = await self._read_body(request, upload)
             content_type = request.headers.get("content-type", "")
             if content_type.lower().startswith("multipart/"):
-                upload.name, upload.content = file_in_form(upload.content, content_type)
+                upload.name, upload.content = read_form_file(upload.content, content_type)
             self._charge(upload, len(upload.content))
             yield upload
         finally:
             self._close(upload)
 
     def has_room(self) -> bool:
-        """Whether an upload of a mebibyte would be taken."""
-        stalled_bytes = sum(upload.charged_bytes for upload in self._stalled())
+        """Return whether an upload of one mebibyte would be taken."""
+        stalled_bytes = sum(upload.charged_bytes for upload in self._find_stalled())
         return self.held_bytes - stalled_bytes + 2 * (CONNECTION_BYTES + MIB) <= self.capacity
 
-    async def _body(self, request: Request, upload: Upload) -> bytes:
+    async def _read_body(self, request: Request, upload: Upload) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as deadline:
-                self.arriving[upload] = _Arrival(deadline, time.monotonic())
+                self.arriving[upload] = _Progress(deadline, time.monotonic())
                 self._grow(upload, 0)
                 with io.BytesIO() as body:
                     async for chunk in request.stream():
@@ -93,33 +101,35 @@ class Uploads:
             raise HTTPException(413, f"the upload is over the limit of {self.largest_bytes // MIB} MiB")
 
     def _grow(self, upload: Upload, size: int) -> None:
+        """Charge an arriving upload for `size` bytes. To make room, drop stalled uploads, or else raise a 429."""
         if upload.is_closed:  # It was evicted just as this chunk came.
             raise TimeoutError
         self._check_size(size)
-        arrival = self.arriving[upload]
-        if size >= arrival.progress_bytes + PROGRESS_BYTES:
-            arrival.progress_bytes = size
-            arrival.progress_time = time.monotonic()
+        progress = self.arriving[upload]
+        if size >= progress.progress_bytes + PROGRESS_BYTES:
+            progress.progress_bytes = size
+            progress.progress_time = time.monotonic()
         self._charge(upload, CONNECTION_BYTES + size)
         if self._fits(upload):
             return
-        for stalled in self._stalled():
+        for stalled in self._find_stalled():
             if stalled is not upload:
                 self._evict(stalled)
             if self._fits(upload):
                 return
-        raise busy("the server has no room for this upload")
+        raise busy_error("the server has no room for this upload")
 
     def _fits(self, upload: Upload) -> bool:
-        """An upload must leave as much free as it takes. As the room fills, the large ones are refused first."""
+        """Return whether the upload leaves as much room free as it takes. So large uploads are refused first."""
         return self.held_bytes + upload.charged_bytes <= self.capacity
 
-    def _stalled(self) -> list[Upload]:
-        """Oldest first."""
+    def _find_stalled(self) -> list[Upload]:
+        """Return the arriving uploads that have stalled, oldest first."""
         since = time.monotonic() - STALL_SECONDS
-        return [upload for upload, arrival in self.arriving.items() if arrival.progress_time < since]
+        return [upload for upload, progress in self.arriving.items() if progress.progress_time < since]
 
     def _evict(self, upload: Upload) -> None:
+        """Free a stalled upload's memory, and make its request time out at once."""
         deadline = self.arriving.pop(upload).deadline
         self._close(upload)
         if not deadline.expired():
@@ -131,5 +141,6 @@ class Uploads:
         self._charge(upload, 0)
 
     def _charge(self, upload: Upload, size: int) -> None:
+        """Count `size` bytes for the upload, in place of what was counted before."""
         self.held_bytes += size - upload.charged_bytes
         upload.charged_bytes = size

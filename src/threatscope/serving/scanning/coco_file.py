@@ -1,4 +1,4 @@
-"""Results as a COCO file, which is whole after each of them."""
+"""Writes a scan's results as a COCO file, which is valid JSON after each result."""
 
 import logging
 import math
@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from threatscope.core.results import Detection, Result
-from threatscope.serving.scanning.appendable_json import GrowingJson, read_grown
-from threatscope.serving.scanning.file_locks import refuse_foreign, unused_name
+from threatscope.serving.scanning.appendable_json import AppendableJson, read_appendable_json
+from threatscope.serving.scanning.file_locks import check_may_overwrite, unused_name
 
 logger = logging.getLogger(__name__)
+
+LEAST_POLYGON_VALUES = 6  # The x and y of three points.
 
 Entry = dict[str, Any]
 
 
 class CocoFile:
-    """Lists an image that could not be read, or was referred with no threat found, under `unjudged`.
+    """A COCO file to which results are added one by one.
 
-    Under `images` it would have no annotation, and pass for clean.
-    Without `scores` the file holds labels for a person to correct, and lists referred images like any other.
-    With `resume`, entries are added to an earlier scan's. Otherwise they replace them.
-    `context` names the classes that are no threat, so that `score` passes over them.
+    An image that could not be read, or was referred with no threat found, is listed under `unjudged`. Under `images` it
+    would have no annotation, and would pass for clean.
+
+    Without `scores`, the file holds labels for a person to correct, and lists referred images like any other. With
+    `resume`, entries are added to an earlier scan's; otherwise they replace them. `context` names the classes that are
+    no threat, so that `threatscope score` passes over them.
     """
 
     def __init__(
@@ -35,7 +39,7 @@ class CocoFile:
     ) -> None:
         self.check(path)
         self._classes = classes
-        self._scores = scores
+        self._with_scores = scores
         categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
         info: Entry = {"description": description}
         if context:
@@ -45,47 +49,50 @@ class CocoFile:
         if scores:
             lists["unjudged"] = []
         if resume and path.is_file() and path.stat().st_size:
-            lists |= _earlier_lists(path, fixed)
-        self._json = GrowingJson(path, fixed, lists)
+            lists |= _read_earlier_lists(path, fixed)
+        self._json = AppendableJson(path, fixed, lists)
         self._image_id = max((image["id"] for image in lists["images"]), default=0)
         self._annotation_id = max((annotation["id"] for annotation in lists["annotations"]), default=0)
-        self._earlier = {image["file_name"]: image for image in lists["images"]}
+        self._earlier_images = {image["file_name"]: image for image in lists["images"]}
 
     @staticmethod
     def check(path: Path) -> None:
-        """Refuses a file that no scan wrote, or that another is writing."""
-        refuse_foreign(path, b'{"info":{"description":"Model-labelled')
+        """Raise `UsageError` for a file that no scan wrote, or that another scan is writing."""
+        check_may_overwrite(path, b'{"info":{"description":"Model-labelled')
 
     def add(self, result: Result, context: Collection[str] = ()) -> None:
-        """`context` names the classes that are no threat."""
+        """Write one image's result to the file. `context` names the classes that are no threat."""
         verdict = {key: value for key, value in result.as_json().items() if key not in ("source", "detections")}
         if result.faint is not None:
             verdict["faint"] = [
-                [self._category(detection), *_xywh(detection), detection.score] for detection in result.faint
+                [self._category_id(detection), *_xywh(detection), detection.score] for detection in result.faint
             ]
         has_threat = any(detection.name not in context for detection in result.detections)
-        earlier = self._earlier.pop(result.source, None)
-        if result.error or (self._scores and result.reasons and not has_threat):
-            if self._scores:
+        earlier = self._earlier_images.pop(result.source, None)
+        is_only_referred = bool(result.reasons) and not has_threat
+        if result.error or (self._with_scores and is_only_referred):
+            if self._with_scores:
                 self._json.extend("unjudged", [{"file_name": result.source} | verdict])
             return
-        if earlier and _says_the_same(earlier, result):
+        if earlier and _is_same_result(earlier, result):
             return  # A restart scans it again, and its boxes would count twice.
         self._image_id += 1
         width, height = result.size_wh
         image = {"id": self._image_id, "file_name": result.source, "width": width, "height": height}
-        if self._scores:
+        if self._with_scores:
             image |= verdict
         elif result.reasons:
             image["reasons"] = result.reasons
-        # The boxes come first: after a kill between the two, no image lacks its own.
-        self._json.extend("annotations", self._annotations(result))
+        # The boxes come first: after a kill between the two, no image is listed without its boxes.
+        self._json.extend("annotations", self._number_annotations(result))
         self._json.extend("images", [image])
 
     def close(self) -> None:
+        """Remove the file's spare room, and unlock it."""
         self._json.close()
 
-    def _annotations(self, result: Result) -> list[Entry]:
+    def _number_annotations(self, result: Result) -> list[Entry]:
+        """Return the result's boxes as COCO annotations of the latest image, each with the next free id."""
         annotations = []
         for detection in result.detections:
             self._annotation_id += 1
@@ -93,18 +100,18 @@ class CocoFile:
             annotation = {
                 "id": self._annotation_id,
                 "image_id": self._image_id,
-                "category_id": self._category(detection),
+                "category_id": self._category_id(detection),
                 "bbox": _xywh(detection),
                 "area": round((x2 - x1) * (y2 - y1), 2),
                 "iscrowd": 0,
-                "segmentation": [part for part in detection.polygons or [] if len(part) >= 6],
+                "segmentation": [part for part in detection.polygons or [] if len(part) >= LEAST_POLYGON_VALUES],
             }
-            if self._scores:
+            if self._with_scores:
                 annotation |= {"score": detection.score, "file_name": result.source}
             annotations.append(annotation)
         return annotations
 
-    def _category(self, detection: Detection) -> int:
+    def _category_id(self, detection: Detection) -> int:
         return self._classes.index(detection.name) + 1
 
 
@@ -113,12 +120,12 @@ def _xywh(detection: Detection) -> list[float]:
     return [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
 
 
-def _earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
-    """A file that cannot be continued is kept under another name."""
-    document = read_grown(path)
+def _read_earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
+    """Return the lists of an earlier scan's file. One that cannot be continued is renamed, and gives no lists."""
+    document = read_appendable_json(path)
     if document is None:
         obstacle = "is damaged"
-    elif _author(document) != _author(fixed):
+    elif _model_identity(document) != _model_identity(fixed):
         obstacle = "is another model's"
     else:
         try:
@@ -129,18 +136,19 @@ def _earlier_lists(path: Path, fixed: Entry) -> dict[str, list[Entry]]:
         else:
             return {"images": document["images"], "annotations": annotations, "unjudged": document.get("unjudged", [])}
     kept = path.rename(unused_name(path))
-    logger.info(f"{path} {obstacle}, so it is kept as {kept} and a new one is begun.")
+    logger.warning(f"{path} {obstacle}, so it is kept as {kept} and a new one is begun.")
     return {}
 
 
-def _author(document: Entry) -> tuple[Any, Any]:
-    """What tells one model's file from another's."""
+def _model_identity(document: Entry) -> tuple[Any, Any]:
+    """Return the description and the classes, which tell one model's file from another's."""
     info = document.get("info")
-    return info.get("description") if isinstance(info, dict) else None, document.get("categories")
+    description = info.get("description") if isinstance(info, dict) else None
+    return description, document.get("categories")
 
 
-def _says_the_same(image: Entry, result: Result) -> bool:
-    """Scores differ in their last digits with the batch that an image was in."""
+def _is_same_result(image: Entry, result: Result) -> bool:
+    """Return whether an entry of `images` records this result. A score's last digits vary with the image's batch."""
     return (
         (image.get("width"), image.get("height")) == result.size_wh
         and (image.get("decision"), image.get("reasons")) == (result.decision, result.reasons)

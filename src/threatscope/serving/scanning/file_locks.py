@@ -1,4 +1,4 @@
-"""Takes a file for a scan's output, unless that would cost somebody their data."""
+"""Opens a scan's output files with a lock, and refuses to overwrite a file that is not a scan's."""
 
 import fcntl
 from collections.abc import Iterator
@@ -11,12 +11,15 @@ from threatscope.core.errors import UsageError
 
 
 def is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a terminal, such as /dev/stdout, which can only be written from start to end."""
+    """Return whether the path is a pipe or a terminal, such as /dev/stdout, in which one cannot seek."""
     return path.exists() and not path.is_file()
 
 
-def refuse_foreign(path: Path, beginning: bytes) -> None:
-    """A scan's files start with `beginning`, or were cut short in it. Any other may be somebody's labels."""
+def check_may_overwrite(path: Path, beginning: bytes) -> None:
+    """Raise `UsageError` if the file exists and no scan wrote it, or if another scan is writing it.
+
+    A scan's file starts with `beginning`, or was cut short within it. Any other may be somebody's labels.
+    """
     if path.is_file():
         with path.open("rb") as file:
             if not beginning.startswith(file.read(len(beginning))):
@@ -24,8 +27,8 @@ def refuse_foreign(path: Path, beginning: bytes) -> None:
             _lock(file, path, fcntl.LOCK_SH)
 
 
-def claim(path: Path) -> BinaryIO:
-    """Opens it to read and write, with its content left alone. No other scan can claim it until it is closed."""
+def open_locked(path: Path) -> BinaryIO:
+    """Open or create a file to read and write, without emptying it. No other scan can open it until it is closed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.open("ab").close()
     file = path.open("r+b")
@@ -34,14 +37,14 @@ def claim(path: Path) -> BinaryIO:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A claimed, empty file that takes the place of `path` at the end of the block, and stays open.
+def open_replacement(path: Path) -> Iterator[BinaryIO]:
+    """Yield a locked, empty file that takes the place of `path` at the end of the block, and stays open after it.
 
     Until then, a kill leaves `path` as it was.
     """
     target = path.resolve()
     partial = target.with_name(f".{target.name}.partial")
-    file = claim(partial)
+    file = open_locked(partial)
     try:
         file.truncate()
         partial.chmod(target.stat().st_mode)
@@ -53,9 +56,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def unused_name(path: Path) -> Path:
-    """`found-2.json` for `found.json`, or the first higher number that is free."""
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
-    return next(candidate for candidate in numbered if not candidate.exists())
+    """Return `results-2.json` for `results.json`, or the first higher number that is free."""
+    candidates = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def _lock(file: BinaryIO, path: Path, mode: int) -> None:

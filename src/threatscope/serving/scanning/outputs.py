@@ -1,4 +1,4 @@
-"""The files and folders that a scan is asked to write, and the writing of them."""
+"""The files and folders that a scan is asked to write, and the writing of each result to all of them."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.coco_file import CocoFile
 from threatscope.serving.scanning.csv_file import CsvTable
 from threatscope.serving.scanning.file_locks import unused_name
-from threatscope.serving.scanning.pictures import HeatMaps, annotated, redacted, save
+from threatscope.serving.scanning.pictures import HeatMaps, annotate_image, redact_image, save_image
 from threatscope.serving.scanning.review_set import LABELS, ReviewSet
 from threatscope.serving.scanning.video_events import VideoResult
 
@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outputs:
+    """Where a scan writes. Each path is that of the `scan` option of the same name, and None if it is not wanted."""
+
     csv: Path | None = None
     coco: Path | None = None
     annotate: Path | None = None
@@ -39,7 +41,8 @@ class Outputs:
         """Whether the COCO file gets the boxes under the thresholds. They would swell one that grows without end."""
         return self.coco is not None and not self.resume
 
-    def keep_out_of(self, sources: Sequence[str]) -> None:
+    def check_paths(self, sources: Sequence[str]) -> None:
+        """Raise `UsageError` if an output lies inside a source, or would be mixed with another output."""
         for out in filter(None, (self.csv, self.coco, self.annotate, self.redact, self.explain, self.review)):
             for source in sources:
                 if Path(os.path.realpath(out)).is_relative_to(os.path.realpath(source)):
@@ -52,7 +55,10 @@ class Outputs:
 
 
 class Writers(ExitStack):
-    """The tables are whole after each result. The review set is written when this is closed."""
+    """The open outputs of one scan, as a context manager.
+
+    The CSV and COCO files are complete after each result. The review set is written on closing.
+    """
 
     def __init__(self, detector: Detector, outputs: Outputs) -> None:
         super().__init__()
@@ -62,10 +68,10 @@ class Writers(ExitStack):
         self._review: ReviewSet | None = None
         self._csv: CsvTable | None = None
         self._coco: CocoFile | None = None
-        # A refusal of one must come before another is replaced.
+        # Every output is checked before the first is opened, so that a refusal leaves the earlier files as they were.
         if outputs.coco:
             CocoFile.check(outputs.coco)
-        review_folder = _review_folder(outputs)
+        review_folder = _choose_review_folder(outputs)
         if outputs.csv:
             self._csv = self.enter_context(closing(CsvTable(outputs.csv, detector.version, outputs.resume)))
         if outputs.coco:
@@ -78,43 +84,50 @@ class Writers(ExitStack):
             self._review = self.enter_context(closing(ReviewSet(review_folder, detector, outputs.review_size)))
 
     def record(self, name: str, content: bytes, result: Result) -> None:
-        """Enters an image's or a video's result in the tables. Only a review set needs `content`, an image's file."""
+        """Enter an image's or a video's result in the CSV file, the COCO file and the review set.
+
+        `name` is its path below the source. `content` is an image's file, which only a review set needs.
+        """
         if self._csv:
             self._csv.add(result)
+        # A video's events have been entered already, each by its worst frame.
         if result.error or not isinstance(result, VideoResult):
-            self._collect(name, content, result)
+            self._add_to_coco_and_review(name, content, result)
 
     def write_copies(self, name: str, content: bytes, result: Result) -> None:
-        """The pictures of one image. Any thread may call it."""
+        """Write an image's annotated copy, redacted copy and heat maps, as far as asked. Any thread may call this."""
         outputs = self.outputs
         if result.error or not (outputs.annotate or outputs.redact or outputs.explain):
             return
         pixels = self.detector.decode(content)
         if outputs.annotate:
-            marks = result.detections, result.reasons, result.opaque_boxes_xyxy
-            save(outputs.annotate, name, annotated(self.detector, pixels, *marks))
+            annotated = annotate_image(
+                self.detector, pixels, result.detections, result.reasons, result.opaque_boxes_xyxy
+            )
+            save_image(outputs.annotate, name, annotated)
         if outputs.redact:
-            save(outputs.redact, name, redacted(self.detector, pixels, [result]))
-        self._explain(name, pixels, result)
+            save_image(outputs.redact, name, redact_image(self.detector, pixels, [result]))
+        self._write_heat_maps(name, pixels, result)
 
-    def write_still(self, name: str, pixels: Pixels, result: Result) -> None:
-        """An event's worst frame stands for it wherever only images can go."""
-        self._explain(name, pixels, result)
-        self._collect(name, encode_image(pixels, ".png") if self._review else b"", result)
+    def write_event_frame(self, name: str, pixels: Pixels, result: Result) -> None:
+        """Give the worst frame of a video's event to the outputs that take only images: heat maps, COCO and review."""
+        self._write_heat_maps(name, pixels, result)
+        self._add_to_coco_and_review(name, encode_image(pixels, ".png") if self._review else b"", result)
 
-    def _explain(self, name: str, pixels: Pixels, result: Result) -> None:
+    def _write_heat_maps(self, name: str, pixels: Pixels, result: Result) -> None:
         if self._heat_maps and self.outputs.explain:
-            for number, (_, picture) in enumerate(self._heat_maps.of(pixels, result), 1):
-                save(self.outputs.explain, f"{name}-detection-{number}.png", picture)
+            for number, (_, picture) in enumerate(self._heat_maps.explain(pixels, result), 1):
+                save_image(self.outputs.explain, f"{name}-detection-{number}.png", picture)
 
-    def _collect(self, name: str, content: bytes, result: Result) -> None:
+    def _add_to_coco_and_review(self, name: str, content: bytes, result: Result) -> None:
         if self._coco:
             self._coco.add(result, self.detector.manifest.context)
         if self._review:
             self._review.add(name, content, result)
 
 
-def _review_folder(outputs: Outputs) -> Path | None:
+def _choose_review_folder(outputs: Outputs) -> Path | None:
+    """Return the folder for the review set, which must be empty. A restarted watch gets a numbered one."""
     folder = outputs.review
     if folder and outputs.resume and (folder / LABELS).is_file():
         folder = unused_name(folder.resolve())

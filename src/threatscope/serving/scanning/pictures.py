@@ -1,4 +1,4 @@
-"""Annotated, redacted and explained copies. They are encoded afresh from pixels, so no metadata comes along."""
+"""Makes annotated copies, redacted copies and heat maps. All are encoded from pixels, so no metadata comes along."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,17 @@ from threatscope.runtime.full_install import HEAT_MAPS
 
 Colour = tuple[int, int, int]
 
-ALARM, REVIEW, CONTEXT, REFERRED = (220, 30, 30), (235, 150, 0), (110, 120, 135), (150, 50, 200)
+# RGB colours.
+ALARM = (220, 30, 30)
+REVIEW = (235, 150, 0)
+CONTEXT = (110, 120, 135)
+REFERRED = (150, 50, 200)
 LONGEST_STEM = 230  # In bytes, with room for a number and a suffix.
-REDACTION_MARGIN = 0.15  # Of a box's sides. A box is seldom exact.
+REDACTION_MARGIN = 0.15  # The share of its side by which a box is widened, because a box is seldom exact.
 
 
-def new_file(folder: Path, name: str) -> BinaryIO:
-    """A file inside `folder` that did not exist. A name that is taken gets a number."""
+def open_new_file(folder: Path, name: str) -> BinaryIO:
+    """Create and open a file at `name` below `folder`. A name that is taken gets a number, and `..` is ignored."""
     path = folder.joinpath(*(part for part in PurePosixPath(name).parts if part not in ("/", "..")))
     path = path.with_stem(path.stem.encode()[-LONGEST_STEM:].decode(errors="ignore"))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,25 +41,29 @@ def new_file(folder: Path, name: str) -> BinaryIO:
     raise AssertionError
 
 
-def save(folder: Path, name: str, rgb: Pixels) -> None:
+def save_image(folder: Path, name: str, rgb: Pixels) -> None:
+    """Write an image to a new file below `folder`. A name that is not a JPEG's or a PNG's gets `.png` added."""
     name = name if suffix(name) in (".jpg", ".jpeg", ".png") else f"{name}.png"
-    with new_file(folder, name) as file:
+    with open_new_file(folder, name) as file:
         file.write(encode_image(rgb, suffix(name)))
 
 
-def annotated(
-    scanner: Detector,
+def annotate_image(
+    detector: Detector,
     pixels: Pixels,
     detections: Sequence[Detection],
     reasons: Sequence[Reason] = (),
     opaque_boxes_xyxy: Sequence[Sequence[float]] = (),
 ) -> Pixels:
-    """An RGB copy of `pixels` with the boxes drawn, and the reasons named at its top left. Boxes are in its pixels."""
+    """Return an RGB copy of `pixels` with the boxes drawn, and with the reasons named at its top left.
+
+    The boxes must be in the coordinates of `pixels`.
+    """
     picture = _rgb_copy(pixels)
-    thresholds = scanner.bundle.rule.alarm
+    thresholds = detector.bundle.rule.alarm
     for box_xyxy in opaque_boxes_xyxy:
         _draw_box(picture, box_xyxy, "opaque", REFERRED)
-    for detection in reversed(detections):  # The best on top.
+    for detection in reversed(detections):  # The best is drawn last, so that it lies on top.
         if detection.name not in thresholds:
             colour = CONTEXT
         else:
@@ -69,34 +77,45 @@ def annotated(
     return picture
 
 
-def redacted(scanner: Detector, pixels: Pixels, results: Iterable[Result]) -> Pixels:
-    """An RGB copy of `pixels` that is black wherever any of `results` has a threat, or cannot rule one out.
+def redact_image(detector: Detector, pixels: Pixels, results: Iterable[Result]) -> Pixels:
+    """Return an RGB copy of `pixels` that is black wherever any of `results` has a threat, or cannot rule one out.
 
-    A blur could be undone. Of the reasons, only `opaque` has a place: any other blacks out the whole picture.
+    Black is used because a blur could be undone. The reason `opaque` blacks out its regions. Any other reason has no
+    region, and blacks out the whole picture.
     """
     picture = _rgb_copy(pixels)
     for result in results:
         if any(reason != "opaque" for reason in result.reasons):
             return np.zeros_like(picture)
-        threats = [found.box_xyxy for found in result.detections if found.name not in scanner.manifest.context]
+        threats = [
+            detection.box_xyxy for detection in result.detections if detection.name not in detector.manifest.context
+        ]
         for box_xyxy in threats + result.opaque_boxes_xyxy:
             low, high = np.reshape(box_xyxy, (2, 2))
             margin = REDACTION_MARGIN * (high - low) + 1
-            (x1, y1), (x2, y2) = (corner.clip(0).astype(int) for corner in (low - margin, high + margin + 1))
+            x1, y1 = (low - margin).clip(0).astype(int)
+            x2, y2 = (high + margin + 1).clip(0).astype(int)
             picture[y1:y2, x1:x2] = 0
     return picture
 
 
 class HeatMaps:
-    def __init__(self, scanner: Detector) -> None:
-        self._explainer, self._turn = HEAT_MAPS.load().Explainer(scanner), threading.Lock()
+    """Draws Grad-CAM++ heat maps for a detector's threats. Making one loads the network in PyTorch."""
 
-    def of(self, pixels: Pixels, result: Result, most: int | None = None) -> list[tuple[Detection, Pixels]]:
-        """One for each threat. Any thread may ask."""
-        threats = [one for one in result.detections if one.name not in self._explainer.detector.manifest.context]
-        with self._turn:
+    def __init__(self, detector: Detector) -> None:
+        self._context_classes = detector.manifest.context
+        self._heat_maps = HEAT_MAPS.load()
+        self._explainer = self._heat_maps.Explainer(detector)
+        self._lock = threading.Lock()
+
+    def explain(self, pixels: Pixels, result: Result, most: int | None = None) -> list[tuple[Detection, Pixels]]:
+        """Return each threat of `result`, or the best `most`, with its RGB heat map. Any thread may call this."""
+        threats = [detection for detection in result.detections if detection.name not in self._context_classes]
+        with self._lock:
             explanations = self._explainer.explain(pixels, threats[:most])
-        return [(one.detection, HEAT_MAPS.load().heat_picture(pixels, one)) for one in explanations]
+        return [
+            (explanation.detection, self._heat_maps.heat_picture(pixels, explanation)) for explanation in explanations
+        ]
 
 
 def _rgb_copy(pixels: Pixels) -> Pixels:
@@ -114,7 +133,7 @@ def _draw_box(picture: Pixels, box_xyxy: Sequence[float], label: str, colour: Co
 
 
 def _draw_label(picture: Pixels, label: str, left: int, bottom: int, colour: Colour) -> None:
-    """White on `colour`, moved into the picture if it would stick out."""
+    """Write white text on `colour`, moved into the picture if it would stick out."""
     line = _line_width(picture)
     font = cv2.FONT_HERSHEY_SIMPLEX
     (width, height), below = cv2.getTextSize(label, font, 0.4 * line, line)

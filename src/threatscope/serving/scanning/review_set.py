@@ -1,4 +1,7 @@
-"""The images that the model is least sure of, with its boxes, as a COCO dataset in CVAT's layout."""
+"""Chooses the images that the model is least sure of, for a person to label (active learning).
+
+They are written with the model's boxes, as a COCO dataset in CVAT's layout.
+"""
 
 import hashlib
 import heapq
@@ -8,6 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,68 +22,107 @@ from threatscope.io.file_names import stem, suffix
 from threatscope.io.images import SUFFIXES
 from threatscope.io.review_tags import add_tag, remove_tag
 from threatscope.runtime.detector import Detector
-from threatscope.serving.scanning.coco_file import CocoFile
-from threatscope.serving.scanning.pictures import new_file
+from threatscope.serving.scanning.coco_file import LEAST_POLYGON_VALUES, CocoFile
+from threatscope.serving.scanning.pictures import open_new_file
 
 LABELS = Path("annotations", "instances_default.json")
 
-_Candidate = tuple[float, int, str, bytes, Result]  # Its doubt, its place in the scan, its name, its file, its result.
+
+class _Candidate(NamedTuple):
+    """An image that may go into the review set. Candidates sort by their uncertainty."""
+
+    uncertainty: float  # Minus the distance, in log odds, from its score to the alarm threshold.
+    position: int  # Its place in the scan, which breaks ties.
+    name: str
+    content: bytes
+    result: Result
 
 
 class ReviewSet:
-    """Referred images get half of the places, and those nearest to the alarm threshold the other half.
+    """Keeps the `size` most uncertain images of a scan, and writes them to `folder` when it is closed.
 
-    Either kind takes the places that the other leaves. A blank image has nothing to label, and is left out.
+    Referred images get half of the places, and the images nearest to the alarm threshold the other half. Either kind
+    takes the places that the other leaves. A blank image has nothing to label, and is left out.
     """
 
     def __init__(self, folder: Path, detector: Detector, size: int) -> None:
         require_empty_folder(folder)
-        self._folder, self._detector, self._size = folder, detector, size
+        self._folder = folder
+        self._detector = detector
+        self._size = size
         self._threshold = min(detector.bundle.operating_points["alarm"].thresholds.values())
-        self._judged: list[_Candidate] = []  # Heaps, with the surest on top.
+        # Two heaps, each with its least uncertain image on top, to be dropped first.
+        self._judged: list[_Candidate] = []
         self._referred: list[_Candidate] = []
-        self._arrivals = count()
+        self._positions = count()
 
     def add(self, name: str, content: bytes, result: Result) -> None:
-        if result.score is not None and "blank" not in result.reasons:
-            doubt = -abs(_log_odds(result.score) - _log_odds(self._threshold))
-            name = posixpath.basename(name).lstrip(".~$") or "image"  # A dataset's hidden files are not read.
-            entry = doubt, next(self._arrivals), name, content, result
-            kept = self._referred if result.reasons else self._judged
-            (heapq.heappush if len(kept) < self._size else heapq.heappushpop)(kept, entry)
-
-    def _chosen(self) -> list[_Candidate]:
-        referred = heapq.nlargest(max(math.ceil(self._size / 2), self._size - len(self._judged)), self._referred)
-        return sorted(referred + heapq.nlargest(self._size - len(referred), self._judged), reverse=True)
+        """Consider an image for the set. `content` is its file, which stays in memory while it is a candidate."""
+        if result.score is None or "blank" in result.reasons:
+            return
+        uncertainty = -abs(_log_odds(result.score) - _log_odds(self._threshold))
+        name = posixpath.basename(name).lstrip(".~$") or "image"  # A dataset's hidden files are not read.
+        candidate = _Candidate(uncertainty, next(self._positions), name, content, result)
+        heap = self._referred if result.reasons else self._judged
+        if len(heap) < self._size:
+            heapq.heappush(heap, candidate)
+        else:
+            heapq.heappushpop(heap, candidate)
 
     def close(self) -> None:
+        """Write the chosen images and their labels."""
         about = f"Model-labelled by {self._detector.version}. Correct the boxes before training on them."
-        labels, taken = self._folder / LABELS, set()
-        with closing(CocoFile(labels, self._detector.manifest.classes, about, scores=False)) as coco:
-            for _, arrival, name, content, result in self._chosen():
-                # Tools know an image by its stem, and a file that was named may have no suffix.
-                name = remove_tag(posixpath.basename(name if suffix(name) in SUFFIXES else f"{name}.png"))
-                while fold(stem(name)) in taken:
-                    name = f"{arrival}-{name}"
-                taken.add(fold(stem(name)))
-                detections = [_on_whole_pixels(detection) for detection in result.detections]
-                detections = [detection for detection in detections if _has_area(detection)]
-                boxes = [(detection.name, detection.box_xyxy) for detection in detections]
-                name = add_tag(name, boxes, result.size_wh, hashlib.sha256(content).hexdigest())
-                with new_file(self._folder / "images" / "default", name) as file:
-                    file.write(content)
-                coco.add(replace(result, source=name, detections=detections))
+        taken_stems: set[str] = set()
+        with closing(CocoFile(self._folder / LABELS, self._detector.manifest.classes, about, scores=False)) as coco:
+            for candidate in self._choose():
+                name = _unique_name(candidate, taken_stems)
+                taken_stems.add(fold(stem(name)))
+                self._write_image(candidate, name, coco)
+
+    def _choose(self) -> list[_Candidate]:
+        """Return the images that get the places, the most uncertain first."""
+        referred_places = max(math.ceil(self._size / 2), self._size - len(self._judged))
+        referred = heapq.nlargest(referred_places, self._referred)
+        judged = heapq.nlargest(self._size - len(referred), self._judged)
+        return sorted(referred + judged, reverse=True)
+
+    def _write_image(self, candidate: _Candidate, name: str, coco: CocoFile) -> None:
+        """Write the image under `name` with its review tag, and the model's boxes as its labels."""
+        result = candidate.result
+        rounded = map(_round_to_pixels, result.detections)
+        detections = [detection for detection in rounded if _has_area(detection)]
+        boxes = [(detection.name, detection.box_xyxy) for detection in detections]
+        tagged_name = add_tag(name, boxes, result.size_wh, hashlib.sha256(candidate.content).hexdigest())
+        with open_new_file(self._folder / "images" / "default", tagged_name) as file:
+            file.write(candidate.content)
+        coco.add(replace(result, source=tagged_name, detections=detections))
 
 
-def _on_whole_pixels(detection: Detection) -> Detection:
-    """So that no tool's rounding looks like a correction. CVAT exports a polygon with the box around it."""
-    polygons = [[float(round(value)) for value in part] for part in detection.polygons or [] if len(part) >= 6]
+def _unique_name(candidate: _Candidate, taken_stems: set[str]) -> str:
+    """Return a file name with an image's suffix and an unused stem, because labelling tools know images by stem."""
+    name = remove_tag(candidate.name if suffix(candidate.name) in SUFFIXES else f"{candidate.name}.png")
+    while fold(stem(name)) in taken_stems:
+        name = f"{candidate.position}-{name}"
+    return name
+
+
+def _round_to_pixels(detection: Detection) -> Detection:
+    """Round a detection to whole pixels, so that no labelling tool's rounding looks like a correction.
+
+    One with polygons gets the box around them, which is the box that CVAT will export.
+    """
+    polygons = [_round(part) for part in detection.polygons or [] if len(part) >= LEAST_POLYGON_VALUES]
     if polygons:
         points = np.concatenate(polygons).reshape(-1, 2)
-        around = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
-        if _has_area(outlined := replace(detection, box_xyxy=around, polygons=polygons)):
+        box_xyxy = [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+        outlined = replace(detection, box_xyxy=box_xyxy, polygons=polygons)
+        if _has_area(outlined):
             return outlined
-    return replace(detection, box_xyxy=[float(round(corner)) for corner in detection.box_xyxy], polygons=None)
+    return replace(detection, box_xyxy=_round(detection.box_xyxy), polygons=None)
+
+
+def _round(coordinates: list[float]) -> list[float]:
+    return [float(round(coordinate)) for coordinate in coordinates]
 
 
 def _has_area(detection: Detection) -> bool:

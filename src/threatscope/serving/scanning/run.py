@@ -1,12 +1,12 @@
-"""Scans images and videos as a stream: once, as they arrive, or to judge drift."""
+"""Runs a scan: gives each image and video to the detector, and its result to the outputs and the caller."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from threatscope.core.errors import ImageError, UsageError
+from threatscope.core.errors import ImageError
 from threatscope.core.files import defer_ctrl_c
 from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
@@ -14,46 +14,71 @@ from threatscope.io import s3
 from threatscope.io.file_types import sniff
 from threatscope.io.images import memory_needed
 from threatscope.runtime.detector import Detector
-from threatscope.runtime.drift import WINDOW, Drift
-from threatscope.serving.scanning.items import Item, as_text
-from threatscope.serving.scanning.memory_budget import MemoryBudget
+from threatscope.serving.memory_budget import MemoryBudget
+from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Outputs, Writers
-from threatscope.serving.scanning.sources import items
-from threatscope.serving.scanning.video_events import VideoResult
+from threatscope.serving.scanning.sources import list_items
 from threatscope.serving.scanning.watching import Watch
 
 logger = logging.getLogger(__name__)
 
+LEAST_MEMORY_BYTES = 1 << 30  # For the images that are being decoded at one time.
+MEMORY_BYTES_PER_THREAD = 256 << 20  # A photo of 16 megapixels need not wait.
+
 Report = Callable[[Result], None]
 
 
-class Scanned(NamedTuple):
+def scan_sources(model: str, sources: Sequence[str], outputs: Outputs, report: Report, watch: bool = False) -> None:
+    """Scan all images and videos in `sources`, write `outputs`, and call `report` with each result, in order.
+
+    `model` is what `Detector.load` takes. With `watch`, the scan goes on with the files that arrive, until Ctrl-C.
+    Only the main thread may call this.
+    """
+    outputs.check_paths(sources)
+    with ExitStack() as stack:
+        # A watch begins before the model is loaded, because files do not wait for that.
+        watcher = stack.enter_context(Watch(sources)) if watch else None
+        items = [] if watch else list_items(sources)
+        detector = Detector.load(model)
+        if detector.manifest.synthetic:
+            logger.warning(f"{model} was trained on synthetic images. Its decisions on real ones mean nothing.")
+        scan = Scan(stack.enter_context(Writers(detector, outputs)))
+        if watcher:
+            scan.run_until_stopped(watcher, report)
+        else:
+            scan.run(items, report)
+
+
+class ScannedItem(NamedTuple):
+    """An item with its result."""
+
     item: Item
     result: Result
     content: bytes = b""  # An image's file, if a review set may want it.
 
 
 class Scan:
-    """Each item gets one result, in order. It is in the tables before it is reported."""
+    """Scans items with the detector of `writers`. Each item gets exactly one result, in the items' order."""
 
     def __init__(self, writers: Writers) -> None:
         self._writers = writers
         self._detector = writers.detector
-        self._memory = MemoryBudget(self._detector.runner.worker_threads)
+        threads = self._detector.runner.worker_threads
+        self._memory = MemoryBudget(max(LEAST_MEMORY_BYTES, threads * MEMORY_BYTES_PER_THREAD))
 
-    def run(self, listed: Iterable[Item], report: Report) -> None:
-        """Only the main thread may call it."""
-        for item, result, content in self.scanned(listed):
+    def run(self, items: Iterable[Item], report: Report) -> None:
+        """Scan the items. Each result is written to the tables, then reported. Only the main thread may call this."""
+        for item, result, content in self.scan_items(items):
             with defer_ctrl_c():
                 self._writers.record(item.name, content, result)
                 report(result)
 
-    def follow(self, watch: Watch, report: Report) -> None:
-        """Scans what arrives until Ctrl-C. Then each file that was seen and not scanned is reported as an error."""
+    def run_until_stopped(self, watch: Watch, report: Report) -> None:
+        """Scan what arrives until Ctrl-C. Then report each file that was seen and not scanned as an error."""
 
         def report_and_finish(result: Result) -> None:
             report(result)
-            watch.finish()
+            watch.finish_oldest()
 
         try:
             for batch in watch.batches():
@@ -61,78 +86,47 @@ class Scan:
         except KeyboardInterrupt:
             self.run(watch.stop(), report)
 
-    def scanned(self, listed: Iterable[Item]) -> Iterator[Scanned]:
-        """Writes the copies, but not the tables."""
-        for is_video, run in groupby(listed, lambda item: item.kind == "video" and not item.problem):
+    def scan_items(self, items: Iterable[Item]) -> Iterator[ScannedItem]:
+        """Yield each item with its result. This writes the copies, and leaves the tables to `run`."""
+        for is_video, group in groupby(items, lambda item: item.kind == "video" and not item.problem):
             if is_video:
-                yield from map(self._video, run)
+                yield from map(self._scan_video, group)
             else:
-                yield from self._images(list(run))
+                yield from self._scan_images(list(group))
 
-    def _video(self, item: Item) -> Scanned:
-        from threatscope.serving.scanning.videos import scan_video
+    def _scan_video(self, item: Item) -> ScannedItem:
+        from threatscope.serving.scanning.videos import scan_video  # A scan of images need not load FFmpeg.
 
-        with self._memory.taking(self._memory.total_bytes):
-            return Scanned(item, scan_video(item, self._writers, self._memory.total_bytes))
+        with self._memory.reserve(self._memory.capacity):
+            return ScannedItem(item, scan_video(item, self._writers, self._memory.capacity))
 
-    def _images(self, run: list[Item]) -> Iterator[Scanned]:
+    def _scan_images(self, items: list[Item]) -> Iterator[ScannedItem]:
         threads = self._detector.runner.worker_threads
-        if s3.is_address(run[0].source):
+        if s3.is_address(items[0].source):  # Further threads download while the others scan.
             threads += s3.CONNECTIONS // 2
-        for chunk in map_in_threads(
-            self._chunk, split_into_chunks(run, lambda item: item.size, threads), threads=threads
-        ):
-            for outcome in chunk:
-                yield self._video(outcome) if isinstance(outcome, Item) else outcome
+        chunks = split_into_chunks(items, lambda item: item.size, threads)
+        for chunk in map_in_threads(self._scan_chunk, chunks, threads=threads):
+            for entry in chunk:
+                yield self._scan_video(entry) if isinstance(entry, Item) else entry
 
-    def _chunk(self, chunk: list[Item]) -> list[Scanned | Item]:
-        """An item that turns out to be a video is returned as it is."""
-        outcomes: list[Scanned | Item] = list(chunk)
+    def _scan_chunk(self, chunk: list[Item]) -> list[ScannedItem | Item]:
+        """Read and scan a few images on one worker thread. A video under an image's name is returned unscanned."""
+        scanned: list[ScannedItem | Item] = list(chunk)
         images = {}
-        for place, item in enumerate(chunk):
+        for index, item in enumerate(chunk):
             try:
                 content = item.read()
             except ImageError as error:
-                outcomes[place] = Scanned(item, Result(item.shown, "error", [], str(error)))
+                scanned[index] = ScannedItem(item, Result(item.shown, "error", [], str(error)))
                 continue
             if item.version is None or sniff(content) != "video":  # A pipe cannot be read again.
-                images[place] = content
+                images[index] = content
         # One image is decoded at a time, and only a small copy of it is kept.
-        with self._memory.taking(max(map(memory_needed, images.values()), default=0)):
-            named = [(chunk[place].shown, content) for place, content in images.items()]
+        needed_bytes = max(map(memory_needed, images.values()), default=0)
+        with self._memory.reserve(min(needed_bytes, self._memory.capacity)):  # A larger image is decoded alone.
+            named = [(chunk[index].shown, content) for index, content in images.items()]
             results = self._detector.scan_named(named, faint=self._writers.outputs.wants_faint_boxes)
-            for (place, content), result in zip(images.items(), results, strict=True):
-                self._writers.write_copies(chunk[place].name, content, result)
-                outcomes[place] = Scanned(chunk[place], result, content if self._writers.outputs.review else b"")
-        return outcomes
-
-
-def measure_drift(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
-    """Each source is judged by itself, on its newest images. Its `reasons` count the images that have each."""
-    drift = Drift(detector.bundle)
-    scan = Scan(Writers(detector, Outputs()))
-    reasons: dict[str, Counter[str]] = {}
-    unreadable = []
-    for source in dict.fromkeys(sources):
-        listed = items([source])
-        unreadable += [item.shown for item in listed if item.problem]
-        images = sorted((item for item in listed if item.kind == "image"), key=lambda item: item.modified)
-        videos = sum(item.kind == "video" for item in listed)
-        if videos == len(listed):
-            raise UsageError(f"{source} holds no images, and drift is not judged on videos.")
-        name = as_text(source)
-        reasons[name] = Counter()
-        for _, result, _ in scan.scanned(images[-WINDOW:]):
-            if isinstance(result, VideoResult):
-                videos += 1
-            elif result.error:
-                unreadable.append(result.source)
-            else:
-                drift.add(name, result.statistics)
-                reasons[name].update(result.reasons)
-        if videos:
-            logger.info(f"{name}: passed over videos ({videos:,}), on which drift is not judged.")
-    report = drift.report()
-    for name, judged in report["sources"].items():
-        judged["reasons"] = dict(sorted(reasons.get(name, {}).items()))
-    return {"model": detector.version, **report, "unreadable": unreadable}
+            for (index, content), result in zip(images.items(), results, strict=True):
+                self._writers.write_copies(chunk[index].name, content, result)
+                scanned[index] = ScannedItem(chunk[index], result, content if self._writers.outputs.review else b"")
+        return scanned

@@ -15,48 +15,66 @@ from threatscope.io.video import Frame, VideoWriter, read_frames
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Writers
-from threatscope.serving.scanning.pictures import annotated, new_file, redacted
+from threatscope.serving.scanning.pictures import annotate_image, open_new_file, redact_image
 from threatscope.serving.scanning.video_events import Timeline, VideoResult
 
 HOLD_SECONDS = 0.5  # A redaction outlasts its box, so that a threat does not show in the frames that miss it.
-FRAMES_PER_THREAD = 6  # Those that wait in `map_in_threads`, and a thread's working copies.
+FRAMES_PER_THREAD = 6  # Frames in memory: those that wait in `map_in_threads`, and a thread's working copies.
 
 
 def scan_video(item: Item, writers: Writers, memory_bytes: int) -> VideoResult:
-    """The frames that are in memory at one time take up to `memory_bytes`, unless a single one needs more."""
-    detector = writers.detector
+    """Scan every frame, and return the video's result. Its copies and its events' worst frames go to `writers`.
+
+    The frames that are in memory at one time take up to `memory_bytes`, unless a single one needs more.
+    """
     timeline = Timeline()
-    recent: deque[tuple[float, Result]] = deque()  # The frames of the last HOLD_SECONDS, by their start.
-    still: tuple[Frame, Result] | None = None  # The latest event's worst frame.
+    worst: tuple[Frame, Result] | None = None  # The latest event's worst frame, which is written when the event ends.
     error = None
     try:
         with ExitStack() as files:
-            file = files.enter_context(item.opened())
-            marked = _writer(files, writers.outputs.annotate, item)
-            covered = _writer(files, writers.outputs.redact, item)
-            for frame, result in _scanned(detector, item, file, memory_bytes):
+            file = files.enter_context(item.open())
+            copies = _VideoCopies(files, writers, item)
+            for frame, result in _scan_frames(writers.detector, item, file, memory_bytes):
                 events_before = len(timeline.events)
                 timeline.add(frame.start, frame.end, result)
-                if still and len(timeline.events) > events_before:
-                    _write_still(writers, item, *still)
+                starts_event = len(timeline.events) > events_before
+                if worst and starts_event:
+                    _write_event_frame(writers, item, *worst)
                 if timeline.events and timeline.events[-1].worst is result:
-                    still = frame, result
-                recent.append((frame.start, result))
-                while recent[0][0] < frame.start - HOLD_SECONDS:
-                    recent.popleft()
-                if marked:
-                    marks = result.detections, result.reasons, result.opaque_boxes_xyxy
-                    marked.write(frame._replace(rgb=annotated(detector, frame.rgb, *marks)))
-                if covered:
-                    covered.write(frame._replace(rgb=redacted(detector, frame.rgb, (seen for _, seen in recent))))
+                    worst = frame, result
+                copies.write(frame, result)
     except ImageError as problem:
         error = str(problem)
-    if still:
-        _write_still(writers, item, *still)
+    if worst:
+        _write_event_frame(writers, item, *worst)
     return timeline.result(item.shown, error)
 
 
-def _scanned(detector: Detector, item: Item, file: IO[bytes], memory_bytes: int) -> Iterable[tuple[Frame, Result]]:
+class _VideoCopies:
+    """The annotated and the redacted copy of one video, as far as they are wanted. `files` closes them."""
+
+    def __init__(self, files: ExitStack, writers: Writers, item: Item) -> None:
+        self._detector = writers.detector
+        self._annotated = _open_writer(files, writers.outputs.annotate, item)
+        self._redacted = _open_writer(files, writers.outputs.redact, item)
+        self._recent: deque[tuple[float, Result]] = deque()  # The results of the last HOLD_SECONDS, with their times.
+
+    def write(self, frame: Frame, result: Result) -> None:
+        """Add the next frame to each copy."""
+        if self._annotated:
+            rgb = annotate_image(self._detector, frame.rgb, result.detections, result.reasons, result.opaque_boxes_xyxy)
+            self._annotated.write(frame._replace(rgb=rgb))
+        if self._redacted:
+            self._recent.append((frame.start, result))
+            while self._recent[0][0] < frame.start - HOLD_SECONDS:
+                self._recent.popleft()
+            rgb = redact_image(self._detector, frame.rgb, (recent for _, recent in self._recent))
+            self._redacted.write(frame._replace(rgb=rgb))
+
+
+def _scan_frames(detector: Detector, item: Item, file: IO[bytes], memory_bytes: int) -> Iterable[tuple[Frame, Result]]:
+    """Return each frame with its result, in order. As many threads scan as `memory_bytes` has room for."""
+
     def scan_frame(frame: Frame) -> tuple[Frame, Result]:
         (result,) = detector.scan_named([(f"{item.shown}#t={frame.start:.3f}", frame.rgb)])
         if result.error:
@@ -70,12 +88,12 @@ def _scanned(detector: Detector, item: Item, file: IO[bytes], memory_bytes: int)
     return map_in_threads(scan_frame, decoded, threads=threads) if threads else map(scan_frame, decoded)
 
 
-def _writer(files: ExitStack, folder: Path | None, item: Item) -> VideoWriter | None:
+def _open_writer(files: ExitStack, folder: Path | None, item: Item) -> VideoWriter | None:
     if folder is None:
         return None
     name = item.name if suffix(item.name) == ".mp4" else f"{item.name}.mp4"
-    return files.enter_context(closing(VideoWriter(files.enter_context(new_file(folder, name)))))
+    return files.enter_context(closing(VideoWriter(files.enter_context(open_new_file(folder, name)))))
 
 
-def _write_still(writers: Writers, video: Item, frame: Frame, result: Result) -> None:
-    writers.write_still(f"{video.name}-{frame.start:.3f}s.png", frame.rgb, result)
+def _write_event_frame(writers: Writers, video: Item, frame: Frame, result: Result) -> None:
+    writers.write_event_frame(f"{video.name}-{frame.start:.3f}s.png", frame.rgb, result)
