@@ -96,5 +96,5 @@ def test_a_file_that_is_still_being_written_is_an_error(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"more")
     with pytest.raises(ImageError, match="changed"):
         before.read()
-    with pytest.raises(ImageError, match="changed"), during.opened():
+    with pytest.raises(ImageError, match="changed"), during.open():
         (tmp_path / "b.jpg").write_bytes(b"more")

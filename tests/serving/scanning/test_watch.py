@@ -65,14 +65,14 @@ def overwrite(path, content, in_place):
     written.replace(path)
 
 
-def test_a_file_that_is_written_slowly_is_taken_once_and_whole(inbox, capsys):
+def test_a_file_that_is_written_slowly_is_taken_once_and_whole(inbox, caplog):
     looks = Looks(inbox)
     with (inbox / "a.bmp").open("wb", buffering=0) as file:
         for start in range(0, len(FIRST), 500):
             file.write(FIRST[start : start + 500])
             assert looks.after(0.9).taken() == []
     assert looks.after(1, 1, 1).taken() == [("a.bmp", FIRST)]
-    assert capsys.readouterr().err.count("keeps changing") == 1
+    assert caplog.text.count("keeps changing") == 1
 
 
 def test_a_file_that_is_filled_in_after_a_pause_is_taken_again(inbox):
@@ -155,7 +155,7 @@ def test_a_writer_may_go_back_to_complete_a_header(inbox):
     assert looks.after(0.5, 1).taken() == [("a.bmp", FIRST)]
 
 
-def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, capsys):
+def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, caplog):
     (inbox / "loop").symlink_to("loop")
     looks = Looks(inbox)
     for lines in range(1, 4):
@@ -163,10 +163,10 @@ def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, capsys)
         looks.after(1, 1)
     (inbox / "a.bmp").write_bytes(FIRST)
     assert looks.after(1, 1).taken() == [("loop", "error"), ("a.bmp", FIRST)]
-    assert capsys.readouterr().err.count("log.txt") == 1
+    assert caplog.text.count("log.txt") == 1
 
 
-def test_a_folder_that_goes_is_an_error_and_is_watched_again_when_it_is_back(inbox, tmp_path, capsys):
+def test_a_folder_that_goes_is_an_error_and_is_watched_again_when_it_is_back(inbox, tmp_path, caplog):
     (inbox / "a.bmp").write_bytes(FIRST)
     looks = Looks(inbox).after(0, 1)
     assert looks.taken() == [("a.bmp", FIRST)]
@@ -174,19 +174,19 @@ def test_a_folder_that_goes_is_an_error_and_is_watched_again_when_it_is_back(inb
     assert looks.after(1, 1, 1).taken() == [("", "error")]
     (away.rename(inbox) / "b.bmp").write_bytes(SECOND)
     assert looks.after(1, 1).taken() == [("b.bmp", SECOND)]
-    assert "is being watched again" in capsys.readouterr().err
+    assert "is being watched again" in caplog.text
 
     inbox.rename(away)
     shutil.copytree(away, inbox)
     assert looks.after(1, 1).taken() == [("a.bmp", FIRST), ("b.bmp", SECOND)]
-    assert "was replaced" in capsys.readouterr().err
+    assert "was replaced" in caplog.text
 
 
 def test_a_folder_that_falls_back_to_another_file_system_is_an_error(inbox):
     looks, mounted = Looks(inbox), list_source(str(inbox))
     mode, inode, device, *rest = mounted.folders[str(inbox)]
     mounted.folders[str(inbox)] = os.stat_result((mode, inode, device + 1, *rest))
-    looks.arrivals.update(mounted, 0)
+    looks.tracker.update(mounted, 0)
     assert looks.after(1, 1).taken() == [("", "error")]
 
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from threatscope.core.arrays import Pixels
-from threatscope.runner.backends.protocol import Runner
-from threatscope.runner.detector import Detector
-from threatscope.runner.postprocessing import Candidates
+from threatscope.runtime.backends.protocol import Runner
+from threatscope.runtime.detector import Detector
+from threatscope.runtime.postprocessing import Candidates
 from threatscope.serving.http.limits import busy_error
 from threatscope.serving.http.uploads import Upload
 from threatscope.serving.memory_budget import AbandonedError

@@ -25,7 +25,7 @@ NO_FILE = "it is a pipe, a socket or a device, not a file"
 class Listing:
     """What one folder or prefix held at one moment."""
 
-    list_items: list[Item] = field(default_factory=list)  # Sorted by name, and not yet classified.
+    items: list[Item] = field(default_factory=list)  # Sorted by name, and not yet classified.
     folders: dict[str, os.stat_result] = field(default_factory=dict)  # Those that could be listed, by path.
 
 
@@ -94,7 +94,7 @@ def _named_file(path: str) -> Item:
         return replace(item, kind=item.kind_by_name)
     if not stat.S_ISREG(status.st_mode):
         return replace(item, problem=NO_FILE)
-    return replace(item, version=FileVersion.of(status))
+    return replace(item, version=FileVersion.from_stat(status))
 
 
 def _list_prefix(address: str) -> Listing:
@@ -154,7 +154,7 @@ def _file_item(entry: os.DirEntry[str], name: str) -> Item | None:
             return Item(entry.path, name, FileVersion(identity=entry.inode()))
         return Item(entry.path, name, problem=unreadable_message(error))
     if stat.S_ISREG(status.st_mode):
-        return Item(entry.path, name, FileVersion.of(status))
+        return Item(entry.path, name, FileVersion.from_stat(status))
     if stat.S_ISDIR(status.st_mode):
         return None
     special = Item(entry.path, name)
