@@ -1,3 +1,5 @@
+"""The `score` command, against pycocotools and on results that name their images and classes in many ways."""
+
 import json
 
 import numpy as np
@@ -6,18 +8,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from threatscope.config.evaluation import Evaluate
-from threatscope.core.decision import DecisionRule
-from threatscope.core.thresholds import OperatingPoint
-from threatscope.evaluation import curves
-from threatscope.evaluation.average_precision import match_coco
-from threatscope.evaluation.metrics import compute_metrics
-from threatscope.evaluation.mistakes import find_mistakes
-from threatscope.evaluation.model_report import model_report
-from threatscope.evaluation.result import EvaluationResult
-
-from builders import in_memory, predicted, voc, write
-from simulation import detect, scene
+from builders import voc, write
 
 
 def random_case(rng):
@@ -147,94 +138,6 @@ def test_difficult_threats_count_and_the_figures_say_so(tmp_path, cli):
         caught = {part["name"]: part["pd"]["value"] for part in figures["slices"]}
         assert (figures["pd"], caught["difficult=no"], caught["difficult=yes"]) == (2 / 3, 1, 1 / 2)
         assert "1 of 3 threats are marked difficult. They count in every figure" in figures["notes"][-1]
-
-
-def test_a_weight_counts_as_that_many_copies_of_the_image():
-    rng = np.random.default_rng(0)
-    truth, eases = scene(rng, 60, 1)
-    predictions, weights = detect(rng, truth, eases, skill=0), rng.integers(0, 4, 60)
-    copies = {
-        name: [f"{name}/{copy}" for copy in range(count)]
-        for name, count in zip(truth.images["name"], weights, strict=True)
-    }
-    boxes = [
-        (copy, *rest)
-        for image, *rest in truth.boxes.select("image", "class", "x1", "y1", "x2", "y2").rows()
-        for copy in copies[image]
-    ]
-    repeated = in_memory([{"name": copy} for names in copies.values() for copy in names], boxes, truth.info.classes)
-    repeated_predictions = predicted((copy, *rest) for image, *rest, _ in predictions.rows() for copy in copies[image])
-    np.testing.assert_allclose(
-        match_coco(truth, predictions).average_precisions(weights[None]),
-        match_coco(repeated, repeated_predictions).average_precisions(),
-    )
-
-
-@pytest.fixture
-def by_hand():
-    units = {"front": "1", "side": "1", "mistaken": "2", "noisy": "3", "quiet": "3", "empty": "4"}
-    on, off = (0, 0, 100, 100), (500, 500, 600, 600)
-    truth = in_memory(
-        [{"name": name, "unit": unit} for name, unit in units.items()],
-        [("front", "gun", *on), ("side", "gun", *on), ("mistaken", "gun", *on), ("empty", "person", *on)],
-        ("gun", "knife", "person"),
-        ("person",),
-    )
-    predictions = predicted(
-        [
-            ("front", "gun", 0.9, *on),
-            ("front", "gun", 0.6, 0, 0, 100, 90),
-            ("side", "gun", 0.8, *off),  # An alarm on the right bag, for the wrong reason.
-            ("mistaken", "knife", 0.7, *on),
-            ("noisy", "gun", 0.5, *off),
-            ("quiet", "gun", 0.3, *off),
-            ("empty", "person", 0.99, *off),
-        ]
-    )
-    return EvaluationResult(truth, predictions, DecisionRule.shared(["gun", "knife"], 0.5))
-
-
-def test_rates_by_hand(by_hand):
-    figures = compute_metrics(
-        by_hand, {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm)}, Evaluate(prevalence=0.1, resamples=200)
-    )
-    (alarm,), (paper,) = figures["decisions"], figures["at_confidence"]
-    counts = {
-        key: (alarm[key]["count"], alarm[key]["of"]) for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")
-    }
-    assert counts == {"pd": (2, 3), "pd_images": (2, 3), "pd_units": (2, 2), "pfa_images": (1, 3), "pfa": (1, 2)}
-    assert (alarm["images_raised"], alarm["false_boxes_per_image"]) == (4, 2 / 6)
-    assert (alarm["precision"], alarm["recall"], alarm["f1"]) == (1 / 5, 1 / 3, 2 / 8)
-    assert alarm["expected_precision"]["value"] == pytest.approx(0.1 / (0.1 + 0.5 * 0.9))
-    assert (paper["type1_error"], paper["type2_error"]) == pytest.approx((2 / 3, 2 / 3))
-    assert [entry["name"] for entry in figures["classes"]] == ["gun"]
-
-
-def test_the_roc_by_image_and_by_unit_by_hand(by_hand):
-    (point,) = [point for point in curves.roc(by_hand) if point["threshold"] == 0.5]
-    assert [point[key] for key in ("pd", "pd_images", "pd_units", "pfa_images", "pfa")] == pytest.approx(
-        [2 / 3, 2 / 3, 1, 1 / 3, 1 / 2]
-    )
-    points = {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm, basis="pfa", budget=0.05)}
-    assert "Pfa a unit" in model_report(
-        "m", by_hand, compute_metrics(by_hand, points, Evaluate(resamples=200)), {}, None
-    )
-
-
-def test_kinds_of_error_by_hand(by_hand):
-    mistakes = find_mistakes(by_hand)
-    assert mistakes.kinds == {
-        "Right": 1,
-        "Wrong class": 1,
-        "Loose box": 0,
-        "Duplicate": 1,
-        "On the background": 2,
-        "Unmatched threat": 1,
-    }
-    assert mistakes.confusion == {("gun", "gun"): 1, ("gun", "knife"): 1, (None, "gun"): 3, ("gun", None): 1}
-    assert [
-        [case.row for case in cases] for cases in (mistakes.misses, mistakes.false_alarms, mistakes.doubtful_labels)
-    ] == [[1], [1, 3], [1, 2]]
 
 
 def test_score_takes_any_dataset_and_refuses_ids_that_it_cannot_place(tmp_path, cli):
