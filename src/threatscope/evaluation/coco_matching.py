@@ -73,7 +73,8 @@ def run_coco_evaluator(
             "annotations": annotations,
         }
     )
-    columns = [predictions["row"], _boxes_xywh(predictions), predictions["score"], predictions["class_id"]]
+    image_rows, scores, class_ids = (predictions[name].to_numpy() for name in ("row", "score", "class_id"))
+    columns = [image_rows, _boxes_xywh(predictions), scores, class_ids]
     results = coco.load_res(np.column_stack(columns).astype(float), segmentation=predicted_masks)
     evaluator = hotcoco.COCOeval(coco, results, iou_type)
     evaluator.params.areaRng = [list(limits) for limits in area_ranges.values()]
