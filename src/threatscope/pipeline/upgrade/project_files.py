@@ -1,7 +1,6 @@
 """Brings a project's copies of dvc.yaml, prefect.yaml and flows/ up to this version, with the user's edits."""
 
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
 from ruamel.yaml.error import YAMLError
@@ -102,5 +101,9 @@ def _upgrade_yaml(users: str, released: str, current: str) -> tuple[str, list[st
 
 
 def _unused_backup_path(path: Path) -> Path:
-    candidates = (path.with_name(f"{path.name}.before-upgrade{f'-{number}' if number else ''}") for number in count())
-    return next(candidate for candidate in candidates if not candidate.exists())
+    backup = path.with_name(f"{path.name}.before-upgrade")
+    number = 1
+    while backup.exists():
+        number += 1
+        backup = path.with_name(f"{path.name}.before-upgrade-{number}")
+    return backup

@@ -49,6 +49,7 @@ def _merge(users: Any, old: Any, new: Any, key: str, conflicts: list[str]) -> An
 def _merge_mappings(
     users: dict[str, Any], old: dict[str, Any], new: dict[str, Any], key: str, conflicts: list[str]
 ) -> None:
+    old = _rename_keys(users, old, new)
     for name in old | new:
         if name not in users:
             if name not in old:  # A key that the user has deleted stays deleted.
@@ -57,6 +58,18 @@ def _merge_mappings(
             users[name] = _merge(users[name], old.get(name, {}), new[name], f"{key}.{name}".lstrip("."), conflicts)
         elif users[name] == old[name]:
             del users[name]
+
+
+def _rename_keys(users: Any, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Rename in `users` each key that the template has renamed, and return `old` with the new names."""
+    old = dict(old)
+    removed = [name for name in old if name not in new]
+    added = [name for name in new if name not in old]
+    for old_name, new_name in zip(removed, added, strict=False):
+        if old[old_name] == new[new_name] and old_name in users and new_name not in users:
+            users.insert(list(users).index(old_name), new_name, users.pop(old_name))
+            old[new_name] = old.pop(old_name)
+    return old
 
 
 def _merge_lists(users: list[Any], old: list[Any], new: list[Any], key: str, conflicts: list[str]) -> None:
