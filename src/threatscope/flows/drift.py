@@ -38,7 +38,7 @@ def drift_at_server(url: str) -> DriftReport:
 def drift_in_sources(model: str, sources: Sequence[str]) -> DriftReport:
     """Scan the newest images of each folder or s3:// prefix with `model`, and return the report. Call it in a flow."""
     from threatscope.runtime.detector import Detector
-    from threatscope.serving.scanning.run import measure_drift
+    from threatscope.serving.scanning.drift import measure_drift
 
     with log_to_flow_run():
         return _parse_report(measure_drift(Detector.load(model), sources))
