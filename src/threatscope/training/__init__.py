@@ -1,1 +1,1 @@
-"""Training, on Ultralytics' networks and losses. It needs neither DVC nor MLflow."""
+"""Training: from a dataset and a recipe to weights. It needs neither DVC nor MLflow."""

@@ -1,4 +1,4 @@
-"""Ultralytics' COCO weights, fetched only when `train.weights` names them."""
+"""Downloads published weights. That happens only when `train.weights` names them."""
 
 import logging
 import os
@@ -6,27 +6,32 @@ import urllib.request
 from pathlib import Path
 
 from threatscope.config.networks import Network
+from threatscope.core.environment import cache_folder
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.models.build import traits_of
 
 logger = logging.getLogger(__name__)
 
+TIMEOUT_SECONDS = 60
 
-def download_weights(name: str, network: Network) -> Path:
-    """The file, from the cache if it is there. THREATSCOPE_WEIGHTS_URL names a mirror."""
-    path = Path(os.environ["YOLO_CONFIG_DIR"]) / "weights" / name
-    if not path.is_file():
-        address = (
-            f"{os.environ.get('THREATSCOPE_WEIGHTS_URL', traits_of(network).weights_url or '').rstrip('/')}/{name}"
-        )
-        logger.info(f"Downloading {name}")
-        try:
-            with urllib.request.urlopen(address, timeout=60) as response:
-                content = response.read()
-        except OSError as error:
-            raise ThreatscopeError(
-                f"{name} cannot be downloaded ({error}). Fetch it elsewhere, and put it at {path}."
-            ) from None
-        write_atomically(path, content)
+
+def download_weights(file_name: str, network: Network) -> Path:
+    """Return the path of one of the files that are published for a network's family. It is downloaded only once.
+
+    The environment variable THREATSCOPE_WEIGHTS_URL names a mirror.
+    """
+    path = cache_folder() / "weights" / file_name
+    if path.is_file():
+        return path
+    folder_url = os.environ.get("THREATSCOPE_WEIGHTS_URL") or traits_of(network).weights_url or ""
+    logger.info(f"Downloading {file_name}")
+    try:
+        with urllib.request.urlopen(f"{folder_url.rstrip('/')}/{file_name}", timeout=TIMEOUT_SECONDS) as response:
+            content = response.read()
+    except (OSError, ValueError) as error:  # The latter is raised for an address that is no URL.
+        raise ThreatscopeError(
+            f"{file_name} cannot be downloaded ({error}). Fetch it elsewhere, and put it at {path}."
+        ) from None
+    write_atomically(path, content)
     return path

@@ -1,4 +1,4 @@
-"""A network with its loss, its optimisers and its average: what one training step needs."""
+"""One training step, and all that it changes: the model, its optimisers and its averaged weights."""
 
 from collections import deque
 from typing import Any
@@ -6,81 +6,91 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
-from ultralytics.utils.torch_utils import ModelEMA
 
-from threatscope.models.batch import LossSettings
-from threatscope.models.batch_norm import recalibrated
-from threatscope.training.augmentation.collage import Windows
-from threatscope.training.augmentation.training_image import Spot
-from threatscope.training.batches import Batch
-from threatscope.training.forward import Losses, fast_dtype
+from threatscope.models.batch import Batch, LossSettings
+from threatscope.models.batch_norm import recalibrate_batch_norm
+from threatscope.models.protocol import Model
+from threatscope.training.augmentation.collage import CollageSettings
+from threatscope.training.augmentation.training_image import SourcePoint
+from threatscope.training.batches import LoadedBatch
+from threatscope.training.forward import LossModule, fastest_dtype
 from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
-from threatscope.training.optimisers import optimisers
+from threatscope.training.optimisers import build_optimisers
+from threatscope.training.weight_average import WeightAverage
 
-LARGEST_GRADIENT = 10.0
-FIRST_MOMENTUM = 0.8  # Of SGD, as its warm-up starts.
+MAX_GRADIENT_NORM = 10.0
+FIRST_MOMENTUM = 0.8  # SGD's momentum as its warm-up starts.
 KEPT_FALSE_ALARMS = 512
-CALIBRATION_BATCHES = 8
+BATCH_NORM_BATCHES = 8  # BatchNorm's statistics are measured again on this many of the latest batches.
 SETTLED_STEPS = 200  # Before this, BatchNorm's running statistics still remember their initial values.
 
 
 class Learner:
-    def __init__(self, model: nn.Module, job: Job, device: torch.device) -> None:
-        self.plan, self.device, self.steps = job.plan, device, 0
-        self.left_out = model.keep_finest_level() if self.plan.finest_level_only else {}
+    """Trains a model one batch at a time. The `Trainer` decides for how long."""
+
+    def __init__(self, model: Model, job: Job, device: torch.device) -> None:
+        self.plan = plan = job.plan
+        self.device = device
+        self.device_count = job.settings.devices
+        self.steps = 0
+        self.accumulated_steps = 0  # The steps whose gradients wait for an update.
+
+        self.untrained_weights = model.keep_finest_level() if plan.finest_level_only else {}
         self.model = model.to(device, memory_format=torch.channels_last).train()
-        self.average = ModelEMA(model, self.plan.average)
+        self.average = WeightAverage(model, plan.average)
 
-        about = job.dataset.info
-        context_ids = [about.classes.index(name) for name in about.context]
-        model.configure_loss(LossSettings(self.plan.class_gain, self.plan.overlap_power, context_ids))
-
-        dtype = fast_dtype(device) if model.traits.half_precision else torch.float32
-        self.losses: nn.Module = Losses(model, dtype)
-        if distributed.is_initialized():
-            self.losses = nn.parallel.DistributedDataParallel(self.losses, find_unused_parameters=True)
-        elif device.type == "cuda" and not self.plan.accumulate_to and model.traits.cuda_graphs:
-            self.losses.record(self.plan.batch, self.plan.canvas)
-        self.optimisers = optimisers(model, self.plan, dtype)
+        info = job.dataset.info
+        context_ids = [info.classes.index(name) for name in info.context]
+        model.configure_loss(LossSettings(plan.class_gain, plan.overlap_power, context_ids))
+        dtype = fastest_dtype(device) if model.traits.half_precision else torch.float32
+        self.loss_module = self._build_loss_module(dtype)
+        self.optimisers = build_optimisers(model, plan, dtype)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-        self.devices, self.waiting = job.settings.devices, 0
-        self.recent: deque[Tensor] = deque(maxlen=CALIBRATION_BATCHES)
-        self.mining = isinstance(self.plan.augmentation, Windows) and self.plan.augmentation.mined > 0
-        self.false_alarms: deque[Spot] = deque(maxlen=KEPT_FALSE_ALARMS)
 
-    def step(self, batch: Batch, progress: float, warmth: float) -> dict[str, Tensor]:
-        """`progress` is the share of the run that is done, and `warmth` that of the warm-up."""
-        self._follow_schedule(progress, warmth)
-        on_device = {name: values.to(self.device, non_blocking=True) for name, values in batch.items()}
-        self.recent.append(on_device["img"])
-        total, parts, scores = self.losses(on_device | {"img": on_device["img"] / 255})
-        if self.mining and (spot := worst_false_alarm(batch, scores.cpu().numpy())):
-            self.false_alarms.append(spot)
-        self.scaler.scale(total.sum() * self.devices).backward()  # DDP takes the mean, and the loss is a sum.
-        self.steps, self.waiting = self.steps + 1, self.waiting + 1
-        wanted = (self.plan.accumulate_to or 0) / self.plan.batch
-        if self.waiting >= round(1 + warmth * (wanted - 1)):
-            self._update()
-        return parts
+        self.recent_images: deque[Tensor] = deque(maxlen=BATCH_NORM_BATCHES)
+        self.mines_false_alarms = isinstance(plan.augmentation, CollageSettings) and plan.augmentation.mined > 0
+        self.false_alarms: deque[SourcePoint] = deque(maxlen=KEPT_FALSE_ALARMS)
 
-    def served(self) -> nn.Module:
-        """The averaged weights, ready to predict."""
-        if (
-            any(isinstance(layer, nn.Dropout) and layer.p for layer in self.model.modules())
-            or self.steps < SETTLED_STEPS
-        ):
-            return recalibrated(self.average.ema, (images / 255 for images in self.recent))
-        return self.average.ema
+    def step(self, batch: LoadedBatch, progress: float, warmup_progress: float) -> dict[str, Tensor]:
+        """Learn from a batch, and return its loss's parts. The shares done of the run and the warm-up set the rate."""
+        self._follow_schedule(progress, warmup_progress)
+        rgb = batch.rgb.to(self.device, non_blocking=True)
+        self.recent_images.append(rgb)
+        loss = self.loss_module(Batch(self.model.normalise(rgb), batch.targets.to(self.device)))
+        if self.mines_false_alarms and loss.cell_scores is not None:
+            false_alarm = worst_false_alarm(batch, loss.cell_scores.cpu().numpy())
+            if false_alarm:
+                self.false_alarms.append(false_alarm)
 
-    def weights_of(self, served: nn.Module) -> dict[str, Tensor]:
-        return {name: tensor.cpu().clone() for name, tensor in (self.left_out | served.state_dict()).items()}
+        # DistributedDataParallel takes the mean of the devices' gradients, and their sum is wanted.
+        self.scaler.scale(loss.total * self.device_count).backward()
+        self.steps += 1
+        self.accumulated_steps += 1
+        steps_per_update = (self.plan.accumulate_to or 0) / self.plan.batch
+        # The accumulation grows from one step to its full length during the warm-up.
+        if self.accumulated_steps >= round(1 + warmup_progress * (steps_per_update - 1)):
+            self._update_weights()
+        return loss.parts
+
+    def averaged_model(self) -> Model:
+        """Return the model with the averaged weights, ready to predict. Do not change it."""
+        has_dropout = any(isinstance(layer, nn.Dropout) and layer.p > 0 for layer in self.model.modules())
+        if has_dropout or self.steps < SETTLED_STEPS:
+            return recalibrate_batch_norm(self.average.model, map(self.model.normalise, self.recent_images))
+        return self.average.model
+
+    def complete_weights(self, averaged_model: Model) -> dict[str, Tensor]:
+        """Return a CPU copy of a model's weights, together with those of the levels that are left out of training."""
+        weights = self.untrained_weights | averaged_model.state_dict()
+        return {name: tensor.cpu().clone() for name, tensor in weights.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold for training to continue."""
         return {
             "steps": self.steps,
             "model": self.model.state_dict(),
-            "average": self.average.ema.state_dict(),
+            "average": self.average.model.state_dict(),
             "updates": self.average.updates,
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
             "scaler": self.scaler.state_dict(),
@@ -88,35 +98,49 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.average.updates = state["steps"], state["updates"]
+        """Continue from what `state_dict` returned."""
+        self.steps = state["steps"]
         self.false_alarms.extend(state["false_alarms"])
         self.model.load_state_dict(state["model"])
-        self.average.ema.load_state_dict(state["average"])
-        for optimiser, own in zip(self.optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(own)
+        self.average.model.load_state_dict(state["average"])
+        self.average.updates = state["updates"]
+        for optimiser, optimiser_state in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(optimiser_state)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
     @property
     def lr(self) -> float:
+        """The present learning rate of the main weights."""
         return float(self.optimisers[-1].param_groups[0]["lr"])
 
-    def _follow_schedule(self, progress: float, warmth: float) -> None:
-        """Ultralytics' warm-up and linear decay, by step instead of by epoch, so that they fit any budget."""
-        share = 1 - progress * (1 - self.plan.final_lr_share)
-        for group in (group for optimiser in self.optimisers for group in optimiser.param_groups):
-            group["lr"] = float(np.interp(warmth, (0, 1), (group["first_lr"], group["peak_lr"] * share)))
-            if "momentum" in group:
-                group["momentum"] = FIRST_MOMENTUM + warmth * (self.plan.momentum - FIRST_MOMENTUM)
+    def _build_loss_module(self, dtype: torch.dtype) -> nn.Module:
+        module = LossModule(self.model, dtype)
+        if distributed.is_initialized():
+            return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
+        if self.device.type == "cuda" and self.model.traits.cuda_graphs and not self.plan.accumulate_to:
+            module.record_cuda_graphs(self.plan.batch, self.plan.training_image_size)
+        return module
+
+    def _follow_schedule(self, progress: float, warmup_progress: float) -> None:
+        """Apply a linear warm-up and a linear decay. They go by step, not by epoch, so that they fit any budget."""
+        decayed_share = 1 - progress * (1 - self.plan.final_lr_share)
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                warm_lr = group["peak_lr"] * decayed_share
+                group["lr"] = float(np.interp(warmup_progress, (0, 1), (group["first_lr"], warm_lr)))
+                if "momentum" in group:
+                    group["momentum"] = FIRST_MOMENTUM + warmup_progress * (self.plan.momentum - FIRST_MOMENTUM)
         self.model.set_progress(progress)
 
-    def _update(self) -> None:
+    def _update_weights(self) -> None:
+        """Clip the accumulated gradients, step the optimisers, and update the average."""
         for optimiser in self.optimisers:
             self.scaler.unscale_(optimiser)
-        nn.utils.clip_grad_norm_(self.model.parameters(), LARGEST_GRADIENT, foreach=True)
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM, foreach=True)
         for optimiser in self.optimisers:
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
-        self.average.update(self.model)
-        self.waiting = 0
+        self.average.update()
+        self.accumulated_steps = 0

@@ -1,61 +1,35 @@
-"""Turns a recipe's name, the user's overrides and the data into the settings that a run really uses."""
+"""The recipes `quick`, `paper` and `tuned`, and how one of them, the user's overrides and the data make a plan.
+
+A recipe decides how a network is trained. It never changes the network.
+"""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 
+from threatscope.config.networks import PAPER_OF_NETWORK, Paper
 from threatscope.config.training import Kind, Train
+from threatscope.core.errors import ThreatscopeError
 from threatscope.core.preprocessing import resize_longer_side, round_up_to_stride
-from threatscope.core.settings import Section
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
+from threatscope.models.build import traits_of
+from threatscope.models.protocol import Traits
 from threatscope.runtime.tiling import background
-from threatscope.training.augmentation.collage import Windows
-from threatscope.training.augmentation.mosaic import Mosaics
+from threatscope.training.augmentation.collage import CollageSettings
+from threatscope.training.augmentation.mosaic import MosaicSettings
+from threatscope.training.plan import Plan
 
-LARGEST_DEFAULT_SIZE = 640
-LEAST_CANVAS = 384
-FINEST_REACH = 192  # The longest threat, in pixels, that the head's finest level is trusted with alone.
-GPU_BATCH = 16  # A step on fewer canvases takes a GPU just as long.
-KIND_SAMPLE = 16
-WHITE = 240
+Recipe = dict[str, Any]  # Some fields of a `Plan`.
 
+DEFAULT_BATCH = 16
+MIN_BATCH_PER_DEVICE = 2  # BatchNorm needs as many.
 
-class Plan(Section):
-    """Training ends at whichever of `epochs`, `steps` and `minutes` comes first."""
-
-    epochs: int | None = None
-    steps: int | None = None
-    minutes: float | None = None
-    kind: Kind | None = None
-    image_size: int
-    canvas: int  # The side of a training picture.
-    batch: int
-    epoch_steps: int
-    augmentation: Mosaics | Windows = Mosaics()
-    finest_level_only: bool = False
-    small_first_boxes: bool = False
-
-    optimizer: Literal["SGD", "AdamW", "Muon"] = "AdamW"
-    lr: float
-    final_lr_share: float = 0.01
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
-    accumulate_to: int | None = None  # Gradients add up over this many pictures.
-    warmup_epochs: float = 0.0  # Without any, a short warm-up counted in steps.
-    average: float = 0.9999  # The share of the weights' moving average that a step keeps.
-    class_gain: float = 0.5
-    overlap_power: float = 6.0  # How strongly the assigner prefers the cells whose boxes fit already.
-
-    @property
-    def most_steps(self) -> float:
-        return min(self.steps or math.inf, (self.epochs or math.inf) * self.epoch_steps)
-
-
-_ULTRALYTICS = {
+# What a paper does not give is Ultralytics' default, with SGD named.
+PAPER_DEFAULTS: Recipe = {
     "epochs": 100,
     "image_size": 640,
     "accumulate_to": 64,
@@ -64,22 +38,23 @@ _ULTRALYTICS = {
     "momentum": 0.937,
     "warmup_epochs": 3.0,
 }
-PAPERS: dict[str, dict[str, Any]] = {
-    "gema": _ULTRALYTICS | {"epochs": 300, "augmentation": Mosaics(mixup=0.6)},
-    "lim": _ULTRALYTICS | {"lr": 1e-4, "momentum": 0.9, "batch": 32},
-    "fer": _ULTRALYTICS | {"optimizer": "AdamW", "momentum": 0.9},
-    "eod": _ULTRALYTICS,
+PAPERS: dict[Paper, Recipe] = {
+    "gema": PAPER_DEFAULTS | {"epochs": 300, "augmentation": MosaicSettings(mixup=0.6)},
+    "lim": PAPER_DEFAULTS | {"lr": 1e-4, "momentum": 0.9, "batch": 32},
+    "fer": PAPER_DEFAULTS | {"optimizer": "AdamW", "momentum": 0.9},
+    "eod": PAPER_DEFAULTS,
 }
-QUICK = {
+QUICK: Recipe = {
     "epochs": 10,
     "image_size": 96,
     "lr": 0.004,
-    "augmentation": Mosaics(mosaic=0.0, scale=0.15, hsv_h=0.005, hsv_s=0.2, hsv_v=0.2),
+    "augmentation": MosaicSettings(mosaic=0.0, scale=0.15, hsv_h=0.005, hsv_s=0.2, hsv_v=0.2),
 }
 
 # `python -m benchmarks ablation` measures what these are worth.
-TUNED = {
+TUNED: Recipe = {
     "epochs": 30,
+    "batch": 8,
     "optimizer": "Muon",
     "lr": 0.004,
     "momentum": 0.95,
@@ -89,53 +64,108 @@ TUNED = {
     "overlap_power": 2.0,
     "small_first_boxes": True,
 }
-# Photos get mosaics. Their objects are large, so windows save little and vary less.
-WINDOWS: dict[Kind, Windows] = {
-    "xray": Windows(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
-    "body": Windows(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
+# Photos get mosaics. Their objects are large, so a collage would save little and vary less.
+COLLAGES: dict[Kind, CollageSettings] = {
+    "xray": CollageSettings(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
+    "body": CollageSettings(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
 }
+# These four are in pixels.
+MIN_IMAGE_SIZE = 64
+MAX_DEFAULT_IMAGE_SIZE = 640
+MIN_COLLAGE_SIZE = 384
+FINEST_LEVEL_REACH = 192  # The longest threat that the head's finest level is trusted with alone.
+DENSE_COLLAGE_BATCH = 3  # For collages that each hold a dozen threats, not one or two.
+GPU_BATCH = 16  # A step on fewer images takes a GPU just as long.
+
+KIND_SAMPLE_IMAGES = 16
+KIND_SAMPLE_SIDE = 64
+MIN_WHITE_LEVEL = 240
+MAX_GREY_SPREAD = 2  # Grey levels between a pixel's channels, on average.
 
 
 def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
-    if settings.recipe == "paper":
-        values = PAPERS.get(settings.paper or settings.network.removesuffix("-seg"), _ULTRALYTICS)
-    else:
-        values = QUICK if settings.recipe == "quick" else _tuned(settings, training, shards)
+    """Return the plan for training on `training`. What `settings` gives overrides the recipe."""
+    traits = traits_of(settings.architecture)
+    if traits.fixed_image_size:
+        settings = _with_fixed_image_size(settings, traits.fixed_image_size)
+    values = _recipe(settings, traits, training, shards)
     if settings.minutes or settings.steps:
         values = values | {"epochs": None}
     values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
+    values.setdefault("training_image_size", values["image_size"])
 
-    size, pictures = values["image_size"], int(training.images["uses"].sum())
-    if isinstance(values.get("augmentation"), Windows):  # As many pixels as the images, whatever their weights.
-        area = pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
-        pictures = math.ceil(training.images.select(area.sum()).item() * (size / values["canvas"]) ** 2)
-    batch = max(min(values.get("batch", 16), pictures), 2 * settings.devices)
-    return Plan.model_validate({"canvas": size} | values | {"batch": batch, "epoch_steps": max(1, pictures // batch)})
+    epoch_images = _count_epoch_images(values, training)
+    batch = max(min(values.get("batch", DEFAULT_BATCH), epoch_images), MIN_BATCH_PER_DEVICE * settings.devices)
+    return Plan.model_validate(values | {"batch": batch, "epoch_steps": max(1, epoch_images // batch)})
 
 
-def kind_of(training: Dataset, shards: Shards) -> Kind:
-    """Baggage lies on white, and body scans are grey."""
-    hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE)
-    small = [resize_longer_side(shards.pixels(sha256), 64) for sha256 in hashes]
-    if np.median([background(rgb) for rgb in small]) >= WHITE:
+def recognise_kind(training: Dataset, shards: Shards) -> Kind:
+    """Tell the kind of image from a few of them. Baggage lies on white, body scans are grey, and the rest are photos."""
+    hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE_IMAGES)
+    thumbnails = [resize_longer_side(shards.pixels(sha256), KIND_SAMPLE_SIDE) for sha256 in hashes]
+    if np.median([background(rgb) for rgb in thumbnails]) >= MIN_WHITE_LEVEL:
         return "xray"
-    return "body" if np.median([np.ptp(rgb, axis=2).mean() for rgb in small]) < 2 else "photos"
+    if np.median([np.ptp(rgb, axis=2).mean() for rgb in thumbnails]) < MAX_GREY_SPREAD:
+        return "body"
+    return "photos"
 
 
-def _tuned(settings: Train, training: Dataset, shards: Shards) -> dict[str, Any]:
-    longer = pl.max_horizontal("width", "height")
-    usual = round_up_to_stride(training.images.select(longer.median()).item(), 32)
-    size = settings.image_size or max(64, min(LARGEST_DEFAULT_SIZE, usual))
-    if settings.architecture.interface.square_input:
-        return {"epochs": 100, "image_size": size, "lr": 2e-4}
+def _with_fixed_image_size(settings: Train, image_size: int) -> Train:
+    if settings.image_size not in (None, image_size):
+        raise ThreatscopeError(
+            f"train.image_size is {settings.image_size}, but {settings.network} takes {image_size} px only. Remove it."
+        )
+    return settings.model_copy(update={"image_size": image_size})
 
+
+def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) -> Recipe:
+    if settings.recipe == "quick":
+        return QUICK
+    if settings.recipe == "tuned":
+        return _tuned_recipe(settings, traits, training, shards)
+    paper = settings.paper or PAPER_OF_NETWORK.get(settings.network)
+    return PAPERS[paper] if paper else PAPER_DEFAULTS
+
+
+def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) -> Recipe:
+    """Fit `TUNED` to the kind of image, to the size of the threats and to the machine."""
+    stride = traits.interface.stride
+    image_size = settings.image_size or _usual_image_size(training, stride)
+    if traits.tuned_recipe is not None:
+        return {"image_size": image_size, **traits.tuned_recipe}
+
+    kind = settings.kind or recognise_kind(training, shards)
+    longest_threat = _longest_threat(training, image_size)
+    threats_are_small = longest_threat <= FINEST_LEVEL_REACH
+    values = TUNED | {"kind": kind, "image_size": image_size, "finest_level_only": threats_are_small}
+    if kind in COLLAGES:
+        needed_size = max(MIN_COLLAGE_SIZE, round_up_to_stride(COLLAGES[kind].room * longest_threat, stride))
+        collage_size = image_size if traits.interface.square_input else min(image_size, needed_size)
+        values |= {"training_image_size": collage_size, "augmentation": COLLAGES[kind]}
+        if collage_size >= MIN_COLLAGE_SIZE and threats_are_small:
+            values["batch"] = DENSE_COLLAGE_BATCH
+    if torch.cuda.is_available():
+        values["batch"] = GPU_BATCH * settings.devices
+    return values
+
+
+def _usual_image_size(training: Dataset, stride: int) -> int:
+    """Return the median of the images' longer sides, within the limits for a default."""
+    median_side = training.images.select(pl.max_horizontal("width", "height").median()).item()
+    return max(MIN_IMAGE_SIZE, min(MAX_DEFAULT_IMAGE_SIZE, round_up_to_stride(median_side, stride)))
+
+
+def _longest_threat(training: Dataset, image_size: int) -> float:
+    """Return the longest side of any threat's box, in pixels, once its image is resized to `image_size`."""
     boxes = training.threat_boxes.filter(crowd=False).join(training.images, left_on="image", right_on="name")
-    lengths = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1")) * size / longer
-    longest, kind = boxes.select(lengths.max()).item(), settings.kind or kind_of(training, shards)
-    values = TUNED | {"kind": kind, "image_size": size, "finest_level_only": longest <= FINEST_REACH, "batch": 8}
-    if kind in WINDOWS:
-        canvas = min(size, max(LEAST_CANVAS, round_up_to_stride(WINDOWS[kind].room * longest, 32)))
-        values |= {"canvas": canvas, "augmentation": WINDOWS[kind]}
-        if canvas >= LEAST_CANVAS and longest <= FINEST_REACH:  # It holds a dozen threats, not one or two.
-            values["batch"] = 3
-    return values | ({"batch": GPU_BATCH * settings.devices} if torch.cuda.is_available() else {})
+    box_side = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1"))
+    return boxes.select((box_side * image_size / pl.max_horizontal("width", "height")).max()).item()
+
+
+def _count_epoch_images(values: Recipe, training: Dataset) -> int:
+    """Return the training images of an epoch. For collages, it is as many as have the pixels of the dataset."""
+    if not isinstance(values.get("augmentation"), CollageSettings):
+        return int(training.images["uses"].sum())
+    share_of_square = pl.min_horizontal("width", "height") / pl.max_horizontal("width", "height")
+    squares = training.images.select(share_of_square.sum()).item()
+    return math.ceil(squares * (values["image_size"] / values["training_image_size"]) ** 2)

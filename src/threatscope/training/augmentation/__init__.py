@@ -1,1 +1,1 @@
-"""Augmentation: how labelled images become training images."""
+"""Augmentation: how labelled images become training images. `pipeline.py` is the way in."""

@@ -1,7 +1,7 @@
-"""Collages of windows about threats, at the scale that will be served. Most of a scan teaches nothing.
+"""Collage augmentation: windows around threats, at the scale that will be served. Most of a scan teaches nothing.
 
-A canvas is quartered again and again, and each threat is shown in the smallest window that holds it. The whole grid
-is then shifted at random. Otherwise the network learns from the border where threats lie, and misses them elsewhere.
+A training image is quartered again and again, and each threat is shown in the smallest window that holds it. The whole
+grid is shifted at random. Otherwise the network learns from the border where threats lie, and misses them elsewhere.
 """
 
 from collections.abc import Sequence
@@ -15,121 +15,184 @@ from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.preprocessing import PADDING
 from threatscope.core.settings import Section
 from threatscope.runtime.tiling import background
-from threatscope.training.augmentation.training_image import Canvas, Labelled, Moment, Region, Spot, moved
+from threatscope.training.augmentation.training_image import (
+    Region,
+    RunState,
+    SourceImage,
+    SourcePoint,
+    TrainingImage,
+    transform_boxes,
+)
 from threatscope.training.cache import ImageCache
 
-LEAST_VISIBLE = 0.3
-LEAST_WINDOW = 80
-LEAST_PIECE = 0.7  # Of a window that the canvas's edge cuts. A narrower piece shows background.
-PLAY = 0.1, 0.6  # A threat moves as far as it stays whole, within these shares of its window's side.
-# Each of these varies by up to e to this power. In an X-ray, gamma is thickness: it keeps a material's colour.
-STRETCH, CONTRAST = 0.12, 0.3
+MIN_VISIBLE_SHARE = 0.3  # Of a box's area, for the box to be kept.
+MIN_WINDOW_SIDE = 80  # Pixels.
+MIN_PIECE_SHARE = 0.7  # The image's edge cuts windows into pieces. One narrower than this share shows background.
+# A threat moves in its window as far as it stays whole, but within these shares of the window's side.
+JITTER_SHARES = (0.1, 0.6)
+# The aspect and the gamma vary by up to e to these powers. In an X-ray gamma is thickness, and keeps a material's hue.
+LOG_STRETCH = 0.12
+LOG_GAMMA = 0.3
+CONTENT_SAMPLES = 16  # The points of an image among which one on its content is drawn.
+WHITE = 255
+
+# A long run sees each threat so often that it needs tilts, overlays and whole scans too.
+LONG_RUN_PASSES = (25, 75)  # Between these numbers of passes over all threats, the three grow to their full shares.
 TILT_DEGREES = 25
-LONG_PASSES = 25, 75  # Over all threats. What a long run needs grows from nothing to its full share between these.
-WHOLE = 0.3  # Of its canvases are one window. On collages alone it would come to rely on them, and fail on scans.
-HARD_UNTIL = 0.9  # Of the run.
-THICKNESS = 0.1, 0.7  # Of another bag that is laid over a window.
-_LEVELS = np.arange(256) / 255
+OVERLAY_THICKNESSES = (0.1, 0.7)  # The range, as shares of the other bag's own thickness.
+HARD_UNTIL = 0.9  # The share of the run after which tilts and overlays stop.
+# The share of training images that are one large window. On collages alone, the network would come to rely on them.
+SINGLE_WINDOW_SHARE = 0.3
+
+_GREY_LEVELS = np.arange(256) / 255
 
 
-class Windows(Section):
+class CollageSettings(Section):
+    """How the windows of a collage are chosen and varied."""
+
     room: float  # A window is at least this many times as long as its threat.
-    background: float  # The share of windows that fall anywhere on an image's content.
-    mined: float  # The share of those that return to the network's recent false alarms instead.
-    zoom: float  # The scale varies by up to e to this power,
-    brightness: float = 0.0  # and so does the brightness.
-    transmission: bool = False  # An X-ray: white where nothing lies, and any way up.
-    # A long run shows each threat very often. These shares of its windows are tilted, or get another bag's clutter.
-    tilted: float = 0.0
-    overlaid: float = 0.0
+    background: float  # The share of windows that fall anywhere on an image's content, instead of on a threat.
+    mined: float  # The share of background windows that return to the network's recent false alarms.
+    zoom: float  # The scale varies by up to e to this power.
+    brightness: float = 0.0  # The brightness varies by up to e to this power.
+    transmission: bool = False  # The images are X-rays: white where nothing lies, and right any way up.
+    tilted: float = 0.0  # The share of a long run's windows that are tilted.
+    overlaid: float = 0.0  # The share of a long run's windows that get another bag's clutter.
 
 
-class WindowPainter:
-    def __init__(self, settings: Windows, images: list[Labelled], cache: ImageCache, side: int) -> None:
-        self.settings, self.images, self.cache, self.side = settings, images, cache, side
-        self.owners = np.repeat(np.arange(len(images)), [len(image.classes) for image in images])
-        boxes = np.concatenate([image.boxes_xyxy for image in images])
-        self.boxes_xyxy, lengths = boxes, (boxes[:, 2:] - boxes[:, :2]).max(1)
+class Collage:
+    """Composes training images of `side` pixels from windows. A window of depth d has a side of `side` / 2^d."""
 
-        deepest = min(max(0, int(np.log2(side / LEAST_WINDOW))), (side & -side).bit_length() - 1)  # Halves stay whole.
-        depths = np.log2(side / np.maximum(settings.room * lengths, 1)).clip(0, deepest).astype(int)
-        self.threats = [np.flatnonzero(depths == depth).tolist() for depth in range(depths.max() + 1)]
-        # The chance that a square is not quartered, such that all threats are shown equally often.
-        area = np.array([len(own) / 4**depth for depth, own in enumerate(self.threats)])
-        self.stops, self.canvases_a_pass = area / area[::-1].cumsum()[::-1], area.sum()
+    def __init__(self, settings: CollageSettings, sources: list[SourceImage], cache: ImageCache, side: int) -> None:
+        self.settings = settings
+        self.sources = sources
+        self.cache = cache
+        self.side = side
+        # Threats are numbered through all the sources.
+        self.threat_sources = np.repeat(np.arange(len(sources)), [len(source.classes) for source in sources])
+        self.threat_boxes = np.concatenate([source.boxes_xyxy for source in sources])
+        self.threats_by_depth = self._group_threats_by_depth()
 
-    def paint(self, rgb: Pixels, number: int, moment: Moment, rng: Generator) -> Canvas:
-        canvas, squares = Canvas(rgb, LEAST_VISIBLE), [(*rng.integers(self.side, size=2).tolist(), 0)]
-        practised = np.interp(number / self.canvases_a_pass, LONG_PASSES, (0, 1))
-        hard = practised * (moment.progress < HARD_UNTIL)
-        if practised and rng.random() < practised * WHOLE:
-            image, box = self._subject(range(len(self.owners)), moment.false_alarms, rng)
-            self._show(canvas, image, box, (0, 0, self.side, self.side), hard, rng)
-            return canvas
+        # The training images' worth of area that it takes to show each depth's threats once.
+        area_by_depth = np.array([len(threats) / 4**depth for depth, threats in enumerate(self.threats_by_depth)])
+        self.images_per_pass = area_by_depth.sum()
+        # A square of each depth stays whole with this chance, so that all threats are shown equally often.
+        self.stop_chances = area_by_depth / area_by_depth[::-1].cumsum()[::-1]
+
+    def compose(self, rgb: Pixels, number: int, state: RunState, rng: Generator) -> TrainingImage:
+        """Draw the run's `number`th training image into `rgb`."""
+        image = TrainingImage(rgb, MIN_VISIBLE_SHARE)
+        grid_x, grid_y = rng.integers(self.side, size=2).tolist()
+        maturity = float(np.interp(number / self.images_per_pass, LONG_RUN_PASSES, (0, 1)))
+        hardness = maturity if state.progress < HARD_UNTIL else 0.0
+        if maturity and rng.random() < maturity * SINGLE_WINDOW_SHARE:
+            source, box = self._choose_subject(range(len(self.threat_boxes)), state.false_alarms, rng)
+            self._fill_window(image, source, box, (0, 0, self.side, self.side), hardness, rng)
+            return image
+
+        squares = [(grid_x, grid_y, 0)]
         while squares:
             x, y, depth = squares.pop()
             side = self.side >> depth
-            if rng.random() >= self.stops[depth]:
+            if rng.random() >= self.stop_chances[depth]:
                 squares += [(x + right, y + down, depth + 1) for right, down in product((0, side // 2), repeat=2)]
                 continue
-            for (x1, x2), (y1, y2) in product(self._wrapped(x, side), self._wrapped(y, side)):
-                roomy = min(x2 - x1, y2 - y1) >= LEAST_PIECE * side
-                image, box = self._subject(self.threats[depth] if roomy else [], moment.false_alarms, rng)
-                self._show(canvas, image, box, (x1, y1, x2, y2), hard, rng)
-        return canvas
+            for (x1, x2), (y1, y2) in product(self._wrap_span(x, side), self._wrap_span(y, side)):
+                has_room = min(x2 - x1, y2 - y1) >= MIN_PIECE_SHARE * side
+                threats = self.threats_by_depth[depth] if has_room else []
+                source, box = self._choose_subject(threats, state.false_alarms, rng)
+                self._fill_window(image, source, box, (x1, y1, x2, y2), hardness, rng)
+        return image
 
-    def _wrapped(self, start: int, length: int) -> list[tuple[int, int]]:
-        """What passes the canvas's edge comes back in at the other."""
+    def _group_threats_by_depth(self) -> list[list[int]]:
+        """Return, for each depth, the threats for which its windows are the smallest with enough room."""
+        exact_halvings = (self.side & -self.side).bit_length() - 1  # How often 2 divides the side.
+        max_depth = min(max(0, int(np.log2(self.side / MIN_WINDOW_SIDE))), exact_halvings)
+        lengths = (self.threat_boxes[:, 2:] - self.threat_boxes[:, :2]).max(1)
+        depths = np.log2(self.side / np.maximum(self.settings.room * lengths, 1)).clip(0, max_depth).astype(int)
+        return [np.flatnonzero(depths == depth).tolist() for depth in range(depths.max() + 1)]
+
+    def _wrap_span(self, start: int, length: int) -> list[tuple[int, int]]:
+        """Return a span as one or two pieces. What passes the image's edge comes back in at the opposite edge."""
         start = start % self.side if length < self.side else 0
-        over = start + length - self.side
-        return [(start, self.side), (0, over)] if over > 0 else [(start, start + length)]
+        overhang = start + length - self.side
+        if overhang > 0:
+            return [(start, self.side), (0, overhang)]
+        return [(start, start + length)]
 
-    def _subject(self, threats: Sequence[int], alarms: Sequence[Spot], rng: Generator) -> tuple[Labelled, Floats]:
-        """An image and a box in it: a threat's, or a mere point."""
+    def _choose_subject(
+        self, threats: Sequence[int], false_alarms: Sequence[SourcePoint], rng: Generator
+    ) -> tuple[SourceImage, Floats]:
+        """Return a source and the box that a window centres on: a threat, or else a point as a box of no size."""
         if threats and rng.random() >= self.settings.background:
             threat = threats[int(rng.integers(len(threats)))]
-            return self.images[self.owners[threat]], self.boxes_xyxy[threat]
-        if alarms and rng.random() < self.settings.mined:
-            number, x, y = alarms[int(rng.integers(len(alarms)))]
-            return self.images[number], np.array([x, y, x, y])
-        image = self.images[rng.integers(len(self.images))]
-        return image, np.tile(_on_content(self.cache[image.sha256], rng), 2)
+            return self.sources[self.threat_sources[threat]], self.threat_boxes[threat]
+        if false_alarms and rng.random() < self.settings.mined:
+            number, x, y = false_alarms[int(rng.integers(len(false_alarms)))]
+            return self.sources[number], np.array([x, y, x, y])
+        source = self.sources[rng.integers(len(self.sources))]
+        return source, np.tile(_random_point_on_content(self.cache[source.sha256], rng), 2)
 
-    def _show(
-        self, canvas: Canvas, image: Labelled, box_xyxy: Floats, region: Region, hard: float, rng: Generator
+    def _fill_window(
+        self,
+        image: TrainingImage,
+        source: SourceImage,
+        box_xyxy: Floats,
+        region: Region,
+        hardness: float,
+        rng: Generator,
     ) -> None:
-        own, (corner, end) = self.settings, np.reshape(region, (2, 2))
-        zoom, stretch, gamma, gain = np.exp(rng.uniform(-1, 1, 4) * (own.zoom, STRETCH, CONTRAST, own.brightness))
-        across, down, turned = rng.random(3) < (0.5, 0.5 * own.transmission, 0.5 * own.transmission)
-        linear = (
-            zoom * np.diag([-stretch if across else stretch, (-1 if down else 1) / stretch])[:: -1 if turned else 1]
-        )
-        if hard and rng.random() < hard * own.tilted:
+        """Show a box of `source` in a region, varied at random. `hardness` scales the chances of tilt and overlay."""
+        settings = self.settings
+        log_ranges = (settings.zoom, LOG_STRETCH, LOG_GAMMA, settings.brightness)
+        zoom, stretch, gamma, gain = np.exp(rng.uniform(-1, 1, 4) * log_ranges)
+        linear = zoom * self._random_flips(stretch, rng)
+        if hardness and rng.random() < hardness * settings.tilted:
             linear = cv2.getRotationMatrix2D((0, 0), rng.uniform(-1, 1) * TILT_DEGREES, 1)[:, :2] @ linear
-        low, high = moved(box_xyxy, linear).reshape(2, 2)
-        play = (end - corner - (high - low)).clip(*np.outer(PLAY, end - corner))
-        shift = (corner + end - low - high) / 2 + rng.uniform(-0.5, 0.5, 2) * play
-        affine, beyond = np.column_stack([linear, shift]), 255 if own.transmission else PADDING
-        window = canvas.place(image, self.cache[image.sha256], affine, region, beyond)
-        if hard and rng.random() < hard * own.overlaid:
+
+        shift = _random_shift(transform_boxes(box_xyxy, linear), region, rng)
+        fill = WHITE if settings.transmission else PADDING
+        window = image.place(source, self.cache[source.sha256], np.column_stack([linear, shift]), region, fill)
+        if hardness and rng.random() < hardness * settings.overlaid:
             self._overlay(window, linear, rng)
-        cv2.LUT(window, _curve(gamma, gain), window)
+        cv2.LUT(window, _gamma_table(gamma, gain), window)
+
+    def _random_flips(self, stretch: float, rng: Generator) -> Floats:
+        """Return a (2, 2) map that stretches x against y and may mirror. An X-ray may also be upended or transposed."""
+        turn_chance = 0.5 if self.settings.transmission else 0.0
+        flips_x, flips_y, transposes = rng.random(3) < (0.5, turn_chance, turn_chance)
+        linear = np.diag([-stretch if flips_x else stretch, (-1 if flips_y else 1) / stretch])
+        return linear[::-1] if transposes else linear
 
     def _overlay(self, window: Pixels, linear: Floats, rng: Generator) -> None:
-        """Lay a thinned part of another bag on the window. By Beer and Lambert, their transmissions multiply."""
-        (image, point), (height, width, _) = self._subject([], (), rng), window.shape
-        other, shift = Canvas(np.empty_like(window), 0), np.divide((width, height), 2) - linear @ point[:2]
-        other.place(image, self.cache[image.sha256], np.column_stack([linear, shift]), (0, 0, width, height), 255)
-        if not len(other.classes):
-            cv2.multiply(window, cv2.LUT(other.rgb, _curve(rng.uniform(*THICKNESS))), window, 1 / 255)
+        """Lay a thinned part of another bag on the window. By the Beer-Lambert law, their transmissions multiply."""
+        source, point = self._choose_subject([], (), rng)
+        height, width = window.shape[:2]
+        shift = np.divide((width, height), 2) - linear @ point[:2]
+        clutter = TrainingImage(np.empty_like(window), min_visible_share=0)
+        clutter.place(source, self.cache[source.sha256], np.column_stack([linear, shift]), (0, 0, width, height), WHITE)
+        if not len(clutter.classes):  # A threat in the clutter would have no label.
+            thinned = cv2.LUT(clutter.rgb, _gamma_table(rng.uniform(*OVERLAY_THICKNESSES)))
+            cv2.multiply(window, thinned, window, 1 / WHITE)
 
 
-def _curve(gamma: float, gain: float = 1) -> Pixels:
-    return np.minimum(255 * gain * _LEVELS**gamma + 0.5, 255).astype(np.uint8)
+def _random_shift(box_xyxy: Floats, region: Region, rng: Generator) -> Floats:
+    """Return the x and y that move a box to the middle of a region, give or take some jitter."""
+    box_start, box_end = box_xyxy.reshape(2, 2)
+    region_start, region_end = np.reshape(region, (2, 2))
+    region_size = region_end - region_start
+    jitter_range = (region_size - (box_end - box_start)).clip(*np.outer(JITTER_SHARES, region_size))
+    return (region_start + region_end - box_start - box_end) / 2 + rng.uniform(-0.5, 0.5, 2) * jitter_range
 
 
-def _on_content(pixels: Pixels, rng: Generator) -> Floats:
-    """A random point, the likelier the more it differs from the background."""
-    points = (rng.random((16, 2)) * pixels.shape[1::-1]).astype(int)
-    weights = (np.abs(pixels[points[:, 1], points[:, 0]].astype(int) - background(pixels)).mean(1) + 1).cumsum()
-    return points[weights.searchsorted(rng.random() * weights[-1])] + 0.5
+def _gamma_table(gamma: float, gain: float = 1) -> Pixels:
+    """Return the look-up table of gain * level^gamma, for levels from 0 to 1."""
+    return np.minimum(255 * gain * _GREY_LEVELS**gamma + 0.5, 255).astype(np.uint8)
+
+
+def _random_point_on_content(pixels: Pixels, rng: Generator) -> Floats:
+    """Return a random x and y. The more a pixel differs from the background, the likelier it is."""
+    points = (rng.random((CONTENT_SAMPLES, 2)) * pixels.shape[1::-1]).astype(int)
+    contrasts = np.abs(pixels[points[:, 1], points[:, 0]].astype(int) - background(pixels)).mean(1)
+    cumulative_weights = (contrasts + 1).cumsum()
+    return points[cumulative_weights.searchsorted(rng.random() * cumulative_weights[-1])] + 0.5

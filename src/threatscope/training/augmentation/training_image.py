@@ -1,4 +1,4 @@
-"""A training picture put together from parts of labelled images. Each part is resampled once, straight into place."""
+"""A training image, put together from parts of labelled source images. Each part is resampled once, into its place."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,93 +14,129 @@ from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.training.cache import ImageCache
 
-Region = tuple[int, int, int, int]  # Corners on a canvas.
-Spot = tuple[int, float, float]  # An image's number, and a point in it.
+Region = tuple[int, int, int, int]  # Left, top, right and bottom, in a training image.
+SourcePoint = tuple[int, float, float]  # A source image's number, and an x and a y in it.
+Outline = list[Floats]  # An object's polygons, each (points, 2).
 
-LEAST_SIDE = 2  # Pixels of a box that is still taught.
-MASK_STRIDE = 4
+MIN_BOX_SIDE = 2  # Pixels. A box that is cut to this or less is dropped.
+MASK_STRIDE = 4  # Pixels of the image for each pixel of its masks.
 
 
-class Labelled(NamedTuple):
-    """An image's labels, in the pixels of its cached copy."""
+class SourceImage(NamedTuple):
+    """The labels of one image of the dataset, in the pixels of its cached copy."""
 
-    number: int  # Its first place in the list of all.
+    number: int  # Its first place in the list of source images.
     sha256: str
     classes: NDArray[np.int64]
     boxes_xyxy: Floats
-    outlines: list[list[Floats]]  # For each box, if masks are learnt.
+    outlines: list[Outline]  # One for each box if masks are learnt, and none otherwise.
 
 
-class Moment(NamedTuple):
-    """All that a batch depends on, besides the seed."""
+class RunState(NamedTuple):
+    """How far a run has come. A batch depends on this and the seed, and on nothing else."""
 
     step: int
     progress: float = 0.0  # The share of the run that is done.
-    false_alarms: Sequence[Spot] = ()
+    false_alarms: Sequence[SourcePoint] = ()  # The most recent hard negatives.
 
 
-def labelled(dataset: Dataset, cache: ImageCache, context: bool, masks: bool) -> list[Labelled]:
-    """Each image, as often as an epoch shows it."""
-    boxes = (dataset.boxes if context else dataset.threat_boxes).filter(crowd=False).with_row_index()
-    rows = dict(boxes.group_by("image").agg("index").iter_rows())
-    classes, corners = boxes["class_id"].to_numpy().astype(np.int64), boxes.select(CORNERS).to_numpy()
-    images: list[Labelled] = []
-    for name, sha256, uses, *size_wh in dataset.images.select("name", "sha256", "uses", "width", "height").rows():
-        own, scale = rows.get(name, []), np.divide(cache[sha256].shape[1::-1], size_wh)
-        outlines = [
-            [part * scale for part in mask_to_polygons(boxes["mask"][row], tuple(size_wh))] for row in own if masks
-        ]
-        images += [Labelled(len(images), sha256, classes[own], corners[own] * np.tile(scale, 2), outlines)] * uses
-    return images
+def list_source_images(dataset: Dataset, cache: ImageCache, with_context: bool, with_masks: bool) -> list[SourceImage]:
+    """List the dataset's images, each as often as an epoch shows it. Crowd boxes are left out."""
+    boxes = dataset.boxes if with_context else dataset.threat_boxes
+    boxes = boxes.filter(crowd=False).with_row_index()
+    rows_by_image = dict(boxes.group_by("image").agg("index").iter_rows())
+    classes = boxes["class_id"].to_numpy().astype(np.int64)
+    boxes_xyxy = boxes.select(CORNERS).to_numpy()
+
+    sources: list[SourceImage] = []
+    for name, sha256, uses, width, height in dataset.images.select("name", "sha256", "uses", "width", "height").rows():
+        rows = rows_by_image.get(name, [])
+        scale_xy = np.divide(cache[sha256].shape[1::-1], (width, height))
+        outlines = []
+        if with_masks:
+            for row in rows:
+                polygons = mask_to_polygons(boxes["mask"][row], (width, height))
+                outlines.append([points * scale_xy for points in polygons])
+        source = SourceImage(len(sources), sha256, classes[rows], boxes_xyxy[rows] * np.tile(scale_xy, 2), outlines)
+        sources += [source] * uses
+    return sources
 
 
-def moved(boxes_xyxy: Floats, linear: Floats) -> Floats:
-    """The box around each box's inner ellipse. Its corners would make a tilted box too large (Kalra et al. 2021)."""
-    low, high = boxes_xyxy[..., :2], boxes_xyxy[..., 2:]
-    centres, halves = (low + high) / 2 @ linear.T, np.sqrt((high - low) ** 2 @ linear.T**2) / 2
-    return np.concatenate([centres - halves, centres + halves], -1)
+def transform_boxes(boxes_xyxy: Floats, linear: Floats) -> Floats:
+    """Apply a (2, 2) linear map to (..., 4) boxes, and return the box around each one's inner ellipse.
+
+    The box around the corners would be too large for a tilted object (Kalra et al. 2021).
+    """
+    top_left, bottom_right = boxes_xyxy[..., :2], boxes_xyxy[..., 2:]
+    centres = (top_left + bottom_right) / 2 @ linear.T
+    half_sizes = np.sqrt((bottom_right - top_left) ** 2 @ linear.T**2) / 2
+    return np.concatenate([centres - half_sizes, centres + half_sizes], -1)
 
 
-class Canvas:
-    def __init__(self, rgb: Pixels, least_visible: float) -> None:
-        """A box is taught if its part shows `least_visible` of its area."""
-        self.rgb, self.least_visible = rgb, least_visible
-        self.classes, self.boxes_xyxy = np.empty(0, np.int64), np.empty((0, 4))
-        self.parts: list[list[float]] = []  # Each is an image's number, its region and its affine map.
-        self._outlines: list[tuple[list[Floats], Region]] = []
+class TrainingImage:
+    """The pixels of one training image, and the labels of all that has been placed in it."""
 
-    def place(self, image: Labelled, pixels: Pixels, affine: Floats, region: Region, beyond: int = PADDING) -> Pixels:
-        """Fill a region, and return its pixels. `affine` is (2, 3), from the image to the canvas."""
+    def __init__(self, rgb: Pixels, min_visible_share: float) -> None:
+        """Draw into `rgb`. A box is kept if more than `min_visible_share` of its area shows."""
+        self.rgb = rgb
+        self.min_visible_share = min_visible_share
+        self.classes = np.empty(0, np.int64)
+        self.boxes_xyxy = np.empty((0, 4))
+        # Each placement is the source image's number, the 4 corners of its region, and the 6 values of its affine map.
+        self.placements: list[list[float]] = []
+        self._outlines: list[tuple[Outline, Region]] = []
+
+    def place(self, source: SourceImage, pixels: Pixels, affine: Floats, region: Region, fill: int = PADDING) -> Pixels:
+        """Fill a region from a source image, add the labels that show there, and return a view of the region.
+
+        `affine` is (2, 3), and maps the source's `pixels` to this image. Beyond the source, the grey level is `fill`.
+        """
         x1, y1, x2, y2 = region
-        linear, shift, part = affine[:, :2], affine[:, 2], self.rgb[y1:y2, x1:x2]
-        back = cv2.invertAffineTransform(affine)
-        reach = np.sort(back @ ((x1, x2, x1, x2), (y1, y1, y2, y2), (1, 1, 1, 1)))[:, ::3] + np.array([-1, 2])
-        (left, right), (top, bottom) = np.maximum(reach, (0, 1)).astype(int).tolist()
-        left, top = min(left, pixels.shape[1] - 1), min(top, pixels.shape[0] - 1)
-        # Warping waits for each row of a cold image. Copying them first is twice as fast.
-        source, warp = pixels[top:bottom, left:right].copy(), affine.copy()
-        warp[:, 2] += linear @ (left + 0.5, top + 0.5) - (x1 + 0.5, y1 + 0.5)  # OpenCV counts from a pixel's centre.
-        cv2.warpAffine(source, warp, (x2 - x1, y2 - y1), part, borderValue=(beyond,) * 3)
-        self.parts.append([image.number, *region, *affine.flat])
-        if len(image.classes):
-            whole = moved(image.boxes_xyxy, linear) + np.tile(shift, 2)
-            cut = np.minimum(np.maximum(whole, (x1, y1, x1, y1)), (x2, y2, x2, y2))
-            kept = (areas(cut) > self.least_visible * areas(whole)) & ((cut[:, 2:] - cut[:, :2]).min(1) > LEAST_SIDE)
-            self.classes = np.concatenate([self.classes, image.classes[kept]])
-            self.boxes_xyxy = np.concatenate([self.boxes_xyxy, cut[kept]])
-            self._outlines += [
-                ([points @ linear.T + shift for points in outline], region)
-                for outline, shown in zip(image.outlines, kept, strict=False)
-                if shown
-            ]
-        return part
+        window = self.rgb[y1:y2, x1:x2]
+        _warp_into(window, pixels, affine, region, fill)
+        self.placements.append([source.number, *region, *affine.flat])
+        if len(source.classes):
+            self._add_labels(source, affine, region)
+        return window
 
     def masks(self) -> NDArray[np.int32]:
-        """At a quarter of the size: n + 1 where the nth box's object lies. Smaller objects lie on top."""
+        """Return an (H/4, W/4) map that is k + 1 where the kth box's object lies. Smaller objects lie on top."""
         plane = np.zeros(self.rgb.shape[:2], np.int32)
-        for number in np.argsort(-areas(self.boxes_xyxy)).tolist():
-            outline, (x1, y1, x2, y2) = self._outlines[number]
-            for points in outline:  # One call for all would leave a hole where two overlap.
-                inside = np.rint(points - (x1, y1) - 0.5).astype(np.int32)
-                cv2.fillPoly(plane[y1:y2, x1:x2], [inside], number + 1)
+        for index in np.argsort(-areas(self.boxes_xyxy)).tolist():
+            outline, (x1, y1, x2, y2) = self._outlines[index]
+            for points in outline:  # One call for all polygons would leave a hole where two overlap.
+                in_region = np.rint(points - (x1, y1) - 0.5).astype(np.int32)
+                cv2.fillPoly(plane[y1:y2, x1:x2], [in_region], index + 1)
         return plane[MASK_STRIDE // 2 :: MASK_STRIDE, MASK_STRIDE // 2 :: MASK_STRIDE]
+
+    def _add_labels(self, source: SourceImage, affine: Floats, region: Region) -> None:
+        """Add the source's boxes and outlines, cut to the region, unless too little of them is left."""
+        x1, y1, x2, y2 = region
+        linear, shift = affine[:, :2], affine[:, 2]
+        whole = transform_boxes(source.boxes_xyxy, linear) + np.tile(shift, 2)
+        cut = np.minimum(np.maximum(whole, (x1, y1, x1, y1)), (x2, y2, x2, y2))
+        shorter_sides = (cut[:, 2:] - cut[:, :2]).min(1)
+        is_kept = (areas(cut) > self.min_visible_share * areas(whole)) & (shorter_sides > MIN_BOX_SIDE)
+        self.classes = np.concatenate([self.classes, source.classes[is_kept]])
+        self.boxes_xyxy = np.concatenate([self.boxes_xyxy, cut[is_kept]])
+        for outline, is_shown in zip(source.outlines, is_kept, strict=False):
+            if is_shown:
+                self._outlines.append(([points @ linear.T + shift for points in outline], region))
+
+
+def _warp_into(window: Pixels, pixels: Pixels, affine: Floats, region: Region, fill: int) -> None:
+    """Resample `pixels` into `window`, which is the view of `region`."""
+    x1, y1, x2, y2 = region
+    # Warping waits for each row of an image that is not in the CPU's cache. Copying the needed part out first is
+    # twice as fast. That part spans the region's corners in the source, with a margin for interpolation.
+    corners = cv2.invertAffineTransform(affine) @ ((x1, x2, x1, x2), (y1, y1, y2, y2), (1, 1, 1, 1))
+    spans = np.sort(corners)[:, ::3] + np.array([-1, 2])  # The lowest and the highest x, and then those of y.
+    (left, right), (top, bottom) = np.maximum(spans, (0, 1)).astype(int).tolist()
+    left = min(left, pixels.shape[1] - 1)
+    top = min(top, pixels.shape[0] - 1)
+    crop = pixels[top:bottom, left:right].copy()
+
+    crop_to_window = affine.copy()
+    # The halves are there because OpenCV counts from a pixel's centre.
+    crop_to_window[:, 2] += affine[:, :2] @ (left + 0.5, top + 0.5) - (x1 + 0.5, y1 + 0.5)
+    cv2.warpAffine(crop, crop_to_window, (x2 - x1, y2 - y1), window, borderValue=(fill,) * 3)
