@@ -7,18 +7,18 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.train import Race
-from threatscope.training.augmentation.mosaic import Mosaics
-from threatscope.training.recipes import WINDOWS
+from threatscope.training.augmentation.mosaic import MosaicSettings
+from threatscope.training.recipes import COLLAGES
 from threatscope.training.run import train
 
 
 def _without(share):
-    return {"augmentation": WINDOWS["xray"].model_copy(update={share: 0.0})}
+    return {"augmentation": COLLAGES["xray"].model_copy(update={share: 0.0})}
 
 
 ROWS = {
     "tuned": {},
-    "mosaics of whole scans": {"augmentation": Mosaics(), "canvas": 416},
+    "mosaics of whole scans": {"augmentation": MosaicSettings(), "training_image_size": 416},
     "AdamW": {"optimizer": "AdamW", "lr": 0.002, "momentum": 0.9, "weight_decay": 5e-4},
     "all three levels": {"finest_level_only": False},
     "the stock loss and first boxes": {"class_gain": 0.5, "overlap_power": 6.0, "small_first_boxes": False},

@@ -15,7 +15,7 @@ from benchmarks.models import job_of
 from benchmarks.stock import write_yolo
 from benchmarks.timing import interleaved
 from threatscope.config.training import Train
-from threatscope.training.augmentation.training_image import Moment
+from threatscope.training.augmentation.training_image import RunState
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
 
@@ -35,7 +35,7 @@ def run():
             for route, cache in (("ultralytics", False), ("ultralytics, RAM cache", "ram"))
         }
         cache = ImageCache(Path(scratch) / "cache", job.shards, job.shards.hashes(), job.plan.image_size)
-        batches = iter(Batches(job, cache).at(map(Moment, count())))
+        batches = iter(Batches(job, cache).load(map(RunState, count())))
         seconds = interleaved(works | {"ours": lambda: [next(batches) for _ in range(STEPS)]}, ROUNDS)
     ratio = round(min(seconds[route] for route in works) / seconds["ours"], 2)
     speeds = {route: round(BATCH * STEPS / own) for route, own in seconds.items()}

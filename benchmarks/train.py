@@ -24,8 +24,8 @@ from threatscope.evaluation import curves
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
 from threatscope.runtime.detector import Detector
-from threatscope.training.engine import first_model
 from threatscope.training.run import train
+from threatscope.training.trainer import initial_model
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Race:
     def stock(self, minutes):
         data, settings = write_yolo(self.scratch / "yolo", self.job), self.job.settings
         torch.manual_seed(settings.seed)  # As our engine does, before it builds the network.
-        first = first_model(self.job)[0].state_dict()
+        first = initial_model(self.job)[0].state_dict()
         started = time.perf_counter()
         (trainer := Stock(data, first, settings.image_size, minutes, settings.seed)).train()
         return self.scored("stock", time.perf_counter() - started, trainer.ema.ema.state_dict())

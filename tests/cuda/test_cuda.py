@@ -24,15 +24,15 @@ from threatscope.datasets.splitting.split import split
 from threatscope.datasets.storage import Shards
 from threatscope.models.heat_maps import Explainer
 from threatscope.pipeline.stages import evaluate, package
-from threatscope.training.augmentation.training_image import Moment
+from threatscope.training.augmentation.training_image import RunState
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.cuda_graphs import Replayed
-from threatscope.training.engine import Engine
-from threatscope.training.forward import Losses
+from threatscope.training.cuda_graphs import GraphedFunction
+from threatscope.training.forward import LossModule
 from threatscope.training.job import Job
-from threatscope.training.optimisers import orthogonalised
+from threatscope.training.muon import orthogonalise
 from threatscope.training.run import train
+from threatscope.training.trainer import Trainer
 
 pytestmark = pytest.mark.cuda
 
@@ -75,28 +75,28 @@ def test_a_gpu_without_bfloat16_learns_in_float16(job, monkeypatch, recipe):
 def test_recorded_passes_give_the_gradients_of_plain_ones(job, monkeypatch, tmp_path, network):
     run = job(network=network)
     cache = ImageCache(tmp_path / "cache", run.shards, run.shards.hashes(), run.plan.image_size)
-    monkeypatch.setattr("threatscope.training.learner.fast_dtype", lambda _: torch.float32)
+    monkeypatch.setattr("threatscope.training.learner.fastest_dtype", lambda _: torch.float32)
 
     def gradients():
-        learner, batches = Engine(run, cache).learner, Batches(run, cache)
+        learner, batches = Trainer(run, cache).learner, Batches(run, cache)
         for step in range(2):
             learner.model.zero_grad()
-            batch = {name: values.cuda() for name, values in batches[Moment(step)].items()}
+            batch = {name: values.cuda() for name, values in batches[RunState(step)].items()}
             learner.losses(batch | {"img": batch["img"] / 255})[0].sum().backward()
         found = [own.grad for own in learner.model.parameters() if own.grad is not None]
         return [torch.cat([own.flatten() for own in tensors]) for tensors in (found, learner.model.buffers())]
 
     recorded = gradients()
-    monkeypatch.setattr(Losses, "record", lambda *_: None)
+    monkeypatch.setattr(LossModule, "record", lambda *_: None)
     for ours, plain in zip(recorded, gradients(), strict=True):
         assert (ours - plain).norm() < 0.01 * plain.norm()
 
 
 def test_a_replayed_function_follows_its_input():
-    replayed = Replayed(orthogonalised)
+    replayed = GraphedFunction(orthogonalise)
     for shape in [(2, 16, 64), (1, 64, 16)] * 2:
         matrices = torch.randn(shape, device="cuda")
-        torch.testing.assert_close(replayed(matrices), orthogonalised(matrices), atol=1e-3, rtol=0)
+        torch.testing.assert_close(replayed(matrices), orthogonalise(matrices), atol=1e-3, rtol=0)
 
 
 def test_a_run_can_be_repeated_exactly_and_continued(job, tmp_path):

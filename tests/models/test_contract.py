@@ -16,7 +16,7 @@ from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
 from threatscope.core.boxes import iou
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
-from threatscope.models.batch_norm import recalibrated
+from threatscope.models.batch_norm import recalibrate_batch_norm
 from threatscope.models.build import build_model, build_pretrained_model
 from threatscope.models.heat_maps import Explainer
 from threatscope.models.inference import detect, find_candidates
@@ -88,7 +88,7 @@ def fitted(request):
         model(dict(batch))[0].sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 10)
         optimiser.step()
-        if step % 15 == 0 and learnt(served := recalibrated(model, [batch["img"]]), images):
+        if step % 15 == 0 and learnt(served := recalibrate_batch_norm(model, [batch["img"]]), images):
             break
     return served
 
@@ -181,7 +181,7 @@ def donor():
         if isinstance(layer, torch.nn.BatchNorm2d):
             torch.nn.init.uniform_(layer.weight, 0.2, 0.6)
             torch.nn.init.normal_(layer.bias, 0.5, 0.3)
-    return recalibrated(model, [torch.rand(4, 3, 96, 96)])
+    return recalibrate_batch_norm(model, [torch.rand(4, 3, 96, 96)])
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from ultralytics.data.augment import RandomHSV
 from benchmarks.stock import write_yolo
 from threatscope.config.training import Train
 from threatscope.datasets.storage import Shards, ShardWriter
-from threatscope.training.augmentation.mosaic import Mosaics, recolour
-from threatscope.training.augmentation.training_image import Canvas, Labelled, Moment
+from threatscope.training.augmentation.mosaic import MosaicSettings, shift_hsv
+from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
 from threatscope.training.hard_negatives import worst_false_alarm
@@ -63,11 +63,11 @@ def corners(batch):
 def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, right, below):
     pixels = np.zeros((40, 50, 3), np.uint8)
     pixels[10:22, 15:45] = 255
-    image = Labelled(
+    image = SourceImage(
         0, "", np.array([1]), np.array([[15.0, 10, 45, 22]]), [[np.array([[15, 10], [45, 10], [45, 22], [15, 22]])]]
     )
     linear = np.diag([-scale if across else scale, -scale if down else scale])[:: -1 if turned else 1]
-    canvas = Canvas(np.zeros((96, 96, 3), np.uint8), 0)
+    canvas = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
     shift = np.array([64 + right, 32 + below]) - linear @ (30, 16)
     canvas.place(image, pixels, np.column_stack([linear, shift]), (32, 0, 96, 64), 0)
     shown = canvas.rgb[..., 0] > 127
@@ -82,9 +82,9 @@ def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, rig
 def test_a_tilted_round_object_keeps_a_tight_box_and_all_its_pixels(degrees, scale):
     pixels = cv2.ellipse(np.zeros((200, 200, 3), np.uint8), (100, 100), (30, 10), 0, 0, 360, (255, 255, 255), -1)
     pixels[..., 2] = 255
-    image = Labelled(0, "", np.array([0]), np.array([[70.0, 90, 131, 111]]), [])
+    image = SourceImage(0, "", np.array([0]), np.array([[70.0, 90, 131, 111]]), [])
     affine = cv2.getRotationMatrix2D((100, 100), degrees, scale) - [[0, 0, 52], [0, 0, 52]]
-    canvas = Canvas(np.zeros((96, 96, 3), np.uint8), 0)
+    canvas = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
     canvas.place(image, pixels, affine, (0, 0, 96, 96), 0)
     rows, columns = np.nonzero(canvas.rgb[..., 0] > 127)
     assert canvas.boxes_xyxy[0] == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=2)
@@ -95,7 +95,7 @@ def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp
     batches = drawn(tmp_path, [SMALL] * 32).batches
 
     def tilted(step, progress):
-        parts = torch.cat([batches[Moment(step + more, progress)]["parts"] for more in range(4)])
+        parts = torch.cat([batches[RunState(step + more, progress)]["parts"] for more in range(4)])
         return (parts[:, 6] * parts[:, 7] != 0).float().mean().item()
 
     assert tilted(0, 0.5) == tilted(100, 0.95) == 0
@@ -106,7 +106,7 @@ def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
     batches = drawn(tmp_path, [SMALL] * 128).batches
 
     def whole(step, progress):
-        owners = [batches[Moment(step + more, progress)]["parts"][:, 0].int() for more in range(20)]
+        owners = [batches[RunState(step + more, progress)]["parts"][:, 0].int() for more in range(20)]
         return (torch.cat([own.bincount() for own in owners]) == 1).float().mean().item()
 
     assert whole(0, 0.85) == 0
@@ -127,7 +127,7 @@ def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
 def test_labels_lie_on_their_objects(tmp_path, recipe):
     batches = drawn(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
     checked = 0
-    for batch in (batches[Moment(step, 0.95 * (recipe == "tuned"))] for step in range(8)):
+    for batch in (batches[RunState(step, 0.95 * (recipe == "tuned"))] for step in range(8)):
         numbers = {}
         for at, kind, box in zip(batch["batch_idx"].int().tolist(), batch["cls"].int(), corners(batch), strict=True):
             x1, y1, x2, y2 = (box + torch.tensor([1, 1, -1, -1])).round().int().tolist()
@@ -143,15 +143,15 @@ def test_labels_lie_on_their_objects(tmp_path, recipe):
 
 def test_threats_lie_anywhere_on_the_canvas(tmp_path):
     batches = drawn(tmp_path, [SMALL] * 4).batches
-    centres = torch.cat([batches[Moment(step)]["bboxes"][:, :2] for step in range(30)])
+    centres = torch.cat([batches[RunState(step)]["bboxes"][:, :2] for step in range(30)])
     counts = torch.histc(centres, 16, 0.15, 0.85)
     assert counts.min() > 0.6 * counts.max()
 
 
 def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_path):
     made = drawn(tmp_path, [SMALL] * 9 + [LARGE])
-    batches = [made.batches[Moment(step, 1)] for step in range(40)]
-    lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.canvas for batch in batches])
+    batches = [made.batches[RunState(step, 1)] for step in range(40)]
+    lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.training_image_size for batch in batches])
     large = torch.cat([batch["cls"][:, 0] == 1 for batch in batches])
     assert large.float().mean() == pytest.approx(0.1, abs=0.05)
     assert lengths[large].median() == pytest.approx(150, abs=15)
@@ -162,8 +162,8 @@ def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_p
 )
 def test_the_kind_of_image_is_recognised_and_only_baggage_is_turned(tmp_path, ground, kind):
     made = drawn(tmp_path, [SMALL] * 4, ground)
-    sizes = torch.cat([made.batches[Moment(step)]["bboxes"][:, 2:] for step in range(5)])
-    assert (made.plan.kind, isinstance(made.plan.augmentation, Mosaics)) == (kind, kind == "photos")
+    sizes = torch.cat([made.batches[RunState(step)]["bboxes"][:, 2:] for step in range(5)])
+    assert (made.plan.kind, isinstance(made.plan.augmentation, MosaicSettings)) == (kind, kind == "photos")
     assert ((sizes[:, 1] > sizes[:, 0]).float().mean() > 0.3) == (kind == "xray")
     assert drawn(tmp_path / "told", [SMALL] * 4, ground, kind="photos").plan.kind == "photos"
 
@@ -175,7 +175,7 @@ def test_the_coarse_levels_are_trained_only_if_a_threat_needs_them(tmp_path):
 
 def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
     made = drawn(tmp_path, [SMALL] * 4, (20, 20, 20))
-    batch = made.batches[Moment(0)]
+    batch = made.batches[RunState(0)]
     on_threats = (batch["img"][:, 0] > 200)[:, 4::8, 4::8].float().numpy()
     taught = np.isin(np.arange(len(on_threats)), batch["batch_idx"])
     assert on_threats[taught].any()
@@ -193,16 +193,16 @@ def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
         points = parts[:, 6:].reshape(-1, 2, 3) @ (300, 220, 1)
         return ((parts[:, 2:4] < points) & (points < parts[:, 4:6])).all(1)[parts[:, 1] == 3].sum() / len(parts)
 
-    assert share_on_a_corner(Moment(1, 0, [(3, 300, 220)])) > 0.1 > share_on_a_corner(Moment(1))
+    assert share_on_a_corner(RunState(1, 0, [(3, 300, 220)])) > 0.1 > share_on_a_corner(RunState(1))
 
 
 def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):
     made = drawn(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
-    moments = [Moment(step) for step in range(4)]
-    for alone, shared in zip(made.batches.at(moments), made.batches.at(moments, workers=2), strict=True):
+    moments = [RunState(step) for step in range(4)]
+    for alone, shared in zip(made.batches.load(moments), made.batches.load(moments, workers=2), strict=True):
         assert all(torch.equal(alone[name], shared[name]) for name in alone)
     whole = Batches(replace(made.job, settings=made.job.settings.model_copy(update={"devices": 1})), made.cache)
-    assert torch.equal(whole[Moment(3)]["img"][1::2], Batches(made.job, made.cache, rank=1)[Moment(3)]["img"])
+    assert torch.equal(whole[RunState(3)]["img"][1::2], Batches(made.job, made.cache, rank=1)[RunState(3)]["img"])
     assert len(pickle.dumps(made.batches)) < (tmp_path / "cache").stat().st_size / 100, "a worker gets no pixels"
 
 
@@ -218,7 +218,7 @@ def test_mosaics_have_the_statistics_of_ultralytics(tmp_path):
         return [len(boxes), *boxes.mean(0).tolist(), *boxes.std(0).tolist(), pixels.mean().item(), pixels.std().item()]
 
     theirs = statistics([stock.collate_fn([stock[n] for n in range(16)]) for _ in range(80)])
-    assert statistics([made.batches[Moment(step)] for step in range(80)]) == pytest.approx(theirs, rel=0.06)
+    assert statistics([made.batches[RunState(step)] for step in range(80)]) == pytest.approx(theirs, rel=0.06)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -227,5 +227,5 @@ def test_recolouring_is_ultralytics_to_rounding(seed):
     np.random.seed(seed)
     theirs = RandomHSV(0.1, 0.7, 0.4).apply_image({"img": rgb[..., ::-1].copy()})["img"][..., ::-1]
     np.random.seed(seed)
-    recolour(rgb, *np.random.uniform(-1, 1, 3) * (0.1, 0.7, 0.4))
+    shift_hsv(rgb, *np.random.uniform(-1, 1, 3) * (0.1, 0.7, 0.4))
     assert np.abs(rgb.astype(int) - theirs).max() <= 17  # Two steps of hue, on a pure colour.

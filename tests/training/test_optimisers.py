@@ -8,19 +8,20 @@ from ultralytics.engine.trainer import BaseTrainer
 
 from threatscope.config.networks import SIZES, Network, network_values
 from threatscope.models.build import build_model
-from threatscope.training.optimisers import Muon, optimisers, orthogonalised
-from threatscope.training.recipes import Plan
+from threatscope.training.muon import Muon, orthogonalise
+from threatscope.training.optimisers import build_optimisers
+from threatscope.training.plan import Plan
 
 
 def plan(optimizer):
-    return Plan(image_size=64, canvas=64, batch=2, epoch_steps=1, lr=0.01, optimizer=optimizer)
+    return Plan(image_size=64, training_image_size=64, batch=2, epoch_steps=1, lr=0.01, optimizer=optimizer)
 
 
 @given(st.integers(0, 999), st.sampled_from([(16, 144), (64, 16)]), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_orthogonalising_comes_near_to_the_svd(seed, shape, dtype):
     matrices = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed))
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
-    assert torch.linalg.matrix_norm(orthogonalised(matrices.to(dtype)).float() - u @ vh, 2).max() < 0.6
+    assert torch.linalg.matrix_norm(orthogonalise(matrices.to(dtype)).float() - u @ vh, 2).max() < 0.6
 
 
 def test_muon_steps_as_torchs_own_does():
@@ -49,7 +50,7 @@ def test_weights_decay_as_in_ultralytics(name):
         groups = optimiser.param_groups
         return {id(own): group["weight_decay"] for group in groups for own in group["params"] if own.requires_grad}
 
-    (ours,) = optimisers(model, plan(name), torch.float32)
+    (ours,) = build_optimisers(model, plan(name), torch.float32)
     assert decays(ours) == decays(stock)
 
 
@@ -65,6 +66,9 @@ def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_we
     assert torch.allclose(few.scores, every.scores[:, :cells])
     assert every.scores[:, cells:].max() < 1e-8
     taught = [
-        own for one in optimisers(lean, plan("Muon"), torch.float32) for g in one.param_groups for own in g["params"]
+        own
+        for one in build_optimisers(lean, plan("Muon"), torch.float32)
+        for g in one.param_groups
+        for own in g["params"]
     ]
     assert sorted(map(id, taught)) == sorted(id(own) for own in lean.parameters() if own.requires_grad)

@@ -22,9 +22,9 @@ from threatscope.models.build import build_pretrained_model
 from threatscope.models.pretrained import read_pretrained
 from threatscope.training.cache import ImageCache
 from threatscope.training.downloads import download_weights
-from threatscope.training.engine import Engine
 from threatscope.training.job import Job
 from threatscope.training.run import train
+from threatscope.training.trainer import Trainer
 
 from projects import DATA_STAGES, run_stages, small_project
 
@@ -75,7 +75,7 @@ def cache_for(job):
 )
 def test_the_papers_settings_reach_the_optimiser(job, network, name, lr, momentum, batch, epochs, mixup):
     run = job(network=network, size="n", recipe="paper", epochs=None)
-    (optimiser,) = Engine(run, cache_for(run)).learner.optimisers
+    (optimiser,) = Trainer(run, cache_for(run)).learner.optimisers
     assert (type(optimiser).__name__, run.plan.batch, run.plan.epochs) == (name, batch, epochs)
     for group in optimiser.param_groups:
         assert (group["lr"], group.get("momentum") or group["betas"][0]) == (lr, momentum)
@@ -100,7 +100,7 @@ def test_the_schedule_fits_a_budget_of_steps_or_minutes(job):
 
 
 def test_a_run_by_the_clock_lengthens_epochs_that_are_mostly_validation(job, monkeypatch):
-    monkeypatch.setattr("threatscope.training.engine.MOST_PAUSE", 0)
+    monkeypatch.setattr("threatscope.training.trainer.MAX_PAUSE_SHARE", 0)
 
     def enough(epoch):
         if epoch["epoch"] == 3:
@@ -233,7 +233,7 @@ def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
     ) as mirror:
         threading.Thread(target=mirror.serve_forever, daemon=True).start()
         monkeypatch.setenv("THREATSCOPE_WEIGHTS_URL", f"http://127.0.0.1:{mirror.server_port}")
-        monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path / "cache"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         assert download_weights("yolov8n.pt", Network()).read_bytes() == b"weights"
         with pytest.raises(ThreatscopeError, match="put it at"):
             download_weights("yolov8s.pt", Network())

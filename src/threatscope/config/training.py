@@ -10,9 +10,12 @@ from threatscope.config.networks import Network, Paper, Switches, network_values
 from threatscope.core.settings import Name, Section, Seed
 
 Kind = Literal["xray", "body", "photos"]
+REGISTERED_MODEL = re.compile(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)")  # NAME@ALIAS or NAME/VERSION
 
 
 class Train(Section):
+    """A model's `train` section of params.yaml. docs/params.md describes each setting."""
+
     # dvc.yaml reads these three, so they have no defaults.
     dataset: Name
     data: Literal["split", "balance", "bootstrap"]
@@ -26,6 +29,7 @@ class Train(Section):
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
     paper: Paper | None = None
+    # Each of these overrides the recipe's own choice.
     kind: Kind | None = None
     epochs: Annotated[int, Field(ge=1)] | None = None
     minutes: Annotated[float, Field(gt=0)] | None = None
@@ -50,14 +54,14 @@ class Train(Section):
 
     @property
     def registered_weights(self) -> str | None:
-        """`weights`, if it has the form NAME@ALIAS or NAME/VERSION."""
-        return self.weights if re.fullmatch(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)", self.weights or "") else None
+        """`weights` if it names a registered model, and otherwise None."""
+        return self.weights if REGISTERED_MODEL.fullmatch(self.weights or "") else None
 
     @model_validator(mode="after")
-    def _can_be_trained(self) -> Self:
+    def _check_can_be_trained(self) -> Self:
         try:
             self.architecture  # noqa: B018
-        except ValidationError as error:
+        except ValidationError as error:  # The network's own message is clear without pydantic's wrapping.
             raise error.errors()[0]["ctx"]["error"] from None
         if self.batch and self.batch < 2 * self.devices:
             raise ValueError(f"a batch of {self.batch} is too small to share among {self.devices} devices.")

@@ -26,12 +26,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cache_folder() -> Path:
+    """Return the user's folder for what all their projects share, such as downloaded weights."""
+    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "threatscope"
+
+
 def stay_offline() -> None:
     """Set the variables that turn our libraries' telemetry and downloads off. Call it before they are imported."""
     os.environ.update(OFFLINE)
     # Our own folder, so that an account or a tracker in the user's Ultralytics settings is never picked up.
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    os.environ["YOLO_CONFIG_DIR"] = str(cache / "threatscope")
+    os.environ["YOLO_CONFIG_DIR"] = str(cache_folder())
     # Without a server Prefect starts one of its own, which takes longer than its default allows on a busy machine.
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
     os.environ.setdefault("YOLO_VERBOSE", "false")

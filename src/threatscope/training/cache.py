@@ -1,4 +1,4 @@
-"""Images decoded and resized once, in a file that all of a run's processes map."""
+"""The image cache: a run's images, decoded and resized once, in a file that all its processes map into memory."""
 
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,12 @@ from threatscope.datasets.storage import Shards
 
 
 class ImageCache:
+    """Gives an image's (H, W, 3) RGB pixels by its hash, read-only."""
+
     def __init__(self, path: Path, shards: Shards, hashes: list[str], image_size: int) -> None:
+        """Write the images to `path`, each with a longer side of `image_size` pixels."""
         self._path = path
-        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
+        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}  # Each image's first byte and its shape.
         images = map_in_threads(
             lambda sha256: resize_longer_side(shards.pixels(sha256), image_size), hashes, "Resizing"
         )
@@ -33,4 +36,5 @@ class ImageCache:
         return self._bytes[start : start + shape[0] * shape[1] * 3].reshape(shape)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave the mapped file out, so that a worker process maps it anew instead of being sent its pixels."""
         return {"_path": self._path, "_places": self._places}

@@ -22,54 +22,73 @@ from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.models.build import traits_of
 from threatscope.models.protocol import Traits
 from threatscope.runtime.bundle import Bundle
-from threatscope.training.recipes import Plan, make_plan
+from threatscope.training.plan import Plan
+from threatscope.training.recipes import MIN_BATCH_PER_DEVICE, make_plan
 
-Epoch = dict[str, float]
+Epoch = dict[str, float]  # One epoch's number, rate, losses, validation scores and seconds.
+
+CHECKPOINT = "checkpoint.pt"
+HISTORY = "history.json"
+FOLDER_NAME_LENGTH = 24  # Hexadecimal digits.
 
 
 @dataclass(frozen=True)
 class Job:
+    """All that one training run depends on."""
+
     settings: Train
-    dataset: Dataset
+    dataset: Dataset  # Its training and validation splits are used.
     shards: Shards
-    checkpoints: Path
-    pretrained: Path | None = None
-    label: str = "model"
-    code: str = ""  # Identifies the code, so that changed code never resumes an old checkpoint.
-    parent_tags: dict[str, str] = field(default_factory=dict)
+    checkpoints: Path  # The folder that holds each job's own.
+    pretrained: Path | None = None  # The weights file to start from.
+    label: str = "model"  # What messages call the run.
+    code: str = ""  # The code's fingerprint, so that changed code never resumes an old checkpoint.
+    parent_tags: dict[str, str] = field(default_factory=dict)  # They name the registered model that it starts from.
 
     @cached_property
     def training(self) -> Dataset:
+        """The training images that `train.only` selects."""
         return select_slices(self.dataset.in_split("train"), self.settings.only, f"{self.label}: train.only")
 
     @cached_property
     def validation(self) -> Dataset:
+        """All validation images."""
         return self.dataset.in_split("val")
 
     @cached_property
     def validation_subset(self) -> Dataset:
+        """The validation images that are scored after each epoch."""
         return validation_subset(self.validation)
 
     @cached_property
     def traits(self) -> Traits:
+        """The facts about the job's network."""
         return traits_of(self.settings.architecture)
 
     @cached_property
     def plan(self) -> Plan:
-        self._check()
+        """The run's hyperparameters. Data that cannot be trained on is refused here."""
+        self._check_labels("training", self.training)
+        self._check_labels("validation", self.validation)
+        if self.training.images["uses"].sum() < MIN_BATCH_PER_DEVICE * self.settings.devices:
+            raise ThreatscopeError(
+                f"{self.label}: {self.settings.dataset} has too few training images to fill a batch. Add some."
+            )
         return make_plan(self.settings, self.training, self.shards)
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The steps from an image to the network's input, which serving must repeat."""
         return Preprocessing(image_size=self.plan.image_size, window=self.shards.window, wiener=self.shards.wiener)
 
     @cached_property
     def data_hash(self) -> str:
+        """The SHA-256 of the training and validation data."""
         return hashlib.sha256(f"{self.training.digest()}{self.validation.digest()}".encode()).hexdigest()
 
     @cached_property
     def folder(self) -> Path:
-        """Named by everything that decides the result."""
+        """The job's own folder. Its name is a hash of everything that decides the result."""
         inputs = [
             self.label,
             self.code,
@@ -78,47 +97,52 @@ class Job:
             self.plan,
             self.preprocessing,
             self.dataset.info,
+            self.data_hash,
+            sha256_of(self.pretrained) if self.pretrained else None,
         ]
-        inputs += [self.data_hash, self.pretrained and sha256_of(self.pretrained)]
-        return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
+        return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:FOLDER_NAME_LENGTH]
 
     def save_bundle(self, folder: Path, weights: dict[str, torch.Tensor]) -> Bundle:
-        about = self.dataset.info
+        """Write trained weights as a bundle. It has no thresholds until it is packaged."""
+        info = self.dataset.info
         return Bundle.create(
             folder,
             safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
             network=self.settings.architecture,
             interface=self.traits.interface,
-            classes=about.classes,
-            context=about.context,
+            classes=info.classes,
+            context=info.context,
             preprocessing=self.preprocessing,
-            synthetic=about.synthetic,
+            synthetic=info.synthetic,
         )
 
     def history(self) -> list[Epoch]:
-        path = self.folder / "history.json"
+        """Return the epochs that are saved so far. Another thread or process may ask while training goes on."""
+        path = self.folder / HISTORY
         return read_json(path) if path.is_file() else []
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
+        """Replace the checkpoint and the history. A kill at any moment leaves each of them whole."""
         buffer = io.BytesIO()  # torch.save on a full disk raises an error that does not say so.
         torch.save(state, buffer)
-        write_atomically(self.folder / "checkpoint.pt", buffer.getvalue())
-        write_json(self.folder / "history.json", state["history"])
+        write_atomically(self.folder / CHECKPOINT, buffer.getvalue())
+        write_json(self.folder / HISTORY, state["history"])
 
     def load_checkpoint(self) -> dict[str, Any] | None:
-        path = self.folder / "checkpoint.pt"
+        """Return the last saved state, with its tensors on the CPU, or None if there is none."""
+        path = self.folder / CHECKPOINT
         return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
 
-    def _check(self) -> None:
-        name = self.settings.dataset
-        for split, part in (("training", self.training), ("validation", self.validation)):
-            boxes = part.boxes.filter(crowd=False)
-            if part.threat_boxes.filter(crowd=False).is_empty():
-                raise ThreatscopeError(f"{self.label}: the {split} images of {name} show no threat. Add some.")
-            if self.traits.interface.has_masks and len(bare := boxes.filter(pl.col("mask").is_null())):
-                raise ThreatscopeError(
-                    f"{self.label} learns masks, but {len(bare)} {split} boxes of {name} have none, such as in "
-                    f"{bare['file'][0]}. Label them with polygons, or use a network without segment."
-                )
-        if self.training.images["uses"].sum() < 2 * self.settings.devices:
-            raise ThreatscopeError(f"{self.label}: {name} has too few training images to fill a batch. Add some.")
+    def _check_labels(self, split_name: str, split: Dataset) -> None:
+        """Refuse a split that shows no threat, or that lacks masks which the network needs."""
+        dataset_name = self.settings.dataset
+        if split.threat_boxes.filter(crowd=False).is_empty():
+            raise ThreatscopeError(f"{self.label}: the {split_name} images of {dataset_name} show no threat. Add some.")
+        if not self.traits.interface.has_masks:
+            return
+        without_mask = split.boxes.filter(pl.col("mask").is_null(), crowd=False)
+        if len(without_mask):
+            raise ThreatscopeError(
+                f"{self.label} learns masks, but {len(without_mask)} {split_name} boxes of {dataset_name} have none, "
+                f"such as in {without_mask['file'][0]}. Label them with polygons, or use a network without segment."
+            )

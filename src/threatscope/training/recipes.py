@@ -100,7 +100,7 @@ def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
 
 
 def recognise_kind(training: Dataset, shards: Shards) -> Kind:
-    """Tell the kind of image from a few of them. Baggage lies on white, body scans are grey, and the rest are photos."""
+    """Tell the kind of image from a sample. Baggage lies on white, body scans are grey, and the rest are photos."""
     hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE_IMAGES)
     thumbnails = [resize_longer_side(shards.pixels(sha256), KIND_SAMPLE_SIDE) for sha256 in hashes]
     if np.median([background(rgb) for rgb in thumbnails]) >= MIN_WHITE_LEVEL:

@@ -8,24 +8,27 @@ WIDTH = 8
 
 
 class WideStem(nn.Module):
-    """Takes the place of a network's first Conv, `stock`."""
+    """A 1x1 Conv, dropout, and a Conv like `stock`, which is the first layer that this replaces."""
 
     def __init__(self, stock: Conv, dropout: float) -> None:
         super().__init__()
-        shape = stock.conv
+        old = stock.conv
         self.widen = Conv(3, WIDTH)
         self.dropout = nn.Dropout(dropout)
-        self.first = Conv(WIDTH, shape.out_channels, shape.kernel_size[0], shape.stride[0], shape.padding[0])
+        self.first = Conv(WIDTH, old.out_channels, old.kernel_size[0], old.stride[0], old.padding[0])
 
     def forward(self, x: Tensor) -> Tensor:
         return self.first(self.dropout(self.widen(x)))
 
     @torch.no_grad()
     def start_as(self, stock: Conv) -> None:
-        """Compute what `stock` did, by x = SiLU(x) - SiLU(-x). The two spare channels start unread."""
+        """Set the weights so that this stem computes what `stock` does.
+
+        Six channels carry RGB and its negative, and x = SiLU(x) - SiLU(-x). The other two start unread.
+        """
         norm = self.widen.bn
         self.widen.conv.weight[:6, :, 0, 0] = torch.cat([torch.eye(3), -torch.eye(3)])
-        norm.running_var.fill_(1 - norm.eps)
+        norm.running_var.fill_(1 - norm.eps)  # BatchNorm then divides by exactly 1.
         weight = stock.conv.weight
         self.first.conv.weight.zero_()
         self.first.conv.weight[:, :6] = torch.cat([weight, -weight], 1)

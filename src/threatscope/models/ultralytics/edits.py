@@ -1,7 +1,7 @@
-"""Turns a stock YOLOv8 or YOLOv5 into one of the papers' networks.
+"""Turns a stock YOLOv8 or YOLOv5 into one of the papers' networks, by applying a network's switches.
 
-Ultralytics' YAML parser cannot name our layers, and it matches weights by name, so an inserted layer would
-lose most of a donor. Editing a network that is built and loaded avoids both.
+Ultralytics' YAML parser cannot name our layers. It also matches weights by name, so an inserted layer would lose most
+of the pretrained weights. Editing a network that is already built and loaded avoids both.
 """
 
 from dataclasses import dataclass
@@ -15,130 +15,189 @@ from threatscope.config.networks import Network
 from threatscope.models.layers.attention import MultiScaleAttention
 from threatscope.models.layers.eod import ResidualConv, UnevenC2f
 from threatscope.models.layers.fer import WideStem
-from threatscope.models.layers.lim import LateralInhibition, Level
+from threatscope.models.layers.lim import LateralInhibition, PickLevel
 
+LayerKey = int | str  # A stock layer's number, or a name for a new layer.
+
+# The numbers of stock layers. YOLOv8 and YOLOv5 have the same backbone layout.
 BACKBONE_BLOCKS = (2, 4, 6, 8)
 BACKBONE_OUTPUTS = (4, 6, 9)
-BACKBONE_STRIDES = (0, 1, 3, 5, 7)
+BACKBONE_DOWNSAMPLERS = (0, 1, 3, 5, 7)
 
 
 @dataclass(frozen=True)
 class Neck:
+    """The numbers of a stock neck's blocks, and of its stride-2 convolutions."""
+
     blocks: tuple[int, int, int, int]
-    strides: tuple[int, int]
+    downsamplers: tuple[int, int]
 
 
 NECKS = {"yolov8": Neck((12, 15, 18, 21), (16, 19)), "yolov5": Neck((13, 17, 20, 23), (18, 21))}
 
-# RepNCSPELAN4's (c3, c4, n) at size n. The paper gives no layout; both of these agree with its GFLOPs.
+# RepNCSPELAN4's two inner widths and its depth, at size n. The paper gives no layout, and both agree with its GFLOPs.
 GELAN_BACKBONE = {2: (64, 32, 3), 4: (128, 64, 3), 6: (256, 128, 3), 8: (256, 128, 3)}
 GELAN_NECK = (256, 128, 1)
-LIM_WIDTH = 64
+LIM_WIDTH = 64  # At size n.
 
 ACTIVATIONS = {"relu": nn.ReLU, "hardswish": nn.Hardswish, "leaky-relu": lambda: nn.LeakyReLU(0.1)}
 
 
 def apply_switches(model: DetectionModel, network: Network, keep_function: bool) -> list[nn.Module]:
-    """Apply `network`'s switches. With `pretrained`, new parts start so as to keep the model's function.
+    """Edit a stock model in place. With `keep_function`, new parts start so as to compute what the model did.
 
     Returns the stock layers that are gone, but whose weights live on in the layers that replaced them.
     """
     if network.base not in NECKS:
         return []
-    stock = list(model.model)
-    transplanted = []
-    neck = NECKS[network.base]
-    scale = model.yaml["scales"][network.size][1] / model.yaml["scales"]["n"][1]
-    # Layers by their stock index, and what each reads, while layers come and go.
-    layers: dict[int | str, nn.Module] = dict(enumerate(stock))
-    sources = {index: _absolute(layer.f, index) for index, layer in enumerate(stock)}
-
+    editor = _Editor(model, network, keep_function)
     if network.gelan:
-        layout = GELAN_BACKBONE if network.gelan == "backbone" else {neck.blocks[1]: GELAN_NECK}
-        for index, (outer, inner, depth) in layout.items():
-            block = stock[index]
-            shape = block.cv1.conv.in_channels, _width(block), round(outer * scale), round(inner * scale)
-            layers[index] = RepNCSPELAN4(*shape, depth)
+        editor.use_gelan_blocks()
     if network.bottleneck_share:
-        for index in BACKBONE_BLOCKS:
-            block = stock[index]
-            layers[index] = uneven = UnevenC2f(_width(block), len(block.m), network.bottleneck_share)
-            if keep_function and uneven.can_start_as(block):
-                uneven.start_as(block)
-                transplanted.append(block)
+        editor.use_uneven_blocks(network.bottleneck_share)
     if network.fer_stem:
-        layers[0] = stem = WideStem(stock[0], network.dropout)
-        initialize_weights(stem)
-        if keep_function:
-            stem.start_as(stock[0])
-            transplanted.append(stock[0])
+        editor.widen_stem()
     if network.dropout:
-        for index in BACKBONE_STRIDES + neck.strides:
-            layers[index] = nn.Sequential(layers[index], nn.Dropout(network.dropout))
-    for branch in [*stock[-1].cv2, *stock[-1].cv3]:
-        for _ in range(network.head_convs):
-            branch.insert(len(branch) - 1, ResidualConv(branch[-1].in_channels))
-
-    widths = {index: _width(stock[index]) for index in BACKBONE_OUTPUTS}
-    attended: dict[int | str, int] = {index: _width(stock[index]) for index in neck.blocks}
-    graph: dict[int | str, list[int | str]] = {index: list(read) for index, read in sources.items()}
+        editor.add_dropout()
+    if network.head_convs:
+        editor.deepen_head()
     if network.lim:
-        layers["lim"] = lim = LateralInhibition(list(widths.values()), round(LIM_WIDTH * scale), network.lim_steps)
-        if keep_function and network.lim == "before":
-            lim.start_as_identity()
-        levels = {index: f"level{level}" for level, index in enumerate(BACKBONE_OUTPUTS)}
-        layers.update({name: Level(level) for level, name in enumerate(levels.values())})
-        graph = _with_lim(sources, levels, replace=network.lim == "replace")
-        if network.lim == "replace":
-            attended = {name: widths[index] for index, name in levels.items()}
+        editor.add_lateral_inhibition()
     if network.attention:
-        for key, width in attended.items():
-            attention = MultiScaleAttention(width)
-            if keep_function:
-                attention.start_as_identity()
-            layers[key] = nn.Sequential(layers[key], attention)
-
-    _wire(model, layers, graph)
+        editor.add_attention()
+    editor.write_into(model)
     if network.activation in ACTIVATIONS:
-        for module in list(model.modules()):
-            if isinstance(getattr(module, "act", None), nn.SiLU):
-                module.act = ACTIVATIONS[network.activation]()
-    initialize_weights(model)
-    return transplanted
+        _replace_silu(model, network.activation)
+    initialize_weights(model)  # Despite its name, it only gives each BatchNorm Ultralytics' epsilon and momentum.
+    return editor.absorbed_layers
 
 
-def _width(block: nn.Module) -> int:
-    """The channels that a stock block puts out: those of its fusing Conv."""
-    fusing: Conv = getattr(block, "cv3", block.cv2)
-    return fusing.conv.out_channels
+class _Editor:
+    """A model's layers and their connections, by keys that stay the same while layers come and go."""
+
+    def __init__(self, model: DetectionModel, network: Network, keep_function: bool) -> None:
+        self.network = network
+        self.keep_function = keep_function
+        self.neck = NECKS[network.base]
+        scales = model.yaml["scales"]  # Each size's depth, width and most channels.
+        self.width_scale = scales[network.size][1] / scales["n"][1]
+
+        self.stock = list(model.model)
+        self.layers: dict[LayerKey, nn.Module] = dict(enumerate(self.stock))
+        # What each layer reads. The order of this dictionary is the order in which the layers run.
+        self.inputs: dict[LayerKey, list[LayerKey]] = {layer.i: _input_numbers(layer) for layer in self.stock}
+        # The channels of the layers that attention follows.
+        self.neck_widths: dict[LayerKey, int] = {key: _out_channels(self.stock[key]) for key in self.neck.blocks}
+        self.absorbed_layers: list[nn.Module] = []
+
+    def use_gelan_blocks(self) -> None:
+        """Put GELAN blocks in place of the backbone's four blocks, or of one of the neck's (GEMA)."""
+        layout = GELAN_BACKBONE if self.network.gelan == "backbone" else {self.neck.blocks[1]: GELAN_NECK}
+        for number, (outer_width, inner_width, depth) in layout.items():
+            block = self.stock[number]
+            self.layers[number] = RepNCSPELAN4(
+                block.cv1.conv.in_channels,
+                _out_channels(block),
+                round(outer_width * self.width_scale),
+                round(inner_width * self.width_scale),
+                depth,
+            )
+
+    def use_uneven_blocks(self, bottleneck_share: float) -> None:
+        """Put blocks that split their channels unevenly in place of the backbone's (EOD)."""
+        for number in BACKBONE_BLOCKS:
+            block = self.stock[number]
+            uneven = UnevenC2f(_out_channels(block), len(block.m), bottleneck_share)
+            if self.keep_function and uneven.can_start_as(block):
+                uneven.start_as(block)
+                self.absorbed_layers.append(block)
+            self.layers[number] = uneven
+
+    def widen_stem(self) -> None:
+        """Put a 1x1 convolution before the first layer (FER)."""
+        stem = WideStem(self.stock[0], self.network.dropout)
+        initialize_weights(stem)  # `start_as` depends on BatchNorm's final epsilon.
+        if self.keep_function:
+            stem.start_as(self.stock[0])
+            self.absorbed_layers.append(self.stock[0])
+        self.layers[0] = stem
+
+    def add_dropout(self) -> None:
+        """Add dropout after each stride-2 convolution (FER)."""
+        for number in BACKBONE_DOWNSAMPLERS + self.neck.downsamplers:
+            self.layers[number] = nn.Sequential(self.layers[number], nn.Dropout(self.network.dropout))
+
+    def deepen_head(self) -> None:
+        """Add residual convolutions before the last layer of each box branch and class branch (EOD)."""
+        head = self.stock[-1]
+        for branch in [*head.cv2, *head.cv3]:
+            for _ in range(self.network.head_convs):
+                branch.insert(len(branch) - 1, ResidualConv(branch[-1].in_channels))
+
+    def add_lateral_inhibition(self) -> None:
+        """Add the lateral inhibition module after the backbone, before the neck or in its place (LIM)."""
+        widths = [_out_channels(self.stock[number]) for number in BACKBONE_OUTPUTS]
+        module = LateralInhibition(widths, round(LIM_WIDTH * self.width_scale), self.network.lim_steps)
+        if self.keep_function and self.network.lim == "before":
+            module.start_as_identity()
+        self.layers["lim"] = module
+
+        first_of_neck = BACKBONE_OUTPUTS[-1] + 1
+        inputs: dict[LayerKey, list[LayerKey]] = {number: self.inputs[number] for number in range(first_of_neck)}
+        inputs["lim"] = list(BACKBONE_OUTPUTS)
+        level_keys: dict[LayerKey, LayerKey] = {}  # The layer that stands in for each of the backbone's outputs.
+        for level, number in enumerate(BACKBONE_OUTPUTS):
+            key = level_keys[number] = f"level{level}"
+            self.layers[key] = PickLevel(level)
+            inputs[key] = ["lim"]
+
+        if self.network.lim == "replace":
+            head_number = len(self.stock) - 1
+            inputs[head_number] = list(level_keys.values())
+            self.neck_widths = dict(zip(level_keys.values(), widths, strict=True))
+        else:
+            for number in range(first_of_neck, len(self.stock)):
+                inputs[number] = [level_keys.get(source, source) for source in self.inputs[number]]
+        self.inputs = inputs
+
+    def add_attention(self) -> None:
+        """Add multi-scale attention after each of the neck's blocks (GEMA)."""
+        for key, width in self.neck_widths.items():
+            attention = MultiScaleAttention(width)
+            if self.keep_function:
+                attention.start_as_identity()
+            self.layers[key] = nn.Sequential(self.layers[key], attention)
+
+    def write_into(self, model: DetectionModel) -> None:
+        """Number the layers in their order, and set the attributes that Ultralytics' forward pass reads."""
+        numbers = {key: number for number, key in enumerate(self.inputs)}
+        read_layers = set()
+        for key, number in numbers.items():
+            sources = [numbers.get(source, -1) for source in self.inputs[key]]  # The first layer reads the image.
+            read_layers.update(sources)
+            relative = [-1 if source == number - 1 else source for source in sources]
+            layer = self.layers[key]
+            layer.i = number
+            layer.f = relative[0] if len(relative) == 1 else relative
+            layer.type = type(layer).__name__
+            layer.np = sum(parameter.numel() for parameter in layer.parameters())
+        model.model = nn.Sequential(*(self.layers[key] for key in numbers))
+        model.save = sorted(read_layers - {-1})  # The forward pass keeps these layers' outputs.
 
 
-def _absolute(read: int | list[int], index: int) -> list[int]:
-    return [index - 1 if source == -1 else source for source in ([read] if isinstance(read, int) else read)]
+def _out_channels(block: nn.Module) -> int:
+    """Return the channels of a stock block's last convolution, which is `cv3` in YOLOv5's and `cv2` in the others."""
+    last: Conv = getattr(block, "cv3", block.cv2)
+    return last.conv.out_channels
 
 
-def _with_lim(sources: dict[int, list[int]], levels: dict[int, str], replace: bool) -> dict[int | str, list[int | str]]:
-    """The graph with the module after the backbone, feeding either the neck or the head."""
-    end = BACKBONE_OUTPUTS[-1]
-    graph: dict[int | str, list[int | str]] = {index: list(sources[index]) for index in range(end + 1)}
-    graph["lim"] = list(levels)
-    for name in levels.values():
-        graph[name] = ["lim"]
-    if replace:
-        graph[max(sources)] = list(levels.values())
-    else:
-        for index in range(end + 1, len(sources)):
-            graph[index] = [levels.get(source, source) for source in sources[index]]
-    return graph
+def _input_numbers(layer: nn.Module) -> list[LayerKey]:
+    """Return the numbers of the layers that a stock layer reads. Its own -1 means the layer before."""
+    sources = [layer.f] if isinstance(layer.f, int) else layer.f
+    return [layer.i - 1 if source == -1 else source for source in sources]
 
 
-def _wire(model: DetectionModel, layers: dict[int | str, nn.Module], graph: dict[int | str, list[int | str]]) -> None:
-    """Number the layers in the graph's order, and set what Ultralytics' forward pass reads off each."""
-    places = {key: place for place, key in enumerate(graph)}
-    for key, place in places.items():
-        layer = layers[key]
-        read = [-1 if (at := places.get(source, -1)) == place - 1 else at for source in graph[key]]
-        layer.i, layer.f = place, read[0] if len(read) == 1 else read
-        layer.type, layer.np = type(layer).__name__, sum(weight.numel() for weight in layer.parameters())
-    model.model = nn.Sequential(*(layers[key] for key in graph))
-    model.save = sorted({places[source] for read in graph.values() for source in read if source in places})
+def _replace_silu(model: nn.Module, activation: str) -> None:
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "act", None), nn.SiLU):
+            module.act = ACTIVATIONS[activation]()

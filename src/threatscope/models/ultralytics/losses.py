@@ -1,4 +1,4 @@
-"""GEMA's Inner-CIoU box loss, EOD's Varifocal class loss and an assigner, as parts of Ultralytics' loss."""
+"""Parts for Ultralytics' loss: GEMA's Inner-CIoU, EOD's Varifocal loss, and an assigner that prefers threats."""
 
 from typing import Any
 
@@ -10,17 +10,19 @@ from ultralytics.utils.tal import TaskAlignedAssigner
 
 
 def scaled_iou(first_xyxy: Tensor, second_xyxy: Tensor, ratio: float) -> Tensor:
-    """IoU of (N, 4) boxes, pair by pair, after scaling both about their centres. Returns (N, 1)."""
+    """Return the (N, 1) IoU of (N, 4) boxes, pair by pair, after scaling both about their centres by `ratio`."""
     boxes = torch.stack([first_xyxy, second_xyxy]).float()
-    centres, sizes = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]) * ratio
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+    sizes = (boxes[..., 2:] - boxes[..., :2]) * ratio
     # The paper's equation 13 omits the clamp, so that boxes apart on both axes would overlap.
     extents = ((centres + sizes / 2).amin(0) - (centres - sizes / 2).amax(0)).clamp(min=0)
     overlap = extents[:, :1] * extents[:, 1:]
-    return overlap / ((sizes[..., :1] * sizes[..., 1:]).sum(0) - overlap + 1e-7)
+    union = (sizes[..., :1] * sizes[..., 1:]).sum(0) - overlap
+    return overlap / (union + 1e-7)
 
 
 class InnerBoxLoss(BboxLoss):
-    """L = L_CIoU + IoU - IoU_inner."""
+    """The Inner-CIoU box loss: L = L_CIoU + IoU - IoU_inner, where the inner boxes are scaled by `ratio`."""
 
     def __init__(self, reg_max: int, ratio: float) -> None:
         super().__init__(reg_max)
@@ -37,12 +39,14 @@ class InnerBoxLoss(BboxLoss):
         assigned: Tensor,
         *geometry: Any,
     ) -> tuple[Tensor, Tensor]:
+        """Return the box loss and the distribution focal loss. The arguments are those of Ultralytics' class."""
         ciou, dfl = super().forward(
             distances, predicted, anchors, targets, target_scores, scores_sum, assigned, *geometry
         )
         pairs = predicted[assigned], targets[assigned]
         gap = scaled_iou(*pairs, 1.0) - scaled_iou(*pairs, self.ratio)
-        return ciou + (gap * target_scores[assigned].sum(-1, keepdim=True)).sum() / scores_sum, dfl
+        weights = target_scores[assigned].sum(-1, keepdim=True)
+        return ciou + (gap * weights).sum() / scores_sum, dfl
 
 
 class Varifocal(nn.Module):
@@ -65,8 +69,12 @@ class ThreatsFirstAssigner(TaskAlignedAssigner):
         self.context_ids = context_ids
 
     def get_pos_mask(self, scores: Tensor, boxes: Tensor, labels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        """Each result is (images, objects, anchors); `labels` is (images, objects, 1)."""
+        """Return which anchors each object wants, how well they align, and their IoU, each (B, objects, anchors).
+
+        `labels` is (B, objects, 1).
+        """
         wanted, alignment, overlaps = super().get_pos_mask(scores, boxes, labels, *rest)
-        context = torch.isin(labels, labels.new_tensor(self.context_ids))
-        free = ~(context & (wanted.bool() & ~context).any(1, keepdim=True))
-        return wanted * free, alignment, overlaps * free
+        is_context = torch.isin(labels, labels.new_tensor(self.context_ids))
+        wanted_by_a_threat = (wanted.bool() & ~is_context).any(1, keepdim=True)
+        is_allowed = ~(is_context & wanted_by_a_threat)
+        return wanted * is_allowed, alignment, overlaps * is_allowed

@@ -28,7 +28,7 @@ class Augmentation:
             self.composer = Mosaic(settings, sources, cache, self.side, self.seed)
 
     def make_image(self, rgb: Pixels, number: int, state: RunState) -> TrainingImage:
-        """Draw the run's `number`th training image into the (side, side, 3) buffer `rgb`, and return it with its labels.
+        """Draw the run's `number`th training image into `rgb`, which is (side, side, 3), and return it with labels.
 
         The result follows from the seed and the arguments alone, so any process can make any image. A further
         augmentation belongs here, after the composer, and must draw from the same generator.
