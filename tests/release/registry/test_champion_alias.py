@@ -115,7 +115,7 @@ def test_a_version_that_the_promote_button_copies_from_another_model_is_judged_l
 
 
 def test_an_account_that_may_only_read_serves_the_record_and_says_once_what_it_cannot_mend(
-    project, monkeypatch, tmp_path, capsys
+    project, monkeypatch, tmp_path, caplog
 ):
     put_in_service(project, GOOD)
     move_alias(project, SCISSORS_ONLY)
@@ -129,7 +129,7 @@ def test_an_account_that_may_only_read_serves_the_record_and_says_once_what_it_c
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project.database}")
     detector = Detector.load("gema")
     assert (detector.version, detector.latest() is detector, alias(project)) == ("gema/1", True, SCISSORS_ONLY)
-    assert capsys.readouterr().err.count("cannot be corrected from here") == 1
+    assert caplog.text.count("cannot be corrected from here") == 1
     assert list(tmp_path.iterdir()) == []
 
 
