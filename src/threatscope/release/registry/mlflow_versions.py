@@ -25,6 +25,7 @@ VERDICT_TAGS = ("service", "verdict", "verdict_by", "verdict_at", "verdict_why")
 UNJUDGED = {"service": "never in service", "verdict": "not judged"}
 # threatscope itself is left out: no index has it, and an installer would take a stranger's package of that name.
 _REQUIRED = ("mlflow", "openvino", "torch", "torchvision", "ultralytics-opencv-headless")
+_PYFUNC_FILE = Path(__file__).parent / "templates" / "pyfunc.py"  # MLflow stores a copy with each version.
 _MAP50_DECIMALS = 6  # Versions whose validation mAP50 agrees to this many decimals are equals.
 
 Item = TypeVar("Item")
@@ -134,7 +135,7 @@ def _upload_model(store: Store, run_id: str, files: Path, artifact_path: str) ->
         model_folder = f"{scratch}/model"
         mlflow.pyfunc.save_model(
             model_folder,
-            python_model=str(Path(__file__).with_name("pyfunc.py")),
+            python_model=str(_PYFUNC_FILE),
             # As addresses, because MLflow would decode a percent sign in a plain path.
             artifacts={part: (files / part).resolve().as_uri() for part in (BUNDLE, PROVENANCE)},
             pip_requirements=[_pinned(package) for package in _REQUIRED],

@@ -1,4 +1,7 @@
-"""The file that MLflow stores with each version, for `mlflow.pyfunc.load_model`. All it does is call `Detector`."""
+"""The file that MLflow stores with each version, for `mlflow.pyfunc.load_model`. All it does is call `Detector`.
+
+threatscope never imports it. Its copies run under later versions of threatscope, so it uses the public API only.
+"""
 
 import base64
 from typing import Any
