@@ -4,13 +4,14 @@ import hashlib
 import json
 
 import pytest
-from chains import chain
 from hypothesis import given
 from hypothesis import strategies as st
 
 from threatscope.core.errors import ThreatscopeError
 from threatscope.release.audit_log.entries import DamagedRecord, Entry, covers, most_complete
 from threatscope.release.audit_log.folder_copy import RecordFolder
+
+from chains import chain
 
 
 @given(st.text(), st.floats(), st.integers(-(2**53), 2**53))

@@ -1,10 +1,11 @@
 """What a record's entries add up to."""
 
 import pytest
-from chains import chain
 
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
+
+from chains import chain
 
 
 def bundles(entries):
