@@ -7,37 +7,47 @@ from xml.etree.ElementTree import Element
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_xml
 from threatscope.datasets.formats.file_tree import FileTree
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import format_of
+from threatscope.datasets.formats.values import declared_size, extent, is_true, parse_numbers
 
 MAX_XML_BYTES = 16 << 20
 _SHAPES = ("bndbox", "robndbox", "polygon", "segm")
 
 
 def recognises(tree: FileTree) -> bool:
-    return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.ending(".xml"))
+    """Return whether any image has a VOC XML file of its name."""
+    return any(tree.has_image_for(name) and format_of(tree, name) == "voc" for name in tree.files_with_suffix(".xml"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read each image's XML file, and the splits in `ImageSets`."""
     labels = Labels(tree)
-    files = [name for name in tree.ending(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"]
+    files = [
+        name for name in tree.files_with_suffix(".xml") if tree.has_image_for(name) or format_of(tree, name) == "voc"
+    ]
     # By the XML file's own name: its <filename> is often stale.
-    for file, image in labels.one_file_each(files):
+    for file, image in labels.match_label_files(files):
         try:
             _read_file(labels, load_xml(tree, file, MAX_XML_BYTES), file, image)
         except ValueError as error:
-            labels.bad(file, f"{error}. Correct the file.", image)
-    labels.take_split_lists()
+            labels.report_bad_label(file, f"{error}. Correct the file.", image)
+    labels.read_split_lists()
     if _is_from_cvat(tree):
         labels.unlabel_blank_splits()
     return labels
 
 
 def _is_from_cvat(tree: FileTree) -> bool:
-    """Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built."""
-    if any("color_rgb" in tree.text(file, 256) for file in tree.called("labelmap.txt")):
+    """Return whether CVAT wrote the files.
+
+    Its VOC export has a `labelmap.txt` of colours, and its LabelMe files name Datumaro, on which it is built.
+    """
+    if any("color_rgb" in tree.read_text(file, 256) for file in tree.files_named("labelmap.txt")):
         return True
-    return any("<sourceAnnotation>Datumaro<" in tree.text(file, 4096) for file in tree.ending(".xml")[:1])
+    return any(
+        "<sourceAnnotation>Datumaro<" in tree.read_text(file, 4096) for file in tree.files_with_suffix(".xml")[:1]
+    )
 
 
 def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
@@ -65,18 +75,20 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
     elif unnamed:
         labels.report("empty-object", "info", file, "an <object> with no name and no box was passed over.", image)
     if not entry.boxes and is_true(root.findtext("segmented")):
-        labels.no_box(file, "<segmented> says that there is a mask", image)
+        labels.doubt_mark_without_box(file, "<segmented> says that there is a mask", image)
 
 
 def _box(element: Element, name: str, file: str) -> Box:
-    if (turned := element.find("robndbox")) is not None:
-        x, y, width, height, radians = parse_numbers(map(turned.findtext, ("cx", "cy", "w", "h", "angle")))
+    rotated = element.find("robndbox")
+    if rotated is not None:
+        x, y, width, height, radians = parse_numbers(map(rotated.findtext, ("cx", "cy", "w", "h", "angle")))
         return Box(name, shapes.around_rotated(shapes.from_centre(x, y, width, height), math.degrees(radians)), file)
     for path in ("bndbox", "segm/box"):
         corners = [element.findtext(f"{path}/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
         if None not in corners:
             return Box(name, parse_numbers(corners), file)
-    if pairs := [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]:
+    pairs = [(point.findtext("x"), point.findtext("y")) for point in element.findall("polygon/pt")]
+    if pairs:
         points = shapes.flat_points(pairs)
         if element.findtext("type", "").strip() == "bounding_box":
             return Box(name, extent(points), file)
@@ -85,7 +97,7 @@ def _box(element: Element, name: str, file: str) -> Box:
 
 
 def _attributes(element: Element) -> dict[str, str | None]:
-    """CVAT writes attributes as elements in VOC, and as `name=value, ...` in LabelMe's XML."""
+    """Return an object's attributes. CVAT writes them as elements in VOC, and as `name=value` in LabelMe's XML."""
     attributes: dict[str, str | None] = {"difficult": element.findtext("difficult")}
     attributes["score"] = element.findtext("score") or element.findtext("confidence")
     if (listed := element.find("attributes")) is not None:
