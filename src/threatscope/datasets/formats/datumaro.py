@@ -5,19 +5,22 @@ from typing import Any
 from threatscope.datasets.formats import shapes
 from threatscope.datasets.formats.documents import load_json, refuse_malformed
 from threatscope.datasets.formats.file_tree import FileTree, split_of_file
-from threatscope.datasets.formats.labels import Box, Labels, declared_size, extent, is_true, parse_numbers
+from threatscope.datasets.formats.labels import Box, Labels
 from threatscope.datasets.formats.signatures import json_files
+from threatscope.datasets.formats.values import declared_size, extent, is_true, parse_numbers
 from threatscope.io.file_names import stem
 
 
 def recognises(tree: FileTree) -> bool:
+    """Return whether the folder has a Datumaro JSON file."""
     return bool(json_files(tree, "datumaro"))
 
 
 def read(tree: FileTree) -> Labels:
+    """Read the folder's Datumaro files, one for each subset."""
     labels = Labels(tree)
     for file in json_files(tree, "datumaro"):
-        labels.used.add(file)
+        labels.used_files.add(file)
         with refuse_malformed(tree, file, "Datumaro's JSON"):
             _read_file(labels, load_json(tree, file), file)
     return labels
@@ -25,12 +28,13 @@ def read(tree: FileTree) -> Labels:
 
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
     names = dict(enumerate(label["name"] for label in document["categories"].get("label", {}).get("labels", [])))
-    labels.declare(names.values())
+    labels.declare_classes(names.values())
     listed = []
     annotated = []
     for item in document["items"]:
         media = item.get("image") or {}
-        if (image := labels.locate(file, f"{stem(file)}/{media.get('path') or item['id']}")) is None:
+        image = labels.find_image(file, f"{stem(file)}/{media.get('path') or item['id']}")
+        if image is None:
             continue
         entry = labels.entries[image]
         listed.append(image)
@@ -40,23 +44,26 @@ def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
         for annotation in item.get("annotations") or []:
             annotated.append(image)
             if annotation["type"] == "caption":
-                labels.note(file, "caption", str(annotation.get("caption") or ""), image)
+                labels.add_remark(file, "caption", str(annotation.get("caption") or ""), image)
             if annotation["type"] == "caption" or is_true((annotation.get("attributes") or {}).get("outside")):
                 continue
-            with labels.reporting_faults(file, image, f"a {annotation['type']} on {image}"):
-                if (name := names.get(annotation["label_id"])) is None:
+            with labels.catch_malformed(file, image, f"a {annotation['type']} on {image}"):
+                name = names.get(annotation["label_id"])
+                if name is None:
                     raise ValueError(f"its label_id is {annotation['label_id']}, which is not in `categories`")
                 if annotation["type"] == "label":
-                    labels.tag(file, name, image)
+                    labels.add_image_tag(file, name, image)
                 elif box := _box(annotation, name, file):
                     labels.add(image, box)
                 else:
-                    labels.no_box(file, f"a {name} is drawn as {annotation['type']}", image, always=True)
+                    labels.doubt_mark_without_box(
+                        file, f"a {name} is drawn as {annotation['type']}", image, always=True
+                    )
     labels.mark_listed(dict.fromkeys(listed), annotated)
 
 
 def _box(annotation: dict[str, Any], name: str, file: str) -> Box | None:
-    """None for a shape that does not show how large its object is, such as points or a skeleton."""
+    """Return the box around a shape, or None if it does not show its object's size, as points or a skeleton do not."""
     attributes = annotation.get("attributes") or {}
     match annotation["type"]:
         case "bbox":
