@@ -16,20 +16,25 @@ from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import summarise
-from threatscope.runtime.bundle import Variant
+from threatscope.runtime.variant import Variant
 
 from projects import command
 
+STORED = Path(__file__).parent
+every_release = pytest.mark.parametrize("project", sorted(path.name for path in STORED.glob("*.tar.xz")), indirect=True)
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.fixture
 def project(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
+    """A stored project as the current folder. Unless a test names a release, it is the one with the first formats."""
+    with tarfile.open(STORED / getattr(request, "param", "0.1.0.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
-    (tmp_path / ".dvc").mkdir()
+    (tmp_path / ".dvc").mkdir(exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return ProjectPaths(tmp_path)
 
 
+@every_release
 def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
     expected, dataset = read_json(project.root / "expected.json"), Dataset.load(project.derived("xray", "split"))
     assert summarise(dataset).items() >= expected["dataset"].items()
@@ -43,7 +48,7 @@ def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
         assert entry.items() >= stored.items()
 
     served = Detector.load("gema")
-    assert served.manifest.variant.engine == "openvino"
+    assert served.manifest.variant.target == ("openvino", "cpu", "fp32")
     assert any(scan["detections"] for scan in expected["scans"])
     for detector in (served, Detector(served.bundle.with_changes({}, variant=Variant()))):
         for scan in expected["scans"]:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import logging
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ from pycocotools.coco import COCO
 
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.serving.scanning import watching
-from threatscope.serving.scanning.change_tracking import Arrivals, release
+from threatscope.serving.scanning.change_tracking import ChangeTracker, close_held_file
 from threatscope.serving.scanning.sources import list_source
 from threatscope.serving.scanning.watching import Watch
 
@@ -23,30 +24,37 @@ from projects import started, wait_for
 FIRST, SECOND = (encoded(picture(seed), "BMP") for seed in (0, 1))  # Of one size.
 
 
-class Looks:
-    """Looks at a real source, with a clock that the test moves."""
+class Listings:
+    """Lists a real source, with a clock that the test moves."""
 
     def __init__(self, source, slots=8):
         self.ready, self.now, self.slots = [], 0, threading.Semaphore(slots)
-        self.arrivals = Arrivals(str(source), self.ready.append, self.slots)
+        self.tracker = ChangeTracker(str(source), self.ready.append, self.slots)
 
     def after(self, *pauses):
         for seconds in pauses:
             self.now += seconds
-            self.arrivals.update(list_source(self.arrivals.source), self.now)
+            self.tracker.update(list_source(self.tracker.source), self.now)
         return self
 
     def taken(self):
         """Each item's name, with its content or the word "error"."""
-        outcomes = []
+        contents = []
         while self.ready:
             item = self.ready.pop(0)
             try:
-                outcomes.append((item.name, item.read()))
+                contents.append((item.name, item.read()))
             except ImageError:
-                outcomes.append((item.name, "error"))
-            release(item, self.slots)
-        return outcomes
+                contents.append((item.name, "error"))
+            close_held_file(item, self.slots)
+        return contents
+
+
+@pytest.fixture
+def log(caplog):
+    """The library's log, with its progress messages."""
+    caplog.set_level(logging.INFO, logger="threatscope")
+    return caplog
 
 
 @pytest.fixture
@@ -65,50 +73,50 @@ def overwrite(path, content, in_place):
     written.replace(path)
 
 
-def test_a_file_that_is_written_slowly_is_taken_once_and_whole(inbox, capsys):
-    looks = Looks(inbox)
+def test_a_file_that_is_written_slowly_is_taken_once_and_whole(inbox, log):
+    listings = Listings(inbox)
     with (inbox / "a.bmp").open("wb", buffering=0) as file:
         for start in range(0, len(FIRST), 500):
             file.write(FIRST[start : start + 500])
-            assert looks.after(0.9).taken() == []
-    assert looks.after(1, 1, 1).taken() == [("a.bmp", FIRST)]
-    assert capsys.readouterr().err.count("keeps changing") == 1
+            assert listings.after(0.9).taken() == []
+    assert listings.after(1, 1, 1).taken() == [("a.bmp", FIRST)]
+    assert log.text.count("keeps changing") == 1
 
 
 def test_a_file_that_is_filled_in_after_a_pause_is_taken_again(inbox):
     half = FIRST[:15000].ljust(len(FIRST), b"\0")
     (inbox / "a.bmp").write_bytes(FIRST[:14000].ljust(len(FIRST), b"\0"))
-    looks = Looks(inbox).after(0)
+    listings = Listings(inbox).after(0)
     overwrite(inbox / "a.bmp", half, in_place=True)
-    assert looks.after(0.5, 1).taken() == [("a.bmp", half)]
+    assert listings.after(0.5, 1).taken() == [("a.bmp", half)]
     overwrite(inbox / "a.bmp", FIRST, in_place=True)
-    assert looks.after(1, 1).taken() == [("a.bmp", FIRST)]
+    assert listings.after(1, 1).taken() == [("a.bmp", FIRST)]
 
 
 @pytest.mark.parametrize(("slots", "outcome"), [(8, FIRST), (0, "error")], ids=["held", "not held"])
 @pytest.mark.parametrize("seconds", [0, 1], ids=["before it settles", "while it waits its turn"])
 def test_a_file_that_is_removed_is_scanned_or_reported(inbox, slots, outcome, seconds):
     (inbox / "a").write_bytes(FIRST)
-    looks = Looks(inbox, slots).after(0, seconds)
+    listings = Listings(inbox, slots).after(0, seconds)
     (inbox / "a").unlink()
-    assert looks.after(0.1, 1, 1).taken() == [("a", outcome)]
+    assert listings.after(0.1, 1, 1).taken() == [("a", outcome)]
 
 
 def test_a_file_that_is_completed_and_removed_between_two_looks_is_scanned_whole(inbox):
     (inbox / "a.bmp").write_bytes(FIRST[:100])
-    looks = Looks(inbox).after(0)
+    listings = Listings(inbox).after(0)
     (inbox / "a.bmp").write_bytes(FIRST)
     (inbox / "a.bmp").unlink()
-    assert looks.after(0.1, 1).taken() == [("a.bmp", FIRST)]
+    assert listings.after(0.1, 1).taken() == [("a.bmp", FIRST)]
 
 
 @pytest.mark.parametrize("slots", [8, 0])
 def test_a_file_that_is_renamed_into_place_is_taken_by_its_last_name(inbox, slots):
     (inbox / ".a.part").write_bytes(FIRST)
-    looks = Looks(inbox, slots).after(0)
+    listings = Listings(inbox, slots).after(0)
     (inbox / ".a.part").rename(inbox / "a.bmp")
-    assert looks.after(0.1, 1, 1).taken() == [("a.bmp", FIRST)]
-    assert sum(looks.slots.acquire(blocking=False) for _ in range(9)) == slots
+    assert listings.after(0.1, 1, 1).taken() == [("a.bmp", FIRST)]
+    assert sum(listings.slots.acquire(blocking=False) for _ in range(9)) == slots
 
 
 def test_a_file_that_is_renamed_in_the_middle_of_a_look_is_no_error(inbox, monkeypatch):
@@ -122,19 +130,19 @@ def test_a_file_that_is_renamed_in_the_middle_of_a_look_is_no_error(inbox, monke
     (inbox / "a.part").write_bytes(FIRST)
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", scandir_then_rename)
-        looks = Looks(inbox).after(0)
-    assert looks.after(0.1, 1, 1).taken() == [("a.bmp", FIRST)]
+        listings = Listings(inbox).after(0)
+    assert listings.after(0.1, 1, 1).taken() == [("a.bmp", FIRST)]
 
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["by a rename", "in place"])
 @pytest.mark.parametrize("stage", ["settling", "waiting", "scanned"])
 def test_a_replacement_of_equal_size_and_time_is_taken_and_the_first_accounted_for(inbox, in_place, stage):
     (inbox / "a.bmp").write_bytes(FIRST)
-    looks = Looks(inbox).after(0, 0 if stage == "settling" else 1)
-    taken = looks.taken() if stage == "scanned" else []
+    listings = Listings(inbox).after(0, 0 if stage == "settling" else 1)
+    taken = listings.taken() if stage == "scanned" else []
     overwrite(inbox / "a.bmp", SECOND, in_place)
     first = "error" if in_place and stage != "scanned" else FIRST
-    assert taken + looks.after(0.1, 1, 1).taken() == [("a.bmp", first), ("a.bmp", SECOND)]
+    assert taken + listings.after(0.1, 1, 1).taken() == [("a.bmp", first), ("a.bmp", SECOND)]
 
 
 @pytest.mark.parametrize("offset", [2000, 200_000, -100])
@@ -143,76 +151,76 @@ def test_an_image_that_is_overwritten_in_any_part_is_accounted_for(inbox, offset
     first = encoded(picture(0, (400, 400)), "BMP")
     second = first[:offset] + b"\1" * 30 + first[offset + 30 :] + growth
     (inbox / "a.bmp").write_bytes(first)
-    looks = Looks(inbox).after(0)
+    listings = Listings(inbox).after(0)
     overwrite(inbox / "a.bmp", second, in_place=True)
-    assert looks.after(0.5, 1).taken() == [("a.bmp", "error"), ("a.bmp", second)]
+    assert listings.after(0.5, 1).taken() == [("a.bmp", "error"), ("a.bmp", second)]
 
 
 def test_a_writer_may_go_back_to_complete_a_header(inbox):
     (inbox / "a.bmp").write_bytes(FIRST[:2] + b"\xff" * 4 + FIRST[6:])
-    looks = Looks(inbox).after(0)
+    listings = Listings(inbox).after(0)
     overwrite(inbox / "a.bmp", FIRST, in_place=True)
-    assert looks.after(0.5, 1).taken() == [("a.bmp", FIRST)]
+    assert listings.after(0.5, 1).taken() == [("a.bmp", FIRST)]
 
 
-def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, capsys):
+def test_other_files_are_counted_once_and_bad_links_reported_once(inbox, log):
     (inbox / "loop").symlink_to("loop")
-    looks = Looks(inbox)
+    listings = Listings(inbox)
     for lines in range(1, 4):
         (inbox / "log.txt").write_text("line\n" * lines)
-        looks.after(1, 1)
+        listings.after(1, 1)
     (inbox / "a.bmp").write_bytes(FIRST)
-    assert looks.after(1, 1).taken() == [("loop", "error"), ("a.bmp", FIRST)]
-    assert capsys.readouterr().err.count("log.txt") == 1
+    assert listings.after(1, 1).taken() == [("loop", "error"), ("a.bmp", FIRST)]
+    assert log.text.count("log.txt") == 1
 
 
-def test_a_folder_that_goes_is_an_error_and_is_watched_again_when_it_is_back(inbox, tmp_path, capsys):
+def test_a_folder_that_goes_is_an_error_and_is_watched_again_when_it_is_back(inbox, tmp_path, log):
     (inbox / "a.bmp").write_bytes(FIRST)
-    looks = Looks(inbox).after(0, 1)
-    assert looks.taken() == [("a.bmp", FIRST)]
+    listings = Listings(inbox).after(0, 1)
+    assert listings.taken() == [("a.bmp", FIRST)]
     away = inbox.rename(tmp_path / "away")
-    assert looks.after(1, 1, 1).taken() == [("", "error")]
+    assert listings.after(1, 1, 1).taken() == [("", "error")]
     (away.rename(inbox) / "b.bmp").write_bytes(SECOND)
-    assert looks.after(1, 1).taken() == [("b.bmp", SECOND)]
-    assert "is being watched again" in capsys.readouterr().err
+    assert listings.after(1, 1).taken() == [("b.bmp", SECOND)]
+    assert "is being watched again" in log.text
 
     inbox.rename(away)
     shutil.copytree(away, inbox)
-    assert looks.after(1, 1).taken() == [("a.bmp", FIRST), ("b.bmp", SECOND)]
-    assert "was replaced" in capsys.readouterr().err
+    assert listings.after(1, 1).taken() == [("a.bmp", FIRST), ("b.bmp", SECOND)]
+    assert "was replaced" in log.text
 
 
 def test_a_folder_that_falls_back_to_another_file_system_is_an_error(inbox):
-    looks, mounted = Looks(inbox), list_source(str(inbox))
+    listings, mounted = Listings(inbox), list_source(str(inbox))
     mode, inode, device, *rest = mounted.folders[str(inbox)]
     mounted.folders[str(inbox)] = os.stat_result((mode, inode, device + 1, *rest))
-    looks.arrivals.update(mounted, 0)
-    assert looks.after(1, 1).taken() == [("", "error")]
+    listings.tracker.update(mounted, 0)
+    assert listings.after(1, 1).taken() == [("", "error")]
 
 
 def test_objects_are_taken_as_they_arrive_and_none_stands_in_for_another(s3_server):
-    client, looks = boto3.client("s3"), Looks("s3://watched/lane")
+    client, listings = boto3.client("s3"), Listings("s3://watched/lane")
     with pytest.raises(ThreatscopeError, match="cannot be watched"), Watch(["s3://watched/lane"]):
         pass
-    assert looks.after(1, 1).taken() == [("", "error")]
+    assert listings.after(1, 1).taken() == [("", "error")]
     client.create_bucket(Bucket="watched")
     for content in (FIRST, SECOND):
         client.put_object(Bucket="watched", Key="lane/a.bmp", Body=content)
-        looks.after(1)
+        listings.after(1)
     client.put_object(Bucket="watched", Key="lane/b", Body=FIRST)
-    assert looks.after(1, 1).taken() == [("a.bmp", "error"), ("a.bmp", SECOND), ("b", FIRST)]
+    assert listings.after(1, 1).taken() == [("a.bmp", "error"), ("a.bmp", SECOND), ("b", FIRST)]
 
 
 def test_files_are_seen_while_nothing_is_taken_and_reported_at_the_end(inbox, monkeypatch):
-    looks = []
-    monkeypatch.setattr(watching, "list_source", lambda source: looks.append(source) or list_source(source))
+    listings = []
+    monkeypatch.setattr(watching, "list_source", lambda source: listings.append(source) or list_source(source))
     with pytest.raises(UsageError, match="no folder"):
         Watch([str(inbox / "none")])
     with Watch([str(inbox)]) as watch:
         (inbox / "brief.bmp").write_bytes(FIRST)
         (inbox / "notes.txt").write_text("notes")
-        before = len(looks)
-        wait_for(lambda: len(looks) >= before + 2)
+        before = len(listings)
+        wait_for(lambda: len(listings) >= before + 2)
         (inbox / "brief.bmp").unlink()
         assert [(item.name, item.problem) for item in watch.stop()] == [("brief.bmp", watching.NOT_SCANNED)]
 
@@ -232,7 +240,7 @@ def test_a_source_that_hangs_is_an_error_and_a_fault_in_looking_ends_the_watch(i
         batches = watch.batches()
         (item,) = next(batches)
         assert "stopped answering" in item.problem
-        watch.finish()
+        watch.finish_oldest()
         answer.set()
         with pytest.raises(MemoryError):
             next(batches)

@@ -68,10 +68,11 @@ BINARY = {
 
 
 def format_of(tree: FileTree, file: str) -> str | None:
-    """A reader's name, such as `coco`, or the description of a format that has no reader."""
-    if (signatures := _BY_CONTENT.get(suffix(file))) is None:
+    """Return a file's format: a reader's name, such as `coco`, the description of one with no reader, or None."""
+    signatures = _BY_CONTENT.get(suffix(file))
+    if signatures is None:
         return BINARY.get(suffix(file))
-    head = tree.text(file, SIDECAR_HEAD_BYTES if tree.has_image_for(file) else HEAD_BYTES)
+    head = tree.read_text(file, SIDECAR_HEAD_BYTES if tree.has_image_for(file) else HEAD_BYTES)
     for name, *patterns in signatures:
         if all(re.search(pattern, head, re.IGNORECASE) for pattern in patterns):
             return name
@@ -80,10 +81,10 @@ def format_of(tree: FileTree, file: str) -> str | None:
 
 
 def json_files(tree: FileTree, name: str) -> list[str]:
-    """The JSON files in the format called `name`."""
-    return [file for file, found in _json_formats(tree).items() if found == name]
+    """Return the JSON files that are in the format called `name`."""
+    return [file for file, file_format in _json_formats(tree).items() if file_format == name]
 
 
 @lru_cache(maxsize=1)
 def _json_formats(tree: FileTree) -> dict[str, str | None]:
-    return {file: format_of(tree, file) for file in tree.ending(".json")}
+    return {file: format_of(tree, file) for file in tree.files_with_suffix(".json")}
