@@ -10,7 +10,7 @@ RUN apt-get update \
 COPY . /source
 RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[aws]' && rm -rf /source
 
-# The servers do not import threatscope, which turns these off for everything else.
+# Importing threatscope turns telemetry off, but the MLflow and Prefect servers never import it.
 ENV DO_NOT_TRACK=1 MLFLOW_DISABLE_TELEMETRY=true MLFLOW_MODEL_CATALOG_URI="" \
     PREFECT_SERVER_ANALYTICS_ENABLED=false PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT=false
 

@@ -71,10 +71,10 @@ services:
       MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_PASSWORD:?set it in infra/.env}
       MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SESSION_KEY:?set it in infra/.env}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
-      # It answers 403 to any other name.
+      # MLflow answers 403 to a request for any other host name.
       MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:4201,localhost:4201,${TEAM_HOST:-localhost}:4301
       MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: https://${TEAM_HOST:-localhost}:4301
-    volumes: ["mlflow:/home/threatscope"] # Its accounts.
+    volumes: ["mlflow:/home/threatscope"] # MLflow keeps its accounts here.
     ports: ["127.0.0.1:4201:5000"]
 
   prefect:
@@ -97,7 +97,7 @@ services:
   cpu-worker:
     <<: *worker
     command: threatscope team worker cpu
-    volumes: ["cpu-worker:/home/threatscope"] # Its cache, and the key with which it reaches git.
+    volumes: ["cpu-worker:/home/threatscope"] # The worker's cache, and its key for git.
 
   gpu-worker:
     <<: *worker
