@@ -120,7 +120,10 @@ def _align_orientations(first: Floats, second: Floats) -> tuple[Indexes, Alignme
             WHOLE + MOST_CROPPED,
         )
         kept = _distance(first_samples, second_samples) <= farthest
-        pair, orientation, extents, first, second = (part[kept] for part in (pair, orientation, extents, first, second))
+        pair = pair[kept]
+        orientation = orientation[kept]
+        extents = extents[kept]
+        first, second = first[kept], second[kept]
 
     first_samples, second_samples, _ = _sample_overlap(first, second, extents, _FINE_GRID)
     squares = (unit_vectors(_gradients(first_samples)) - unit_vectors(_gradients(second_samples))) ** 2
