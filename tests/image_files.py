@@ -18,7 +18,7 @@ GUN = np.array([(60, 40), (100, 52), (97, 61), (75, 55), (68, 74), (58, 71)])
 
 
 def scene(seed, armed=True):
-    """A bag on white, as RGB of shape (96, 128, 3)."""
+    """Return a bag on white, as RGB of shape (96, 128, 3)."""
     rgb = np.full((96, 128, 3), 255, np.uint8)
     noise = np.random.default_rng(seed).integers(0, 8, (80, 112, 3), np.uint8)
     rgb[8:88, 8:120] = np.asarray(picture(seed, (112, 80))) // 2 + 118 + noise
@@ -33,10 +33,12 @@ def grey(rgb):
 
 
 def deep(pixels, bits=16, dtype=np.uint16):
+    """Return 8-bit pixels stretched to the range of `bits` bits."""
     return np.rint(pixels * ((2**bits - 1) / 255)).astype(dtype)
 
 
 def planar(values):
+    """Return (H, W, C) values as (C, H, W)."""
     return np.ascontiguousarray(np.moveaxis(values, -1, 0))
 
 
@@ -45,11 +47,12 @@ def with_alpha(pixels, alpha):
 
 
 def saved(pixels, kind, mode=None, **options):
+    """Return the file that Pillow writes in the format `kind`."""
     return encoded(Image.fromarray(pixels).convert(mode), kind, **options)
 
 
 def tiff(values, *further_pages, **options):
-    """A further page is its values and its options."""
+    """Return a TIFF file. Each further page is a pair of its values and its options."""
     file = io.BytesIO()
     if values.ndim == 3:
         options.setdefault("photometric", "rgb")
@@ -61,7 +64,7 @@ def tiff(values, *further_pages, **options):
 
 
 def packed_tiff(pixels, bits):
-    """Grey, with samples that do not fill whole bytes. The bits are packed here, and not by the library under test."""
+    """Return a grey TIFF whose samples do not fill whole bytes. They are packed here, not by the library under test."""
     values = deep(pixels, bits)
     rows = np.packbits((values[..., None] >> np.arange(bits)[::-1] & 1).reshape(len(values), -1), axis=1).tobytes()
     tags = {256: values.shape[1], 257: len(values), 258: bits, 259: 1, 262: 1, 273: 122, 277: 1, 278: len(values)}
@@ -112,6 +115,8 @@ def mpo(first, *others, **options):
 
 
 class Encoding(NamedTuple):
+    """One way to save an image, and the error that decoding it may have."""
+
     write: Callable
     tolerance: float = 0  # The mean difference from the picture, in levels of 255.
     is_grey: bool = False

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from threatscope.cli.common import Dataset, Json, Model, open_project, print_json, print_lines, print_table
-from threatscope.core.errors import UsageError
 from threatscope.core.files import require_empty_folder
 
 if TYPE_CHECKING:
@@ -117,7 +116,9 @@ def _print_drift(report: dict[str, Any]) -> None:
 def export(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    engine: Annotated[Literal["onnx", "openvino", "int8"], typer.Option("--format", help="int8 is OpenVINO's too.")],
+    export_format: Annotated[
+        Literal["onnx", "openvino", "int8"], typer.Option("--format", help="int8 is OpenVINO's too.")
+    ],
     dataset: Dataset = None,
     as_json: Json = False,
 ) -> None:
@@ -125,18 +126,9 @@ def export(
     require_empty_folder(out)
     project, params = open_project()
 
-    from threatscope.api.project import choose_dataset
-    from threatscope.datasets.dataset import Dataset
-    from threatscope.datasets.storage import Shards
-    from threatscope.packaging.export import export
-    from threatscope.runtime.detector import Detector
+    from threatscope.api.export import export_model
 
-    bundle = Detector.load(model).bundle
-    name = choose_dataset(params, dataset, bundle.manifest.classes)
-    split, original = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
-    if set(split.info.threats) != set(bundle.operating_points["alarm"].thresholds):
-        raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")
-    reference, written = export(bundle, engine, split, original, out)
+    reference, written = export_model(project, params, model, out, export_format, dataset)
     if as_json:
         print_json({"reference": reference.as_json(), "written": written.as_json()})
     else:

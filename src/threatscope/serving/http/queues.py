@@ -70,15 +70,15 @@ class _RunnerInTurns:
         self._runner = runner
         self._upload = upload
 
-    def __call__(self, canvases: Sequence[Pixels], floor: float = 0.0, alone: bool = False) -> list[Candidates]:
+    def __call__(self, inputs: Sequence[Pixels], min_score: float = 0.0, alone: bool = False) -> list[Candidates]:
         candidates = []
-        for start in range(0, len(canvases), TILES_PER_TURN):
+        for start in range(0, len(inputs), TILES_PER_TURN):
             if self._upload.is_closed:
                 raise AbandonedError
             # `alone` uses the one infer request that has all cores. The others stay free for ordinary images.
-            candidates += self._runner(canvases[start : start + TILES_PER_TURN], floor, alone=True)
+            candidates += self._runner(inputs[start : start + TILES_PER_TURN], min_score, alone=True)
             time.sleep(YIELD_SECONDS)
         return candidates
 
-    def warm_up(self, canvas: Pixels) -> None:
-        self._runner.warm_up(canvas)
+    def warm_up(self, network_input: Pixels) -> None:
+        self._runner.warm_up(network_input)
