@@ -24,7 +24,8 @@ _MOST_REDUCTION = 8  # libjpeg decodes at no less than an eighth of the size.
 # Within a scan's data, 0xFF is followed by zero or by a restart marker.
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 # libjpeg's warnings that mean lost data. simplejpeg gives only their text, and FFmpeg's check alone is not enough:
-# of 476 real scans that libjpeg refused with 512 bytes cut out or zeroed, FFmpeg passed 23. A test pins the wording.
+# with 512 bytes cut out or zeroed, libjpeg refused 476 copies of 100 real images, and FFmpeg passed 23 of those.
+# A test pins the wording.
 # A few spare bytes before a marker are a camera's padding. A hundred are picture that was never used.
 _LOST_DATA = re.compile(
     r"(?i)premature end|bad Huffman|bad arithmetic|instead of RST|\d{3} extraneous bytes before marker 0xd[0-79]"
