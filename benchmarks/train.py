@@ -78,7 +78,7 @@ class Race:
 
     def stock(self, minutes):
         data, settings = write_yolo(self.scratch / "yolo", self.job), self.job.settings
-        torch.manual_seed(settings.seed)  # As our engine does, before it builds the network.
+        torch.manual_seed(settings.seed)  # As our trainer does, before it builds the network.
         first = initial_model(self.job)[0].state_dict()
         started = time.perf_counter()
         (trainer := Stock(data, first, settings.image_size, minutes, settings.seed)).train()

@@ -22,6 +22,7 @@ from threatscope.datasets.sample.folders import write_sample
 from threatscope.datasets.splitting.ledger import LEDGER
 from threatscope.datasets.splitting.split import split
 from threatscope.datasets.storage import Shards
+from threatscope.models.batch import Batch
 from threatscope.models.heat_maps import Explainer
 from threatscope.pipeline.stages import evaluate, package
 from threatscope.training.augmentation.training_image import RunState
@@ -81,13 +82,14 @@ def test_recorded_passes_give_the_gradients_of_plain_ones(job, monkeypatch, tmp_
         learner, batches = Trainer(run, cache).learner, Batches(run, cache)
         for step in range(2):
             learner.model.zero_grad()
-            batch = {name: values.cuda() for name, values in batches[RunState(step)].items()}
-            learner.losses(batch | {"img": batch["img"] / 255})[0].sum().backward()
-        found = [own.grad for own in learner.model.parameters() if own.grad is not None]
-        return [torch.cat([own.flatten() for own in tensors]) for tensors in (found, learner.model.buffers())]
+            loaded = batches[RunState(step)]
+            batch = Batch(learner.model.normalise(loaded.rgb.cuda()), loaded.targets.to(learner.device))
+            learner.loss_module(batch).total.backward()
+        grads = [weight.grad for weight in learner.model.parameters() if weight.grad is not None]
+        return [torch.cat([tensor.flatten() for tensor in tensors]) for tensors in (grads, learner.model.buffers())]
 
     recorded = gradients()
-    monkeypatch.setattr(LossModule, "record", lambda *_: None)
+    monkeypatch.setattr(LossModule, "record_cuda_graphs", lambda *_: None)
     for ours, plain in zip(recorded, gradients(), strict=True):
         assert (ours - plain).norm() < 0.01 * plain.norm()
 

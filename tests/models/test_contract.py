@@ -10,13 +10,13 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from ultralytics.cfg import get_cfg
 
 from threatscope import Detector
 from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
 from threatscope.core.boxes import iou
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
+from threatscope.models.batch import Batch, LossSettings, Targets
 from threatscope.models.batch_norm import recalibrate_batch_norm
 from threatscope.models.build import build_model, build_pretrained_model
 from threatscope.models.heat_maps import Explainer
@@ -56,21 +56,15 @@ def tiny_set():
         images[place, y1:y2, x1:x2, place % 2] = 255
         masks[place, y1 // 4 : y2 // 4, x1 // 4 : x2 // 4] = 1
     centred = torch.from_numpy(np.hstack([BOXES[:, :2] + BOXES[:, 2:], 2 * (BOXES[:, 2:] - BOXES[:, :2])]) / 128)
-    batch = {
-        "img": torch.from_numpy(images).permute(0, 3, 1, 2) / 255,
-        "bboxes": centred,
-        "cls": torch.tensor([[0.0], [1], [0], [1]]),
-        "batch_idx": torch.arange(4.0),
-        "masks": masks,
-    }
-    return images, batch
+    targets = Targets(torch.arange(4), torch.tensor([0, 1, 0, 1]), centred, masks.int())
+    return images, Batch(torch.from_numpy(images).permute(0, 3, 1, 2) / 255, targets)
 
 
 def learnt(model, images):
     found = detect(model, [(image, (64, 64)) for image in images], 64)
     return all(
-        len(one.scores) and one.class_ids[0] == place % 2 and iou(one.boxes_xyxy[0], BOXES[place]) > 0.5
-        for place, one in enumerate(found)
+        len(best.scores) and best.class_ids[0] == place % 2 and iou(best.boxes_xyxy[0], BOXES[place]) > 0.5
+        for place, best in enumerate(found)
     )
 
 
@@ -79,17 +73,17 @@ def fitted(request):
     """The model once it has overfitted four images, or has had its chance."""
     torch.manual_seed(0)
     model = build_model(request.param, 2)
-    model.args = get_cfg()
+    model.configure_loss(LossSettings())
     optimiser = torch.optim.AdamW(
         model.parameters(), 1e-4 if request.param.base == "rtdetr" else 2e-3, weight_decay=0, fused=True
     )
     images, batch = tiny_set()
     for step in range(1, 301):
         optimiser.zero_grad()
-        model(dict(batch))[0].sum().backward()
+        model.loss(batch, model).total.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 10)
         optimiser.step()
-        if step % 15 == 0 and learnt(served := recalibrate_batch_norm(model, [batch["img"]]), images):
+        if step % 15 == 0 and learnt(served := recalibrate_batch_norm(model, [batch.images]), images):
             break
     return served
 
@@ -102,24 +96,20 @@ def test_a_tiny_set_can_be_overfitted(fitted):
 def test_every_trainable_parameter_moves(network):
     torch.manual_seed(0)
     model = build_model(network, 2)
-    model.args = get_cfg()
+    model.configure_loss(LossSettings())
     first = deepcopy(model.state_dict())
     optimiser = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-30, fused=True)
     sides = torch.tensor([[0.15], [0.6], [0.98], [0.98]])
-    batch = {
-        "img": torch.rand(2, 3, 64, 64),
-        "bboxes": torch.cat([torch.full((4, 2), 0.5), sides, sides], 1),
-        "cls": torch.tensor([[0.0], [1], [0], [1]]),
-        "batch_idx": torch.tensor([0.0, 0, 0, 1]),
-        "masks": torch.ones(2, 16, 16),
-    }
-    model.criterion = criterion = model.init_criterion()
+    boxes_cxcywh = torch.cat([torch.full((4, 2), 0.5), sides, sides], 1)
+    targets = Targets(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 0, 1]), boxes_cxcywh, torch.ones(2, 16, 16).int())
+    batch = Batch(torch.rand(2, 3, 64, 64), targets)
+    criterion = getattr(model, "criterion", model)  # RT-DETR makes its own in the first step, and has no assigner.
     for part in (criterion, *vars(criterion).values()):
         if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
             part.assigner.topk = part.assigner.topk2 = 20 if network.base == "yolov3-tiny" else 84
     for _ in range(3):
         optimiser.zero_grad()
-        model(dict(batch))[0].sum().backward()
+        model.loss(batch, model).total.backward()
         optimiser.step()
     assert [
         name for name, weight in model.named_parameters() if weight.requires_grad and torch.equal(weight, first[name])
@@ -127,24 +117,26 @@ def test_every_trainable_parameter_moves(network):
 
 
 def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
-    fused, square = deepcopy(fitted).fuse(verbose=False).requires_grad_(False), fitted.network.needs_squares
+    fused = deepcopy(fitted).requires_grad_(False)
+    fused.fuse_for_inference()
+    square = fitted.traits.interface.square_input
     portable, ours = (fused.export(64 if square else 128, single_graph=not late) for late in (False, True))
-    canvas = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
-    (wanted,) = find_candidates(fitted, [canvas])
-    in_onnx = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": canvas[None]})
+    rgb = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
+    (wanted,) = find_candidates(fitted, [rgb])
+    in_onnx = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": rgb[None]})
     for boxes, scores, classes, *masks in (
         in_onnx,
         *(
-            OpenVinoRunner(OpenVinoBackend().build(SimpleNamespace(exported=own), "fp32"))([canvas])[0]
-            for own in (portable, ours)
+            OpenVinoRunner(OpenVinoBackend().build(SimpleNamespace(exported=exported), "fp32"))([rgb])[0]
+            for exported in (portable, ours)
         ),
     ):
         np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
         cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.
         np.testing.assert_allclose(boxes[cells], wanted.boxes_xyxy[cells], atol=0.1)
         assert classes[scores.argmax()] == wanted.classes[scores.argmax()]
-        for own, reference in zip(masks, wanted[3:], strict=True) if fitted.network.segment else ():
-            np.testing.assert_allclose(own, reference, atol=2e-3)
+        for output, reference in zip(masks, wanted[3:], strict=True) if fitted.traits.interface.has_masks else ():
+            np.testing.assert_allclose(output, reference, atol=2e-3)
 
 
 def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path):
@@ -172,13 +164,13 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
     detector = Detector.load(tmp_path)
     explainer = Explainer(detector)
     assert explainer.feature_picture(images[0], 0).std() > 0
-    if network.needs_nms:
+    if model.traits.interface.has_heat_maps:
         explained = explainer.explain(images[0], detector.scan(images[0])[0].detections[:3])
-        assert max(one.heat.max() for one in explained) == 1
+        assert max(explanation.heat.max() for explanation in explained) == 1
 
 
 @pytest.fixture(scope="module")
-def donor():
+def parent():
     torch.manual_seed(0)
     model = build_model(Network(), 2)
     for layer in model.modules():
@@ -201,13 +193,13 @@ def donor():
     ],
     ids=str,
 )
-def test_the_function_is_kept_where_claimed(donor, switches, error, carried):
+def test_the_function_is_kept_where_claimed(parent, switches, error, carried):
     model, share = build_pretrained_model(
-        Network(**switches), ["a", "b"], PretrainedWeights(Path("donor"), donor.state_dict(), ["a", "b"])
+        Network(**switches), ["a", "b"], PretrainedWeights(Path("parent"), parent.state_dict(), ["a", "b"])
     )
     images = torch.rand(2, 3, 96, 96)
     with torch.no_grad():
-        ours, theirs = (one.eval()(images)[1]["boxes"] - 2 for one in (model, donor))  # Less the constant bias.
+        ours, theirs = (each.eval()(images)[1]["boxes"] - 2 for each in (model, parent))  # Less the constant bias.
     relative = (ours - theirs).norm() / theirs.norm()
     assert relative > 0.1 if error is None else relative <= error
     assert share == pytest.approx(carried, abs=0.03)

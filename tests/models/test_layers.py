@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import signal, special
-from ultralytics.cfg import get_cfg
 
 from threatscope.config.networks import Network, network_values
+from threatscope.models.batch import LossSettings
 from threatscope.models.build import build_model
 from threatscope.models.cost import count_parameters
 from threatscope.models.heat_maps import grad_cam_plus_plus
@@ -136,21 +136,16 @@ def test_grad_cam_plus_plus():
 
 def test_a_person_does_not_take_the_anchors_of_a_gun():
     model = build_model(Network(), 2)
-    model.args = get_cfg()
     anchors, predicted = (
         torch.tensor([[50.0, 50.0]]).repeat(10, 1),
         torch.tensor([[[0.0, 0, 100, 100]]]).repeat(1, 10, 1),
     )
     labels, boxes = torch.tensor([[[0.0], [1.0]]]), torch.tensor([[[0.0, 0, 100, 100], [30, 30, 70, 70]]])
 
-    def winners():
-        return (
-            model.init_criterion()
-            .assigner(torch.full((1, 10, 2), 0.5), predicted, anchors, labels, boxes, torch.ones(1, 2, 1))[0]
-            .unique()
-            .tolist()
-        )
+    def winners(context_ids):
+        model.configure_loss(LossSettings(context_ids=context_ids))
+        scores = torch.full((1, 10, 2), 0.5)
+        return model.criterion.assigner(scores, predicted, anchors, labels, boxes, torch.ones(1, 2, 1))[0].unique()
 
-    assert winners() == [0]
-    model.context_ids = [0]
-    assert winners() == [1]
+    assert winners([]).tolist() == [0]
+    assert winners([0]).tolist() == [1]

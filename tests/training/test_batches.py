@@ -3,6 +3,7 @@
 import pickle
 import random
 from dataclasses import replace
+from operator import itemgetter
 from types import SimpleNamespace
 
 import cv2
@@ -13,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 from ultralytics.cfg import get_cfg
 from ultralytics.data import build_yolo_dataset
 from ultralytics.data.augment import RandomHSV
@@ -20,6 +22,7 @@ from ultralytics.data.augment import RandomHSV
 from benchmarks.stock import write_yolo
 from threatscope.config.training import Train
 from threatscope.datasets.storage import Shards, ShardWriter
+from threatscope.models.batch import Targets
 from threatscope.training.augmentation.mosaic import MosaicSettings, shift_hsv
 from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage
 from threatscope.training.batches import Batches
@@ -33,7 +36,7 @@ WIDTH, HEIGHT = 640, 480
 SMALL, LARGE = (200, 100, 260, 140), (100, 200, 400, 260)
 
 
-def drawn(folder, boxes, ground=(255, 255, 255), **settings):
+def draw_dataset(folder, boxes, ground=(255, 255, 255), **settings):
     """An image for each box, with a red gun on it, or a green one if it is large."""
     rows = [{"name": str(n), "width": WIDTH, "height": HEIGHT, "split": "train", "uses": 1} for n in range(len(boxes))]
     labels = [(str(n), "rifle" if box == LARGE else "gun", *box) for n, box in enumerate(boxes)]
@@ -55,7 +58,7 @@ def drawn(folder, boxes, ground=(255, 255, 255), **settings):
 
 
 def corners(batch):
-    centres, sizes = (batch["bboxes"] * batch["img"].shape[2]).split(2, 1)
+    centres, sizes = (batch.targets.boxes_cxcywh * batch.rgb.shape[2]).split(2, 1)
     return torch.cat([centres - sizes / 2, centres + sizes / 2], 1)
 
 
@@ -67,15 +70,15 @@ def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, rig
         0, "", np.array([1]), np.array([[15.0, 10, 45, 22]]), [[np.array([[15, 10], [45, 10], [45, 22], [15, 22]])]]
     )
     linear = np.diag([-scale if across else scale, -scale if down else scale])[:: -1 if turned else 1]
-    canvas = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
+    training_image = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
     shift = np.array([64 + right, 32 + below]) - linear @ (30, 16)
-    canvas.place(image, pixels, np.column_stack([linear, shift]), (32, 0, 96, 64), 0)
-    shown = canvas.rgb[..., 0] > 127
+    training_image.place(image, pixels, np.column_stack([linear, shift]), (32, 0, 96, 64), 0)
+    shown = training_image.rgb[..., 0] > 127
     rows, columns = np.nonzero(shown)
-    assert canvas.boxes_xyxy[0] == pytest.approx(
+    assert training_image.boxes_xyxy[0] == pytest.approx(
         [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=0.6
     )
-    assert (canvas.masks() != shown[2::4, 2::4]).sum() <= 16 * scale + 2  # At most a row along an edge.
+    assert (training_image.masks() != shown[2::4, 2::4]).sum() <= 16 * scale + 2  # At most a row along an edge.
 
 
 @given(st.floats(0, 360), st.floats(0.7, 1.3))
@@ -84,18 +87,20 @@ def test_a_tilted_round_object_keeps_a_tight_box_and_all_its_pixels(degrees, sca
     pixels[..., 2] = 255
     image = SourceImage(0, "", np.array([0]), np.array([[70.0, 90, 131, 111]]), [])
     affine = cv2.getRotationMatrix2D((100, 100), degrees, scale) - [[0, 0, 52], [0, 0, 52]]
-    canvas = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
-    canvas.place(image, pixels, affine, (0, 0, 96, 96), 0)
-    rows, columns = np.nonzero(canvas.rgb[..., 0] > 127)
-    assert canvas.boxes_xyxy[0] == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=2)
-    assert canvas.rgb[..., 2].min() == 255
+    training_image = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
+    training_image.place(image, pixels, affine, (0, 0, 96, 96), 0)
+    rows, columns = np.nonzero(training_image.rgb[..., 0] > 127)
+    assert training_image.boxes_xyxy[0] == pytest.approx(
+        [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=2
+    )
+    assert training_image.rgb[..., 2].min() == 255
 
 
 def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp_path):
-    batches = drawn(tmp_path, [SMALL] * 32).batches
+    batches = draw_dataset(tmp_path, [SMALL] * 32).batches
 
     def tilted(step, progress):
-        parts = torch.cat([batches[RunState(step + more, progress)]["parts"] for more in range(4)])
+        parts = torch.cat([batches[RunState(step + more, progress)].placements for more in range(4)])
         return (parts[:, 6] * parts[:, 7] != 0).float().mean().item()
 
     assert tilted(0, 0.5) == tilted(100, 0.95) == 0
@@ -103,21 +108,21 @@ def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp
 
 
 def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
-    batches = drawn(tmp_path, [SMALL] * 128).batches
+    batches = draw_dataset(tmp_path, [SMALL] * 128).batches
 
     def whole(step, progress):
-        owners = [batches[RunState(step + more, progress)]["parts"][:, 0].int() for more in range(20)]
-        return (torch.cat([own.bincount() for own in owners]) == 1).float().mean().item()
+        owners = [batches[RunState(step + more, progress)].placements[:, 0].int() for more in range(20)]
+        return (torch.cat([indices.bincount() for indices in owners]) == 1).float().mean().item()
 
     assert whole(0, 0.85) == 0
     assert whole(1000, 0.5) == pytest.approx(0.3, abs=0.1)
 
 
 def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
-    made = drawn(tmp_path, [SMALL] * 4, (250, 250, 200))
+    made = draw_dataset(tmp_path, [SMALL] * 4, (250, 250, 200))
     windows = np.full((40, 64, 64, 3), 200, np.uint8)
     for seed, window in enumerate(windows):
-        made.batches.painter._overlay(window, np.eye(2), np.random.default_rng(seed))
+        made.batches.augmentation.composer._overlay(window, np.eye(2), np.random.default_rng(seed))
     blue = windows[..., 2].min((1, 2))
     assert np.median(blue[blue < 200]) == pytest.approx(200 * (200 / 255) ** 0.4, abs=6)
     assert (windows[..., 1] < 100).sum((1, 2)).max() <= 0.3 * 30 * 20, "at most a sliver of the red gun"
@@ -125,34 +130,38 @@ def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
 
 @pytest.mark.parametrize("recipe", ["tuned", "quick", "paper"])
 def test_labels_lie_on_their_objects(tmp_path, recipe):
-    batches = drawn(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
+    batches = draw_dataset(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
     checked = 0
     for batch in (batches[RunState(step, 0.95 * (recipe == "tuned"))] for step in range(8)):
         numbers = {}
-        for at, kind, box in zip(batch["batch_idx"].int().tolist(), batch["cls"].int(), corners(batch), strict=True):
+        for at, kind, box in zip(
+            batch.targets.image_indices.int().tolist(), batch.targets.class_ids.int(), corners(batch), strict=True
+        ):
             x1, y1, x2, y2 = (box + torch.tensor([1, 1, -1, -1])).round().int().tolist()
-            inside = batch["img"][at, :, y1:y2, x1:x2]
+            inside = batch.rgb[at, :, y1:y2, x1:x2]
             assert (inside.argmax(0) == kind).all()
             assert (inside[2] < inside.amax(0)).all()
             numbers[at] = numbers.get(at, 0) + 1
             if min(x2 - x1, y2 - y1) > 8:
-                assert batch["masks"][at, (y1 + y2) // 8, (x1 + x2) // 8] == numbers[at]
+                assert batch.targets.masks[at, (y1 + y2) // 8, (x1 + x2) // 8] == numbers[at]
                 checked += 1
     assert checked > 20
 
 
-def test_threats_lie_anywhere_on_the_canvas(tmp_path):
-    batches = drawn(tmp_path, [SMALL] * 4).batches
-    centres = torch.cat([batches[RunState(step)]["bboxes"][:, :2] for step in range(30)])
+def test_threats_lie_anywhere_on_the_training_image(tmp_path):
+    batches = draw_dataset(tmp_path, [SMALL] * 4).batches
+    centres = torch.cat([batches[RunState(step)].targets.boxes_cxcywh[:, :2] for step in range(30)])
     counts = torch.histc(centres, 16, 0.15, 0.85)
     assert counts.min() > 0.6 * counts.max()
 
 
 def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_path):
-    made = drawn(tmp_path, [SMALL] * 9 + [LARGE])
+    made = draw_dataset(tmp_path, [SMALL] * 9 + [LARGE])
     batches = [made.batches[RunState(step, 1)] for step in range(40)]
-    lengths = torch.cat([batch["bboxes"][:, 2:].amax(1) * made.plan.training_image_size for batch in batches])
-    large = torch.cat([batch["cls"][:, 0] == 1 for batch in batches])
+    lengths = torch.cat(
+        [batch.targets.boxes_cxcywh[:, 2:].amax(1) * made.plan.training_image_size for batch in batches]
+    )
+    large = torch.cat([batch.targets.class_ids == 1 for batch in batches])
     assert large.float().mean() == pytest.approx(0.1, abs=0.05)
     assert lengths[large].median() == pytest.approx(150, abs=15)
 
@@ -161,35 +170,37 @@ def test_a_rare_large_threat_is_seen_whole_and_about_as_often_as_any_other(tmp_p
     ("ground", "kind"), [((255, 255, 255), "xray"), ((20, 20, 20), "body"), ((90, 120, 200), "photos")]
 )
 def test_the_kind_of_image_is_recognised_and_only_baggage_is_turned(tmp_path, ground, kind):
-    made = drawn(tmp_path, [SMALL] * 4, ground)
-    sizes = torch.cat([made.batches[RunState(step)]["bboxes"][:, 2:] for step in range(5)])
+    made = draw_dataset(tmp_path, [SMALL] * 4, ground)
+    sizes = torch.cat([made.batches[RunState(step)].targets.boxes_cxcywh[:, 2:] for step in range(5)])
     assert (made.plan.kind, isinstance(made.plan.augmentation, MosaicSettings)) == (kind, kind == "photos")
     assert ((sizes[:, 1] > sizes[:, 0]).float().mean() > 0.3) == (kind == "xray")
-    assert drawn(tmp_path / "told", [SMALL] * 4, ground, kind="photos").plan.kind == "photos"
+    assert draw_dataset(tmp_path / "told", [SMALL] * 4, ground, kind="photos").plan.kind == "photos"
 
 
 def test_the_coarse_levels_are_trained_only_if_a_threat_needs_them(tmp_path):
-    assert drawn(tmp_path / "small", [SMALL, LARGE]).plan.finest_level_only
-    assert not drawn(tmp_path / "large", [SMALL, LARGE], image_size=640).plan.finest_level_only
+    assert draw_dataset(tmp_path / "small", [SMALL, LARGE]).plan.finest_level_only
+    assert not draw_dataset(tmp_path / "large", [SMALL, LARGE], image_size=640).plan.finest_level_only
 
 
 def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
-    made = drawn(tmp_path, [SMALL] * 4, (20, 20, 20))
+    made = draw_dataset(tmp_path, [SMALL] * 4, (20, 20, 20))
     batch = made.batches[RunState(0)]
-    on_threats = (batch["img"][:, 0] > 200)[:, 4::8, 4::8].float().numpy()
-    taught = np.isin(np.arange(len(on_threats)), batch["batch_idx"])
+    on_threats = (batch.rgb[:, 0] > 200)[:, 4::8, 4::8].float().numpy()
+    taught = np.isin(np.arange(len(on_threats)), batch.targets.image_indices)
     assert on_threats[taught].any()
 
     # Without their labels, the threats are false alarms whose places are known.
-    _, x, y = worst_false_alarm(batch | {name: batch[name][:0] for name in ("bboxes", "batch_idx")}, on_threats)
+    _, x, y = worst_false_alarm(batch._replace(targets=Targets(*(field[:0] for field in batch.targets))), on_threats)
     assert SMALL[0] <= 2 * x <= SMALL[2]
     assert SMALL[1] <= 2 * y <= SMALL[3]
     scores = np.zeros_like(on_threats)
-    scores[int(batch["batch_idx"][0]), *(batch["bboxes"][0, [1, 0]] * len(scores[0])).int().tolist()] = 0.9
+    scores[
+        int(batch.targets.image_indices[0]), *(batch.targets.boxes_cxcywh[0, [1, 0]] * len(scores[0])).int().tolist()
+    ] = 0.9
     assert worst_false_alarm(batch, scores) is None
 
     def share_on_a_corner(moment):
-        parts = made.batches[moment]["parts"].numpy()
+        parts = made.batches[moment].placements.numpy()
         points = parts[:, 6:].reshape(-1, 2, 3) @ (300, 220, 1)
         return ((parts[:, 2:4] < points) & (points < parts[:, 4:6])).all(1)[parts[:, 1] == 3].sum() / len(parts)
 
@@ -197,28 +208,29 @@ def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
 
 
 def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):
-    made = drawn(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
+    made = draw_dataset(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
     moments = [RunState(step) for step in range(4)]
     for alone, shared in zip(made.batches.load(moments), made.batches.load(moments, workers=2), strict=True):
-        assert all(torch.equal(alone[name], shared[name]) for name in alone)
+        assert all(map(torch.equal, tree_leaves(alone), tree_leaves(shared)))
     whole = Batches(replace(made.job, settings=made.job.settings.model_copy(update={"devices": 1})), made.cache)
-    assert torch.equal(whole[RunState(3)]["img"][1::2], Batches(made.job, made.cache, rank=1)[RunState(3)]["img"])
+    assert torch.equal(whole[RunState(3)].rgb[1::2], Batches(made.job, made.cache, rank=1)[RunState(3)].rgb)
     assert len(pickle.dumps(made.batches)) < (tmp_path / "cache").stat().st_size / 100, "a worker gets no pixels"
 
 
 def test_mosaics_have_the_statistics_of_ultralytics(tmp_path):
-    made = drawn(tmp_path, [SMALL, LARGE] * 8, recipe="paper", network="yolov8", image_size=96)
+    made = draw_dataset(tmp_path, [SMALL, LARGE] * 8, recipe="paper", network="yolov8", image_size=96)
     images = write_yolo(tmp_path / "yolo", made.job).parent / "images"
     random.seed(0)
     np.random.seed(0)
     stock = build_yolo_dataset(get_cfg(overrides={"imgsz": 96}), str(images), 16, {"names": {0: "a", 1: "b"}})
 
     def statistics(batches):
-        boxes, pixels = (torch.cat([batch[name] for batch in batches]).float() for name in ("bboxes", "img"))
+        boxes, pixels = (torch.cat(tensors).float() for tensors in zip(*batches, strict=True))
         return [len(boxes), *boxes.mean(0).tolist(), *boxes.std(0).tolist(), pixels.mean().item(), pixels.std().item()]
 
-    theirs = statistics([stock.collate_fn([stock[n] for n in range(16)]) for _ in range(80)])
-    assert statistics([made.batches[RunState(step)] for step in range(80)]) == pytest.approx(theirs, rel=0.06)
+    theirs = statistics(itemgetter("bboxes", "img")(stock.collate_fn([stock[n] for n in range(16)])) for _ in range(80))
+    ours = (made.batches[RunState(step)] for step in range(80))
+    assert statistics((batch.targets.boxes_cxcywh, batch.rgb) for batch in ours) == pytest.approx(theirs, rel=0.06)
 
 
 @pytest.mark.parametrize("seed", range(6))

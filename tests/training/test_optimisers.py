@@ -48,7 +48,9 @@ def test_weights_decay_as_in_ultralytics(name):
 
     def decays(optimiser):
         groups = optimiser.param_groups
-        return {id(own): group["weight_decay"] for group in groups for own in group["params"] if own.requires_grad}
+        return {
+            id(weight): group["weight_decay"] for group in groups for weight in group["params"] if weight.requires_grad
+        }
 
     (ours,) = build_optimisers(model, plan(name), torch.float32)
     assert decays(ours) == decays(stock)
@@ -66,9 +68,9 @@ def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_we
     assert torch.allclose(few.scores, every.scores[:, :cells])
     assert every.scores[:, cells:].max() < 1e-8
     taught = [
-        own
-        for one in build_optimisers(lean, plan("Muon"), torch.float32)
-        for g in one.param_groups
-        for own in g["params"]
+        weight
+        for optimiser in build_optimisers(lean, plan("Muon"), torch.float32)
+        for g in optimiser.param_groups
+        for weight in g["params"]
     ]
-    assert sorted(map(id, taught)) == sorted(id(own) for own in lean.parameters() if own.requires_grad)
+    assert sorted(map(id, taught)) == sorted(id(weight) for weight in lean.parameters() if weight.requires_grad)

@@ -85,7 +85,9 @@ def test_two_processes_use_the_custom_loss_and_make_one_run(tmp_path):
         "        sys.setprofile(watch)\n"
         "sys.addaudithook(start)\n"
     )
-    command(tmp_path, "threatscope", "stage", "train", "gema", PYTHONPATH=str(tmp_path))
+    search_path = os.pathsep.join([str(tmp_path), *sys.path])
+    said = command(tmp_path, "threatscope", "stage", "train", "gema", PYTHONPATH=search_path).said
+    assert said.count("gema: epoch 2, 100% done") == 1, "the first process's log reaches the terminal, once"
     assert sorted(path.name for path in tmp_path.glob("loss-on-rank-*")) == ["loss-on-rank-0", "loss-on-rank-1"]
     run, steps = only_run(f"sqlite:///{tmp_path}/mlflow.db")
     assert (run.data.params["devices"], steps) == ("2", [1, 2])

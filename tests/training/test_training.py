@@ -144,7 +144,7 @@ def test_an_interrupted_run_ends_with_the_very_weights_of_a_whole_one(job, tmp_p
         train(run, interrupt)
     whole = replace(run, checkpoints=tmp_path / "whole")
     train(run), train(whole)
-    ours, expected = (own.load_checkpoint()["learner"]["average"] for own in (run, whole))
+    ours, expected = (each.load_checkpoint()["learner"]["average"] for each in (run, whole))
     assert all(torch.equal(ours[name], expected[name]) for name in expected)
 
 
@@ -160,9 +160,9 @@ def test_tuned_learns_the_sample_from_windows(job, trained):
 def test_a_diverged_loss_and_a_full_disk_are_clear_errors(job, monkeypatch, cli, project):
     weights = DetectionModel("yolov8n.yaml", nc=3, verbose=False).state_dict()
     weights["model.22.cv3.0.2.weight"].fill_(1e38)  # The class logits overflow.
-    torch.save(weights, donor := project.root / "huge.pt")
+    torch.save(weights, parent := project.root / "huge.pt")
     with pytest.raises(ThreatscopeError, match=r"diverged.*Lower train\.lr"):
-        train(replace(job(epochs=10), pretrained=donor))
+        train(replace(job(epochs=10), pretrained=parent))
 
     def fill(path, content):
         if "checkpoint" in path.name:
@@ -210,16 +210,16 @@ def test_an_ultralytics_checkpoint_is_read_without_running_it(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_donor_trained_here_gives_a_head_start(job, trained):
+def test_a_parent_trained_here_gives_a_head_start(job, trained):
     run = job(network="gema-seg", switches={"gelan": "neck"}, image_size=96, lr=1e-4)
     done = train(replace(run, pretrained=trained.model("gema").bundle / "model.safetensors"))
     assert done.carried == pytest.approx(1)
     assert done.val_map50 > 0.5
 
 
-def test_a_level_that_the_donor_left_silent_can_learn_again(job, tmp_path):
+def test_a_level_that_the_parent_left_silent_can_learn_again(job, tmp_path):
     save_file(
-        {name: own.contiguous() for name, own in train(job(recipe="tuned")).weights.items()},
+        {name: tensor.contiguous() for name, tensor in train(job(recipe="tuned")).weights.items()},
         path := tmp_path / "d.safetensors",
     )
     assert read_pretrained(path).tensors["model.22.cv3.2.2.bias"].max() == -20

@@ -40,7 +40,7 @@ def model(
         return
     print_table(
         ["Layer", "Reads", "Kind", "Parameters"],
-        [[one.index, str(one.reads), one.kind, one.parameters] for one in summarise_layers(built)],
+        [[layer.index, str(layer.reads), layer.kind, layer.parameters] for layer in summarise_layers(built)],
     )
     print(
         f"\n{network} at size {described.size}, {classes} classes: "
@@ -66,13 +66,18 @@ def explain(
         pixels = detector.decode(image)
     except ImageError as error:
         raise ImageError(f"{image}: {error}.") from None
-    explainer, detections = Explainer(detector), detector.scan(image)[0].detections
-    pictures = {f"layer-{layer}": (explainer.feature_picture(pixels, layer), "") for layer in layers or []} or {
-        f"detection-{number}": (heat_picture(pixels, one), f"  {one.detection.name} {one.detection.score:.2f}")
-        for number, one in enumerate(explainer.explain(pixels, detections), 1)
-    }
-    for name, (picture, caption) in pictures.items():
-        write_atomically(path := out / f"{image.stem}-{name}.png", encode_image(picture, ".png"))
+    explainer = Explainer(detector)
+    pictures = []  # Each is a part of its file's name, its pixels and a caption.
+    if layers:
+        for layer in dict.fromkeys(layers):
+            pictures.append((f"layer-{layer}", explainer.feature_picture(pixels, layer), ""))
+    else:
+        for number, explanation in enumerate(explainer.explain(pixels, detector.scan(image)[0].detections), 1):
+            caption = f"  {explanation.detection.name} {explanation.detection.score:.2f}"
+            pictures.append((f"detection-{number}", heat_picture(pixels, explanation), caption))
+    for name, picture, caption in pictures:
+        path = out / f"{image.stem}-{name}.png"
+        write_atomically(path, encode_image(picture, ".png"))
         print_lines([f"{path}{caption}"])
     if not pictures:
         print("Nothing was detected, so there is nothing to explain.")

@@ -19,6 +19,7 @@ from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle
 ALLOWED_PICKLES = ("ultralytics.", "torch.nn.", "numpy.", "pathlib.", "types.SimpleNamespace", "argparse.Namespace")
 # The share of parameters that must match. The rest may be a head for other classes or another task.
 MIN_MATCHING_SHARE = 0.7
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # How the names of BatchNorm's buffers end.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class PretrainedWeights:
     @property
     def parameter_count(self) -> int:
         """The number of learnt values, which leaves out BatchNorm's statistics."""
-        return sum(tensor.numel() for name, tensor in self.tensors.items() if name.endswith(("weight", "bias")))
+        return sum(tensor.numel() for name, tensor in self.tensors.items() if not name.endswith(STATISTICS))
 
     def share_of(self, parameters: Iterable[Tensor]) -> float:
         """Return the size of `parameters` as a share of all pretrained parameters."""

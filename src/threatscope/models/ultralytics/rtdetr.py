@@ -23,6 +23,7 @@ class RtDetrModel(UltralyticsModel, RTDETRDetectionModel):
 
     def __init__(self, network: Network, class_count: int) -> None:
         super().__init__(yaml_model_load(f"{network.stock_name}.yaml"), nc=class_count, verbose=False)
+        self.network = network
         self.nc = class_count
 
     @classmethod
