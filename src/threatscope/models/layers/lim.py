@@ -73,7 +73,7 @@ class LateralInhibition(nn.Module):
             nn.init.zeros_(out.bn.weight)
 
 
-class PickLevel(nn.Module):
+class Level(nn.Module):
     """Picks one map out of a list, so that later layers can read it as a layer's output."""
 
     def __init__(self, level: int) -> None:

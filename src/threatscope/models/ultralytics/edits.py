@@ -15,7 +15,7 @@ from threatscope.config.networks import Network
 from threatscope.models.layers.attention import MultiScaleAttention
 from threatscope.models.layers.eod import ResidualConv, UnevenC2f
 from threatscope.models.layers.fer import WideStem
-from threatscope.models.layers.lim import LateralInhibition, PickLevel
+from threatscope.models.layers.lim import LateralInhibition, Level
 
 LayerKey = int | str  # A stock layer's number, or a name for a new layer.
 
@@ -148,7 +148,7 @@ class _Editor:
         level_keys: dict[LayerKey, LayerKey] = {}  # The layer that stands in for each of the backbone's outputs.
         for level, number in enumerate(BACKBONE_OUTPUTS):
             key = level_keys[number] = f"level{level}"
-            self.layers[key] = PickLevel(level)
+            self.layers[key] = Level(level)
             inputs[key] = ["lim"]
 
         if self.network.lim == "replace":
