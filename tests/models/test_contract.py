@@ -157,7 +157,7 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
     np.save(tmp_path / "image.npy", images[0])
     script = (
         "import numpy, threatscope; "
-        "print(*next(threatscope.Detector.load('.').find([numpy.load('image.npy')])).boxes_xyxy[0])"
+        "print(*next(threatscope.Detector.load('.').predict([numpy.load('image.npy')])).boxes_xyxy[0])"
     )
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
     assert box == pytest.approx(detect(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
