@@ -19,6 +19,9 @@ _MASK_FOLDER = re.compile(r"segmentation.*|.*masks|gt(fine|coarse)|.*annot|groun
 _PERHAPS_MASK_FOLDER = re.compile(r".*mask.*|(gt|seg|ann|label|instance|semantic|target|truth|trimap).*")
 _MASK_ENDING = re.compile(r"[ ._-](masks?|gt|seg|segmentation|label)([ ._-]?\d+)?\.\w+$", re.IGNORECASE)
 _MOST_MASK_LEVELS = 32
+_MIN_FLAT_SHARE = 0.8  # Of a lossless mask's pixels, at least this share equal their neighbour.
+_MIN_BLACK_SHARE = 0.5  # Of a JPEG mask's pixels.
+_MAX_GREY_SHARE = 0.02  # Of a JPEG mask's pixels.
 _LOSSY = (".jpg", ".jpeg")
 
 
@@ -96,13 +99,16 @@ def _look_like_masks(tree: FileTree, names: list[str]) -> bool:
 
 def _looks_like_a_mask(tree: FileTree, name: str) -> bool:
     """Return whether a picture has a black background and flat patches of a few colours, which a scan has not."""
-    if (pixels := _pixels(tree, name)) is None:
+    pixels = _pixels(tree, name)
+    if pixels is None:
         return False
-    counts = np.bincount(pixels.max(1), minlength=256)
+    histogram = np.bincount(pixels.max(1), minlength=256)
+    black = histogram[0]
     if suffix(name) in _LOSSY:  # Only a mask in black and white survives compression.
-        return bool(counts[0] >= 0.5 * len(pixels) and counts[16:240].sum() <= 0.02 * len(pixels))
-    repeats = (pixels[1:] == pixels[:-1]).all(1).sum()
-    return bool(counts[0] and np.count_nonzero(counts) <= _MOST_MASK_LEVELS and repeats >= 0.8 * len(pixels))
+        grey = histogram[16:240].sum()
+        return bool(black >= _MIN_BLACK_SHARE * len(pixels) and grey <= _MAX_GREY_SHARE * len(pixels))
+    flat = (pixels[1:] == pixels[:-1]).all(1).sum()
+    return bool(black and np.count_nonzero(histogram) <= _MOST_MASK_LEVELS and flat >= _MIN_FLAT_SHARE * len(pixels))
 
 
 def is_blank(tree: FileTree, mask: str) -> bool:

@@ -71,9 +71,11 @@ def doubt_unused_files(labels: Labels, threats: ThreatNames) -> None:
         if format_name in NOT_LABELS:
             continue
         if suffix(file) in BINARY or not (tree.root / file).is_file():
-            images, any_unlabelled = namesakes, not namesakes
+            images = namesakes
+            any_unlabelled = not namesakes
         elif namesakes:
-            images, any_unlabelled = _images_in_sidecar(labels, file, namesakes, threats), False
+            images = _images_in_sidecar(labels, file, namesakes, threats)
+            any_unlabelled = False
         else:
             images, any_unlabelled = _images_in_listing(labels, file, threats)
         if images or any_unlabelled:

@@ -26,6 +26,8 @@ _ADVICE = {
 
 
 class _Object(NamedTuple):
+    """One row of a label file, with its class's name."""
+
     line: int
     name: str
     row: yolo_rows.Row
@@ -33,6 +35,8 @@ class _Object(NamedTuple):
 
 
 class _File(NamedTuple):
+    """One label file, the image that it labels, and its rows."""
+
     name: str
     image: str
     objects: list[_Object]
@@ -66,17 +70,14 @@ def read(tree: FileTree, default_classes: Sequence[str] = ()) -> Labels:
             labels.entries[image].unlabelled_because = label_studio.EXPORTS_UNLABELLED_TASKS
     _add_boxes(labels, files)
     if not labels.classes:
-        labels.classes = sorted({box.name for entry in labels.entries.values() for box in entry.boxes}, key=int)
-        if labels.classes:
-            message = "no data.yaml or classes.txt names the classes, so they go by their numbers. Add one, or rename."
-            labels.report("unnamed-classes", "warning", "", message)
+        _declare_numbered_classes(labels)
     configs = {listed.file: listed.config for listed in by_folder.values() if listed.config}
     has_outlines = any(box.mask for entry in labels.entries.values() for box in entry.boxes)
     from_cvat = _is_from_cvat(tree, configs.values())
     if from_cvat and not has_outlines:
         labels.warn_of_lossy_export("YOLO")
-    followed = [_read_yaml_splits(labels, source, config) for source, config in configs.items()]
-    if not any(followed):
+    yaml_gave_splits = [_read_yaml_splits(labels, source, config) for source, config in configs.items()]
+    if not any(yaml_gave_splits):
         labels.read_split_lists()
     if from_cvat:
         labels.unlabel_blank_splits()
@@ -110,6 +111,14 @@ def _declare_classes(labels: Labels, lists: list[ClassList], chosen: list[ClassL
                 "Check which of the two the labels were made with."
             )
             labels.report("classes-disagree", "warning", listed.file, message)
+
+
+def _declare_numbered_classes(labels: Labels) -> None:
+    """Use the ids in the label files as the classes' names, with a warning."""
+    labels.classes = sorted({box.name for entry in labels.entries.values() for box in entry.boxes}, key=int)
+    if labels.classes:
+        message = "no data.yaml or classes.txt names the classes, so they go by their numbers. Add one, or rename."
+        labels.report("unnamed-classes", "warning", "", message)
 
 
 def _parse_objects(labels: Labels, file: str, image: str, classes: ClassList) -> list[_Object]:

@@ -68,13 +68,20 @@ def apply_doubts(entries: Mapping[str, ImageLabels], doubts: Iterable[Doubt], co
             findings.append(Finding(UNREAD, "error" if images & assumed else "warning", doubt.file, message))
         elif doubt.rule == "no-box":
             findings += [Finding(doubt.rule, "warning", doubt.file, doubt.message, name) for name in sorted(images)]
-    for message, files in harmless_files.items():
+    return findings + _harmless_file_warnings(harmless_files)
+
+
+def _harmless_file_warnings(files_by_message: Mapping[str, list[str]]) -> list[Finding]:
+    """Return one warning for each kind of unread file that leaves no image in doubt."""
+    findings = []
+    for message, files in files_by_message.items():
         others = f" Files like it: {len(files):,}." if len(files) > 1 else ""
         findings.append(Finding(UNREAD, "warning", files[0], message + others))
     return findings
 
 
 def _set_aside(entry: ImageLabels, doubt: Doubt) -> None:
+    """Take an image out of use because of a doubt. If it was only assumed to be clean, it is unlabelled again."""
     if entry.assumed:
         entry.labelled = entry.assumed = False
     if not entry.labelled and not entry.set_aside:

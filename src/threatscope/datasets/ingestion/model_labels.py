@@ -32,9 +32,10 @@ def mark_model_labels(dataset: Dataset, raw: RawDataset, settings: Ingest) -> Da
     if not any(declared_source[name] == "model" or is_from_model(name, entry) for name, entry in raw.entries.items()):
         return dataset
     all_labels = labels_by_image(dataset)
-    roles: dict[str, str] = {}
+    roles: dict[str, str] = {}  # By an image's name.
     first_occurrence: dict[str, tuple[str, str]] = {}  # By an image's hash, its first name and its labels' hash there.
     images = dataset.images.drop_nulls("sha256").select("name", "sha256", "width", "height").rows()
+    # Images of a review set that a tool has resized or saved again, so that their tag proves nothing.
     altered = {name for name, sha256, width, height in images if is_altered(name, (width, height), sha256)}
     for name, sha256, *_ in sorted(images, key=lambda image: delivery_number(image[0])):
         entry = raw.entries[name]
@@ -45,8 +46,9 @@ def mark_model_labels(dataset: Dataset, raw: RawDataset, settings: Ingest) -> Da
         first_name, first_labels = first_occurrence.setdefault(sha256, (name, labels_hash(labels)))
         repeats_model = roles.get(first_name) == MODEL_LABELLED and first_labels == labels_hash(labels)
         is_declared = declared_source[name] == "model" or _names_a_model(entry)
+        is_confirmed = declared_source[name] == "confirmed"
         is_unchanged = repeats_model or matches_tag(name, labels, compare_classes=not settings.rename)
-        if (is_declared or is_unchanged or name in altered) and declared_source[name] != "confirmed":
+        if (is_declared or is_unchanged or name in altered) and not is_confirmed:
             roles[name] = MODEL_LABELLED
         elif is_declared or has_tag(name) or first_name in roles:
             roles[name] = MODEL_CHOSEN

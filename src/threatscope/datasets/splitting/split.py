@@ -107,6 +107,7 @@ def _working_table(images: pl.DataFrame, ledger: pl.DataFrame, settings: Split) 
     rows = rows.with_columns(picture=match_fingerprints(new_fingerprints, deleted["picture"]))
 
     def rank_by(entries: pl.DataFrame, *keys: str) -> pl.Series:
+        """Return, for each image, the highest rank among the ledger's `entries` that match it on `keys`."""
         ranks = entries.group_by(keys).agg(_RANK.max())
         return rows.select(keys).join(ranks, keys, how="left", maintain_order="left")["rank"]
 
@@ -137,7 +138,7 @@ def _ties_in(rows: pl.DataFrame) -> list[str]:
 def _over_ties(rows: pl.DataFrame, aggregate: pl.Expr) -> list[pl.Expr]:
     """Return, for each kind of tie, `aggregate` over the images that share it. It is null for an image with none."""
     per_tie = [pl.when(pl.col(tie).is_not_null()).then(aggregate.over(tie)) for tie in _ties_in(rows)]
-    return [*per_tie] or [pl.lit(None)]
+    return [*per_tie] if per_tie else [pl.lit(None)]
 
 
 def _set_aside_leaks(rows: pl.DataFrame) -> pl.DataFrame:

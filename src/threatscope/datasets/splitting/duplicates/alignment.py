@@ -85,7 +85,7 @@ def unit_vectors(values: Floats) -> Floats:
 
 
 def _sampling_weights(extents: Floats, grid: int) -> Floats:
-    """(..., grid, THUMBNAIL) weights of the pixels along one axis, for extents of the shape (..., 2)."""
+    """Return the (..., grid, THUMBNAIL) weights of the pixels along one axis, for extents of the shape (..., 2)."""
     start, end = extents[..., :1], extents[..., 1:]
     pixels = (np.arange(THUMBNAIL, dtype=np.float32) + 0.5) / THUMBNAIL
     in_steps = (pixels - start) / (end - start) * (grid + 2)
@@ -98,7 +98,7 @@ def _sampling_weights(extents: Floats, grid: int) -> Floats:
 
 
 def _orient(images: Floats, orientation: int) -> Floats:
-    """One of the eight ways to mirror and turn the last two axes. 0 leaves them as they are."""
+    """Mirror and turn the last two axes in one of the eight possible ways. Orientation 0 changes nothing."""
     images = images.swapaxes(-1, -2) if orientation & 4 else images
     return images[..., :: -1 if orientation & 2 else 1, :: -1 if orientation & 1 else 1]
 
@@ -155,14 +155,17 @@ def _coarse_search(first: Floats, second: Floats) -> tuple[Indexes, Indexes, Flo
 
 
 def _sample_overlap(first: Floats, second: Floats, extents: Floats, grid: int) -> tuple[Floats, Floats, Floats]:
-    """Both images' samples of what they share, and its extent in `first`. `extents` place `second` in `first`."""
+    """Return both images' samples of the region that they share, and its extent in `first`.
+
+    `extents` say where `second` lies in `first`.
+    """
     overlap = extents.clip(0, 1)
     in_second = (overlap - extents[..., :1]) / np.diff(extents)
     return resample(first, overlap, grid), resample(second, in_second, grid), overlap
 
 
 def _gauss_newton_step(first_samples: Floats, second_samples: Floats) -> Floats:
-    """(P, 2, 2) moves of the edges, in shares of the overlap, that best explain the difference of the samples."""
+    """Return the (P, 2, 2) moves of the edges, in shares of the overlap, that best explain the samples' difference."""
     count, grid, _ = first_samples.shape
     first_samples, second_samples = (
         standardise(samples).reshape(count, grid, grid) for samples in (first_samples, second_samples)
