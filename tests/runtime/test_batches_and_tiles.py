@@ -6,26 +6,25 @@ from PIL import Image
 
 from threatscope import Detector
 from threatscope.core.boxes import iou
-from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.variant import Variant
 
 
 @pytest.fixture(scope="module")
-def bundle(trained):
-    return Bundle.load(trained.model("gema").bundle)
+def served(trained):
+    return Detector.load(trained.model("gema").bundle)
 
 
 @pytest.fixture(scope="module")
 def bags(trained):
-    return sorted((trained.raw("xray") / "images").iterdir())[:40]
+    return sorted((trained.raw("xray") / "images").iterdir())[:30]
 
 
 def boxes_of(result):
     return np.array([found.box_xyxy for found in result.detections]).reshape(-1, 4)
 
 
-def test_a_result_depends_on_no_neighbour_in_either_backend(bundle, bags):
-    for detector in (Detector(bundle), Detector(bundle.with_changes({}, variant=Variant()))):
+def test_a_result_depends_on_no_neighbour_in_either_backend(served, bags):
+    for detector in (served, Detector(served.bundle.with_changes({}, variant=Variant()))):
         together = detector.scan([image for bag in bags[:12] for image in (bag, np.zeros((40, 900), np.uint8), b"bad")])
         for bag, result in zip(bags[:12], together[::3], strict=True):
             (alone,) = detector.scan(bag)
@@ -33,13 +32,12 @@ def test_a_result_depends_on_no_neighbour_in_either_backend(bundle, bags):
             np.testing.assert_allclose(boxes_of(alone), boxes_of(result), atol=0.02)
 
 
-def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(bundle, bags):
-    detector = Detector(bundle)
-    (long,) = detector.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags[:30]]))
+def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(served, bags):
+    (long,) = served.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags]))
     names, boxes = np.array([found.name for found in long.detections]), boxes_of(long)
     found = [
         (iou(np.add(found.box_xyxy, [160 * place, 0] * 2), boxes) > 0.5).any()
-        for place, bag in enumerate(detector.scan(bags[:30]))
+        for place, bag in enumerate(served.scan(bags))
         for found in bag.detections
         if found.score > 0.5
     ]
