@@ -1,6 +1,6 @@
 # The only description of the pipeline. Datasets and models come from params.yaml.
 stages:
-  # Checks params.yaml before any work starts, and hashes the code that each stage runs.
+  # Checks params.yaml before any work starts, and writes each stage's fingerprint: its code and its libraries.
   prepare:
     cmd: threatscope stage prepare
     deps:
@@ -8,8 +8,9 @@ stages:
     outs:
       - .threatscope/code:
           cache: false
-      # Links to the installed package and to donor weights. When those change, this stage runs again.
-      - .threatscope/local/package:
+      # Links to the installed package and to pretrained weights. This stage runs again when those change,
+      # or when a library is upgraded.
+      - .threatscope/local/installed/package:
           cache: false
           persist: true
       - .threatscope/local/weights:

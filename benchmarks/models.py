@@ -12,6 +12,7 @@ from benchmarks.timing import real_data, timed
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.datasets.sample.marker import is_untouched_sample
+from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.project.create import create
 from threatscope.pipeline.stages.dispatch import run_stage
 from threatscope.pipeline.stages.train import job_for
@@ -43,6 +44,7 @@ def prepared(dataset):
 
 def job_of(settings):
     project = prepared(settings.dataset)
+    write_fingerprints(project)
     return job_for(Store(project, Tracking()), settings.dataset, settings)
 
 

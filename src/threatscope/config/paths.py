@@ -87,6 +87,11 @@ class ProjectPaths:
         if name.isalnum():
             shutil.rmtree(self.checkpoints / name, ignore_errors=True)
 
+    @property
+    def package_link(self) -> Path:
+        """A link to the installed package. Job archives are filled from it, and release 0.1.0's dvc.yaml watches it."""
+        return self.local / "package"
+
     def fingerprint(self, stage: str) -> Path:
         return self.root / ".threatscope" / "code" / stage
 

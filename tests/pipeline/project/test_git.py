@@ -7,7 +7,6 @@ import pytest
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.pipeline.dvc import repository
-from threatscope.pipeline.installation import link_installation
 from threatscope.pipeline.project.create import copy_template, create
 from threatscope.pipeline.project.gitignore import OUTPUTS, ignore_outputs
 from threatscope.pipeline.stages.dispatch import run_stage
@@ -40,7 +39,6 @@ def reproduce(project, target):
 @pytest.fixture(scope="module")
 def committed(tmp_path_factory):
     project = create(tmp_path_factory.mktemp("git") / "project", 50, ["xray"])
-    link_installation(project)
     reproduce(project, "split@xray")
     commit(project)
     return project

@@ -1,1 +1,6 @@
-"""Stage fingerprints, which make DVC rerun a stage when its code or its libraries could change its result."""
+"""Stage fingerprints, which make DVC rerun a stage when its code or its libraries could change its result.
+
+`sources` parses modules and resolves names. `normalisation` turns a definition into tokens, without what cannot change
+a result. `reachability` follows those tokens from a stage's entry point, and `hashing` hashes what was reached.
+`libraries` adds the versions of libraries, and `stages` gives the text of the files that dvc.yaml depends on.
+"""

@@ -1,56 +1,112 @@
-"""The fingerprint of each stage's code."""
+"""Works out each stage's fingerprint: the hash of the code that it can reach, and the versions of its libraries.
 
-import re
-from functools import cache
+A fingerprint is a small text file that the stage depends on in dvc.yaml:
+
+    code: 5d41402abc4b2a76...
+    numpy: 2.3.1
+    torch: 2.14.1
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.core.files import sha256_of, write_atomically
-from threatscope.pipeline.installation import PACKAGE_FOLDER, link_installation
+from threatscope.core.files import read_json, write_json
+from threatscope.pipeline.fingerprints.libraries import InstalledLibrary, computing_libraries, find_installed
 
-STAGES = (
-    "ingest",
-    "validate",
-    "split",
-    "balance",
-    "bootstrap",
-    "denoise",
-    "report",
-    "train",
-    "package",
-    "evaluate",
-    "register",
-    "trial",
-)
-_IMPORT = re.compile(r"^\s*from threatscope\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+if TYPE_CHECKING:
+    from threatscope.pipeline.fingerprints.definitions import Definitions
+    from threatscope.pipeline.fingerprints.reachability import ReachedCode
 
 
-def stage_fingerprint(stage: str) -> str:
-    return sha256_of(*sources(stage))
+DATASET_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise", "report")
+STAGES = (*DATASET_STAGES, "train", "package", "evaluate", "register", "trial")
 
 
-def sources(stage: str) -> list[Path]:
-    reached, waiting = set(), [PACKAGE_FOLDER / "pipeline" / "stages" / f"{stage}.py"]
-    while waiting:
-        if (module := waiting.pop()) not in reached:
-            reached.add(module)
-            waiting += _needs(module)
-    return sorted(reached)
+class StageCode(TypedDict):
+    """The hash of a stage's code, and the import names of the libraries that compute for it."""
+
+    code: str
+    libraries: list[str]
 
 
-@cache
-def _needs(module: Path) -> list[Path]:
-    """The modules that one imports, and its page template. Ruff keeps all imports in the form that this reads."""
-    paths = [module.with_suffix(".html")]
-    for package, names in _IMPORT.findall(module.read_text(encoding="utf-8")):
-        base = PACKAGE_FOLDER.joinpath(*package.split("."))
-        paths += [base.with_suffix(".py"), *(base / f"{name}.py" for name in re.findall(r"\w+", names))]
-    return [path for path in paths if path.is_file()]
+class Fingerprint(NamedTuple):
+    """All that can change a stage's result, besides its inputs and its settings."""
+
+    code: str
+    libraries: list[InstalledLibrary]
+
+    @property
+    def text(self) -> str:
+        """The content of the stage's fingerprint file."""
+        lines = [f"{library.name}: {library.version}\n" for library in self.libraries]
+        return "".join([f"code: {self.code}\n", *sorted(lines)])
 
 
-def write_fingerprints(project: ProjectPaths) -> None:
-    link_installation(project)
-    for stage in STAGES:
-        content, path = f"{stage_fingerprint(stage)}\n".encode(), project.fingerprint(stage)
-        if not path.is_file() or path.read_bytes() != content:
-            write_atomically(path, content)
+def versions_in(text: str) -> dict[str, str]:
+    """Return the version of each library that a fingerprint file lists."""
+    pairs = (line.partition(": ") for line in text.splitlines()[1:])
+    return {name: version for name, _, version in pairs}
+
+
+def stage_fingerprints(package: Path) -> dict[str, Fingerprint]:
+    """Return each stage's fingerprint, for the code in the folder `package` and the libraries that are installed."""
+    stages = _cached_stage_code(package)
+    import_names = {library for stage in stages.values() for library in stage["libraries"]}
+    installed = {library: find_installed(library) for library in import_names}
+    return {
+        name: Fingerprint(stage["code"], [installed[library] for library in stage["libraries"]])
+        for name, stage in stages.items()
+    }
+
+
+def stage_code(package: Path, stages: Iterable[str] = STAGES) -> dict[str, StageCode]:
+    """Work out the stages' code hashes and libraries from the source in the folder `package`, with no cache."""
+    from threatscope.pipeline.fingerprints.definitions import Definitions
+    from threatscope.pipeline.fingerprints.hashing import hash_code
+    from threatscope.pipeline.fingerprints.sources import SourceTree
+
+    definitions = Definitions(SourceTree({"threatscope": package}))
+    results = {}
+    for stage in stages:
+        code = code_of_stage(definitions, stage)
+        libraries = computing_libraries(code.libraries, reads_labels=stage == "ingest")
+        results[stage] = StageCode(code=hash_code(code), libraries=libraries)
+    return results
+
+
+def code_of_stage(definitions: "Definitions", stage: str) -> "ReachedCode":
+    """Return the code that a stage can reach: from its `run`, and from the classes of the objects that `run` gets."""
+    from threatscope.pipeline.fingerprints.reachability import ReachedCode
+    from threatscope.pipeline.fingerprints.sources import Symbol
+
+    module = f"threatscope.pipeline.stages.{stage}"
+    paths = Symbol(ProjectPaths.__module__, ProjectPaths.__name__)
+    return ReachedCode(definitions, [Symbol(module, "run"), Symbol(module, "SETTINGS"), paths])
+
+
+def _cached_stage_code(package: Path) -> dict[str, StageCode]:
+    """Return `stage_code` from the user's cache folder. Analysing the source takes seconds, and every stage asks."""
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    path = cache_home / "threatscope" / "fingerprints" / f"{_hash_of_files(package)}.json"
+    with suppress(OSError, ValueError):
+        return read_json(path)
+    stages = stage_code(package)
+    with suppress(OSError):  # A home folder that is read-only only costs time.
+        write_json(path, stages)
+    return stages
+
+
+def _hash_of_files(package: Path) -> str:
+    """Hash the names and contents of the package's files. Sizes and times would miss an edit in a container image."""
+    digest = hashlib.sha256()
+    for folder, subfolders, names in os.walk(package):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__", "template"})
+        for name in sorted(names):
+            content = Path(folder, name).read_bytes()
+            digest.update(os.fsencode(f"{folder.removeprefix(str(package))}/{name} {len(content)}\n") + content)
+    return digest.hexdigest()

@@ -5,7 +5,8 @@ from importlib import import_module
 from threatscope.config.params import ModelSettings, Params, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
-from threatscope.pipeline.fingerprints.stages import STAGES, write_fingerprints
+from threatscope.pipeline.fingerprints.stages import STAGES
+from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.pipeline.project.transaction import stage_running

@@ -20,7 +20,6 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, read_seen
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
-from threatscope.pipeline.fingerprints.stages import stage_fingerprint
 from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
@@ -61,7 +60,16 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     donor, tags = _donor(store, name, settings)
-    return Job(settings, dataset, shards, project.checkpoints, donor, name, stage_fingerprint("train"), tags)
+    return Job(
+        settings,
+        dataset,
+        shards,
+        project.checkpoints,
+        donor,
+        name,
+        project.fingerprint("train").read_text(encoding="utf-8"),
+        tags,
+    )
 
 
 def run_job(

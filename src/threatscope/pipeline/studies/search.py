@@ -15,6 +15,7 @@ from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, TrainingDiverged, UsageError
 from threatscope.core.files import read_json, write_json
 from threatscope.pipeline.dvc import dvc
+from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.stages import train
 from threatscope.pipeline.studies.study import data_stages
 from threatscope.pipeline.studies.tables import Changes
@@ -55,7 +56,7 @@ def run_search(
         )
     dvc(project, "repro", *data_stages([settings]))
     folder, store = project.study(f"search-{model}"), Store(project, params.tracking)
-    project.local.mkdir(parents=True, exist_ok=True)
+    write_fingerprints(project)  # Trials run in this process, and their checkpoints are named by its code.
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     search = optuna.create_study(
         storage=sqlite_uri(project.local / "searches.db"),
