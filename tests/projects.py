@@ -7,14 +7,15 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from unittest.mock import patch
 
 from filelock import FileLock
 from ruamel.yaml import YAML
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
-from threatscope.pipeline.dvc import stage_environment
+from threatscope.pipeline.dvc import repository, stage_environment
 from threatscope.pipeline.project.create import create
 from threatscope.pipeline.stages.dispatch import run_stage
 from threatscope.release.audit_log.entries import Entry
@@ -77,6 +78,16 @@ def whole_project(folder, images=60):
 def run_stages(project, target, *stages):
     for stage in stages:
         run_stage(project, stage, target)
+
+
+def reproduce_in_process(project, target):
+    """`dvc repro`, but each stage's command runs in this process."""
+
+    def run(stage, *_, **__):
+        run_stage(project, *stage.cmd.split()[2:])
+
+    with chdir(project.root), repository(project) as repo, patch("dvc.stage.run.cmd_run", run):
+        repo.reproduce(target)
 
 
 def train_once(base):

@@ -18,7 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.core.files import write_atomically
+from threatscope.core.files import read_json, write_atomically, write_json
 from threatscope.pipeline.fingerprints.stages import Fingerprint, stage_fingerprints, versions_in
 from threatscope.pipeline.links import write_link
 
@@ -32,20 +32,14 @@ _FOLDERS_PER_LINK = 8  # macOS allows 1,024 bytes in a link.
 def write_fingerprints(project: ProjectPaths) -> None:
     """Write each stage's fingerprint for the running installation, and link to it. Log the libraries that changed."""
     fingerprints = stage_fingerprints(PACKAGE_FOLDER)
-    stages_by_change = defaultdict(list)
+    previous_versions: dict[str, str] = {}
     for stage, fingerprint in fingerprints.items():
         previous = _stored_fingerprint(project, stage)
-        if previous == fingerprint.text:
-            continue
-        write_atomically(project.fingerprint(stage), fingerprint.text.encode())
-        previous_versions = versions_in(previous)
-        for library in fingerprint.libraries:
-            previous_version = previous_versions.get(library.name, library.version)
-            if previous_version != library.version:
-                stages_by_change[f"{library.name} is {library.version} here, and was {previous_version}"].append(stage)
+        previous_versions |= versions_in(previous)
+        if previous != fingerprint.text:
+            write_atomically(project.fingerprint(stage), fingerprint.text.encode())
     _write_links(project, fingerprints.values())
-    for change, stages in stages_by_change.items():
-        logger.warning(f"{change}. That can change the results of: {', '.join(stages)}.")
+    _log_new_versions(project, fingerprints, previous_versions)
 
 
 def link_installation(project: ProjectPaths) -> None:
@@ -66,6 +60,27 @@ def link_installation(project: ProjectPaths) -> None:
 def _stored_fingerprint(project: ProjectPaths, stage: str) -> str:
     path = project.fingerprint(stage)
     return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+def _log_new_versions(project: ProjectPaths, fingerprints: dict[str, Fingerprint], previous: dict[str, str]) -> None:
+    """Say why stages will run again. On a worker, this says that its libraries are not the coordinator's."""
+    # DVC deletes the fingerprints before it runs `prepare`, so the versions are kept in this file too.
+    path = project.local / "library-versions.json"
+    last_seen = read_json(path) if path.is_file() else {}
+    stages_of = defaultdict(list)
+    for stage, fingerprint in fingerprints.items():
+        for library in fingerprint.libraries:
+            stages_of[library].append(stage)
+    for library, stages in stages_of.items():
+        earlier = (last_seen | previous).get(library.name, library.version)
+        if earlier != library.version:
+            logger.warning(
+                f"{library.name} is {library.version} here, and was {earlier}. "
+                f"That can change the results of: {', '.join(stages)}."
+            )
+    versions = {library.name: library.version for library in stages_of}
+    if versions != last_seen:
+        write_json(path, versions)
 
 
 def _write_links(project: ProjectPaths, fingerprints: Iterable[Fingerprint]) -> None:

@@ -6,13 +6,11 @@ import shutil
 import pytest
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.pipeline.dvc import repository
 from threatscope.pipeline.project.create import copy_template, create
 from threatscope.pipeline.project.gitignore import OUTPUTS, ignore_outputs
-from threatscope.pipeline.stages.dispatch import run_stage
 
 from builders import voc, write
-from projects import command, editing
+from projects import command, editing, reproduce_in_process
 
 RELEASED_GITIGNORE = "/mlflow.db*\n/mlruns/\n/.threatscope/local/"
 
@@ -24,22 +22,10 @@ def commit(project):
     return command(project.root, "git", "ls-files").stdout.splitlines()
 
 
-def reproduce(project, target):
-    """`dvc repro`, but each stage's command runs in this process."""
-
-    def run(stage, *_, **__):
-        run_stage(project, *stage.cmd.split()[2:])
-
-    with pytest.MonkeyPatch.context() as patch, repository(project) as repo:
-        patch.chdir(project.root)
-        patch.setattr("dvc.stage.run.cmd_run", run)
-        repo.reproduce(target)
-
-
 @pytest.fixture(scope="module")
 def committed(tmp_path_factory):
     project = create(tmp_path_factory.mktemp("git") / "project", 50, ["xray"])
-    reproduce(project, "split@xray")
+    reproduce_in_process(project, "split@xray")
     commit(project)
     return project
 
@@ -58,7 +44,7 @@ def test_a_failed_run_leaves_no_output_for_git(tmp_path, gitignore):
     with editing(project) as params:
         params["datasets"]["xray"]["ingest"]["classes"] = ["gun"]
     with pytest.raises(Exception, match="failed to reproduce 'validate@xray'"):
-        reproduce(project, "split@xray")
+        reproduce_in_process(project, "split@xray")
     assert list(project.derived("xray", "original").glob("*.shard"))
     write(project.root, dict.fromkeys(["runs/a/x", "models/a/x", "reports/a/x", "studies/a/runs/b/x"], "half"))
     held = commit(project)
@@ -73,7 +59,7 @@ def test_scans_that_git_holds_already_are_taken_out_and_the_run_goes_on(project,
     assert any(name.endswith(".shard") for name in commit(project))
     with editing(project) as params:
         params["datasets"]["xray"]["ingest"]["context"] = ["scissors"]
-    reproduce(project, "ingest@xray")
+    reproduce_in_process(project, "ingest@xray")
     assert "remove them from the history" in capsys.readouterr().err
     held = commit(project)
     assert not [name for name in held if name.endswith((".shard", ".jpg", ".parquet"))]

@@ -8,7 +8,6 @@ because its text differs between versions of Python.
 import ast
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from threatscope.pipeline.fingerprints import tokens
 from threatscope.pipeline.fingerprints.harmless import has_plain_decorators, is_harmless, is_prose
@@ -29,8 +28,7 @@ from threatscope.pipeline.fingerprints.tokens import Callee, Token
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
 _VARIABLE_FIELDS = {"name", "rest"}  # In `except ... as name` and in the patterns of `match`.
 _INTROSPECTION = {"globals", "locals", "eval", "exec"}
-_DOTTED_NAME = re.compile(r"\w+(\.\w+)+(:[\w.]+|\.)?", re.ASCII)
-_FILE_NAME = re.compile(r"[\w/-]{1,80}\.\w{1,8}", re.ASCII)
+_FILE_NAME = re.compile(r"\w[\w/-]{0,80}\.\w{1,8}", re.ASCII)
 
 
 class Normaliser:
@@ -61,7 +59,7 @@ class Normaliser:
     def add_class(self, definition: ast.ClassDef, body: Sequence[ast.stmt], with_types: bool) -> None:
         """Add a class's header, and the statements of `body`. The types of its fields are added on request."""
         self.tokens.append("class")
-        self._add_name([definition.name])
+        self._add_name([definition.name], is_value=False)
         self._add([definition.decorator_list, definition.bases, definition.keywords])
         self._scopes.append(Scope(set(bound_names(definition.body)), is_class=True))
         self.tokens += map(tokens.Text, bound_names(body))  # The names of fields are data.
@@ -284,23 +282,16 @@ class Normaliser:
 
     def _add_string(self, text: str) -> None:
         """Add a string, or the code or the file that it names."""
-        if _DOTTED_NAME.fullmatch(text) and self._tree.path_of(".".join(re.split("[.:]", text)[:2])):
-            names = self._tree.submodules(text[:-1]) if self._tree.path_of(text[:-1]) and text[-1] == "." else [text]
-            for name in names:
-                self._add_global(re.split("[.:]", name), is_value=True)
+        if code_names := self._tree.named_by(text):
+            for name in code_names:
+                self._add_global(name.split("."), is_value=True)
             return
         self.tokens.append(tokens.Text(text))
-        if _FILE_NAME.fullmatch(text) and not text.startswith("/"):
-            with suppress(OSError):
-                self._add_file_beside(text)
-
-    def _add_file_beside(self, name: str) -> None:
-        path = self._module.path.parent / name
-        sibling = f"{self._module.name.rpartition('.')[0]}.{path.stem}"
-        if path.suffix == ".py" and self._tree.path_of(sibling):
-            self.tokens.append(tokens.Reference(Symbol(sibling), is_value=True))
-        elif path.is_file():
-            self.tokens.append(tokens.DataFile(path))
+        # A Python file that is named as a file is copied and not run, as MLflow's wrapper is.
+        if _FILE_NAME.fullmatch(text) and not text.endswith(".py"):
+            path = self._module.path.parent / text
+            if path.is_file():
+                self.tokens.append(tokens.DataFile(path))
 
 
 def _is_special_field(annotation: ast.expr) -> bool:

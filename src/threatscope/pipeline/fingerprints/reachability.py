@@ -102,7 +102,7 @@ class ReachedCode:
                 self._reach_class(symbol)
             else:
                 self._modules_as_values.append(symbol.module)
-                for name in list(self.attributes):
+                for name in ["__getattr__", *self.attributes]:
                     self._reach_in_module(symbol.module, name)
         if is_value and symbol not in self.values:
             self.values.add(symbol)

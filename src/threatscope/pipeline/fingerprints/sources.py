@@ -14,6 +14,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Import = ast.Import | ast.ImportFrom
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+_DOTTED_NAME = re.compile(r"\w+(\.\w+)*(\.\w+|:\w+|\.)", re.ASCII)
+
 
 class Symbol(NamedTuple):
     """A top-level name of a module. An empty `name` stands for the module itself."""
@@ -81,7 +83,8 @@ class Module:
         for name, target, imported in self.import_bindings(statement):
             self.imports[name] = target
             self.imported.append(imported)
-            is_library = isinstance(statement, ast.Import) and imported.partition(".")[0] not in sys.stdlib_module_names
+            is_plain = isinstance(statement, ast.Import) and name == target
+            is_library = is_plain and name not in sys.stdlib_module_names
             # A library that is imported and never used is there for its effect, as a codec's plug-in is.
             if is_library and len(re.findall(rf"\b{name}\b", self.text)) == 1:
                 self.effects.append(ast.Expr(ast.Name(name, ast.Load())))
@@ -129,11 +132,21 @@ class SourceTree:
             self._modules[name] = Module(name, path)
         return self._modules[name]
 
-    def submodules(self, package: str) -> list[str]:
-        """Return the names of the modules directly inside a package, sorted."""
-        folder = self.module(package).path.parent
-        names = sorted(f"{package}.{path.stem}" for path in folder.iterdir() if path.stem != "__init__")
-        return [name for name in dict.fromkeys(names) if self.path_of(name)]
+    def named_by(self, text: str) -> list[str]:
+        """Return the dotted names of the tree that a string may stand for, which are usually none.
+
+        A string may be `package.module`, `package.module:name`, or the start `package.` of a name that is computed.
+        """
+        if not _DOTTED_NAME.fullmatch(text):
+            return []
+        if text.endswith("."):
+            package = self.path_of(text[:-1])
+            if package is None or package.name != "__init__.py":
+                return [text[:-1]] if package else []
+            files = sorted(path.relative_to(package.parent) for path in package.parent.rglob("*.py"))
+            return [(text + ".".join(file.with_suffix("").parts)).removesuffix(".__init__") for file in files]
+        module = text.partition(":")[0]
+        return [text.replace(":", ".")] if self.path_of(".".join(module.split(".")[:2])) else []
 
     def resolve(self, parts: Sequence[str]) -> tuple[Symbol | None, Sequence[str]]:
         """Return the symbol that a dotted name starts with, and the attributes that follow it.
