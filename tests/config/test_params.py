@@ -1,9 +1,11 @@
+import io
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
 from threatscope.config.overrides import apply_overrides
-from threatscope.config.params import Params, load_params, read_yaml
+from threatscope.config.params import Params, dump_yaml, load_params, read_yaml
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 
@@ -84,3 +86,10 @@ def test_the_recipe_does_not_change_the_architecture(recipe):
 )
 def test_only_a_published_name_is_a_download(network, weights, file):
     assert train(network=network, weights=weights).published_weights == file
+
+
+def test_null_is_written_out_without_changing_how_others_write_yaml():
+    assert dump_yaml({"epochs": None}) == b"epochs: null\n"
+    others = io.BytesIO()
+    YAML().dump({"epochs": None}, others)
+    assert others.getvalue() == b"epochs:\n"

@@ -1,4 +1,4 @@
-"""`params.yaml` as a whole."""
+"""Reads, checks and writes `params.yaml`, which holds all of a project's settings."""
 
 import io
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import model_validator
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
 from threatscope.config.datasets import DatasetSettings
 from threatscope.config.evaluation import Evaluate
@@ -20,7 +21,7 @@ from threatscope.core.settings import Name, Section
 
 
 class ModelSettings(Section):
-    """Every section must be present, if only as `{}`: DVC watches each by name."""
+    """One entry of `models`. Every section must be present, if only as `{}`, because DVC watches each by name."""
 
     train: Train
     package: Package
@@ -29,42 +30,50 @@ class ModelSettings(Section):
 
 
 class Params(Section):
+    """The whole of params.yaml."""
+
     datasets: dict[Name, DatasetSettings]
     models: dict[Name, ModelSettings]
     tracking: Tracking
 
     @model_validator(mode="after")
-    def _models_have_their_data(self) -> Self:
+    def _check_models_against_datasets(self) -> Self:
         for name, model in self.models.items():
-            train, key = model.train, f"models.{name}"
-            if (dataset := self.datasets.get(train.dataset)) is None:
+            if model.train.dataset not in self.datasets:
                 raise ValueError(
-                    f"{key}.train.dataset is {train.dataset!r}, but the datasets are {format_list(self.datasets)}."
+                    f"models.{name}.train.dataset is {model.train.dataset!r}, "
+                    f"but the datasets are {format_list(self.datasets)}."
                 )
-            if train.pixels == "denoised" and not dataset.denoise.wiener:
-                raise ValueError(
-                    f"{key}.train.pixels is denoised, but datasets.{train.dataset}.denoise.wiener is not set. "
-                    "Set it, or train on the original pixels."
-                )
-            threats = [name for name in dataset.ingest.classes or [] if name not in dataset.ingest.context]
-            for named in [*model.package.alarm.pfa_by_class, *model.package.review.pfa_by_class]:
-                if threats and named not in threats:
-                    raise ValueError(f"{key}.package names {named!r}, but the threats are {format_list(threats)}.")
+            _check_model_against_dataset(f"models.{name}", model, self.datasets[model.train.dataset])
         return self
 
     def dataset(self, name: str) -> DatasetSettings:
+        """Return a dataset's settings. For an unknown name, the error lists the known ones."""
         if name not in self.datasets:
             raise UsageError(f"params.yaml has no dataset {name!r}. It has {format_list(self.datasets)}.")
         return self.datasets[name]
 
     def model(self, name: str) -> ModelSettings:
+        """Return a model's settings. For an unknown name, the error lists the known ones."""
         if name not in self.models:
             raise UsageError(f"params.yaml has no model {name!r}. It has {format_list(self.models)}.")
         return self.models[name]
 
 
+def _check_model_against_dataset(key: str, model: ModelSettings, dataset: DatasetSettings) -> None:
+    if model.train.pixels == "denoised" and not dataset.denoise.wiener:
+        raise ValueError(
+            f"{key}.train.pixels is denoised, but datasets.{model.train.dataset}.denoise.wiener is not set. "
+            "Set it, or train on the original pixels."
+        )
+    threats = [name for name in dataset.ingest.classes or [] if name not in dataset.ingest.context]
+    for class_name in [*model.package.alarm.pfa_by_class, *model.package.review.pfa_by_class]:
+        if threats and class_name not in threats:
+            raise ValueError(f"{key}.package names {class_name!r}, but the threats are {format_list(threats)}.")
+
+
 def read_yaml(path: Path) -> Any:
-    """Read as DVC does, as YAML 1.2 in UTF-8, so that both see the same values."""
+    """Return a file's values. The file is read as DVC reads it, as YAML 1.2 in UTF-8, so both see the same values."""
     try:
         return YAML(typ="safe").load(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -74,25 +83,38 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_editable_yaml(path: Path) -> Any:
-    """The settings with their comments, for `dump_yaml`."""
+    """Return a YAML file's content with its comments and layout, to be changed and given to `dump_yaml`."""
     return YAML().load(path.read_text(encoding="utf-8-sig"))
 
 
+class _ExplicitNulls(RoundTripRepresenter):
+    """Writes None as `null` instead of leaving the value blank.
+
+    ruamel.yaml keeps representers by class, so changing its own class would change the files that DVC writes too.
+    """
+
+    yaml_representers = RoundTripRepresenter.yaml_representers | {type(None): SafeRepresenter.represent_none}
+
+
 def dump_yaml(document: Any) -> bytes:
-    yaml, text = YAML(), io.BytesIO()
+    """Return the text of a document from `read_editable_yaml`, in UTF-8."""
+    yaml = YAML()
+    yaml.Representer = _ExplicitNulls
     yaml.width = 200
-    yaml.representer.add_representer(type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null"))
+    text = io.BytesIO()
     yaml.dump(document, text)
     return text.getvalue()
 
 
 def keep_only_models(document: Any, models: Collection[str]) -> None:
-    """Take out the other models, and the datasets that none of these trains on."""
+    """Delete all other models from an editable params.yaml, and the datasets that none of `models` trains on."""
     datasets = {document["models"][name]["train"]["dataset"] for name in models}
-    for section, kept in (("models", models), ("datasets", datasets)):
-        for other in [name for name in document[section] if name not in kept]:
-            del document[section][other]
+    for name in set(document["models"]) - set(models):
+        del document["models"][name]
+    for name in set(document["datasets"]) - datasets:
+        del document["datasets"][name]
 
 
 def load_params(path: Path) -> Params:
+    """Read and check params.yaml. The error names every bad key."""
     return Params.parse(read_yaml(path), path.name)
