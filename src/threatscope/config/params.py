@@ -96,11 +96,15 @@ class _ExplicitNulls(RoundTripRepresenter):
     yaml_representers = RoundTripRepresenter.yaml_representers | {type(None): SafeRepresenter.represent_none}
 
 
-def dump_yaml(document: Any) -> bytes:
-    """Return the text of a document from `read_editable_yaml`, in UTF-8."""
+def dump_yaml(document: Any, list_indent: tuple[int, int] = (2, 0)) -> bytes:
+    """Return the text of a document from `read_editable_yaml`, in UTF-8.
+
+    `list_indent` holds the columns of a list's items and of its dashes.
+    """
     yaml = YAML()
     yaml.Representer = _ExplicitNulls
     yaml.width = 200
+    yaml.indent(sequence=list_indent[0], offset=list_indent[1])
     text = io.BytesIO()
     yaml.dump(document, text)
     return text.getvalue()
