@@ -35,6 +35,8 @@ class Traits:
     cuda_graphs: bool = False
     # Fields of a training plan that stand in for the `tuned` recipe, for a network that this recipe does not suit.
     tuned_recipe: Mapping[str, Any] | None = None
+    # By a recipe's name, the fields of a training plan that this network needs changed, such as a lower rate.
+    recipe_changes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     weights_url: str | None = None  # The folder that holds the family's published weights.
 
 

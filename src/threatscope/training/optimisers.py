@@ -9,7 +9,6 @@ from torch.optim import SGD, AdamW, Optimizer
 from threatscope.training.muon import Muon
 from threatscope.training.plan import Plan
 
-SGD_FIRST_BIAS_LR = 0.1  # With SGD, the biases' rate falls from this during the warm-up, while the others rise from 0.
 ADAM_LR_SHARE = 1 / 3  # Of Muon's rate, for the parameters that Muon leaves to AdamW.
 MIN_MUON_CHANNELS = 4  # The first convolution and depthwise ones have fewer, and are hardly matrices.
 
@@ -65,5 +64,5 @@ def _parameter_groups(model: nn.Module, plan: Plan, excluded: list[Tensor]) -> l
     return [
         {"params": weights, "weight_decay": plan.weight_decay},
         {"params": scales, "weight_decay": 0.0},
-        {"params": biases, "weight_decay": 0.0, "first_lr": SGD_FIRST_BIAS_LR if plan.optimizer == "SGD" else 0.0},
+        {"params": biases, "weight_decay": 0.0, "first_lr": plan.first_bias_lr if plan.optimizer == "SGD" else 0.0},
     ]

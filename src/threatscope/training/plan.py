@@ -38,6 +38,8 @@ class Plan(Section):
     weight_decay: float = 5e-4
     accumulate_to: int | None = None  # Gradients add up over this many training images.
     warmup_epochs: float = 0.0  # Without any, there is a short warm-up that is counted in steps.
+    # With SGD, the biases' rate falls from this during the warm-up, while the other rates rise from 0.
+    first_bias_lr: float = 0.1
     average: float = 0.9999  # The decay of the weights' moving average.
     class_gain: float = 0.5  # The weight of the class loss.
     overlap_power: float = 6.0  # The power to which the assigner raises IoU.

@@ -88,7 +88,7 @@ def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     traits = traits_of(settings.architecture)
     if traits.fixed_image_size:
         settings = _with_fixed_image_size(settings, traits.fixed_image_size)
-    values = _recipe(settings, traits, training, shards)
+    values = _recipe(settings, traits, training, shards) | dict(traits.recipe_changes.get(settings.recipe, {}))
     if settings.minutes or settings.steps:
         values = values | {"epochs": None}
     values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
