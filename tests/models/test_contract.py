@@ -43,10 +43,12 @@ OURS["everything on yolov5"] = Network(
     box_loss="inner-ciou",
 )
 STOCK = {name: Network(**NETWORKS[name]) for name in SIZES}
+SMALL_TORCHVISION = {"fcos-n": Network(base="fcos")}
 ALL = [
-    *(pytest.param(network, id=name) for name, network in OURS.items()),
+    *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION).items()),
     *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in STOCK.items()),
 ]
+RATES = {"rtdetr": 1e-4, "fcos": 5e-4}
 BOXES = np.array([[4, 6, 52, 44], [14, 20, 60, 60], [10, 2, 50, 56], [2, 16, 48, 62]], np.float32)
 
 
@@ -74,10 +76,9 @@ def fitted(request):
     torch.manual_seed(0)
     model = build_model(request.param, 2)
     model.configure_loss(LossSettings())
-    optimiser = torch.optim.AdamW(
-        model.parameters(), 1e-4 if request.param.base == "rtdetr" else 2e-3, weight_decay=0, fused=True
-    )
+    optimiser = torch.optim.AdamW(model.parameters(), RATES.get(request.param.base, 2e-3), weight_decay=0, fused=True)
     images, batch = tiny_set()
+    batch = batch._replace(images=model.normalise(torch.from_numpy(images).permute(0, 3, 1, 2)))
     for step in range(1, 301):
         optimiser.zero_grad()
         model.loss(batch, model).total.backward()
@@ -85,6 +86,7 @@ def fitted(request):
         optimiser.step()
         if step % 15 == 0 and learnt(served := recalibrate_batch_norm(model, [batch.images]), images):
             break
+    served.network = request.param
     return served
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from threatscope.core.errors import format_list
+from threatscope.core.errors import UsageError, format_list
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
 
@@ -25,6 +25,11 @@ SIZES = {
     "yolo11": "nsmlx",
     "yolo26": "nsmlx",
     "rtdetr": "lx",
+    "fcos": "nm",
+}
+# The bases that are built on torchvision. By size, the name of each backbone among timm's published weights.
+IMAGENET_BACKBONES = {
+    "fcos": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
 }
 EDITABLE_BASES = ("yolov5", "yolov8")
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
@@ -62,8 +67,8 @@ class Network(Switches):
         """What the network is called before our edits, such as `yolov8n`."""
         if self.base == "yolov3-tiny":
             return self.base
-        if self.base == "rtdetr":
-            return f"rtdetr-{self.size}"
+        if self.base == "rtdetr" or self.base in IMAGENET_BACKBONES:
+            return f"{self.base}-{self.size}"
         return self.base + self.size
 
     @property
@@ -80,6 +85,13 @@ class Network(Switches):
 
     def published_weights_file(self, weights: str) -> str | None:
         """Return the published file that a value of `train.weights` names, or None if it names none."""
+        if self.base in IMAGENET_BACKBONES:
+            if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
+                raise UsageError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
+            backbone = IMAGENET_BACKBONES[self.base][self.size]
+            return f"{backbone}/resolve/main/model.safetensors" if weights == "imagenet" else None
+        if weights == "imagenet":
+            raise UsageError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
         if weights != "coco":
             named = PUBLISHED_WEIGHTS.fullmatch(weights)
             return f"{named[1]}.pt" if named else None
@@ -105,7 +117,7 @@ class Network(Switches):
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}
 
-# The settings behind each name. A paper's network has its paper's size, and a stock one its smallest.
+# The settings behind each name. One of Ultralytics' networks has its smallest size, and any other its paper's.
 NETWORKS: dict[str, dict[str, Any]] = {
     "gema": _GEMA,
     "gema-seg": _GEMA | {"segment": True},
@@ -113,9 +125,17 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "fer": {"size": "m", "fer_stem": True, "dropout": 0.2},
     "eod": {"size": "m", "bottleneck_share": 0.4, "head_convs": 3},
     **{base: {"base": base, "size": sizes[0]} for base, sizes in SIZES.items()},
+    **{base: {"base": base, "size": "m"} for base in IMAGENET_BACKBONES},
 }
 # The paper whose settings `recipe: paper` gives a network, unless `train.paper` names another.
-PAPER_OF_NETWORK: dict[str, Paper] = {"gema": "gema", "gema-seg": "gema", "lim": "lim", "fer": "fer", "eod": "eod"}
+PAPER_OF_NETWORK: dict[str, Paper] = {
+    "gema": "gema",
+    "gema-seg": "gema",
+    "lim": "lim",
+    "fer": "fer",
+    "eod": "eod",
+    "fcos": "lim",
+}
 
 
 def network_values(name: str, size: str | None = None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Builds the model that a network's settings describe. This is the one place that picks a family of networks."""
 
-from threatscope.config.networks import Network
+from threatscope.config.networks import IMAGENET_BACKBONES, Network
 from threatscope.models.pretrained import PretrainedWeights
 from threatscope.models.protocol import Model, Traits
 
@@ -26,7 +26,10 @@ def traits_of(network: Network) -> Traits:
 
 def _model_class(network: Network) -> type[Model]:
     # A family is imported only when it is used, because its library takes seconds to load.
-    from threatscope.models.ultralytics.family import model_class
+    if network.base in IMAGENET_BACKBONES:
+        from threatscope.models.torchvision.family import model_class
+    else:
+        from threatscope.models.ultralytics.family import model_class
 
     return model_class(network)
 

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from torch import nn
-from ultralytics.utils.torch_utils import get_flops
 
-from threatscope.core.errors import ThreatscopeError
 from threatscope.models.protocol import Model
 
 
@@ -26,10 +24,7 @@ def count_parameters(module: nn.Module) -> int:
 
 def count_gflops(model: Model, image_size: int = 640) -> float:
     """Return the GFLOPs for one square image. An unfused model's count compares with the papers' figures."""
-    gflops = get_flops(model, image_size)
-    if not gflops:  # get_flops turns every error into 0.0.
-        raise ThreatscopeError("The network's operations could not be counted. Reinstall ultralytics-thop.")
-    return round(gflops, 2)
+    return round(model.count_flops(model.traits.fixed_image_size or image_size) / 1e9, 2)
 
 
 def summarise_layers(model: Model) -> list[LayerSummary]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from threatscope.config.networks import Network
 from threatscope.core.arrays import Pixels
@@ -129,6 +130,13 @@ class Model(nn.Module, ABC):
     def copy_for_export(self) -> Self:
         """Return a copy on the CPU, in the memory layout that the ONNX exporter expects."""
         return deepcopy(self).cpu().to(memory_format=torch.contiguous_format)
+
+    def count_flops(self, image_size: int) -> float:
+        """Return the operations for one square image, with two for each multiply-add."""
+        model = self.copy_for_export().eval().requires_grad_(False)
+        with FlopCounterMode(display=False) as counter:
+            model.candidates(torch.zeros(1, 3, image_size, image_size))
+        return counter.get_total_flops()
 
     def numbered_layers(self) -> list[NumberedLayer]:
         """Return the top-level layers in order. The last is the head, and the others' feature maps can be drawn."""

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils.torch_utils import get_flops
 
+from threatscope.core.errors import ThreatscopeError
 from threatscope.models.batch import Batch
 from threatscope.models.protocol import Model, NumberedLayer
 
@@ -18,6 +20,13 @@ class UltralyticsModel(Model, DetectionModel):
 
     def fuse_for_inference(self) -> None:
         self.fuse(verbose=False)
+
+    def count_flops(self, image_size: int) -> float:
+        """Count as Ultralytics does, so that the figure compares with the papers'."""
+        gflops = get_flops(self, image_size)
+        if not gflops:  # get_flops turns every error into 0.0.
+            raise ThreatscopeError("The network's operations could not be counted. Reinstall ultralytics-thop.")
+        return gflops * 1e9
 
     def numbered_layers(self) -> list[NumberedLayer]:
         return [NumberedLayer(layer, layer.f) for layer in self.model]

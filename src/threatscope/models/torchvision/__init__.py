@@ -1,0 +1,1 @@
+"""The detectors that are built on torchvision."""
