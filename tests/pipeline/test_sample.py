@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import re
 import shutil
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +21,7 @@ from threatscope.core.files import read_json, sha256_of
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.pipeline.dvc import dvc_command
+from threatscope.pipeline.installation import PACKAGE_FOLDER
 from threatscope.pipeline.project.create import create
 
 from builders import encoded
@@ -47,15 +50,24 @@ def ran(said):
     return re.findall(r"Running stage '(.+?)'", said)
 
 
+def ahead_on_path(folder):
+    """A value for PYTHONPATH that keeps what is on it already, such as the code under test."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def guarded_shell(project, guard, cache):
+    """Returns a function that runs commands in the project. Their attempts to connect go to `guard`/attempts."""
+    guard.mkdir(exist_ok=True)
+    (guard / "sitecustomize.py").write_text(GUARD)
+    return partial(command, project.root, PYTHONPATH=ahead_on_path(guard), XDG_CACHE_HOME=str(cache))
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """The finished project. Tests only read it: one that changes anything takes a copy."""
     guard = tmp_path_factory.mktemp("guard")
-    (guard / "sitecustomize.py").write_text(GUARD)
     project = whole_project(tmp_path_factory.mktemp("sample") / "my project")
-
-    def shell(*arguments, **options):
-        return command(project.root, *arguments, PYTHONPATH=str(guard), XDG_CACHE_HOME=str(guard / "cache"), **options)
-
+    shell = guarded_shell(project, guard, guard / "cache")
     shell("git", "add", "-A")
     shell("git", "commit", "-m", "Start")
     said = shell(*dvc_command("repro")).said
@@ -65,18 +77,30 @@ def run(tmp_path_factory):
         project=project,
         said=said,
         shell=shell,
+        cache=guard / "cache",
         attempts=guard / "attempts",
         dvc=lambda *arguments: shell(*dvc_command(*arguments)),
     )
 
 
-def test_a_run_opens_no_outside_connection(run):
+def copy_project(project, folder, *without):
+    shutil.copytree(project.root, folder, symlinks=True, ignore=shutil.ignore_patterns("local", "tmp", *without))
+    return ProjectPaths(folder)
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    """The finished project in another folder, without its store."""
+    return copy_project(run.project, tmp_path / "copy", "mlflow.db*", "mlruns")
+
+
+def test_a_run_opens_no_outside_connection(run, tmp_path):
     assert "register" in ran(run.said)
     assert not run.attempts.exists(), run.attempts.read_text()
     # The guard does notice. This only raises the event: nothing is sent.
-    run.shell(sys.executable, "-c", "import sys; sys.audit('socket.getaddrinfo', 'example.invalid')", check=False)
-    assert "example.invalid" in run.attempts.read_text()
-    run.attempts.unlink()
+    shell = guarded_shell(run.project, tmp_path, run.cache)
+    shell(sys.executable, "-c", "import sys; sys.audit('socket.getaddrinfo', 'example.invalid')", check=False)
+    assert "example.invalid" in (tmp_path / "attempts").read_text()
 
 
 def test_the_output_is_quiet_and_nothing_is_left_to_do(run):
@@ -155,30 +179,20 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
     assert not np.array_equal(served, raw)
 
 
-def test_dvc_shows_metrics_and_plots(run):
+def test_dvc_shows_metrics_and_plots(run, tmp_path):
     assert re.search(r"map50 .*pd .*synthetic.*reports/gema/metrics.json", run.dvc("metrics", "show").stdout, re.DOTALL)
-    run.dvc("plots", "show")
-    assert "val_map50" in (run.project.root / "dvc_plots" / "index.html").read_text()
+    run.dvc("plots", "show", "--out", tmp_path)
+    assert "val_map50" in (tmp_path / "index.html").read_text()
 
 
-def test_an_experiment_with_another_learning_rate_reruns_one_model_and_no_data(run):
-    said = run.dvc("exp", "run", "--temp", "-S", "models.eod.train.lr=0.001").said
+def test_an_experiment_with_another_learning_rate_reruns_one_model_and_no_data(run, tmp_path):
+    project = copy_project(run.project, tmp_path / "copy")
+    shell = guarded_shell(project, tmp_path / "guard", run.cache)
+    said = shell(*dvc_command("exp", "run", "--temp", "-S", "models.eod.train.lr=0.001")).said
     assert ran(said) == ["prepare", "train@eod", "package@eod", "evaluate@eod", "register"]
-    client = MlflowClient(f"sqlite:///{run.project.root}/mlflow.db")
+    client = MlflowClient(f"sqlite:///{project.root}/mlflow.db")
     assert client.get_run(client.get_model_version("eod", "2").run_id).data.params["lr"] == "0.001"
-    assert not run.attempts.exists()
-
-
-@pytest.fixture
-def copy(run, tmp_path):
-    """The finished project in another folder, without its store."""
-    shutil.copytree(
-        run.project.root,
-        tmp_path / "copy",
-        symlinks=True,
-        ignore=shutil.ignore_patterns("mlflow.db*", "mlruns", "local", "tmp"),
-    )
-    return ProjectPaths(tmp_path / "copy")
+    assert not (tmp_path / "guard" / "attempts").exists()
 
 
 def test_a_new_store_is_filled_from_files_without_training(copy):
@@ -223,22 +237,21 @@ def test_a_bad_setting_stops_the_run_before_any_work(copy):
     assert read_json(copy.model("eod").report / "metrics.json")["synthetic"]
 
 
-def test_a_change_in_nn_retrains_without_redoing_data(copy, tmp_path):
-    from threatscope.pipeline.installation import PACKAGE_FOLDER
-
-    code = shutil.copytree(
-        PACKAGE_FOLDER, tmp_path / "code" / "threatscope", ignore=shutil.ignore_patterns("__pycache__", "template")
-    )
+def test_a_change_to_a_layer_retrains_without_redoing_data_and_a_comment_does_neither(copy, tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__", "template")
+    code = shutil.copytree(PACKAGE_FOLDER, tmp_path / "code" / "threatscope", ignore=ignored)
 
     def stale():
-        command(copy.root, *dvc_command("repro", "prepare"), PYTHONPATH=str(code.parent))
-        return {
-            name.partition("@")[0] for name in json.loads(command(copy.root, *dvc_command("status", "--json")).stdout)
-        }
+        environment = {"PYTHONPATH": ahead_on_path(code.parent), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        command(copy.root, *dvc_command("repro", "prepare"), **environment)
+        status = json.loads(command(copy.root, *dvc_command("status", "--json")).stdout)
+        return {name.partition("@")[0] for name in status}
 
-    assert stale() == {"register"}, "the same code elsewhere is the same code"
-    with (code / "nn" / "attention.py").open("a") as module:
-        module.write("# changed\n")
+    with (code / "core" / "errors.py").open("a") as module:
+        module.write("# A comment.\n")
+    assert stale() == {"register"}, "the same logic elsewhere is the same code"
+    layer = code / "models" / "layers" / "attention.py"
+    layer.write_text(layer.read_text().replace("padding=1", "padding=2"))
     assert stale() == {"train", "package", "evaluate", "register"}
 
 

@@ -10,7 +10,7 @@ from threatscope.core.errors import UsageError
 
 
 def parse_value(text: str) -> Any:
-    """What the text would mean in params.yaml."""
+    """Return the value that `text` would have in params.yaml, such as a number, a list or None."""
     try:
         return YAML(typ="safe").load(text)
     except YAMLError:
@@ -18,9 +18,12 @@ def parse_value(text: str) -> Any:
 
 
 def apply_overrides(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A key such as `switches.attention` reaches into a section."""
+    """Return a copy of `values` with `changes`. A key such as `switches.attention` sets one value in a section."""
     result = dict(values)
     for key, value in changes.items():
         section, dot, inner = key.partition(".")
-        result[section] = {**(result.get(section) or {}), inner: value} if dot else value
+        if dot:
+            result[section] = {**(result.get(section) or {}), inner: value}
+        else:
+            result[key] = value
     return result

@@ -1,4 +1,4 @@
-"""Where things lie in a project. dvc.yaml names the same paths."""
+"""The paths of a project's files and folders. dvc.yaml names the same paths."""
 
 import os
 import shutil
@@ -9,11 +9,13 @@ from pathlib import Path
 from threatscope.core.errors import UsageError
 from threatscope.core.files import read_json
 
-COMMIT_VARIABLE = "THREATSCOPE_COMMIT"
+COMMIT_VARIABLE = "THREATSCOPE_COMMIT"  # Tells a worker, whose copy has no git, which commit it runs.
 
 
 @dataclass(frozen=True)
 class ModelFolders:
+    """The outputs of one model: its training run, its packaged bundle, and its evaluation report."""
+
     name: str
     run: Path
     bundle: Path
@@ -22,69 +24,84 @@ class ModelFolders:
 
 @dataclass(frozen=True)
 class ProjectPaths:
+    """The paths inside the project whose folder is `root`."""
+
     root: Path
 
     @classmethod
     def containing(cls, folder: Path) -> "ProjectPaths | None":
-        folders = (folder.absolute(), *folder.absolute().parents)
-        return next((cls(own) for own in folders if (own / "params.yaml").is_file() and (own / ".dvc").is_dir()), None)
+        """Return the project that `folder` lies in, or None if it lies in none."""
+        for candidate in (folder.absolute(), *folder.absolute().parents):
+            if (candidate / "params.yaml").is_file() and (candidate / ".dvc").is_dir():
+                return cls(candidate)
+        return None
 
     @classmethod
     def current(cls) -> "ProjectPaths":
+        """Return the project that the current folder lies in. Raise UsageError if there is none."""
         if (project := cls.containing(Path.cwd())) is None:
             raise UsageError(f"{Path.cwd()} is not in a project. Go to one, or make one with `threatscope init`.")
         return project
 
     @property
     def main_root(self) -> Path:
-        """The root, or the project that `dvc exp` copied it from. The store and checkpoints outlive the copy."""
+        """The project's root, or the root of the project that `dvc exp` copied it from.
+
+        The MLflow store and the checkpoints lie there, so that they outlive the copy.
+        """
         parent = Path(os.environ.get("DVC_ROOT", self.root))
         return parent if self.root.is_relative_to(parent / ".dvc") else self.root
 
     @property
     def params(self) -> Path:
+        """The settings file."""
         return self.root / "params.yaml"
 
     @property
     def database(self) -> Path:
-        """MLflow's, unless the project is given another store."""
+        """MLflow's SQLite file, which is used unless the project is given another store."""
         return self.main_root / "mlflow.db"
 
     @property
     def local(self) -> Path:
-        """What only this machine needs. Git ignores it."""
+        """The folder of files that only this machine needs. Git ignores it."""
         return self.root / ".threatscope" / "local"
 
     @property
     def releases(self) -> Path:
-        """Each model's record, which git holds, and its champions' files, which DVC holds."""
+        """The folder of each model's audit log, which git holds, and of its champions' files, which DVC holds."""
         return self.main_root / "releases"
 
     @property
     def machine_releases(self) -> Path:
         """This machine's own copy of `releases`. It lies in git's folder, which no checkout or `git clean` touches."""
-        git_folder, prefix = self.main_root / ".git", ""
+        git_folder = self.main_root / ".git"
+        prefix = ""  # The project's path inside its repository.
         if not git_folder.is_dir():  # A worktree, a folder of a larger repository, or no repository at all.
-            found = shutil.which("git") and self.git("rev-parse", "--git-common-dir", "--show-prefix")
-            if not found:
+            answer = self.git("rev-parse", "--git-common-dir", "--show-prefix") if shutil.which("git") else None
+            if not answer:
                 return ProjectPaths(self.main_root).local / "releases"
-            common_folder, _, prefix = found.partition("\n")
+            common_folder, _, prefix = answer.partition("\n")
             git_folder = self.main_root / common_folder
         return git_folder / "threatscope" / prefix / "releases"
 
     @property
     def checkpoints(self) -> Path:
+        """The folder of unfinished trainings. It lies outside DVC's outputs, which are deleted before a stage runs."""
         return ProjectPaths(self.main_root).local / "checkpoints"
 
     @property
     def parent_models(self) -> Path:
-        """Registered versions that a training starts from, as NAME/VERSION."""
+        """The folder of the registered versions that trainings start from, as NAME/VERSION."""
         return self.local / "donors"
 
     def drop_checkpoint(self, folders: ModelFolders) -> None:
-        """Only once DVC has recorded the training: until then, DVC would delete its outputs and start again."""
+        """Delete the checkpoint of a finished training.
+
+        Call this only once DVC has recorded the training. Until then, DVC would delete the outputs and start again.
+        """
         name = read_json(folders.run / "run.json")["tags"]["checkpoint"]
-        if name.isalnum():
+        if name.isalnum():  # The name comes from a file, and must not lead out of the folder.
             shutil.rmtree(self.checkpoints / name, ignore_errors=True)
 
     @property
@@ -93,41 +110,50 @@ class ProjectPaths:
         return self.local / "package"
 
     def fingerprint(self, stage: str) -> Path:
+        """Return the file that holds a stage's code hash and library versions."""
         return self.root / ".threatscope" / "code" / stage
 
     def raw(self, dataset: str) -> Path:
+        """Return the folder of a dataset's files as the user gave them."""
         return self.root / "data" / "raw" / dataset
 
     def ledger(self, dataset: str) -> Path:
+        """Return the file that records each image's split."""
         return self.root / "data" / "raw" / f"{dataset}.splits.csv"
 
     def derived(self, dataset: str, step: str) -> Path:
+        """Return an output of a dataset's stages, such as `split` for the tables or `original` for the pixels."""
         return self.root / "data" / "derived" / dataset / step
 
     def model(self, name: str) -> ModelFolders:
-        return ModelFolders(name, *(self.root / kind / name for kind in ("runs", "models", "reports")))
+        """Return the output folders of a model of params.yaml."""
+        return ModelFolders(name, self.root / "runs" / name, self.root / "models" / name, self.root / "reports" / name)
 
     def study(self, name: str) -> Path:
+        """Return the folder of a study or a search."""
         return self.root / "studies" / name
 
     def trial(self, target: str) -> ModelFolders:
-        """`target` is STUDY/RUN."""
+        """Return the output folders of one run of a study. `target` is STUDY/RUN."""
         study, _, run = target.partition("/")
-        return ModelFolders(target, *(self.study(study) / "runs" / run / kind for kind in ("run", "model", "report")))
+        folder = self.study(study) / "runs" / run
+        return ModelFolders(target, folder / "run", folder / "model", folder / "report")
 
     def trial_settings(self, target: str) -> Path:
+        """Return the settings file of one run of a study. `target` is STUDY/RUN."""
         study, _, run = target.partition("/")
         return self.study(study) / "settings" / f"{run}.json"
 
     def relative(self, path: Path) -> str:
+        """Return a path relative to the root, with forward slashes, as messages and DVC's files give it."""
         return path.relative_to(self.root).as_posix()
 
     @property
     def commit(self) -> str | None:
-        """A worker's copy has no git, so it is told."""
+        """The git commit that is checked out, or None before the first commit."""
         return os.environ.get(COMMIT_VARIABLE, self.git("rev-parse", "HEAD")) or None
 
     def git(self, *arguments: str) -> str | None:
-        """What git prints, or None if it fails, as it does before the first commit."""
-        done = subprocess.run(["git", *arguments], cwd=self.main_root, capture_output=True, text=True, check=False)
-        return done.stdout.strip() if done.returncode == 0 else None
+        """Run git in the project. Return what it prints, or None if it fails, as it does before the first commit."""
+        process = subprocess.run(["git", *arguments], cwd=self.main_root, capture_output=True, text=True, check=False)
+        return process.stdout.strip() if process.returncode == 0 else None

@@ -1,4 +1,4 @@
-"""Makes a project, and the sample in it."""
+"""Makes a new project from the template, with the synthetic sample datasets."""
 
 import shutil
 import subprocess
@@ -14,6 +14,7 @@ from threatscope.datasets.sample.marker import MARKER
 from threatscope.pipeline.dvc import ignore_in_git, repository, track
 from threatscope.pipeline.installation import PACKAGE_FOLDER
 
+# Each file's name in the package's template folder, and in a project.
 # In the repository these are links to its own files, and the wheel holds what they point to.
 TEMPLATE = {
     "params.yaml": "params.yaml",
@@ -28,30 +29,37 @@ TEMPLATE = {
 
 
 def create(folder: Path, images: int = SAMPLE_IMAGE_COUNT, only: Collection[str] = ()) -> ProjectPaths:
-    """With the sample's datasets, or `only` some, and their models. An interrupted call can be made again."""
+    """Make a project with all of the sample's datasets, or `only` some, and with their models.
+
+    Each dataset gets `images` images. A call that was interrupted can be made again.
+    """
     if unknown := set(only) - SAMPLES.keys():
         raise UsageError(f"The sample has no dataset {min(unknown)!r}. It has {format_list(SAMPLES)}.")
     project = ProjectPaths(folder.resolve())
-    if not (unfinished := project.local / "unfinished").exists():
+    unfinished = project.local / "unfinished"  # Its presence lets a second call go on where the first was stopped.
+    if not unfinished.exists():
         with defer_ctrl_c():
             copy_template(folder)
             if only:
-                params = read_editable_yaml(project.params)
-                keep_only_models(
-                    params, [name for name, own in params["models"].items() if own["train"]["dataset"] in only]
-                )
-                write_atomically(project.params, dump_yaml(params))
+                _keep_only_datasets(project, only)
             write_atomically(unfinished, b"")
     add_missing_samples(project, images)
     unfinished.unlink()
     return project
 
 
+def _keep_only_datasets(project: ProjectPaths, datasets: Collection[str]) -> None:
+    params = read_editable_yaml(project.params)
+    models = [name for name, model in params["models"].items() if model["train"]["dataset"] in datasets]
+    keep_only_models(params, models)
+    write_atomically(project.params, dump_yaml(params))
+
+
 def copy_template(folder: Path) -> ProjectPaths:
-    # These two are lists, so the user's own can be extended.
-    if taken := [
-        name for name in TEMPLATE.values() if (folder / name).exists() and name not in (".gitignore", ".dvcignore")
-    ]:
+    """Make `folder` a git and DVC project with the template's files and no data. Nothing is overwritten."""
+    extendable = (".gitignore", ".dvcignore")  # These are lists, so the user's own can be extended.
+    taken = [name for name in TEMPLATE.values() if (folder / name).exists() and name not in extendable]
+    if taken:
         raise ThreatscopeError(
             f"{folder} already has {format_list(taken)}, and nothing was changed. Choose another folder."
         )
@@ -65,12 +73,17 @@ def copy_template(folder: Path) -> ProjectPaths:
             shutil.copytree(source, folder / target, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             with (folder / target).open("ab") as file:
-                file.write(b"\n" * bool(file.tell()) + source.read_bytes())
+                if file.tell():  # The user's own list may lack its last line's end.
+                    file.write(b"\n")
+                file.write(source.read_bytes())
     return ProjectPaths(folder.resolve())
 
 
 def add_missing_samples(project: ProjectPaths, images: int = SAMPLE_IMAGE_COUNT) -> list[str]:
-    """A dataset that DVC tracks is never missing: it may only be waiting for `dvc pull`."""
+    """Generate the sample datasets that params.yaml names and the project lacks, and return their names.
+
+    A dataset that DVC tracks is never missing, because it may only be waiting for `dvc pull`.
+    """
     names = [name for name in load_params(project.params).datasets if name in SAMPLES]
     untracked = [name for name in names if not project.raw(f"{name}.dvc").exists()]
     missing = [name for name in untracked if not project.raw(name).exists()]
@@ -82,7 +95,8 @@ def add_missing_samples(project: ProjectPaths, images: int = SAMPLE_IMAGE_COUNT)
         with repository(project) as repo:
             ignore_in_git(repo, project.raw(name))
         draft.rename(project.raw(name))
-    if samples := [project.raw(name) for name in untracked if (project.raw(name) / MARKER).is_file()]:
+    samples = [project.raw(name) for name in untracked if (project.raw(name) / MARKER).is_file()]
+    if samples:
         with repository(project) as repo:
             track(repo, *samples)
     return missing

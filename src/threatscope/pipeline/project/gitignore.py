@@ -20,18 +20,19 @@ _RAW = "/data/raw/*/"  # Each dataset gets its own line in data/raw/.gitignore, 
 
 
 def ignore_outputs(project: ProjectPaths) -> None:
-    """Add the lines that the project's .gitignore lacks."""
+    """Add the pipeline's output folders to the project's .gitignore, where they are missing."""
     if not (project.root / ".git").exists():
         return
     path = project.root / ".gitignore"
     present = [line.strip() for line in path.read_bytes().splitlines()] if path.is_file() else []
-    if missing := [pattern for pattern in OUTPUTS if pattern.encode() not in present]:
+    missing = [pattern for pattern in OUTPUTS if pattern.encode() not in present]
+    if missing:
         with path.open("a", encoding="utf-8") as file:
             file.write("\n".join(["", HEADING, *missing, ""]))
 
 
 def untrack_outputs(project: ProjectPaths) -> None:
-    """Take out of git's index the files that DVC should hold: it refuses to record those. They stay on disk."""
+    """Take the files that DVC should hold out of git's index, or DVC refuses to record those. They stay on disk."""
     if not (project.root / ".git").exists():
         return
     pathspecs = [f"{pattern.lstrip('/')}*" for pattern in (*OUTPUTS, _RAW)]
@@ -40,7 +41,8 @@ def untrack_outputs(project: ProjectPaths) -> None:
         return
     with repository(project) as repo:
         outputs = {project.relative(Path(out.fs_path)) for out in repo.index.outs if out.use_cache}
-        tracked = {name: output for name in listed.split("\0")[:-1] if (output := _output_of(name, outputs))}
+        owners = {name: _output_of(name, outputs) for name in listed.split("\0")[:-1]}
+        tracked = {name: output for name, output in owners.items() if output}
         folders = sorted(set(tracked.values()))
         for folder in folders:
             ignore_in_git(repo, project.root / folder)
@@ -48,9 +50,9 @@ def untrack_outputs(project: ProjectPaths) -> None:
         return
     removal = _git(project, "update-index", "--force-remove", "-z", "--stdin", stdin="\0".join([*tracked, ""]))
     if removal.returncode:
-        logger.info(f"git holds files that belong to DVC. Run `git rm -r --cached {' '.join(folders)}`, and commit.")
+        logger.warning(f"git holds files that belong to DVC. Run `git rm -r --cached {' '.join(folders)}`, and commit.")
         return
-    logger.info(
+    logger.warning(
         f"git held {len(tracked):,} files of {format_list(folders, 4)}, which belong to DVC and may be scans. "
         "They were taken out of its index: commit that. Any commit that has them still does, so before you push, "
         "remove them from the history, for instance with `git filter-repo --invert-paths --path FOLDER`."
@@ -58,7 +60,7 @@ def untrack_outputs(project: ProjectPaths) -> None:
 
 
 def _output_of(name: str, outputs: set[str]) -> str | None:
-    """The DVC output that the file is, or lies in."""
+    """Return the DVC output that is the file `name` or that holds it, if there is one."""
     path = Path(name)
     return next((place.as_posix() for place in (path, *path.parents) if place.as_posix() in outputs), None)
 

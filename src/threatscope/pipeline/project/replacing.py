@@ -8,6 +8,7 @@ correction in the new files.
 import filecmp
 import hashlib
 from collections import Counter
+from enum import IntEnum
 from pathlib import Path
 
 from threatscope.config.names import fold
@@ -20,7 +21,18 @@ from threatscope.io.review_tags import has_tag
 Deliveries = dict[str, list[str]]  # Each delivery's folder, which is "" for the first, and the files in it.
 
 
-def deliveries_in(raw: Path) -> Deliveries:
+class _Authority(IntEnum):
+    """How much an image's labels are trusted, when two deliveries label the same image."""
+
+    UNLABELLED = 0
+    MODEL = 1
+    ASSUMED_CLEAN = 2
+    UNUSABLE_LABEL = 3  # Somebody may have seen a threat in the image, though the label cannot be used.
+    PERSON = 4
+
+
+def list_deliveries(raw: Path) -> Deliveries:
+    """Return the deliveries in a dataset's raw folder, each with its files' names inside it."""
     deliveries: Deliveries = {}
     for name in list_files(raw):
         batch = delivery_folder(name)
@@ -28,8 +40,8 @@ def deliveries_in(raw: Path) -> Deliveries:
     return deliveries
 
 
-def identical_delivery(raw: Path, deliveries: Deliveries, draft: Path) -> str | None:
-    """The newest delivery that has exactly the files of `draft`."""
+def find_identical_delivery(raw: Path, deliveries: Deliveries, draft: Path) -> str | None:
+    """Return the newest delivery that has exactly the files of `draft`, if there is one."""
     names = list_files(draft)
     for batch in _newest_first(deliveries):
         files = deliveries[batch]
@@ -38,20 +50,21 @@ def identical_delivery(raw: Path, deliveries: Deliveries, draft: Path) -> str | 
     return None
 
 
-def replaceable(deliveries: Deliveries, draft: Path) -> list[str]:
-    """The deliveries whose file names are all in `draft` too, the newest first."""
+def replaceable_deliveries(deliveries: Deliveries, draft: Path) -> list[str]:
+    """Return the deliveries of whose file names `draft` has a superset, the newest first."""
     names = set(list_files(draft))
     # The first delivery's folder holds the later ones, so it can be replaced only while it is alone.
     candidates = [batch for batch in _newest_first(deliveries) if batch or len(deliveries) == 1]
     return [batch for batch in candidates if names >= set(deliveries[batch])]
 
 
-def later_than(batch: str, deliveries: Deliveries) -> Deliveries:
+def deliveries_after(batch: str, deliveries: Deliveries) -> Deliveries:
+    """Return the deliveries that were added after `batch`."""
     return {other: files for other, files in deliveries.items() if _number(other) > _number(batch)}
 
 
-def entries_of(dataset: RawDataset, batch: str) -> dict[str, ImageLabels]:
-    """One delivery's images, by their names inside it."""
+def delivery_labels(dataset: RawDataset, batch: str) -> dict[str, ImageLabels]:
+    """Return the labels of one delivery's images, by the images' names inside it."""
     return {
         name.removeprefix(f"{batch}/"): entry
         for name, entry in dataset.entries.items()
@@ -60,33 +73,37 @@ def entries_of(dataset: RawDataset, batch: str) -> dict[str, ImageLabels]:
 
 
 def is_overruled(dataset: RawDataset, deliveries: Deliveries, batch: str, new: RawDataset, context: list[str]) -> bool:
-    """Whether a later delivery would overrule a correction in `new`, if that took the place of the dataset's `batch`.
+    """Say whether a later delivery would overrule a correction in `new`, if `new` replaced the delivery `batch`.
 
     Labels that `batch` had already are no correction, or an inbox would undo every night what was corrected elsewhere.
-    They do count if the folder itself was changed and changed back, or if they bring back a threat.
+    Such labels do count if the folder itself was changed and changed back, or if they bring back a threat.
     """
-    stored = entries_of(dataset, batch)
-    later = later_than(batch, deliveries)
+    stored = delivery_labels(dataset, batch)
+    later = deliveries_after(batch, deliveries)
     same_folder = {other for other, files in later.items() if set(files) >= set(deliveries[batch])}
-    for name, rival_name in _newest_rivals(dataset, later, new).items():
-        entry, rival = new.entries[name], dataset.entries[rival_name]
-        if _same_labels(entry, rival):
+    for name, later_name in _later_duplicates(dataset, later, new).items():
+        entry = new.entries[name]
+        later_entry = dataset.entries[later_name]
+        if _same_labels(entry, later_entry):
             continue
         earlier = stored.get(name)
         if earlier is None or not _same_labels(entry, earlier) or _authority(entry) != _authority(earlier):
             return True
         # A review set's labels may be a model's, which overrule nothing.
-        restores_threat = _threats(entry, context) > _threats(rival, context) and not has_tag(rival_name)
-        if restores_threat or delivery_folder(rival_name) in same_folder:
+        restores_threat = _count_threats(entry, context) > _count_threats(later_entry, context) and not has_tag(
+            later_name
+        )
+        if restores_threat or delivery_folder(later_name) in same_folder:
             return True
     return False
 
 
 def loses_nothing(dataset: RawDataset, batch: str, new: RawDataset) -> bool:
-    """Whether `new` has every image of the dataset's `batch`, unchanged and labelled at least as fully."""
+    """Say whether `new` has every image of the delivery `batch`, unchanged and labelled at least as fully."""
     prefix = f"{batch}/" if batch else ""
-    images = entries_of(dataset, batch)
-    if any(image is None or image in images for _, image in _errors(new, "") - _errors(dataset, prefix)):
+    images = delivery_labels(dataset, batch)
+    new_errors = _errors(new, "") - _errors(dataset, prefix)
+    if any(image is None or image in images for _, image in new_errors):
         return False
     # Labels that came before their images may have gone from the new files.
     if _unused_labels(dataset, prefix) - _unused_labels(new, ""):
@@ -111,21 +128,23 @@ def _newest_first(deliveries: Deliveries) -> list[str]:
     return sorted(deliveries, key=_number, reverse=True)
 
 
-def _newest_rivals(dataset: RawDataset, later: Deliveries, new: RawDataset) -> dict[str, str]:
-    """For each image of `new` that the `later` deliveries label with equal authority, its newest name there."""
-    theirs = {
+def _later_duplicates(dataset: RawDataset, later: Deliveries, new: RawDataset) -> dict[str, str]:
+    """Map each image of `new` to its newest duplicate in the `later` deliveries whose labels have equal authority."""
+    later_files = {
         name: dataset.root / name
         for name in sorted(dataset.entries, key=delivery_number)
         if delivery_folder(name) in later
     }
-    ours = {name: new.root / name for name in new.entries}
-    newest = {(sha256, _authority(dataset.entries[name])): name for name, sha256 in _hashes(theirs, ours).items()}
-    keys = {name: (sha256, _authority(new.entries[name])) for name, sha256 in _hashes(ours, theirs).items()}
+    new_files = {name: new.root / name for name in new.entries}
+    newest = {
+        (sha256, _authority(dataset.entries[name])): name for name, sha256 in _hashes(later_files, new_files).items()
+    }
+    keys = {name: (sha256, _authority(new.entries[name])) for name, sha256 in _hashes(new_files, later_files).items()}
     return {name: newest[key] for name, key in keys.items() if key in newest}
 
 
 def _hashes(files: dict[str, Path], others: dict[str, Path]) -> dict[str, bytes]:
-    """The hashes of those `files` that have the size of one of the `others`. The rest need not be read."""
+    """Hash those `files` that have the size of one of the `others`. The rest cannot be duplicates, and are not read."""
     sizes = {path.stat().st_size for path in others.values()}
     hashes = {}
     for name, path in files.items():
@@ -140,11 +159,11 @@ def _same_labels(first: ImageLabels, second: ImageLabels) -> bool:
 
 
 def _class_counts(entry: ImageLabels) -> Counter[str]:
-    """A box that is given twice counts once."""
+    """Count the boxes of each class. A box that is given twice counts once."""
     return Counter(name for name, _ in {(fold(box.name), tuple(box.xyxy)) for box in entry.boxes})
 
 
-def _threats(entry: ImageLabels, context: list[str]) -> int:
+def _count_threats(entry: ImageLabels, context: list[str]) -> int:
     return sum(count for name, count in _class_counts(entry).items() if name not in map(fold, context))
 
 
@@ -153,6 +172,7 @@ def _boxes(entry: ImageLabels) -> list[tuple[str, list[float]]]:
 
 
 def _says_as_much(later: ImageLabels, earlier: ImageLabels) -> bool:
+    """Say whether `later` has at least the authority, the boxes, the attributes and the split that `earlier` has."""
     return (
         _authority(later) >= _authority(earlier)
         and _class_counts(later) >= _class_counts(earlier)
@@ -161,31 +181,30 @@ def _says_as_much(later: ImageLabels, earlier: ImageLabels) -> bool:
     )
 
 
-def _authority(entry: ImageLabels) -> int:
-    """A person's labels rank highest, then the assumption that an image is clean, then a model's labels."""
+def _authority(entry: ImageLabels) -> _Authority:
     if entry.set_aside == "unlabelled":
-        return 0
-    if entry.set_aside:  # Somebody may have seen a threat in it, though the label cannot be used.
-        return 3
+        return _Authority.UNLABELLED
+    if entry.set_aside:
+        return _Authority.UNUSABLE_LABEL
     if entry.attributes.get(LABELLED_BY) == "model":
-        return 1
-    return 2 if entry.assumed else 4
+        return _Authority.MODEL
+    return _Authority.ASSUMED_CLEAN if entry.assumed else _Authority.PERSON
 
 
-def _errors(reading: RawDataset, prefix: str) -> set[tuple[str, str | None]]:
-    """The errors in one delivery's labels, as (rule, image)."""
-    errors = [finding for finding in _findings_in(reading, prefix) if finding.severity == "error"]
+def _errors(dataset: RawDataset, prefix: str) -> set[tuple[str, str | None]]:
+    """Return the errors in one delivery's labels, as (rule, image)."""
+    errors = [finding for finding in _findings_in(dataset, prefix) if finding.severity == "error"]
     return {(error.rule, error.image and error.image.removeprefix(prefix)) for error in errors}
 
 
-def _unused_labels(reading: RawDataset, prefix: str) -> set[tuple[str, str]]:
-    """One delivery's labels that name an image which it lacks, as (file, message)."""
-    unused = [finding for finding in _findings_in(reading, prefix) if finding.rule == "missing-image"]
-    return {(finding.file.removeprefix(reading.show(prefix)), finding.message) for finding in unused}
+def _unused_labels(dataset: RawDataset, prefix: str) -> set[tuple[str, str]]:
+    """Return one delivery's labels that name an image which it lacks, as (file, message)."""
+    unused = [finding for finding in _findings_in(dataset, prefix) if finding.rule == "missing-image"]
+    return {(finding.file.removeprefix(dataset.show(prefix)), finding.message) for finding in unused}
 
 
-def _findings_in(reading: RawDataset, prefix: str) -> list[Finding]:
+def _findings_in(dataset: RawDataset, prefix: str) -> list[Finding]:
     batch = prefix.rstrip("/")
     return [
-        finding for finding in reading.findings if delivery_folder(finding.file.removeprefix(reading.show(""))) == batch
+        finding for finding in dataset.findings if delivery_folder(finding.file.removeprefix(dataset.show(""))) == batch
     ]

@@ -1,4 +1,4 @@
-"""A project's dataset as it is now, or as it was at a git revision.
+"""Loads a project's dataset as it is now, or as it was at a git revision.
 
 The stored split tables are used only if they were made from that version's raw data and settings. Otherwise the
 raw data is read afresh, and nothing is written to the project.
@@ -28,7 +28,10 @@ _STAGES = ("ingest", "validate", "split")
 
 
 def dataset_at(project: ProjectPaths, name: str, revision: str | None) -> Dataset:
-    """With its splits. A revision's files come from git, and from DVC's cache or remote."""
+    """Return a dataset with its splits, at a git revision or, for None, as it is in the working folder.
+
+    A revision's files come from git, and from DVC's cache or remote.
+    """
     if revision is None:
         return _dataset_now(project, name)
     with tempfile.TemporaryDirectory(dir=project.local) as scratch, _files_at(project, name, revision) as files:
@@ -62,6 +65,7 @@ def _dataset_now(project: ProjectPaths, name: str) -> Dataset:
 
 @contextmanager
 def _files_at(project: ProjectPaths, name: str, revision: str) -> Iterator[Any]:
+    """Open the project's files at a revision. A failure to read them in the block becomes a clear error."""
     from dvc.api import DVCFileSystem
     from dvc.exceptions import DvcException
 
@@ -76,24 +80,28 @@ def _files_at(project: ProjectPaths, name: str, revision: str) -> Iterator[Any]:
 
 
 def _lock_is_current(project: ProjectPaths, name: str, entry: dict[str, Any]) -> bool:
-    """Whether dvc.lock shows that each stage up to `split` ran on the output before it, with `entry`'s settings."""
-    lock, dvc_file = project.root / "dvc.lock", project.raw(f"{name}.dvc")
+    """Say whether dvc.lock shows that each stage up to `split` ran on the output before it, with `entry`'s values."""
+    lock = project.root / "dvc.lock"
+    dvc_file = project.raw(f"{name}.dvc")
     if not lock.is_file():
         return False
     stages = read_yaml(lock).get("stages", {})
-    hashes = {project.relative(project.raw(name)): read_yaml(dvc_file)["outs"][0]["md5"]} if dvc_file.is_file() else {}
+    hashes = {}  # What each path held after the stages so far.
+    if dvc_file.is_file():
+        hashes[project.relative(project.raw(name))] = read_yaml(dvc_file)["outs"][0]["md5"]
     for stage in _STAGES:
         recorded = stages.get(f"{stage}@{name}")
         if recorded is None or recorded["params"]["params.yaml"][f"datasets.{name}.{stage}"] != entry.get(stage):
             return False
-        if any(hashes.get(given["path"], given["md5"]) != given["md5"] for given in recorded["deps"]):
-            return False
+        for dependency in recorded["deps"]:
+            if dependency["path"] in hashes and hashes[dependency["path"]] != dependency["md5"]:
+                return False
         hashes |= {output["path"]: output["md5"] for output in recorded["outs"]}
     return True
 
 
 def _read_afresh(project: ProjectPaths, name: str, settings: DatasetSettings) -> Dataset:
-    """What the three stages would give. Errors in the data do not stop it."""
+    """Return what `ingest`, `validate` and `split` would give, but go on past errors in the data."""
     raw = project.raw(name)
     dataset = ingest(raw, settings.ingest, project.relative(raw))
     dataset = validate_quickly(dataset, settings.validation)

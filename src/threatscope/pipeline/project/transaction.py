@@ -1,7 +1,7 @@
 """Puts a delivery into a dataset so that all of the change happens, or none of it.
 
-A journal is written first. Then the folders are moved and DVC records them. Renaming the new params.yaml into place
-is the commit. Until then the journal describes how to go back, and the next command that opens the project does so.
+An undo record is written first. Then the folders are moved and DVC records them. Renaming the new params.yaml into
+place is the commit. Until then the record describes how to go back, and the next command to open the project does so.
 """
 
 import fcntl
@@ -22,8 +22,12 @@ from threatscope.pipeline.dvc import ignore_in_git, locked_repository, track
 
 logger = logging.getLogger(__name__)
 
+_UNDO_FILE = "journal.json"
 
-class Journal(Section):
+
+class UndoRecord(Section):
+    """All that is needed to undo an `add` that was killed."""
+
     dataset: str
     batch: str  # The delivery's folder inside the dataset. It is empty for the first delivery.
     sizes: dict[str, int]  # The delivery's files, in bytes.
@@ -37,7 +41,7 @@ class Transaction:
         self.project = project
         self.folder = _work_folder(project)
         self.draft = self.folder / "draft"
-        self._journal = self.folder / "journal.json"
+        self._undo_file = self.folder / _UNDO_FILE
         self._new_params = self.folder / "params.yaml"
         self._replaced = self.folder / "replaced"
         self._ledger = self.folder / "ledger"
@@ -50,11 +54,11 @@ class Transaction:
         project = self.project
         target = project.raw(dataset) / batch
         dvc_file = project.raw(f"{dataset}.dvc")
-        with changing(project) as repo:
+        with exclusive_repository(project) as repo:
             write_atomically(self._new_params, new_params())
             tracked = dvc_file.read_text(encoding="utf-8") if dvc_file.is_file() else None
-            journal = Journal(dataset=dataset, batch=batch, sizes=_sizes(self.draft), dvc_file=tracked)
-            write_json(self._journal, journal.model_dump())
+            undo_record = UndoRecord(dataset=dataset, batch=batch, sizes=_sizes(self.draft), dvc_file=tracked)
+            write_json(self._undo_file, undo_record.model_dump())
 
             target.parent.mkdir(parents=True, exist_ok=True)
             ignore_in_git(repo, project.raw(dataset))  # Before the scans are where git can see them.
@@ -71,41 +75,44 @@ class Transaction:
     def close(self) -> str | None:
         """Undo what was not committed, and delete the work folder. Returns the dataset's name if it was put back."""
         undone = None
-        if self._journal.is_file() and self._new_params.is_file():
-            journal = Journal.parse(read_json(self._journal), self._journal)
-            self._undo(journal)
-            undone = journal.dataset
-        self._journal.unlink(missing_ok=True)
+        if self._undo_file.is_file() and self._new_params.is_file():
+            undo_record = UndoRecord.parse(read_json(self._undo_file), self._undo_file)
+            self._undo(undo_record)
+            undone = undo_record.dataset
+        self._undo_file.unlink(missing_ok=True)
         if self.folder.exists():
             shutil.rmtree(self.folder)
         return undone
 
-    def _undo(self, journal: Journal) -> None:
-        """Each step can be repeated, so this too may be killed at any moment."""
+    def _undo(self, undo_record: UndoRecord) -> None:
+        """Put the dataset back as it was. Each step can be repeated, so this too may be killed at any moment."""
         project = self.project
-        target = project.raw(journal.dataset) / journal.batch
+        target = project.raw(undo_record.dataset) / undo_record.batch
         if not self.draft.exists():
             if target.exists():
-                self._refuse_changed(target, journal)
+                self._refuse_changed(target, undo_record)
                 target.rename(self.draft)
             self.draft.mkdir(exist_ok=True)  # From here on, whatever is at `target` is not the delivery.
         if self._replaced.exists() and not target.exists():
             self._replaced.rename(target)
         if self._ledger.exists():
-            self._ledger.replace(project.ledger(journal.dataset))
-        dvc_file = project.raw(f"{journal.dataset}.dvc")
-        if journal.dvc_file is None:
+            self._ledger.replace(project.ledger(undo_record.dataset))
+        dvc_file = project.raw(f"{undo_record.dataset}.dvc")
+        if undo_record.dvc_file is None:
             dvc_file.unlink(missing_ok=True)
         else:
-            write_atomically(staged := self.folder / dvc_file.name, journal.dvc_file.encode())
+            staged = self.folder / dvc_file.name
+            write_atomically(staged, undo_record.dvc_file.encode())
             staged.replace(dvc_file)
 
-    def _refuse_changed(self, target: Path, journal: Journal) -> None:
-        """Files that are neither the delivery's nor those that it replaced are somebody's later work."""
-        known = {*journal.sizes.items(), *_sizes(self._replaced).items()}
-        if changed := sorted(name for name, size in _sizes(target).items() if (name, size) not in known):
+    def _refuse_changed(self, target: Path, undo_record: UndoRecord) -> None:
+        """Raise if `target` has files that are neither the delivery's nor those it replaced: somebody's later work."""
+        known = {*undo_record.sizes.items(), *_sizes(self._replaced).items()}
+        changed = sorted(name for name, size in _sizes(target).items() if (name, size) not in known)
+        if changed:
             raise ThreatscopeError(
-                f"An `add` to {journal.dataset} was interrupted, and {self.project.relative(target / changed[0])} has "
+                f"An `add` to {undo_record.dataset} was interrupted, and "
+                f"{self.project.relative(target / changed[0])} has "
                 f"changed since. To undo the `add`, move {self.project.relative(target)} out of the project. "
                 f"To keep the project as it is, delete {self.project.relative(self.folder)}."
             )
@@ -113,7 +120,7 @@ class Transaction:
 
 @contextmanager
 def transaction(project: ProjectPaths) -> Iterator[Transaction]:
-    """Waits for any other `add`. Whatever the block does not commit is undone."""
+    """Start an `add`, once any other has ended. Whatever the block does not commit is undone."""
     with _one_add_at_a_time(project):
         work = Transaction(project)
         _undo_earlier(work)
@@ -125,15 +132,15 @@ def transaction(project: ProjectPaths) -> Iterator[Transaction]:
 
 
 def undo_interrupted_add(project: ProjectPaths) -> None:
-    """Afterwards the project is not half-added. If an `add` is moving its data now, this waits for it to end."""
-    if (_work_folder(project) / "journal.json").is_file():
+    """Undo an `add` that was killed. If an `add` is moving its data at this moment, wait for it to end."""
+    if (_work_folder(project) / _UNDO_FILE).is_file():
         with _one_add_at_a_time(project):
             _undo_earlier(Transaction(project))
 
 
 @contextmanager
 def stage_running(project: ProjectPaths) -> Iterator[None]:
-    """Keeps `add` from changing the data and params.yaml during the block. Many stages may hold it at once."""
+    """Keep `add` from changing the data and params.yaml during the block. Many stages may do so at once."""
     with _stage_lock(project) as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         undo_interrupted_add(project)
@@ -141,10 +148,10 @@ def stage_running(project: ProjectPaths) -> Iterator[None]:
 
 
 @contextmanager
-def changing(project: ProjectPaths) -> Iterator[Any]:
-    """DVC's repository, while no stage and no `dvc` command runs.
+def exclusive_repository(project: ProjectPaths) -> Iterator[Any]:
+    """Open DVC's repository, and keep stages and `dvc` commands from running during the block.
 
-    DVC hashes a stage's inputs after it has run, so it would record new data as the source of an old result.
+    DVC hashes a stage's inputs after the stage has run, so it would record new data as the source of an old result.
     """
     with _stage_lock(project) as lock:
         try:
@@ -185,6 +192,6 @@ def _work_folder(project: ProjectPaths) -> Path:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    """Without hidden files, which DVC and file managers leave behind."""
+    """Return each file's size in bytes. Hidden files, which DVC and file managers leave behind, are left out."""
     files = (path for path in folder.rglob("[!.]*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}

@@ -1,4 +1,4 @@
-"""balance: as many training images with a threat as without."""
+"""The `balance` stage samples as many training images with a threat as without."""
 
 import numpy as np
 
@@ -16,12 +16,13 @@ SETTINGS = (Balance,)
 def run(project: ProjectPaths, params: Params, name: str) -> None:
     """Save the dataset `name` with a balanced training split, or unchanged if balancing is off."""
     settings = params.dataset(name).balance
-    source, folder = Dataset.load(project.derived(name, "split")), project.derived(name, "balance")
+    source = Dataset.load(project.derived(name, "split"))
+    folder = project.derived(name, "balance")
     if not settings.enabled:
         source.save(folder)
         return
-    share = share_with_threats(source)
-    dataset = balance(source, np.random.default_rng(settings.seed))
-    save_if_valid(
-        name, *validate_derived(dataset, threat_share=0.5 if 0 < share < 1 else share), folder, len(source.findings)
-    )
+    source_share = share_with_threats(source)
+    expected_share = 0.5 if 0 < source_share < 1 else source_share  # Images of one kind alone cannot be balanced.
+    balanced = balance(source, np.random.default_rng(settings.seed))
+    dataset, verdicts = validate_derived(balanced, threat_share=expected_share)
+    save_if_valid(name, dataset, verdicts, folder, reported=len(source.findings))

@@ -1,4 +1,4 @@
-"""bootstrap: BWFER's α-R resampling of the training split."""
+"""The `bootstrap` stage resamples the training split by BWFER's α-R method."""
 
 import numpy as np
 
@@ -16,11 +16,11 @@ SETTINGS = (Bootstrap,)
 def run(project: ProjectPaths, params: Params, name: str) -> None:
     """Save the dataset `name` with a resampled training split, or unchanged if `alpha` is not set."""
     settings = params.dataset(name).bootstrap
-    source, folder = Dataset.load(project.derived(name, "balance")), project.derived(name, "bootstrap")
+    source = Dataset.load(project.derived(name, "balance"))
+    folder = project.derived(name, "bootstrap")
     if settings.alpha is None:
         source.save(folder)
         return
-    dataset = bootstrap(source, settings.alpha, np.random.default_rng(settings.seed))
-    save_if_valid(
-        name, *validate_derived(dataset, threat_share=share_with_threats(source)), folder, len(source.findings)
-    )
+    resampled = bootstrap(source, settings.alpha, np.random.default_rng(settings.seed))
+    dataset, verdicts = validate_derived(resampled, threat_share=share_with_threats(source))
+    save_if_valid(name, dataset, verdicts, folder, reported=len(source.findings))

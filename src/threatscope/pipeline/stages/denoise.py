@@ -1,4 +1,4 @@
-"""denoise: the pixels, Wiener-filtered."""
+"""The `denoise` stage writes a Wiener-filtered copy of a dataset's pixels."""
 
 from threatscope.config.datasets import Denoise
 from threatscope.config.params import Params

@@ -1,6 +1,8 @@
-"""evaluate: the bundle on the test split, through the `Detector` that users call."""
+"""The `evaluate` stage scores a bundle on the test split, through the `Detector` that users call."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.params import Params
@@ -26,10 +28,12 @@ def run(project: ProjectPaths, params: Params, name: str) -> None:
 
 
 def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
-    detector, original = Detector.load(folders.bundle), Shards(project.derived(dataset, "original"))
-    test, points = Dataset.load(project.derived(dataset, "split")).in_split("test"), detector.bundle.operating_points
+    """Score the bundle in `folders` on the test split of `dataset`, and write its metrics, curves and reports."""
+    detector = Detector.load(folders.bundle)
+    original = Shards(project.derived(dataset, "original"))
+    test = Dataset.load(project.derived(dataset, "split")).in_split("test")
     evaluation = evaluate_model(detector, test, original)
-    figures = compute_metrics(evaluation, points, settings)
+    figures = compute_metrics(evaluation, detector.bundle.operating_points, settings)
     write_json(folders.report / "metrics.json", figures)
     write_json(folders.report / "pr.json", curves.precision_recall(evaluation))
     write_json(folders.report / "roc.json", curves.roc(evaluation))
@@ -40,9 +44,10 @@ def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str,
             folders.name, detector.bundle, dataset, evaluation, figures, pixels_of=pixels_of, blur=settings.blur
         )
         write_atomically(folders.report / name, page.encode())
+    logger.info(f"{folders.name}: {_describe_figures(figures)}")
+
+
+def _describe_figures(figures: Mapping[str, Any]) -> str:
     pfa = "not measurable" if figures["pfa"] is None else f"{figures['pfa']:.1%}"
     kind = "synthetic test images" if figures["synthetic"] else "test images"
-    logger.info(
-        f"{folders.name}: mAP50 {figures['map50']:.3f}, Pd {figures['pd']:.1%}, Pfa {pfa}, on "
-        f"{figures['images']:,} {kind}"
-    )
+    return f"mAP50 {figures['map50']:.3f}, Pd {figures['pd']:.1%}, Pfa {pfa}, on {figures['images']:,} {kind}"

@@ -7,8 +7,9 @@ from threatscope.release.gate.named_settings import resolve_named_settings
 
 
 def check_gate_names(model: str, gate: Gate, dataset: Dataset) -> None:
-    """The gate judges on the test split, so that is where each name must be found."""
+    """Raise if the gate names a class or a slice that is not in the test split, on which the gate judges."""
     test = dataset.in_split("test")
-    threats, slices = test.info.threats, list(slice_names(test))
+    threats = test.info.threats
+    slices = list(slice_names(test))
     resolve_named_settings(gate.floors.named, threats, slices, f"params.yaml: models.{model}.gate.floors.named")
     resolve_named_settings(gate.margins.named, threats, slices, f"params.yaml: models.{model}.gate.margins.named")

@@ -1,4 +1,4 @@
-"""ingest: the raw folder into tables and shards."""
+"""The `ingest` stage reads a raw folder into tables of labels and shards of pixels."""
 
 import logging
 

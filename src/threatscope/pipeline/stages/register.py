@@ -1,4 +1,7 @@
-"""register: each model's run, report and bundle in MLflow. It works from files alone, so it can fill any store."""
+"""The `register` stage puts each model's run, report and bundle into MLflow.
+
+It needs only the project's files, so it can fill any store.
+"""
 
 import hashlib
 import logging
@@ -50,11 +53,13 @@ def run(project: ProjectPaths, params: Params, _target: str) -> None:
 
 def register_in_new_store(record: Record, params: Params) -> None:
     """Give a fresh clone's own store the model that `dvc pull` has brought, if that is up to date."""
-    project, name = record.project, record.name
+    project = record.project
+    name = record.name
     if record.versions.is_shared or CHALLENGER in record.versions.aliases():
         return
     if (project.model(name).report / "metrics.json").is_file():
-        link_pretrained_weights(project, {known: model.train for known, model in params.models.items()})
+        link_pretrained_weights(project, {key: model.train for key, model in params.models.items()})
+        # `prepare`, which has no @ in its name, is stale in every fresh clone.
         if not any("@" in stage for stage in stale_stages(project, f"evaluate@{name}")):
             _register(record, params)
 
@@ -76,19 +81,26 @@ def _training_run(folders: ModelFolders) -> RunRecord:
     return RunRecord.parse(read_json(folders.run / "run.json"), folders.run)
 
 
-def _register(record: Record, params: Params) -> None:
-    store, name = record.versions.store, record.name
-    folders = record.project.model(name)
-    bundle, training = Bundle.load(folders.bundle), _training_run(folders)
+def _version_tags(folders: ModelFolders, bundle: Bundle, training: RunRecord, dataset: str) -> dict[str, str]:
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
     copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS)
     tags |= {key: training.tags[key] for key in copied if key in training.tags}
-    tags |= {
-        "registered_as": name,  # MLflow's UI can copy a version to another model.
-        "dataset": params.models[name].train.dataset,
+    return tags | {
+        "registered_as": folders.name,  # MLflow's UI can copy a version to another model.
+        "dataset": dataset,
         "commit": training.tags.get("mlflow.source.git.commit", "none"),
         "bundle_sha256": bundle.sha256,
     }
+
+
+def _register(record: Record, params: Params) -> None:
+    """Make the model's bundle a version, unless it is one already, and choose the challenger again."""
+    store = record.versions.store
+    name = record.name
+    folders = record.project.model(name)
+    bundle = Bundle.load(folders.bundle)
+    training = _training_run(folders)
+    tags = _version_tags(folders, bundle, training, params.models[name].train.dataset)
     with store.translate_errors():
         run_id = log_run(store, folders, run=_run_of_bundle(store, name, training, bundle.sha256))
         entries = record.sync(runs={bundle.sha256: run_id})
@@ -103,32 +115,36 @@ def _register(record: Record, params: Params) -> None:
             if any(entry.bundle_sha256 == bundle.sha256 for entry in entries):
                 ChampionAlias(store, name).update(entries)  # It was judged before this store knew it.
         best = update_challenger(store, name, tags["validation_sha256"])
-    logger.info(
-        f"{version} is the challenger"
-        if best.number == version.number
-        else f"{version} is registered; {best} scores higher on validation data, and stays the challenger"
-    )
+    if best.number == version.number:
+        logger.info(f"{version} is the challenger")
+    else:
+        logger.info(f"{version} is registered; {best} scores higher on validation data, and stays the challenger")
 
 
 def _run_of_bundle(store: Store, name: str, training: RunRecord, sha256: str) -> RunRecord:
-    """A training's run goes to its first bundle. A later one, as for a new budget, gets a copy of its own."""
+    """Return the run that a bundle belongs to.
+
+    A training's run goes to its first bundle. A later bundle, as for a new budget, gets a copy of the run.
+    """
     run = find_run(store, training.id)
-    if run is None or all(
-        known.sha256 == sha256 for known in list_versions(store, name) if known.run_id == run.info.run_id
-    ):
+    if run is None:
+        return training
+    bundles_of_run = {version.sha256 for version in list_versions(store, name) if version.run_id == run.info.run_id}
+    if bundles_of_run <= {sha256}:
         return training
     return training.model_copy(update={"id": hashlib.sha256(f"{training.id} {sha256}".encode()).hexdigest()[:32]})
 
 
 def _number_for(sha256: str, entries: list[Entry]) -> int:
-    """The bundle's number in the record, or else one that the record has not used. A new store starts at 1."""
+    """Return the bundle's version number in the audit log, or else the next number that the log has not used."""
     numbers = {entry.bundle_sha256: entry.version or 0 for entry in entries}
     return numbers.get(sha256) or max((entry.version or 0 for entry in entries), default=0) + 1
 
 
 def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bundle, folder: Path) -> None:
-    """Put the bundle into `folder`, with its card and all that it takes to make it again."""
-    folders, settings = project.model(name), params.models[name].train
+    """Put the bundle into `folder`, with its model card and the files that are needed to make it again."""
+    folders = project.model(name)
+    settings = params.models[name].train
     shutil.copytree(folders.bundle, folder / BUNDLE)
     provenance = folder / PROVENANCE
     provenance.mkdir()

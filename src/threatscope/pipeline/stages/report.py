@@ -1,4 +1,4 @@
-"""report: one page on a dataset."""
+"""The `report` stage writes one HTML page about a dataset."""
 
 from threatscope.config.datasets import Denoise
 from threatscope.config.params import Params
@@ -14,6 +14,7 @@ SETTINGS = (Denoise,)
 def run(project: ProjectPaths, params: Params, name: str) -> None:
     """Write the HTML report of the dataset `name`."""
     settings = params.dataset(name).denoise
-    dataset, shards = Dataset.load(project.derived(name, "split")), Shards(project.derived(name, "original"))
+    dataset = Dataset.load(project.derived(name, "split"))
+    shards = Shards(project.derived(name, "original"))
     page = dataset_report(name, dataset, lambda image: shards.pixels(image["sha256"]), settings.wiener)
     write_atomically(project.derived(name, "report.html"), page.encode())

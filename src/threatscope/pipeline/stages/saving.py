@@ -1,4 +1,4 @@
-"""How every stage that checks a dataset ends."""
+"""Saves a validated dataset. Every stage that checks a dataset ends with this."""
 
 import logging
 from pathlib import Path
@@ -13,10 +13,12 @@ logger = logging.getLogger(__name__)
 
 
 def save_if_valid(name: str, dataset: Dataset, verdicts: Verdicts, folder: Path, reported: int = 0) -> None:
-    """`reported` counts the findings that earlier stages have printed."""
+    """Save the dataset and its expectations' verdicts in `folder`, or raise if it has errors. Log its findings.
+
+    The first `reported` findings were logged by earlier stages, and are left out.
+    """
     stop_on_errors(dataset, lambda rules: f"set datasets.{name}.validate.set_aside.rules: [{', '.join(rules)}]")
     dataset.save(folder)
     write_json(folder / "expectations.json", verdicts)
-    logger.info(
-        "\n".join([f"{name}: {describe_dataset(dataset)}", *describe_findings(dataset.list_findings()[reported:])])
-    )
+    new_findings = dataset.list_findings()[reported:]
+    logger.info("\n".join([f"{name}: {describe_dataset(dataset)}", *describe_findings(new_findings)]))

@@ -1,4 +1,4 @@
-"""split: train, val and test, remembered in the ledger."""
+"""The `split` stage assigns images to train, val and test, and records that in the ledger."""
 
 from threatscope.config.datasets import Split
 from threatscope.config.params import Params
@@ -17,7 +17,6 @@ def run(project: ProjectPaths, params: Params, name: str) -> None:
     settings = params.dataset(name).split
     source = Dataset.load(project.derived(name, "validate"))
     dataset, ledger = split(source, settings, read_ledger(project.ledger(name)))
-    save_if_valid(
-        name, *validate_derived(dataset, settings.expectations), project.derived(name, "split"), len(source.findings)
-    )
+    dataset, verdicts = validate_derived(dataset, settings.expectations)
+    save_if_valid(name, dataset, verdicts, project.derived(name, "split"), reported=len(source.findings))
     write_ledger(project.ledger(name), ledger)

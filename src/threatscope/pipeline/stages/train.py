@@ -1,4 +1,4 @@
-"""train: weights, from the last checkpoint if a run with the same inputs was cut short."""
+"""The `train` stage trains a model, and resumes from the checkpoint of an interrupted run with the same inputs."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 from filelock import FileLock, Timeout
@@ -50,51 +51,53 @@ def train_model(
     tracking: Tracking,
     tags: Mapping[str, str] | None = None,
 ) -> None:
+    """Train a model, and write its weights and its history into `folders.run`. `tags` go to its MLflow run."""
     store = Store(project, tracking)
     run_job(store, job_for(store, folders.name, settings), folders.run, tags or {})
 
 
 def job_for(store: Store, name: str, settings: Train) -> Job:
+    """Gather all that a training needs: its data without the test split, its pretrained weights and its fingerprint."""
     project = store.project
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
-    donor, tags = _donor(store, name, settings)
-    return Job(
-        settings,
-        dataset,
-        shards,
-        project.checkpoints,
-        donor,
-        name,
-        project.fingerprint("train").read_text(encoding="utf-8"),
-        tags,
-    )
+    pretrained, tags = _pretrained_weights(store, name, settings)
+    fingerprint = project.fingerprint("train").read_text(encoding="utf-8")
+    return Job(settings, dataset, shards, project.checkpoints, pretrained, name, fingerprint, tags)
 
 
 def run_job(
     store: Store, job: Job, out: Path, tags: Mapping[str, str], on_epoch: Callable[[Epoch], None] | None = None
 ) -> RunRecord:
-    with _alone(job):
-        record = _record(store.project, job, tags)
+    """Train or resume a job while logging it to MLflow, write its outputs into `out`, and return its record.
+
+    `on_epoch` gets each epoch's figures, and may raise to stop the training.
+    """
+    with _training_lock(job):
+        record = _run_record(store.project, job, tags)
         with log_in_background(store, record, job.history):
             trained = train(job, on_epoch)
 
         job.save_bundle(out, trained.weights)
-        results = {"best_epoch": trained.best_epoch, "best_val_map50": trained.val_map50, "steps": trained.steps}
-        record = record.model_copy(
-            update={"results": results | ({"carried": trained.carried} if trained.carried else {})}
-        )
+        results: dict[str, Any] = {
+            "best_epoch": trained.best_epoch,
+            "best_val_map50": trained.val_map50,
+            "steps": trained.steps,
+        }
+        if trained.carried:
+            results["carried"] = trained.carried
+        record = record.model_copy(update={"results": results})
         write_json(out / "run.json", record.model_dump())
         write_json(out / "history.json", trained.history)
-        _seen(store.project, job).write_parquet(out / "seen.parquet")
+        _seen_images(store.project, job).write_parquet(out / "seen.parquet")
         return record
 
 
-def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
-    """The file of the weights to start from, and the tags that name them if they are registered.
+def _pretrained_weights(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
+    """Return the file of the weights to start from, and the tags that name them if they are a registered version.
 
-    A name is looked up now, and is no dependency of the stage. Else each promotion would call for a retraining.
+    A registered name is looked up here, and is no dependency of the stage. Otherwise each promotion would retrain.
     """
     if file := pretrained_weights_file(store.project, settings):
         return file, {}
@@ -115,7 +118,8 @@ def _donor(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[
 
 
 @contextmanager
-def _alone(job: Job) -> Iterator[None]:
+def _training_lock(job: Job) -> Iterator[None]:
+    """Wait until no other process trains this job, and keep others from doing so during the block."""
     lock = FileLock(job.folder / "lock")
     try:
         held = lock.acquire(blocking=False)
@@ -126,51 +130,64 @@ def _alone(job: Job) -> Iterator[None]:
         yield
 
 
-def _seen(project: ProjectPaths, job: Job) -> pl.DataFrame:
-    """What a donor from this project has seen, its heir has seen too."""
-    own = pl.concat([job.training.images, job.validation.images]).select(SEEN.names())
-    donors = [job.pretrained.parent, project.model(job.pretrained.parent.name).run] if job.pretrained else []
-    inherited = [read_seen(path) for donor in donors if (path := donor / "seen.parquet").is_file()]
-    return pl.concat([own, *inherited]).unique(maintain_order=True)
+def _seen_images(project: ProjectPaths, job: Job) -> pl.DataFrame:
+    """Return the images that the model has seen, with those that its parent model saw if that is known."""
+    tables = [pl.concat([job.training.images, job.validation.images]).select(SEEN.names())]
+    if job.pretrained:
+        # The list lies beside the weights, or else in the run of the model whose bundle holds them.
+        parent_folder = job.pretrained.parent
+        for folder in (parent_folder, project.model(parent_folder.name).run):
+            if (folder / "seen.parquet").is_file():
+                tables.append(read_seen(folder / "seen.parquet"))
+    return pl.concat(tables).unique(maintain_order=True)
 
 
 def _trained_on(job: Job) -> str:
-    """In words, the images that the model learns from, after sampling and `train.only`."""
+    """Describe the images that the model learns from, after sampling and `train.only`."""
     boxes = format_list((f"{count:,} {name}" for name, count in count_values(job.training.boxes["class"]).items()), 20)
-    selection = describe_training_data(job.settings.model_dump())
-    return f"{len(job.training.images):,} images of {selection}, with these labels: {boxes}"[:MOST_TAG_CHARACTERS]
+    training_data = describe_training_data(job.settings.model_dump())
+    return f"{len(job.training.images):,} images of {training_data}, with these labels: {boxes}"[:MOST_TAG_CHARACTERS]
 
 
-def _record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunRecord:
-    """Kept with the checkpoint, so that a resumed run is the same run in MLflow."""
+def _run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunRecord:
+    """Return the job's record for MLflow. It is kept with the checkpoint, so that a resumed run is the same run."""
     path = job.folder / "run.json"
     if not path.is_file():
-        plan = job.plan.model_dump()
-        params = (
-            job.settings.model_dump(exclude={"switches"})
-            | job.settings.architecture.model_dump()
-            | plan.pop("augmentation")
-            | plan
-        )
-        facts = {
-            "data_sha256": job.data_hash,
-            "synthetic_data": str(job.dataset.info.synthetic).lower(),
-            "trained_on": _trained_on(job),
-            "checkpoint": job.folder.name,
-            "mlflow.source.git.commit": project.commit,
-            "mlflow.source.name": "threatscope",
-        }
-        record = RunRecord(
-            id=uuid.uuid4().hex,
-            # A study's runs differ by their labels. A model's get their version's name when they are registered.
-            name=job.label if "/" in job.label else f"{job.label}, {time.strftime('%Y-%m-%d %H:%M:%S')}",
-            started_ms=round(1000 * time.time()),
-            params={
-                name: str(value)
-                for name, value in (params | job.preprocessing.model_dump()).items()
-                if value not in (None, {})
-            },
-            tags={name: value for name, value in {**facts, **job.parent_tags, **tags}.items() if value},
-        )
-        write_json(path, record.model_dump())
+        write_json(path, _new_run_record(project, job, tags).model_dump())
     return RunRecord.parse(read_json(path), path)
+
+
+def _new_run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunRecord:
+    all_tags = {
+        "data_sha256": job.data_hash,
+        "synthetic_data": str(job.dataset.info.synthetic).lower(),
+        "trained_on": _trained_on(job),
+        "checkpoint": job.folder.name,
+        "mlflow.source.git.commit": project.commit,
+        "mlflow.source.name": "threatscope",
+        **job.parent_tags,
+        **tags,
+    }
+    # A study's runs differ by their labels. A model's run gets its version's name when it is registered.
+    is_in_study = "/" in job.label
+    return RunRecord(
+        id=uuid.uuid4().hex,
+        name=job.label if is_in_study else f"{job.label}, {time.strftime('%Y-%m-%d %H:%M:%S')}",
+        started_ms=round(1000 * time.time()),
+        params=_run_parameters(job),
+        tags={name: value for name, value in all_tags.items() if value},
+    )
+
+
+def _run_parameters(job: Job) -> dict[str, str]:
+    """Return the settings as one flat table. What the recipe made of a setting takes the place of what was given."""
+    plan = job.plan.model_dump()
+    augmentation = plan.pop("augmentation")
+    parameters = {
+        **job.settings.model_dump(exclude={"switches"}),
+        **job.settings.architecture.model_dump(),
+        **augmentation,
+        **plan,
+        **job.preprocessing.model_dump(),
+    }
+    return {name: str(value) for name, value in parameters.items() if value not in (None, {})}

@@ -1,7 +1,7 @@
-"""trial: one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
+"""The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
 from threatscope.config.params import ModelSettings, Params
-from threatscope.config.paths import ProjectPaths
+from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -16,16 +16,21 @@ SETTINGS = (ModelSettings,)
 
 
 def run(project: ProjectPaths, params: Params, target: str) -> None:
-    """`target` is STUDY/RUN."""
-    path, folders = project.trial_settings(target), project.trial(target)
+    """Train, package and evaluate one run of a study, and measure its cost. `target` is STUDY/RUN."""
+    path = project.trial_settings(target)
+    folders = project.trial(target)
     settings = ModelSettings.parse(read_json(path), path)
     dataset = settings.train.dataset
     train.train_model(project, folders, settings.train, params.tracking, {"study": target.partition("/")[0]})
-    # Rows are compared as networks. INT8 might pass for one and not for the next.
+    # A study compares networks, so all rows run in one way. INT8 might pass for one row and not for the next.
     runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
     package.package_model(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
     evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
+    _write_cost(project, folders, dataset)
 
+
+def _write_cost(project: ProjectPaths, folders: ModelFolders, dataset: str) -> None:
+    """Write the network's size before its layers are fused, as papers give it, and its latency on validation data."""
     bundle = Bundle.load(folders.bundle)
     unfused = build_model(bundle.manifest.network, len(bundle.manifest.classes))
     validation = Dataset.load(project.derived(dataset, "split")).in_split("val")

@@ -1,4 +1,4 @@
-"""validate: stops the pipeline on errors in the data."""
+"""The `validate` stage stops the pipeline if the data has errors."""
 
 from threatscope.config.datasets import Validate
 from threatscope.config.params import Params

@@ -1,4 +1,4 @@
-"""A study's result: one table and one plot."""
+"""Sums up a study's runs as a table, in JSON and in Markdown, and as a plot."""
 
 import statistics
 from pathlib import Path
@@ -9,37 +9,26 @@ from matplotlib.figure import Figure
 from threatscope.config.paths import ModelFolders
 from threatscope.core.files import read_json, write_json
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # One row of a study's results, as results.json holds it.
+
+_TEST_FIGURES = ("map50", "map50_95", "pd", "mask_map50")
+# The key of each cost in a row, its axis label, and the unit that its value is divided by.
+_COST_PLOTS = (("parameters", "million parameters", 1e6), ("gflops", "GFLOPs", 1), ("latency_ms", "ms an image", 1))
 
 
 def summarise(name: str, seeds: list[ModelFolders]) -> Row:
-    """Accuracies as mean, standard deviation and values over the seeds."""
-    tests = [read_json(own.report / "metrics.json") for own in seeds]
-    costs = [read_json(own.report / "cost.json") for own in seeds]
-    accuracies = {"val_map50": [read_json(own.bundle / "validation.json")["val_map50"] for own in seeds]}
-    accuracies |= {
-        f"test_{key}": [test[key] for test in tests]
-        for key in ("map50", "map50_95", "pd", "mask_map50")
-        if key in tests[0]
-    }
-    for place, entry in enumerate(tests[0]["slices"]):
-        if entry["name"].startswith("difficulty=") and entry["map50"] is not None:
-            accuracies[f"test_map50_{entry['name'].partition('=')[2]}"] = [
-                test["slices"][place]["map50"] for test in tests
-            ]
+    """Return one row's results from its runs: each accuracy's mean, standard deviation and values, and its costs."""
+    metrics = [read_json(run.report / "metrics.json") for run in seeds]
+    costs = [read_json(run.report / "cost.json") for run in seeds]
+    steps = [read_json(run.run / "run.json")["results"]["steps"] for run in seeds]
+    accuracies = {"val_map50": [read_json(run.bundle / "validation.json")["val_map50"] for run in seeds]}
+    accuracies |= _test_accuracies(metrics)
     return {
         "name": name,
         "seeds": len(seeds),
-        "steps": round(statistics.mean(read_json(own.run / "run.json")["results"]["steps"] for own in seeds)),
-        "synthetic": tests[0]["synthetic"],
-        "accuracy": {
-            key: {
-                "mean": statistics.mean(values),
-                "sd": statistics.stdev(values) if len(values) > 1 else None,
-                "values": values,
-            }
-            for key, values in accuracies.items()
-        },
+        "steps": round(statistics.mean(steps)),
+        "synthetic": metrics[0]["synthetic"],
+        "accuracy": {key: _mean_and_spread(values) for key, values in accuracies.items()},
         "parameters": costs[0]["parameters"],
         "gflops": costs[0]["gflops"],
         "latency_ms": statistics.median(cost["latency_ms"] for cost in costs),
@@ -47,22 +36,12 @@ def summarise(name: str, seeds: list[ModelFolders]) -> Row:
 
 
 def results_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    def spread(figure: Row | None) -> str:
-        return (
-            "-"
-            if figure is None
-            else f"{figure['mean']:.3f}" + ("" if figure["sd"] is None else f" ± {figure['sd']:.3f}")
-        )
-
+    """Return the headings of the results' table, and the text of each row's cells."""
     keys = list(dict.fromkeys(key for row in rows for key in row["accuracy"]))
-    titles = [
-        key.replace("map50_95", "mAP50-95").replace("map50", "mAP50").replace("_pd", "_Pd").replace("_", " ")
-        for key in keys
-    ]
     cells = [
         [
             row["name"],
-            *(spread(row["accuracy"].get(key)) for key in keys),
+            *(_format_accuracy(row["accuracy"].get(key)) for key in keys),
             f"{row['parameters']:,}",
             f"{row['gflops']:.2f}",
             f"{row['latency_ms']:.1f}",
@@ -70,50 +49,82 @@ def results_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         ]
         for row in rows
     ]
-    return ["", *titles, "Parameters", "GFLOPs", "ms", "Steps"], cells
+    return ["", *map(_heading, keys), "Parameters", "GFLOPs", "ms", "Steps"], cells
 
 
 def caption(rows: list[Row]) -> str:
-    seeds = rows[0]["seeds"]
-    spread = f"Mean ± standard deviation over {seeds} seeds." if seeds > 1 else "One seed, so the spread is unknown."
-    return (
-        f"{'The images are synthetic. ' * rows[0]['synthetic']}{spread} Choose by validation mAP50; "
-        "test figures only report."
-    )
+    """Return the sentences that go under the table, which say how to read it."""
+    sentences = []
+    if rows[0]["synthetic"]:
+        sentences.append("The images are synthetic.")
+    if rows[0]["seeds"] > 1:
+        sentences.append(f"Mean ± standard deviation over {rows[0]['seeds']} seeds.")
+    else:
+        sentences.append("One seed, so the spread is unknown.")
+    sentences.append("Choose by validation mAP50; test figures only report.")
+    return " ".join(sentences)
 
 
 def write_results(folder: Path, name: str, rows: list[Row]) -> list[Path]:
-    paths = [folder / f"results.{kind}" for kind in ("json", "md", "png")]
-    write_json(paths[0], rows)
+    """Write results.json, results.md and results.png into `folder`, and return their paths."""
+    json_file, markdown_file, plot_file = (folder / f"results.{suffix}" for suffix in ("json", "md", "png"))
+    write_json(json_file, rows)
     headings, cells = results_table(rows)
-    lines = [
-        "| " + " | ".join(cell.replace("|", "/").replace("<", "&lt;") for cell in row) + " |"
-        for row in (headings, ["---"] * len(headings), *cells)
-    ]
-    paths[1].write_text("\n".join([f"# {name}", "", *lines, "", caption(rows), ""]), encoding="utf-8")
-    _plot(name, rows).savefig(paths[2], dpi=120)
-    return paths
+    lines = [_markdown_row(row) for row in (headings, ["---"] * len(headings), *cells)]
+    markdown_file.write_text("\n".join([f"# {name}", "", *lines, "", caption(rows), ""]), encoding="utf-8")
+    _plot(name, rows).savefig(plot_file, dpi=120)
+    return [json_file, markdown_file, plot_file]
+
+
+def _test_accuracies(metrics: list[dict[str, Any]]) -> dict[str, list[float]]:
+    """Return each test figure's value in each run, with the mAP50 at each difficulty if the dataset has that slice."""
+    accuracies = {f"test_{key}": [run[key] for run in metrics] for key in _TEST_FIGURES if key in metrics[0]}
+    for position, slice_figures in enumerate(metrics[0]["slices"]):
+        attribute, _, value = slice_figures["name"].partition("=")
+        if attribute == "difficulty" and slice_figures["map50"] is not None:
+            accuracies[f"test_map50_{value}"] = [run["slices"][position]["map50"] for run in metrics]
+    return accuracies
+
+
+def _mean_and_spread(values: list[float]) -> dict[str, Any]:
+    deviation = statistics.stdev(values) if len(values) > 1 else None
+    return {"mean": statistics.mean(values), "sd": deviation, "values": values}
+
+
+def _format_accuracy(accuracy: dict[str, Any] | None) -> str:
+    if accuracy is None:
+        return "-"
+    if accuracy["sd"] is None:
+        return f"{accuracy['mean']:.3f}"
+    return f"{accuracy['mean']:.3f} ± {accuracy['sd']:.3f}"
+
+
+def _heading(key: str) -> str:
+    return key.replace("map50_95", "mAP50-95").replace("map50", "mAP50").replace("_pd", "_Pd").replace("_", " ")
+
+
+def _markdown_row(cells: list[str]) -> str:
+    """Join cells into a row of a Markdown table. A user's text can neither end a cell nor open a tag."""
+    return "| " + " | ".join(cell.replace("|", "/").replace("<", "&lt;") for cell in cells) + " |"
 
 
 def _plot(name: str, rows: list[Row]) -> Figure:
-    figure = Figure((11, 1.6 + 0.4 * len(rows)), layout="constrained")
-    figure.suptitle(name + " (synthetic images)" * rows[0]["synthetic"])
-    accuracy, *costs = figure.subplots(1, 4, sharey=True, width_ratios=[3, 1, 1, 1])
-    places = range(len(rows))
-    for key, label, shift in (("val_map50", "validation", -0.12), ("test_map50", "test", 0.12)):
-        figures = [row["accuracy"][key] for row in rows]
-        means, spreads = [own["mean"] for own in figures], [own["sd"] or 0 for own in figures]
-        accuracy.errorbar(means, [place + shift for place in places], xerr=spreads, fmt="o", capsize=3, label=label)
-    accuracy.set_yticks(places, [row["name"] for row in rows], parse_math=False)
-    accuracy.set_xlabel("mAP50, with its standard deviation over seeds")
-    accuracy.invert_yaxis()
-    accuracy.grid(axis="x", alpha=0.3)
-    accuracy.legend()
-    for axes, (key, label, unit) in zip(
-        costs,
-        (("parameters", "million parameters", 1e6), ("gflops", "GFLOPs", 1), ("latency_ms", "ms an image", 1)),
-        strict=True,
-    ):
-        axes.barh(places, [row[key] / unit for row in rows], 0.5, color="#94a3b8")
+    """Draw each row's validation and test mAP50, and beside those a bar for each of its costs."""
+    figure = Figure((11, 1.6 + 0.4 * len(rows)), layout="constrained")  # In inches.
+    figure.suptitle(f"{name} (synthetic images)" if rows[0]["synthetic"] else name)
+    accuracy_axes, *cost_axes = figure.subplots(1, 4, sharey=True, width_ratios=[3, 1, 1, 1])
+    positions = range(len(rows))
+    for key, label, offset in (("val_map50", "validation", -0.12), ("test_map50", "test", 0.12)):
+        means = [row["accuracy"][key]["mean"] for row in rows]
+        deviations = [row["accuracy"][key]["sd"] or 0 for row in rows]
+        heights = [position + offset for position in positions]
+        accuracy_axes.errorbar(means, heights, xerr=deviations, fmt="o", capsize=3, label=label)
+    accuracy_axes.set_yticks(positions, [row["name"] for row in rows], parse_math=False)
+    accuracy_axes.set_xlabel("mAP50, with its standard deviation over seeds")
+    accuracy_axes.invert_yaxis()
+    accuracy_axes.grid(axis="x", alpha=0.3)
+    accuracy_axes.legend()
+    for axes, (key, label, unit) in zip(cost_axes, _COST_PLOTS, strict=True):
+        axes.barh(positions, [row[key] / unit for row in rows], 0.5, color="#94a3b8")
         axes.set_xlabel(label)
     return figure

@@ -6,6 +6,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
 
 from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import Params
@@ -29,25 +30,34 @@ DEFAULT_SPACE: dict[str, BaseDistribution] = {
     "lr": FloatDistribution(2e-4, 2e-2, log=True),
     "weight_decay": FloatDistribution(1e-4, 0.3, log=True),
 }
-UNPRUNED_TRIALS = 3
+UNPRUNED_TRIALS = 3  # The first trials run to their end, and give the median that later ones must reach.
+_RANDOM_TRIALS = 5  # The sampler draws this many at random before it learns from their results.
+_MLFLOW_STATUS = {TrialState.COMPLETE: "FINISHED", TrialState.PRUNED: "KILLED", TrialState.FAIL: "FAILED"}
 
 
 def distribution(values: list[Any], is_range: bool) -> BaseDistribution:
-    """A range that spans a factor of ten or more is searched on a log scale."""
+    """Return the distribution of a setting: a choice among `values`, or the range between two of them.
+
+    A range that spans a factor of ten or more is searched on a log scale.
+    """
     if not is_range:
         return CategoricalDistribution(values)
     if len(values) != 2 or not all(type(value) in (int, float) for value in values) or values[0] >= values[1]:
         raise UsageError(f"A range is LOW..HIGH, such as 0.0001..0.01, but got {values}.")
     low, high = values
-    return (IntDistribution if type(low) is type(high) is int else FloatDistribution)(
-        low, high, log=0 < low <= high / 10
-    )
+    is_logarithmic = 0 < low <= high / 10
+    if isinstance(low, int) and isinstance(high, int):
+        return IntDistribution(low, high, log=is_logarithmic)
+    return FloatDistribution(low, high, log=is_logarithmic)
 
 
 def run_search(
     project: ProjectPaths, params: Params, model: str, space: dict[str, BaseDistribution], changes: Changes, trials: int
 ) -> dict[str, Any]:
-    """Runs until the search has `trials` finished trials, so that asking again continues it."""
+    """Search `space` until there are `trials` finished trials. Return all trials, and the best one's settings.
+
+    Asking again for more trials continues the search.
+    """
     base = apply_overrides(params.model(model).train.model_dump(exclude_unset=True), changes)
     settings = Train.parse(base, f"Search of {model}")
     if settings.devices > 1:
@@ -55,7 +65,8 @@ def run_search(
             "A search prunes trials from inside their process, so it needs one device. Pass --set devices=1."
         )
     dvc(project, "repro", *data_stages([settings]))
-    folder, store = project.study(f"search-{model}"), Store(project, params.tracking)
+    folder = project.study(f"search-{model}")
+    store = Store(project, params.tracking)
     write_fingerprints(project)  # Trials run in this process, and their checkpoints are named by its code.
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     search = optuna.create_study(
@@ -69,16 +80,19 @@ def run_search(
     with store.translate_errors():
         parent = parent_run(store, f"search {model}")
 
-    while len([trial for trial in search.trials if trial.state.is_finished()]) < trials:
+    while sum(trial.state.is_finished() for trial in search.trials) < trials:
         # Seeded by its number, so that a continued search does not draw its first trials again.
-        search.sampler = optuna.samplers.TPESampler(seed=settings.seed + len(search.trials), n_startup_trials=5)
+        search.sampler = optuna.samplers.TPESampler(
+            seed=settings.seed + len(search.trials), n_startup_trials=_RANDOM_TRIALS
+        )
         trial = search.ask(space)
-        own = Train.parse(apply_overrides(base, trial.params), f"Search of {model}")
-        search.tell(trial, *_run_trial(store, trial, f"search-{model}/{trial.number}", own, parent))
+        trial_settings = Train.parse(apply_overrides(base, trial.params), f"Search of {model}")
+        val_map50, state = _run_trial(store, trial, f"search-{model}/{trial.number}", trial_settings, parent)
+        search.tell(trial, val_map50, state)
 
     rows = [
-        {"trial": one.number, "state": one.state.name.lower(), "val_map50": one.value, **one.params}
-        for one in search.trials
+        {"trial": trial.number, "state": trial.state.name.lower(), "val_map50": trial.value, **trial.params}
+        for trial in search.trials
     ]
     if not any(row["state"] == "complete" for row in rows):
         raise ThreatscopeError("Every trial diverged. Search lower learning rates.")
@@ -91,23 +105,25 @@ def run_search(
 
 def _run_trial(
     store: Store, trial: optuna.Trial, name: str, settings: Train, parent: str
-) -> tuple[float | None, optuna.trial.TrialState]:
+) -> tuple[float | None, TrialState]:
+    """Train one trial, and log it in MLflow. Return its best validation mAP50, if it ran to its end, and its state."""
+
     def report(epoch: Epoch) -> None:
         trial.report(epoch["val_map50"], int(epoch["epoch"]))
         if trial.should_prune():
             raise optuna.TrialPruned
 
-    job, states = train.job_for(store, name, settings), optuna.trial.TrialState
-    outcome: tuple[float | None, optuna.trial.TrialState]
+    job = train.job_for(store, name, settings)
+    val_map50 = None
     try:
         record = train.run_job(store, job, job.folder / "result", {"mlflow.parentRunId": parent}, report)
-        outcome, status = (record.results["best_val_map50"], states.COMPLETE), "FINISHED"
+        val_map50 = record.results["best_val_map50"]
+        state = TrialState.COMPLETE
     except (optuna.TrialPruned, TrainingDiverged) as error:
-        pruned = isinstance(error, optuna.TrialPruned)
-        logger.info(f"{name}: pruned" if pruned else str(error))
+        state = TrialState.PRUNED if isinstance(error, optuna.TrialPruned) else TrialState.FAIL
+        logger.info(f"{name}: pruned" if state == TrialState.PRUNED else str(error))
         record = RunRecord.parse(read_json(job.folder / "run.json"), job.folder)
-        outcome, status = (None, states.PRUNED if pruned else states.FAIL), "KILLED" if pruned else "FAILED"
     with store.translate_errors():
-        sync_run(store, record, job.history(), status)
+        sync_run(store, record, job.history(), _MLFLOW_STATUS[state])
     shutil.rmtree(job.folder)
-    return outcome
+    return val_map50, state

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -10,7 +12,7 @@ from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
-from threatscope.core.errors import ThreatscopeError
+from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.core.files import write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -23,6 +25,25 @@ from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
 from threatscope.training.recipes import make_plan
 
+_BUDGET_KEYS = ("epochs", "steps", "minutes")
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    """The model that every row of a study starts from. `train` holds its training settings as they were given."""
+
+    params: Params
+    study: str
+    model: str
+    train: Changes
+
+    def settings(self, row: Changes, **further: Any) -> ModelSettings:
+        """Return the model's settings with a row's changes, checked as params.yaml would be."""
+        entry = self.params.model(self.model).model_dump(exclude_unset=True)
+        entry["train"] = apply_overrides(self.train, row) | further
+        document = self.params.model_dump(by_alias=True, exclude_unset=True) | {"models": {self.model: entry}}
+        return Params.parse(document, f"Study {self.study}").models[self.model]
+
 
 def run_study(
     project: ProjectPaths,
@@ -34,70 +55,106 @@ def run_study(
     seeds: int,
     reproduce: Callable[[list[str]], object] | None = None,
 ) -> list[Row]:
-    """Every row starts from `model`'s settings with `changes`. `reproduce` stands in for `dvc repro`."""
+    """Run each row of `table` with `seeds` seeds, write and log the results, and return one summary for each row.
+
+    Every row starts from `model`'s settings with `changes`. `reproduce` runs DVC targets, in place of `dvc repro`.
+    """
     reproduce = reproduce or (lambda targets: dvc(project, "repro", *targets))
-    entry = params.model(model).model_dump(exclude_unset=True)
-    base = apply_overrides(entry["train"] | ({"paper": name.partition("-")[0]} if name in TABLES else {}), changes)
-
-    def settings(row: Changes, **more: Any) -> ModelSettings:
-        """Checked as params.yaml would be."""
-        models = {model: entry | {"train": apply_overrides(base, row) | more}}
-        return Params.parse(
-            params.model_dump(by_alias=True, exclude_unset=True) | {"models": models}, f"Study {name}"
-        ).models[model]
-
+    train = params.model(model).train.model_dump(exclude_unset=True)
     if name in TABLES:
-        # A paper's rows name their networks: they keep the model's size, and only the switches given for the study.
-        base["size"] = settings({}).train.architecture.size
-        switches = apply_overrides({}, changes).get("switches", {})
-        table = {row: own | {"switches": switches | own["switches"]} for row, own in table.items()}
-    rows = {row: settings(own).train for row, own in table.items()}
-    _refuse_idle_steps(params, rows)
-    reproduce(data_stages([settings({}).train, *rows.values()]))
-    varied = any(key in own for own in table.values() for key in ("epochs", "steps", "minutes"))
-    budget = {} if varied else _equal_steps(project, settings({}).train)
+        train["paper"] = name.partition("-")[0]
+    baseline = _Baseline(params, name, model, apply_overrides(train, changes))
+    if name in TABLES:
+        baseline, table = _fit_paper_table(baseline, table, changes)
+    trials = _trial_targets(name, table, seeds)
+    trainings = {row: baseline.settings(row_changes).train for row, row_changes in table.items()}
+    _refuse_steps_that_are_off(params, trainings)
 
-    trials, stages = {}, {}
-    for row, own in table.items():
-        trials[row] = [f"{name}/{re.sub(r'[^A-Za-z0-9_.-]', '_', row)}-seed{seed}" for seed in range(seeds)]
-        for seed, target in enumerate(trials[row]):
-            trial = settings(own, seed=rows[row].seed + seed, **budget)
-            write_json(project.trial_settings(target), trial.model_dump(exclude_unset=True))
-            stages[target.partition("/")[2].replace(".", "_")] = _stage(project, target, trial.train)
-    pipeline = project.study(name) / "dvc.yaml"
-    YAML().dump({"stages": stages}, pipeline)
+    reproduce(data_stages([baseline.settings({}).train, *trainings.values()]))
+    pipeline = _write_pipeline(project, baseline, table, trials)
     reproduce([project.relative(pipeline)])
 
     results = [summarise(row, [project.trial(target) for target in targets]) for row, targets in trials.items()]
     files = write_results(project.study(name), name, results)
-    store = Store(project, params.tracking)
-    with store.translate_errors():
-        parent = parent_run(store, f"study {name}", files)
-        for row, targets in trials.items():
-            for target in targets:
-                log_run(store, project.trial(target), {"mlflow.parentRunId": parent, "row": row})
-                project.drop_checkpoint(project.trial(target))
+    _log_study(Store(project, params.tracking), name, trials, files)
     return results
 
 
 def data_stages(trainings: Iterable[Train]) -> list[str]:
-    return sorted({f"{stage}@{own.dataset}" for own in trainings for stage in (own.data, "denoise")})
+    """Return the DVC stages that make the tables and the pixels which the trainings need."""
+    return sorted({f"{stage}@{training.dataset}" for training in trainings for stage in (training.data, "denoise")})
 
 
-def _refuse_idle_steps(params: Params, rows: dict[str, Train]) -> None:
-    """A row with a step that its dataset has switched off would pass for evidence that the step does nothing."""
-    if len({own.data for own in rows.values()}) == 1:
+def _fit_paper_table(baseline: _Baseline, table: Table, changes: Changes) -> tuple[_Baseline, Table]:
+    """Let a paper's rows, which name their networks, keep the model's size and only the switches in `changes`."""
+    size = baseline.settings({}).train.architecture.size
+    switches = apply_overrides({}, changes).get("switches", {})
+    rows = {row: row_changes | {"switches": switches | row_changes["switches"]} for row, row_changes in table.items()}
+    return replace(baseline, train=baseline.train | {"size": size}), rows
+
+
+def _trial_targets(study: str, table: Table, seeds: int) -> dict[str, list[str]]:
+    """Return each row's trials as STUDY/RUN, in the order of their seeds."""
+    targets = {}
+    rows_by_stage: dict[str, str] = {}
+    for row in table:
+        run = re.sub(r"[^A-Za-z0-9_.-]", "_", row)
+        other_row = rows_by_stage.setdefault(_stage_name(run), row)
+        if other_row != row:
+            raise UsageError(f"The rows {other_row} and {row} would share one run. Put them in separate studies.")
+        targets[row] = [f"{study}/{run}-seed{seed}" for seed in range(seeds)]
+    return targets
+
+
+def _stage_name(run: str) -> str:
+    return run.replace(".", "_")  # DVC allows no dot in a stage's name.
+
+
+def _write_pipeline(project: ProjectPaths, baseline: _Baseline, table: Table, trials: dict[str, list[str]]) -> Path:
+    """Write each trial's settings, and the study's dvc.yaml, whose path is returned."""
+    varies_budget = any(key in row_changes for row_changes in table.values() for key in _BUDGET_KEYS)
+    budget = {} if varies_budget else _equal_steps(project, baseline.settings({}).train)
+    stages = {}
+    for row, row_changes in table.items():
+        first_seed = baseline.settings(row_changes).train.seed
+        for seed, target in enumerate(trials[row], start=first_seed):
+            trial = baseline.settings(row_changes, seed=seed, **budget)
+            write_json(project.trial_settings(target), trial.model_dump(exclude_unset=True))
+            stages[_stage_name(target.partition("/")[2])] = _trial_stage(project, target, trial.train)
+    pipeline = project.study(baseline.study) / "dvc.yaml"
+    YAML().dump({"stages": stages}, pipeline)
+    return pipeline
+
+
+def _log_study(store: Store, name: str, trials: dict[str, list[str]], files: list[Path]) -> None:
+    """Log the trials in MLflow as children of one run, which holds `files`, and delete their checkpoints."""
+    with store.translate_errors():
+        parent = parent_run(store, f"study {name}", files)
+        for row, targets in trials.items():
+            for target in targets:
+                folders = store.project.trial(target)
+                log_run(store, folders, {"mlflow.parentRunId": parent, "row": row})
+                store.project.drop_checkpoint(folders)
+
+
+def _refuse_steps_that_are_off(params: Params, rows: dict[str, Train]) -> None:
+    """Raise if a row tests a step that its dataset has switched off. That would suggest that the step does nothing."""
+    if len({training.data for training in rows.values()}) == 1:
         return
-    for row, own in rows.items():
-        dataset = params.datasets[own.dataset]
-        if not {"balance": dataset.balance.enabled, "bootstrap": dataset.bootstrap.alpha}.get(own.data, True):
+    for row, training in rows.items():
+        dataset = params.datasets[training.dataset]
+        step = training.data
+        if (step == "balance" and not dataset.balance.enabled) or (step == "bootstrap" and not dataset.bootstrap.alpha):
             raise ThreatscopeError(
-                f"The row {row} needs {own.data}, which is off. Turn it on in datasets.{own.dataset}.{own.data}."
+                f"The row {row} needs {step}, which is off. Turn it on in datasets.{training.dataset}.{step}."
             )
 
 
 def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
-    """Rows differ in the length of an epoch, so a budget of epochs becomes that many of the base model's steps."""
+    """Return the changes that give every row as many steps as the base model's budget of epochs would take.
+
+    Rows differ in the length of an epoch, so equal epochs would not be an equal budget.
+    """
     training = Dataset.load(project.derived(base.dataset, base.data)).in_split("train")
     planned = make_plan(base, training, Shards(project.derived(base.dataset, base.pixels)))
     if planned.steps:
@@ -107,16 +164,16 @@ def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
     return {"epochs": None, "steps": planned.epochs * planned.epoch_steps}
 
 
-def _stage(project: ProjectPaths, target: str, train: Train) -> dict[str, Any]:
+def _trial_stage(project: ProjectPaths, target: str, train: Train) -> dict[str, Any]:
+    """Return one trial's entry in the study's dvc.yaml."""
     data = sorted({project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")})
-    donor = pretrained_weights_file(project, train)
+    dependencies = [project.fingerprint("trial"), project.trial_settings(target), *data]
+    if pretrained := pretrained_weights_file(project, train):
+        dependencies.append(pretrained)
     return {
         "cmd": f"threatscope stage trial {target}",
         "wdir": "../..",
         "meta": {"pool": "gpu"},
-        "deps": [
-            project.relative(path) for path in (project.fingerprint("trial"), project.trial_settings(target), *data)
-        ]
-        + ([project.relative(donor) if donor.is_relative_to(project.root) else str(donor)] if donor else []),
+        "deps": [project.relative(path) if path.is_relative_to(project.root) else str(path) for path in dependencies],
         "outs": [project.relative(project.trial(target).run.parent)],
     }

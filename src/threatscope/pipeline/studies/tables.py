@@ -7,12 +7,12 @@ from typing import Any
 
 from threatscope.core.errors import UsageError, format_list
 
-Changes = dict[str, Any]
-Table = dict[str, Changes]
+Changes = dict[str, Any]  # Values of `train` settings, by dotted key.
+Table = dict[str, Changes]  # Each row's changes, by the row's name.
 
 
 def _row(network: str, **switches: Any) -> Changes:
-    """At the size of the model that the study starts from."""
+    """Return a row for a network, at the size of the model that the study starts from."""
     return {"network": network, "switches": switches}
 
 
@@ -21,34 +21,40 @@ def _sized(network: str, size: str) -> Changes:
 
 
 def _stock(*names: str) -> Table:
+    """Return rows for unchanged networks, whose names say their sizes."""
     return {name: _row(name) | {"size": None} for name in names}
 
 
-def _gema_part(gelan: bool, attention: bool, inner: bool) -> tuple[str, Changes]:
-    name = "-".join(word for word, on in (("gelan", gelan), ("attention", attention), ("inner", inner)) if on)
-    return name or "yolov8", _row(
-        "gema", gelan="backbone" if gelan else None, attention=attention, box_loss="inner-ciou" if inner else "ciou"
-    )
+def _gema_ablation() -> Table:
+    """Return a row for each combination of GEMA's three changes to YOLOv8."""
+    table = {}
+    for gelan, attention, inner in product((False, True), repeat=3):
+        is_on = {"gelan": gelan, "attention": attention, "inner": inner}
+        name = "-".join(part for part in is_on if is_on[part]) or "yolov8"
+        box_loss = "inner-ciou" if inner else "ciou"
+        table[name] = _row("gema", gelan="backbone" if gelan else None, attention=attention, box_loss=box_loss)
+    return table
 
 
-_PLAIN = {"data": "split", "pixels": "original"}
+def _lim_baselines() -> Table:
+    table = {}
+    for network in ("yolov5", "yolov8"):
+        table[network] = _row(network)
+        table[f"{network}-lim"] = _row(network, lim="replace")
+        table[f"{network}-lim-before"] = _row(network, lim="before")
+    return table
+
+
+_PLAIN = {"data": "split", "pixels": "original"}  # No balancing, no bootstrap and no denoising.
 
 # A table's name starts with its paper's, whose settings `recipe: paper` then gives to every row.
 TABLES: dict[str, Table] = {
-    "gema-ablation": dict(_gema_part(*parts) for parts in product((False, True), repeat=3)),
+    "gema-ablation": _gema_ablation(),
     "gema-baselines": _stock("yolov5s", "yolov8n", "yolov8s", "yolov9t", "yolov10n", "rtdetrl")
     | {"gema": _sized("gema", "n")},
     "lim-ablation": {"yolov8": _row("yolov8")}
     | {steps: _row("lim", lim_steps=steps) for steps in ("top-down", "both", "boundary")},
-    "lim-baselines": {
-        name: row
-        for base in ("yolov5", "yolov8")
-        for name, row in (
-            (base, _row(base)),
-            (f"{base}-lim", _row(base, lim="replace")),
-            (f"{base}-lim-before", _row(base, lim="before")),
-        )
-    },
+    "lim-baselines": _lim_baselines(),
     "fer-ablation": {
         "bwfer": _row("fer") | {"data": "bootstrap", "pixels": "denoised"},
         "without-bootstrap": _row("fer") | {"data": "balance", "pixels": "denoised"},
@@ -72,18 +78,20 @@ TABLES: dict[str, Table] = {
 
 
 def grid(values: dict[str, list[Any]]) -> Table:
-    """A row for each combination, named by its values."""
-    return {
-        "-".join(
-            f"{key.rpartition('.')[2]}_{value}" if len(values) > 1 else str(value)
-            for key, value in zip(values, row, strict=True)
-        ): dict(zip(values, row, strict=True))
-        for row in product(*values.values())
-    }
+    """Return a table with a row for each combination of `values`. A row is named by its values."""
+    table = {}
+    for combination in product(*values.values()):
+        row = dict(zip(values, combination, strict=True))
+        if len(row) == 1:
+            name = str(combination[0])
+        else:
+            name = "-".join(f"{key.rpartition('.')[2]}_{value}" for key, value in row.items())
+        table[name] = row
+    return table
 
 
 def choose_table(name: str, model: str | None, vary: dict[str, list[Any]], models: Container[str]) -> tuple[Table, str]:
-    """A study's rows, and the entry of params.yaml that they start from."""
+    """Return a study's table, a paper's or a grid over `vary`, and the model that its rows start from."""
     if (name in TABLES) == bool(vary) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise UsageError(
             f"Name one of {format_list(TABLES)}; or give a plain name of your own, with --model and --vary."
@@ -91,5 +99,6 @@ def choose_table(name: str, model: str | None, vary: dict[str, list[Any]], model
     if vary and model is None:
         raise UsageError("Say which entry of params.yaml the grid starts from, with --model.")
     paper = name.partition("-")[0]
-    # LIM, like GEMA, is for X-ray baggage.
-    return TABLES.get(name) or grid(vary), model or (paper if paper in models or paper != "lim" else "gema")
+    if paper == "lim" and paper not in models:
+        paper = "gema"  # LIM, like GEMA, is for X-ray baggage.
+    return TABLES.get(name) or grid(vary), model or paper

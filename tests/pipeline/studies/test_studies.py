@@ -39,6 +39,12 @@ def test_a_grid_is_cached_grouped_and_summed_up(project, cli, monkeypatch):
     assert "train.lerning is not a setting" in cli("study", "odd", "--model", "gema", "--vary", "lerning=1,2").err
 
 
+def test_rows_that_would_share_one_run_are_refused(project, cli, monkeypatch):
+    monkeypatch.chdir(project.root)
+    refusal = cli("study", "starts", "--model", "gema", "--vary", "weights=old/best.pt,old_best.pt")
+    assert "The rows old/best.pt and old_best.pt would share one run" in refusal.err
+
+
 def test_a_search_prunes_continues_and_never_sees_test_data(project, trained, cli, monkeypatch):
     monkeypatch.chdir(project.root)
     monkeypatch.setattr("threatscope.pipeline.studies.search.UNPRUNED_TRIALS", 1)
