@@ -123,9 +123,9 @@ def test_undoing_may_be_killed_too(project, half_added, tmp_path):
     assert kills >= 4
 
 
-def test_a_stage_never_reads_a_half_added_dataset(project, half_added, capsys):
+def test_a_stage_never_reads_a_half_added_dataset(project, half_added, caplog):
     run_stages(project, "body", "ingest")
-    assert "has been undone" in capsys.readouterr().err
+    assert "has been undone" in caplog.text
     assert Dataset.load(project.derived("body", "ingest")).boxes["class"].to_list() == ["gun", "gun"]
 
 

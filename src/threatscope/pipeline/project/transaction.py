@@ -184,7 +184,7 @@ def _one_add_at_a_time(project: ProjectPaths) -> Iterator[None]:
 
 def _undo_earlier(work: Transaction) -> None:
     if dataset := work.close():
-        logger.info(f"An `add` to {dataset} was interrupted, and has been undone. The data is as it was before.")
+        logger.warning(f"An `add` to {dataset} was interrupted, and has been undone. The data is as it was before.")
 
 
 def _work_folder(project: ProjectPaths) -> Path:
