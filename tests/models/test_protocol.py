@@ -77,7 +77,7 @@ def make_job(tmp_path, monkeypatch):
     writer.finish(None)
 
     def make(**changes):
-        settings = Train(dataset="d", data="split", pixels="original", network="yolov8", steps=4, **changes)
+        settings = Train(dataset="d", data="split", pixels="original", network="yolov8", steps=16, **changes)
         return Job(settings, dataset, Shards(tmp_path / "shards"), tmp_path)
 
     return make
