@@ -103,7 +103,7 @@ def test_every_trainable_parameter_moves(network):
     boxes_cxcywh = torch.cat([torch.full((4, 2), 0.5), sides, sides], 1)
     targets = Targets(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 0, 1]), boxes_cxcywh, torch.ones(2, 16, 16).int())
     batch = Batch(torch.rand(2, 3, 64, 64), targets)
-    criterion = getattr(model, "criterion", model)  # RT-DETR makes its own in the first step, and has no assigner.
+    criterion = model.criterion
     for part in (criterion, *vars(criterion).values()):
         if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
             part.assigner.topk = part.assigner.topk2 = 20 if network.base == "yolov3-tiny" else 84

@@ -11,7 +11,7 @@ from ultralytics.utils.ops import xywh2xyxy
 
 from threatscope.config.networks import Network
 from threatscope.core.arrays import Pixels
-from threatscope.models.batch import Batch, Loss
+from threatscope.models.batch import Batch, Loss, LossSettings
 from threatscope.models.candidates import CandidateBatch
 from threatscope.models.onnx_export import ExportedModel
 from threatscope.models.protocol import Traits
@@ -29,6 +29,9 @@ class RtDetrModel(UltralyticsModel, RTDETRDetectionModel):
     @classmethod
     def describe(cls, network: Network) -> Traits:
         return Traits(network.interface, tuned_recipe={"epochs": 100, "lr": 2e-4}, weights_url=WEIGHTS_URL)
+
+    def configure_loss(self, settings: LossSettings) -> None:
+        self.criterion = self.init_criterion()  # It has no assigner and no class weight that `settings` could set.
 
     def loss(self, batch: Batch, forward: Callable[..., Any]) -> Loss:
         # The decoder takes the labels as an input, so Ultralytics' own loss runs the network.
