@@ -31,7 +31,13 @@ SIZES = {
 IMAGENET_BACKBONES = {
     "fcos": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
 }
-EDITABLE_BASES = ("yolov5", "yolov8")
+EDITABLE_BASES = ("yolov8", "yolov5")
+# The bases that take a switch. Any switch that is not listed is for `EDITABLE_BASES`.
+BASES_OF_SWITCH = {
+    "doam": (*(base for base in SIZES if base.startswith("yolo")), "fcos"),
+    "lim": (*EDITABLE_BASES, "fcos"),
+    "lim_steps": (*EDITABLE_BASES, "fcos"),
+}
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
 # Ultralytics publishes these with a newer, anchor-free head, as in `yolov5nu.pt`, and without masks.
 BASES_WITH_UPDATED_HEADS = ("yolov3-tiny", "yolov5")
@@ -47,6 +53,7 @@ class Switches(Section):
     attention: bool = False
     box_loss: Literal["ciou", "inner-ciou"] = "ciou"
     inner_ratio: Annotated[float, Field(ge=0.5, le=1.5)] = 0.7
+    doam: bool = False
     lim: Literal["replace", "before"] | None = None
     lim_steps: Literal["top-down", "both", "boundary"] = "boundary"
     fer_stem: bool = False
@@ -105,14 +112,22 @@ class Network(Switches):
             raise ValueError(f"base {self.base!r} is not one of {format_list(SIZES)}.")
         if self.size not in list(SIZES[self.base]):
             raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
-        edits = self.model_dump(exclude_defaults=True, exclude={"base", "size"})
-        if edits and self.base not in EDITABLE_BASES:
-            raise ValueError(f"{format_list(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
+        self._check_base_takes_switches()
         if self.gelan == "backbone" and self.bottleneck_share:
             raise ValueError("gelan: backbone and bottleneck_share replace the same blocks. Use gelan: neck.")
         if self.gelan == "neck" and self.lim == "replace":
             raise ValueError("gelan: neck edits the neck that lim: replace removes. Use lim: before.")
         return self
+
+    def _check_base_takes_switches(self) -> None:
+        for switch in self.model_dump(exclude_defaults=True, exclude={"base", "size"}):
+            bases = BASES_OF_SWITCH.get(switch, EDITABLE_BASES)
+            if self.base not in bases:
+                raise ValueError(f"{switch} can be switched on {format_list(bases, most=20)} only, not {self.base}.")
+        if self.doam and self.stock_name == "yolov9e":
+            raise ValueError("doam feeds one backbone, and yolov9e has two. Use another size.")
+        if self.base in IMAGENET_BACKBONES and self.lim == "before":
+            raise ValueError(f"lim: before is for a YOLO's neck. Use lim: replace on {self.base}.")
 
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}

@@ -1,9 +1,9 @@
 """The ImageNet backbones, each as a module that turns images into a list of feature maps, from fine to coarse."""
 
-from collections import OrderedDict
-
 from torch import Tensor, nn
 from torchvision.models import resnet18, resnet50
+
+from threatscope.models.layers.doam import DeOcclusionAttention, add_edge_channel
 
 IMAGENET_MEAN_AND_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -12,6 +12,11 @@ class Body(nn.Module):
     """A classifier without its classifying layers. `channels` holds the width of each map that it returns."""
 
     channels: list[int]
+
+    @property
+    def first_convolution(self) -> nn.Conv2d:
+        """The layer that reads the image."""
+        return next(layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
 
     def from_classifier(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return an ImageNet classifier's tensors by their names in this module, without its classifying layers."""
@@ -43,7 +48,13 @@ class ResNetBody(Body):
 class Backbone(nn.Sequential):
     """All that comes before a detector's head. Its parts have the names that torchvision gives them."""
 
-    def __init__(self, body: Body, pyramid: nn.Module, out_channels: int | list[int]) -> None:
-        """`out_channels` is the width of the pyramid's maps, which torchvision's detectors read."""
-        super().__init__(OrderedDict(body=body, fpn=pyramid))
+    def __init__(self, body: Body, pyramid: nn.Module | None, out_channels: int | list[int], doam: bool) -> None:
+        """`out_channels` is the width of the maps that come out, which torchvision's detectors read."""
+        super().__init__()
+        if doam:
+            self.add_module("doam", DeOcclusionAttention(IMAGENET_MEAN_AND_STD))
+            add_edge_channel(body.first_convolution)
+        self.add_module("body", body)
+        if pyramid is not None:
+            self.add_module("fpn", pyramid)
         self.out_channels = out_channels

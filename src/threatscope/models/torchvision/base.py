@@ -65,7 +65,7 @@ class TorchvisionModel(Model):
 
     def export(self, image_size: int, sample: Sequence[Pixels] = (), single_graph: bool = True) -> ExportedModel:
         exported = super().export(image_size, sample, single_graph)
-        return replace(exported, scopes_after_backbone=["/fpn/", "head"])
+        return replace(exported, float_scopes=["/doam/"], scopes_after_backbone=["/fpn/", "head"])
 
 
 def targets_by_image(batch: Batch, first_label: int) -> list[dict[str, Tensor]]:

@@ -20,7 +20,7 @@ from threatscope.models.torchvision.base import (
     targets_by_image,
     total_loss,
 )
-from threatscope.models.torchvision.pyramids import FeaturePyramid
+from threatscope.models.torchvision.pyramids import FeaturePyramid, LimPyramid
 from threatscope.models.torchvision.weights import ClassRows
 
 STRIDES = (8, 16, 32, 64, 128)
@@ -37,8 +37,12 @@ class FcosModel(TorchvisionModel, FCOS):
     def __init__(self, network: Network, class_count: int) -> None:
         width = WIDTHS[network.size]
         body = ResNetBody(network.size, levels=3)
-        pyramid = FeaturePyramid(body.channels, width, LastLevelP6P7(width, width))
-        super().__init__(Backbone(body, pyramid, width), class_count)
+        coarse_levels = LastLevelP6P7(width, width)
+        if network.lim:
+            pyramid = LimPyramid(body.channels, width, network.lim_steps, coarse_levels)
+        else:
+            pyramid = FeaturePyramid(body.channels, width, coarse_levels)
+        super().__init__(Backbone(body, pyramid, width, network.doam), class_count)
 
         depth = HEAD_DEPTHS[network.size]
         norm = partial(nn.GroupNorm, width // CHANNELS_PER_NORM_GROUP)

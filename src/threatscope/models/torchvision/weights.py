@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from threatscope.config.networks import IMAGENET_BACKBONES, Network
 from threatscope.core.errors import ThreatscopeError
+from threatscope.models.layers.doam import with_edge_channel
 from threatscope.models.pretrained import PretrainedWeights
 
 BODY = "backbone.body."
@@ -46,12 +47,14 @@ def load_pretrained(
         if name not in tensors:
             continue
         source = tensors[name]
+        if network.doam and target is model.backbone.body.first_convolution.weight and source.shape[1] == 3:
+            source = with_edge_channel(source)
         if id(target) in rows_of_parameter and pretrained.classes:
             if _copy_class_rows(source, pretrained.classes, target, classes, rows_of_parameter[id(target)]):
-                copied[name] = source
+                copied[name] = tensors[name]
         elif source.shape == target.shape:
             target.copy_(source)
-            copied[name] = source
+            copied[name] = tensors[name]
 
     _check_backbone_fits(model, network, pretrained, tensors, copied)
     return pretrained.share_of(copied[name] for name, _ in model.named_parameters() if name in copied)

@@ -4,6 +4,7 @@ Ultralytics' YAML parser cannot name our layers. It also matches weights by name
 of the pretrained weights. Editing a network that is already built and loaded avoids both.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from torch import nn
@@ -13,6 +14,7 @@ from ultralytics.utils.torch_utils import initialize_weights
 
 from threatscope.config.networks import Network
 from threatscope.models.layers.attention import MultiScaleAttention
+from threatscope.models.layers.doam import DeOcclusionAttention, add_edge_channel
 from threatscope.models.layers.eod import ResidualConv, UnevenC2f
 from threatscope.models.layers.fer import WideStem
 from threatscope.models.layers.lim import LateralInhibition, Level
@@ -70,6 +72,17 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
         _replace_silu(model, network.activation)
     initialize_weights(model)  # Despite its name, it only gives each BatchNorm Ultralytics' epsilon and momentum.
     return editor.absorbed_layers
+
+
+def add_doam(model: DetectionModel) -> None:
+    """Put DOAM before any YOLO's first layer, as a part of that layer. The model computes what it did before."""
+    stem = model.model[0]
+    add_edge_channel(next(layer for layer in stem.modules() if isinstance(layer, nn.Conv2d)))
+    # The name becomes a scope in the exported graph, by which these operations are kept out of INT8.
+    layer = nn.Sequential(OrderedDict(doam=DeOcclusionAttention(), stem=stem))
+    layer.i = stem.i
+    layer.f = stem.f
+    model.model[0] = layer
 
 
 class _Editor:

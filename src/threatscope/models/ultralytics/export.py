@@ -33,7 +33,9 @@ def export_yolo(
         for level in head.kept_levels:
             branch = PatchBoxBranch(head.box_branches[level])
             box_graphs[head.strides[level]] = export_onnx(branch, branch.example_inputs())
-    return ExportedModel(main_graph, box_graphs, list(silent_strides), ["/attention/"], model.scopes_after_backbone())
+    return ExportedModel(
+        main_graph, box_graphs, list(silent_strides), ["/attention/", "/doam/"], model.scopes_after_backbone()
+    )
 
 
 def _simplify_blocks(model: nn.Module) -> None:

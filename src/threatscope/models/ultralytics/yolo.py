@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
+import thop
 import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import yaml_model_load
@@ -19,7 +20,7 @@ from threatscope.models.pretrained import PretrainedWeights, copy_matching_weigh
 from threatscope.models.protocol import Traits
 from threatscope.models.ultralytics import levels
 from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
-from threatscope.models.ultralytics.edits import apply_switches
+from threatscope.models.ultralytics.edits import add_doam, apply_switches
 from threatscope.models.ultralytics.export import export_yolo
 from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
 
@@ -46,6 +47,8 @@ class YoloModel(UltralyticsModel):
             self.end2end = True  # YOLOv10 and YOLO26 are designed to be served through their one-to-one head.
         if not stock_layers:
             apply_switches(self, network, keep_function=False)
+            if network.doam:
+                add_doam(self)
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
@@ -55,6 +58,11 @@ class YoloModel(UltralyticsModel):
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
         is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
+        if is_stock and network.doam:  # It comes last, so that the weights of the same network without it fit whole.
+            model, share = cls.from_pretrained(network.model_copy(update={"doam": False}), classes, pretrained)
+            model.network = network
+            add_doam(model)
+            return model, share
         model = cls(network, len(classes), stock_layers=is_stock)
         # The new data may need a level that the earlier training left silent.
         silenced = [name for name, tensor in pretrained.tensors.items() if levels.is_silenced(tensor)]
@@ -122,6 +130,15 @@ class YoloModel(UltralyticsModel):
 
     def export(self, image_size: int, sample: Sequence[Pixels] = (), single_graph: bool = True) -> ExportedModel:
         return export_yolo(self, image_size, levels.find_silent_strides(self, sample), single_graph)
+
+    def count_flops(self, image_size: int) -> float:
+        if not self.network.doam:
+            return super().count_flops(image_size)
+        # Ultralytics would take the image's channels from the first parameter, which is DOAM's.
+        multiply_adds, _ = thop.profile(
+            self.copy_for_export(), [torch.zeros(1, 3, image_size, image_size)], verbose=False
+        )
+        return 2 * multiply_adds
 
     def candidates_and_features(self, images: Tensor) -> tuple[CandidateBatch, list[Tensor]]:
         features: list[Tensor] = []

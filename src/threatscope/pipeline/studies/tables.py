@@ -45,6 +45,10 @@ def _lim_baselines() -> Table:
     return table
 
 
+def _plain_doam_and_lim(base: str) -> Table:
+    return {base: _row(base), f"{base}-doam": _row(base, doam=True), f"{base}-lim": _row(base, lim="replace")}
+
+
 _PLAIN = {"data": "split", "pixels": "original"}  # No balancing, no bootstrap and no denoising.
 
 # A table's name starts with its paper's, whose settings `recipe: paper` then gives to every row.
@@ -55,6 +59,7 @@ TABLES: dict[str, Table] = {
     "lim-ablation": {"yolov8": _row("yolov8")}
     | {steps: _row("lim", lim_steps=steps) for steps in ("top-down", "both", "boundary")},
     "lim-baselines": _lim_baselines(),
+    "lim-fcos": _plain_doam_and_lim("fcos"),
     "fer-ablation": {
         "bwfer": _row("fer") | {"data": "bootstrap", "pixels": "denoised"},
         "without-bootstrap": _row("fer") | {"data": "balance", "pixels": "denoised"},
