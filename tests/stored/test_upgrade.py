@@ -90,7 +90,7 @@ def test_it_keeps_its_champion_record_and_splits_and_runs_its_pipeline_and_flows
     assert_champion_is_what_it_was(project, cli)
 
 
-def test_a_tuned_eod_stays_the_network_that_it_was(project):
+def test_a_tuned_eod_stays_the_network_that_it_was(project, cli):
     with editing(project) as params:
         model = params["models"].pop("gema")
         for name, train in {
@@ -99,6 +99,10 @@ def test_a_tuned_eod_stays_the_network_that_it_was(project):
             "paper": {"network": "eod", "recipe": "paper"},
         }.items():
             params["models"][name] = model | {"train": model["train"] | train}
+    refused = cli("stage", "prepare")
+    assert refused.status == 1
+    assert "threatscope upgrade" in refused.err
+
     opened = Project.open()
     assert opened.upgrade().settings == {"models.implied.train.switches.bottleneck_share": 0.6}
     assert [
@@ -108,3 +112,4 @@ def test_a_tuned_eod_stays_the_network_that_it_was(project):
     # In an upgraded project, the name alone means the paper's network.
     opened.configure({"models.implied.train.switches": {}})
     assert opened.upgrade().settings == {}
+    assert cli("stage", "prepare").status == 0
