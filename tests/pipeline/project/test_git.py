@@ -54,13 +54,13 @@ def test_a_failed_run_leaves_no_output_for_git(tmp_path, gitignore):
     ]
 
 
-def test_scans_that_git_holds_already_are_taken_out_and_the_run_goes_on(project, capsys):
+def test_scans_that_git_holds_already_are_taken_out_and_the_run_goes_on(project, caplog):
     write(project.root, {".gitignore": RELEASED_GITIGNORE, "reports/notes.md": "Mine", "data/raw/.gitignore": ""})
     assert any(name.endswith(".shard") for name in commit(project))
     with editing(project) as params:
         params["datasets"]["xray"]["ingest"]["context"] = ["scissors"]
     reproduce_in_process(project, "ingest@xray")
-    assert "remove them from the history" in capsys.readouterr().err
+    assert "remove them from the history" in caplog.text
     held = commit(project)
     assert not [name for name in held if name.endswith((".shard", ".jpg", ".parquet"))]
     assert "reports/notes.md" in held
