@@ -77,7 +77,8 @@ def tracing():
     executed = defaultdict(set)
 
     def is_ours(frame):
-        return frame.f_code.co_filename.startswith(str(PACKAGE_FOLDER))
+        path = frame.f_code.co_filename
+        return path.startswith(str(PACKAGE_FOLDER)) and path.endswith(".py")  # Templates have frames too.
 
     def on_line(frame, event, _):
         if event == "line":
