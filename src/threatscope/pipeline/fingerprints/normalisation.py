@@ -141,6 +141,7 @@ class Normaliser:
 
     def _add_function(self, function: Function | ast.Lambda, identity: Callee) -> None:
         signature = function.args
+        groups: list[Sequence[ast.arg | None]]
         groups = [signature.posonlyargs, signature.args, [signature.vararg], signature.kwonlyargs, [signature.kwarg]]
         self.tokens.append(type(function).__name__)
         self._add([signature.defaults, signature.kw_defaults])

@@ -51,7 +51,8 @@ def read_delivery(
 
 def refuse_changed_meaning(project: ProjectPaths, name: str, before: Ingest, options: dict[str, Any]) -> None:
     """Raise if an option that holds for all deliveries would change what the dataset's earlier ones mean."""
-    changed = [key for key in ("group", "unit", "pattern") if key in options and options[key] != getattr(before, key)]
+    keys = ["group", "unit", "pattern"]
+    changed = [key for key in keys if key in options and options[key] != getattr(before, key)]
     renames = {fold(old): new for old, new in before.rename.items()}
     names_in_use = {"*", *renames, *map(fold, before.classes or [])}
     if "*" in renames and options.get("rename"):  # Only the labels themselves tell which names the star has covered.
