@@ -13,7 +13,7 @@ from threatscope.core.errors import UsageError, format_list
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
 
-Paper = Literal["gema", "lim", "fer", "eod"]
+Paper = Literal["gema", "lim", "fer", "eod", "qaga"]
 
 # The sizes of each base, a letter each, smallest first.
 SIZES = {
@@ -25,18 +25,29 @@ SIZES = {
     "yolo11": "nsmlx",
     "yolo26": "nsmlx",
     "rtdetr": "lx",
+    "ssd": "m",
     "fcos": "nm",
+    "faster-rcnn": "nm",
+    "qaga": "m",
 }
 # The bases that are built on torchvision. By size, the name of each backbone among timm's published weights.
 IMAGENET_BACKBONES = {
+    "ssd": {"m": "vgg16.tv_in1k"},
     "fcos": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
+    "faster-rcnn": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
+    "qaga": {"m": "swin_tiny_patch4_window7_224.ms_in1k"},
 }
+TWO_STAGE_BASES = ("faster-rcnn", "qaga")
+# RT-DETR predicts boxes as shares of its input, SSD has fixed default boxes, and Swin exports for one shape only.
+BASES_WITH_SQUARE_INPUT = ("rtdetr", "ssd", "qaga")
+SSD_IMAGE_SIZE = 300
 EDITABLE_BASES = ("yolov8", "yolov5")
 # The bases that take a switch. Any switch that is not listed is for `EDITABLE_BASES`.
 BASES_OF_SWITCH = {
-    "doam": (*(base for base in SIZES if base.startswith("yolo")), "fcos"),
-    "lim": (*EDITABLE_BASES, "fcos"),
-    "lim_steps": (*EDITABLE_BASES, "fcos"),
+    "doam": (*(base for base in SIZES if base.startswith("yolo")), "ssd", "fcos"),
+    "lim": (*EDITABLE_BASES, "ssd", "fcos"),
+    "lim_steps": (*EDITABLE_BASES, "ssd", "fcos"),
+    "pyramid": ("ssd",),
 }
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
 # Ultralytics publishes these with a newer, anchor-free head, as in `yolov5nu.pt`, and without masks.
@@ -56,6 +67,7 @@ class Switches(Section):
     doam: bool = False
     lim: Literal["replace", "before"] | None = None
     lim_steps: Literal["top-down", "both", "boundary"] = "boundary"
+    pyramid: Literal["fpn", "panet"] | None = None
     fer_stem: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     bottleneck_share: Annotated[float, Field(ge=0.2, le=0.8)] | None = None
@@ -83,11 +95,11 @@ class Network(Switches):
         """What serving must know of this network, as far as its settings tell."""
         needs_nms = self.base not in BASES_WITHOUT_NMS
         return ModelInterface(
-            stride=32,
-            square_input=self.base == "rtdetr",  # It predicts boxes as shares of its input, and has seen only squares.
+            stride=SSD_IMAGE_SIZE if self.base == "ssd" else 32,
+            square_input=self.base in BASES_WITH_SQUARE_INPUT,
             needs_nms=needs_nms,
             has_masks=self.segment,
-            has_heat_maps=needs_nms,
+            has_heat_maps=needs_nms and self.base not in TWO_STAGE_BASES,
         )
 
     def published_weights_file(self, weights: str) -> str | None:
@@ -128,6 +140,8 @@ class Network(Switches):
             raise ValueError("doam feeds one backbone, and yolov9e has two. Use another size.")
         if self.base in IMAGENET_BACKBONES and self.lim == "before":
             raise ValueError(f"lim: before is for a YOLO's neck. Use lim: replace on {self.base}.")
+        if self.pyramid and self.lim:
+            raise ValueError(f"pyramid: {self.pyramid} and lim take the same place. Use one of them.")
 
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}
@@ -149,7 +163,9 @@ PAPER_OF_NETWORK: dict[str, Paper] = {
     "lim": "lim",
     "fer": "fer",
     "eod": "eod",
+    "ssd": "lim",
     "fcos": "lim",
+    "qaga": "qaga",
 }
 
 

@@ -43,6 +43,10 @@ PAPERS: dict[Paper, Recipe] = {
     "lim": PAPER_DEFAULTS | {"lr": 1e-4, "momentum": 0.9, "batch": 32},
     "fer": PAPER_DEFAULTS | {"optimizer": "AdamW", "momentum": 0.9},
     "eod": PAPER_DEFAULTS,
+    # The paper names AdamW, colour jitter and blur. The numbers are ours, and the optimiser's are usual for Swin.
+    "qaga": PAPER_DEFAULTS
+    | {"optimizer": "AdamW", "lr": 1e-4, "momentum": 0.9, "weight_decay": 0.05}
+    | {"augmentation": MosaicSettings(mosaic=0.0, blur=0.3)},
 }
 QUICK: Recipe = {
     "epochs": 10,

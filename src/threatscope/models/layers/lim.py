@@ -35,9 +35,13 @@ def boundary_scans(x: Tensor) -> Tensor:
 class LateralInhibition(nn.Module):
     """Takes the backbone's maps, fine to coarse, and returns maps of the same shapes."""
 
-    def __init__(self, channels: list[int], width: int, steps: str) -> None:
-        """`steps` is "top-down", "both" for the bottom-up pass too, or "boundary" for boundary activation as well."""
+    def __init__(self, channels: list[int], width: int, steps: str, sides_halve: bool = True) -> None:
+        """`steps` is "top-down", "both" for the bottom-up pass too, or "boundary" for boundary activation as well.
+
+        Without `sides_halve`, a map's side need not be exactly half of the one before.
+        """
         super().__init__()
+        self.sides_halve = sides_halve
         self.lateral = nn.ModuleList(Conv(count, width) for count in channels)
         self.smooth = nn.ModuleList(Conv(width, width, 3) for _ in channels)
         self.boundary = nn.ModuleList()
@@ -55,7 +59,11 @@ class LateralInhibition(nn.Module):
         # Dense top-down pass: each level gains all the coarser ones.
         for level in reversed(range(len(maps))):
             for distance, coarser in enumerate(maps[level + 1 :], 1):
-                maps[level] = maps[level] + functional.interpolate(coarser, scale_factor=2.0**distance)
+                if self.sides_halve:  # A fixed factor makes a simpler graph for inputs of any size.
+                    enlarged = functional.interpolate(coarser, scale_factor=2.0**distance)
+                else:
+                    enlarged = functional.interpolate(coarser, size=maps[level].shape[2:])
+                maps[level] = maps[level] + enlarged
             maps[level] = self.smooth[level](maps[level])
         for level, boundary in enumerate(self.boundary):
             maps[level] = boundary(boundary_scans(maps[level]))

@@ -17,7 +17,10 @@ from threatscope.models.pretrained import PretrainedWeights
 
 BODY = "backbone.body."
 # torchvision's published files are older than its wrapping of these convolutions in sequences.
-OLD_NAMES = {r"(backbone\.fpn\.(?:inner|layer)_blocks\.\d)\.(weight|bias)": r"\1.0.\2"}
+OLD_NAMES = {
+    r"(backbone\.fpn\.(?:inner|layer)_blocks\.\d)\.(weight|bias)": r"\1.0.\2",
+    r"(rpn\.head\.conv)\.(weight|bias)": r"\1.0.0.\2",
+}
 
 
 class ClassRows(NamedTuple):
@@ -26,6 +29,7 @@ class ClassRows(NamedTuple):
     layer: nn.Module
     anchors: int = 1
     has_background: bool = False  # The background comes before the first class.
+    may_be_shared: bool = False  # In torchvision's own detector, each anchor has one row for all classes.
 
 
 @torch.no_grad()
@@ -49,8 +53,11 @@ def load_pretrained(
         source = tensors[name]
         if network.doam and target is model.backbone.body.first_convolution.weight and source.shape[1] == 3:
             source = with_edge_channel(source)
-        if id(target) in rows_of_parameter and pretrained.classes:
-            if _copy_class_rows(source, pretrained.classes, target, classes, rows_of_parameter[id(target)]):
+        rows = rows_of_parameter.get(id(target))
+        if rows and rows.may_be_shared and not pretrained.classes and len(source) == rows.anchors:
+            source = source.repeat_interleave(len(classes), 0)
+        if rows and pretrained.classes:
+            if _copy_class_rows(source, pretrained.classes, target, classes, rows):
                 copied[name] = tensors[name]
         elif source.shape == target.shape:
             target.copy_(source)
@@ -66,7 +73,7 @@ def _by_our_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Ten
         return {BODY + name: tensor for name, tensor in model.backbone.body.from_classifier(tensors).items()}
     for old_name, new_name in OLD_NAMES.items():
         tensors = {re.sub(old_name, new_name, name): tensor for name, tensor in tensors.items()}
-    return tensors
+    return model.backbone.body.from_detector(tensors)
 
 
 def _copy_class_rows(
@@ -95,7 +102,8 @@ def _check_backbone_fits(
 ) -> None:
     """Refuse weights that leave part of the backbone untrained, or that are those of a deeper one."""
     body = model.backbone.body
-    missing = [name for name, _ in body.named_parameters() if BODY + name not in copied]
+    needed = [name for name, _ in body.named_parameters() if not name.startswith(body.new_layers)]
+    missing = [name for name in needed if BODY + name not in copied]
     surplus = [name.removeprefix(BODY) for name in tensors.keys() - copied.keys() if name.startswith(BODY)]
     if missing or surplus:
         problem = f"it lacks {missing[0]}, or has it in another shape" if missing else f"it also has {min(surplus)}"

@@ -18,6 +18,7 @@ from threatscope.training.cache import ImageCache
 MIN_VISIBLE_SHARE = 0.1  # Of a box's area, for the box to be kept.
 MOSAIC_UNTIL = 0.9  # The share of the run after which images are shown one at a time, as they will be served.
 MIXUP_CONCENTRATION = 32  # Of the beta distribution of the mixing share, which is therefore near to a half.
+BLUR_SIGMAS = (0.5, 2.0)  # The least and the most, in pixels.
 HUE_CIRCLE = 180  # A full turn, in OpenCV's units.
 # The point of each source image that lies on the meeting point, in shares of its width and height.
 MOSAIC_ANCHORS = [(1.0, 1.0), (0.0, 1.0), (1.0, 0.0), (0.0, 0.0)]
@@ -35,6 +36,7 @@ class MosaicSettings(Section):
     hsv_h: float = 0.015  # The hue turns by up to this share of the circle.
     hsv_s: float = 0.7  # The saturation varies by up to this share.
     hsv_v: float = 0.4  # The brightness varies by up to this share.
+    blur: float = 0.0  # The chance of a Gaussian blur. Ultralytics has no such setting.
 
 
 class Mosaic:
@@ -62,6 +64,8 @@ class Mosaic:
             self._lay_out(image, int(rng.integers(len(self.sources))), may_mix, rng)
             cv2.addWeighted(first_rgb, share, rgb, 1 - share, 0, rgb)
         shift_hsv(rgb, *rng.uniform(-1, 1, 3) * (settings.hsv_h, settings.hsv_s, settings.hsv_v))
+        if settings.blur and rng.random() < settings.blur:
+            cv2.GaussianBlur(rgb, (0, 0), rng.uniform(*BLUR_SIGMAS), rgb)
         return image
 
     def _lay_out(self, image: TrainingImage, first_source: int, may_mix: bool, rng: Generator) -> None:
