@@ -103,7 +103,7 @@ def _linked_files(project: ProjectPaths, dependency: Path) -> list[Path]:
 
 def _code_files(project: ProjectPaths) -> dict[str, Path]:
     """Return the files of the threatscope that runs the project's stages, by their names in the archive."""
-    package = (project.local / "package").resolve()
+    package = project.package_link.resolve()
     files = {}
     for path in package.rglob("*"):
         relative = path.relative_to(package)

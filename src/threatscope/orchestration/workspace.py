@@ -6,6 +6,7 @@ from pathlib import Path
 from configobj import ConfigObj
 
 from threatscope.config.paths import ProjectPaths
+from threatscope.core.environment import cache_folder
 
 WORKSPACE_VARIABLE = "THREATSCOPE_WORKSPACE"
 
@@ -14,8 +15,7 @@ def workspace() -> Path:
     """Return the folder that was given to `team worker`, or else `worker` in threatscope's cache folder."""
     if folder := os.environ.get(WORKSPACE_VARIABLE):
         return Path(folder).resolve()
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    return (cache / "threatscope" / "worker").resolve()
+    return (cache_folder() / "worker").resolve()
 
 
 def use_shared_cache(project: ProjectPaths) -> None:
