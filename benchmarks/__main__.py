@@ -9,7 +9,7 @@ from pathlib import Path
 
 NAMES = (
     "sample wiener check copies pull scale metrics train long ablation loader scan referrals serve overload"
-    " commands orchestration gate"
+    " commands orchestration gate heat_maps"
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -24,6 +24,11 @@ commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
 commands["ablation"].add_argument("--long", action="store_true", help="30 epochs of each row, for a GPU")
 commands["gate"].add_argument("--trials", type=int, help="of each size; 200 by default")
+commands["heat_maps"].add_argument("--sample", type=Path, help="a sample project, after `dvc repro`")
+commands["heat_maps"].add_argument(
+    "--real", type=Path, help="a project with yolov8 on xray; by default the benchmarks'"
+)
+commands["heat_maps"].add_argument("--split", choices=("val", "test"), help="test by default")
 commands["long"].add_argument("side", choices=("ours", "stock"))
 commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")

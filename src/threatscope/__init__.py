@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from threatscope.core.environment import stay_offline
-from threatscope.core.errors import ThreatscopeError, UsageError
+from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
+from threatscope.core.logs import logging_to_stderr
 
 if TYPE_CHECKING:
-    from threatscope.api.datasets import DatasetCheck, check, convert, diff
+    from threatscope.api.datasets import DatasetCheck, DatasetDiff, check, convert, diff
     from threatscope.api.deliveries import Delivery
     from threatscope.api.evaluation import Evaluation, ModelComparison, evaluate
     from threatscope.api.project import Project
@@ -16,14 +17,18 @@ if TYPE_CHECKING:
     from threatscope.api.upgrades import Upgrade
     from threatscope.core.results import Detection, Result
     from threatscope.runtime.detector import Detector
+    from threatscope.runtime.explanations import Explanation
 
 __all__ = [
     "DatasetCheck",
+    "DatasetDiff",
     "Delivery",
     "Detection",
     "Detector",
     "Evaluation",
+    "Explanation",
     "History",
+    "ImageError",
     "ModelComparison",
     "Project",
     "PromotionResult",
@@ -36,11 +41,12 @@ __all__ = [
     "convert",
     "diff",
     "evaluate",
+    "logging_to_stderr",
 ]
 
 # Each module is imported on the first use of one of its names. A lane that only scans never loads the pipeline.
 _NAMES_BY_MODULE = {
-    "threatscope.api.datasets": ("DatasetCheck", "check", "convert", "diff"),
+    "threatscope.api.datasets": ("DatasetCheck", "DatasetDiff", "check", "convert", "diff"),
     "threatscope.api.deliveries": ("Delivery",),
     "threatscope.api.evaluation": ("Evaluation", "ModelComparison", "evaluate"),
     "threatscope.api.project": ("Project",),
@@ -49,6 +55,7 @@ _NAMES_BY_MODULE = {
     "threatscope.api.upgrades": ("Upgrade",),
     "threatscope.core.results": ("Detection", "Result"),
     "threatscope.runtime.detector": ("Detector",),
+    "threatscope.runtime.explanations": ("Explanation",),
 }
 
 # The libraries read these switches when they are imported, and any of our modules may be the first to do so.

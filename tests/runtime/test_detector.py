@@ -19,7 +19,6 @@ from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model
-from threatscope.models.heat_maps import Explainer
 
 from builders import encoded, predicted
 
@@ -194,24 +193,9 @@ def test_a_newer_or_altered_bundle_is_refused(trained, tmp_path):
         Detector.load(tmp_path)
 
 
-def test_grad_cam_peaks_inside_most_true_detections(detector, held_out):
-    inside, explainer = [], Explainer(detector)
-    for path, labels in held_out.items():
-        # A map shows the evidence for a class, so among several objects it may peak on another.
-        for explanation in (
-            explainer.explain(detector.decode(path), detector.scan(path)[0].detections) if len(labels) == 1 else []
-        ):
-            x1, y1, x2, y2 = box = np.array(explanation.detection.box_xyxy)
-            if iou(box, labels).max() >= 0.5:
-                y, x = np.array(np.unravel_index(explanation.heat.argmax(), explanation.heat.shape)) * 160 / 96
-                inside.append(x1 <= x <= x2 and y1 <= y <= y2)
-    assert len(inside) > 10
-    assert np.mean(inside) > 0.5
-
-
 def test_explain_writes_pictures(trained, armed, tmp_path, cli):
     bundle = trained.model("gema").bundle
-    for options in ([], ["--layer", 0]):
+    for options in ([], ["--method", "gradcam++"], ["--layer", 0]):
         written = cli("explain", bundle, armed.filename, tmp_path, *options).out.split()[0]
         assert np.asarray(Image.open(written)).std() > 10
     assert cli("explain", bundle, armed.filename, tmp_path, "--layer", 99).status == 2

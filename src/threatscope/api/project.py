@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from threatscope.release.audit_log.entries import Entry
     from threatscope.release.audit_log.record import Record
     from threatscope.runtime.detector import Detector
+    from threatscope.runtime.inputs import ChannelOrder
 
 SAMPLE_IMAGES = 800
 MAX_REASON_CHARACTERS = 2000
@@ -108,11 +109,14 @@ class Project:
 
         return Status.read(self._paths, self.params)
 
-    def detector(self, model: "Model") -> "Detector":
-        """Load a model to scan with: NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder."""
+    def detector(self, model: Source, *, channel_order: "ChannelOrder" = "rgb") -> "Detector":
+        """Load a model to scan with: NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.
+
+        The detector takes arrays and tensors as RGB. For those of OpenCV, give `channel_order="bgr"`.
+        """
         from threatscope.runtime.detector import Detector
 
-        return model if isinstance(model, Detector) else Detector.load(model, project=self.root)
+        return Detector.load(model, project=self.root, channel_order=channel_order)
 
     def evaluate(
         self, model: "Model", *, dataset: str | None = None, prevalence: float = 0.01, resamples: int = 1000
@@ -126,7 +130,7 @@ class Project:
 
         settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
         params = self.params
-        detector = self.detector(model)
+        detector = self._as_detector(model)
         dataset = choose_dataset(params, dataset, detector.manifest.classes)
         unit = params.datasets[dataset].ingest.unit
         return evaluate_on_test_split(detector, *self._load_split(dataset), settings, unit)
@@ -141,7 +145,7 @@ class Project:
 
         settings = evaluation_settings(resamples=resamples)
         params = self.params
-        detectors = [self.detector(first), self.detector(second)]
+        detectors = [self._as_detector(first), self._as_detector(second)]
         classes = [name for detector in detectors for name in detector.manifest.classes]
         dataset = choose_dataset(params, dataset, classes)
         split, shards = self._load_split(dataset)
@@ -202,6 +206,9 @@ class Project:
         from threatscope.api.upgrades import Upgrade
 
         return Upgrade.run(self._paths, self.params)
+
+    def _as_detector(self, model: "Model") -> "Detector":
+        return self.detector(model) if isinstance(model, str | os.PathLike) else model
 
     def _record(self, model: str) -> "Record":
         from threatscope.release.audit_log.record import Record

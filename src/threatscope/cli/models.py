@@ -1,7 +1,7 @@
 """Commands that look inside a network."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -55,26 +55,30 @@ def explain(
     layers: Annotated[
         list[int] | None, typer.Option("--layer", help="Draw this layer's feature maps instead. Repeat for more.")
     ] = None,
+    method: Annotated[
+        Literal["layercam", "gradcam++"],
+        typer.Option(help="layercam shows the evidence for one detection, and gradcam++ for its class."),
+    ] = "layercam",
 ) -> None:
-    """Draw a Grad-CAM++ heat map for each detection in an image, or layers' feature maps."""
+    """Draw a heat map for each detection in an image, or layers' feature maps."""
     from threatscope.io.drawing import encode_image
-    from threatscope.models.heat_maps import Explainer, heat_picture
+    from threatscope.models.heat_maps import Explainer
     from threatscope.runtime.detector import Detector
 
     detector = Detector.load(model)
-    try:
-        pixels = detector.decode(image)
-    except ImageError as error:
-        raise ImageError(f"{image}: {error}.") from None
-    explainer = Explainer(detector)
     pictures = []  # Each is a part of its file's name, its pixels and a caption.
     if layers:
+        try:
+            pixels = detector.decode(image)
+        except ImageError as error:
+            raise ImageError(f"{image}: {error}.") from None
+        explainer = Explainer(detector)
         for layer in dict.fromkeys(layers):
             pictures.append((f"layer-{layer}", explainer.feature_picture(pixels, layer), ""))
     else:
-        for number, explanation in enumerate(explainer.explain(pixels, detector.scan(image)[0].detections), 1):
+        for number, explanation in enumerate(detector.explain(image, method), 1):
             caption = f"  {explanation.detection.name} {explanation.detection.score:.2f}"
-            pictures.append((f"detection-{number}", heat_picture(pixels, explanation), caption))
+            pictures.append((f"detection-{number}", explanation.plot(), caption))
     for name, picture, caption in pictures:
         path = out / f"{image.stem}-{name}.png"
         write_atomically(path, encode_image(picture, ".png"))

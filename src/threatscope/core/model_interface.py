@@ -14,4 +14,4 @@ class ModelInterface(Section):
     square_input: bool = False  # The input must be a square of the size that the model was trained at.
     needs_nms: bool = True  # One object gives several candidates, which non-maximum suppression reduces to one.
     has_masks: bool = False  # Candidates come with mask coefficients and prototypes.
-    has_heat_maps: bool = False  # A detection can be traced to a feature map, as Grad-CAM++ requires.
+    has_heat_maps: bool = False  # A detection can be traced to a feature map, as a heat map requires.

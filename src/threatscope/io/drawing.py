@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
-from threatscope.core.arrays import Pixels
+from threatscope.core.arrays import Floats, Pixels
 
 LABELLED = (0, 200, 90)  # The RGB colour of a labelled box.
 PREDICTED = (255, 40, 40)  # The RGB colour of a predicted box.
@@ -26,6 +26,16 @@ def draw_boxes(pixels: Pixels, longer_side: int, outlines: Iterable[Outline] = (
         x1, y1, x2, y2 = (np.asarray(box_xyxy) * scale).clip(-1, longer_side).round().astype(int).tolist()
         cv2.rectangle(picture, (x1, y1), (x2, y2), colour, 2)
     return picture
+
+
+def rgb_copy(pixels: Pixels) -> Pixels:
+    """Return an RGB copy of a grey or RGB image."""
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else pixels.copy()
+
+
+def apply_colour_map(values: Floats, colour_map: int) -> Pixels:
+    """Turn (H, W) values from 0 to 1 into RGB, by one of OpenCV's colour maps."""
+    return cv2.applyColorMap((255 * values.clip(0, 1)).astype(np.uint8), colour_map)[..., ::-1]
 
 
 def encode_image(pixels: Pixels, suffix: str) -> bytes:

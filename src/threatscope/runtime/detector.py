@@ -5,52 +5,75 @@ import os
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import Self, cast
+from typing import Self, cast, get_args
 
 import numpy as np
 
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.arrays import Pixels
 from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
-from threatscope.core.errors import ImageError, ThreatscopeError, WindowError
+from threatscope.core.errors import ImageError, ThreatscopeError, UsageError, WindowError, format_list
 from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
 from threatscope.runtime.backends.known import backend_named
 from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.explanations import DEFAULT_METHOD, Explanation, HeatMapMethod, HeatMapSource
+from threatscope.runtime.full_install import HEAT_MAPS
 from threatscope.runtime.image_checks import CheckResult, ImageChecks
 from threatscope.runtime.inputs import (
+    ChannelOrder,
     Image,
     PreparedImage,
+    as_stream,
     bytes_in_memory,
     copy_if_mutable,
     decode_image,
+    is_decoded,
     is_single_image,
     preprocess,
     source_name,
 )
 from threatscope.runtime.model_lookup import ModelResolver, find_model
+from threatscope.runtime.plotting import ResultPlotter
 from threatscope.runtime.postprocessing import Candidates, merge_tiles, postprocess
 from threatscope.runtime.results import ResultBuilder
+from threatscope.runtime.tensors import is_tensor
 from threatscope.runtime.tiling import Tile
 
 logger = logging.getLogger(__name__)
+
+MOST_KEPT_BYTES = 512 * 2**20  # The results of a scan of more than this in memory do not hold their images.
 
 
 class Detector:
     """A model that is ready to scan images: `Detector.load("gema").scan(["bag.png"])`.
 
-    An image is a path, a file's bytes, an (H, W) grey or (H, W, 3) RGB array, or a Pillow image. Any number of threads
-    may use one detector.
+    An image is one of these:
+
+    - a path, a file's bytes, or a Pillow image;
+    - a NumPy array, (H, W) or (H, W, C), or a batch (N, H, W, C);
+    - a torch tensor, (C, H, W) or a batch (N, C, H, W), of uint8 or of floats from 0 to 1 that are not standardised.
+
+    Arrays and tensors are RGB, unless `channel_order` is "bgr", as OpenCV's are. Any number of threads may use one
+    detector.
     """
 
     def __init__(
-        self, bundle: Bundle, runner: Runner | None = None, *, version: str = "", resolver: ModelResolver | None = None
+        self,
+        bundle: Bundle,
+        runner: Runner | None = None,
+        *,
+        version: str = "",
+        resolver: ModelResolver | None = None,
+        channel_order: ChannelOrder = "rgb",
     ) -> None:
         """Load the bundle's network in its own backend, unless a `runner` has it loaded already."""
+        _check_choice("channel_order", channel_order, get_args(ChannelOrder))
+        self._channel_order = channel_order
         self.bundle = bundle
         self.manifest = bundle.manifest
         self.version = version or bundle.folder.name
@@ -62,16 +85,28 @@ class Detector:
         if is_packaged and self.checks is None:
             _warn_once_of_no_checks(bundle.folder)
 
+    def __repr__(self) -> str:
+        return f"<Detector {self.version}, classes={self.manifest.classes}, channel_order={self.channel_order!r}>"
+
     @classmethod
-    def load(cls, model: str | os.PathLike[str], *, project: Path | None = None) -> Self:
+    def load(
+        cls, model: str | os.PathLike[str], *, project: Path | None = None, channel_order: ChannelOrder = "rgb"
+    ) -> Self:
         """Load a model from a bundle's folder, or by NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
         A name is looked up in the folder `project`, by default the project around the current folder, or else at
         MLFLOW_TRACKING_URI. The champion is the one that the record names, wherever MLflow's alias points.
         Text that is both a model's name and a bundle's folder is refused. A `Path` is always a folder.
+
+        The detector takes arrays and tensors as RGB. For those of OpenCV, give `channel_order="bgr"`.
         """
         (bundle, version), resolver = find_model(model, project)
-        return cls(bundle, version=version, resolver=resolver)
+        return cls(bundle, version=version, resolver=resolver, channel_order=channel_order)
+
+    @property
+    def channel_order(self) -> ChannelOrder:
+        """`rgb` or `bgr`: how `scan`, `stream` and `explain` read the channels of an array or a tensor."""
+        return self._channel_order
 
     @property
     def project(self) -> ProjectPaths | None:
@@ -85,47 +120,58 @@ class Detector:
         bundle, version = self._resolver.refresh(self.bundle)
         if bundle is self.bundle:
             return self
-        return type(self)(bundle, version=version, resolver=self._resolver)
+        return type(self)(bundle, version=version, resolver=self._resolver, channel_order=self.channel_order)
 
     def scan(self, images: Image | Iterable[Image]) -> list[Result]:
-        """Return a result for each image, in order. One that cannot be read gets the decision `error`."""
-        batch = cast(Iterable[Image], [images] if is_single_image(images) else images)
+        """Return a result for each image, in order. One that cannot be read gets the decision `error`.
+
+        Arrays and tensors are in the detector's `channel_order`, by default RGB. So that it can draw itself, a result
+        holds a copy of an image that came in memory, alone or in a list or batch of up to 512 MiB.
+        """
+        if is_single_image(images):
+            images = [cast(Image, images)]
+        elif isinstance(images, np.ndarray) or is_tensor(images):
+            images = list(cast(Iterable[Image], images))
+        batch = cast(Iterable[Image], images)
         if isinstance(batch, Sequence) and len(batch) == 1:
-            return self.scan_named([(source_name(batch[0], 0), batch[0])], alone=True)
-        return list(self.stream(batch))
+            return self._scan_for_plotting([(source_name(batch[0], 0), batch[0])], keep_pixels=True, alone=True)
+        keep_pixels = isinstance(batch, list | tuple) and sum(map(bytes_in_memory, batch)) <= MOST_KEPT_BYTES
+        return list(self._scan_in_threads(batch, keep_pixels))
 
     def stream(self, images: Iterable[Image]) -> Iterator[Result]:
-        """Yield a result for each image, in order, with a bounded number of images in memory."""
-        indices = count()
+        """Yield a result for each image, in order, with a bounded number of images in memory.
 
-        def with_names(chunk: list[Image]) -> list[tuple[str, Image]]:
-            return [(source_name(image, next(indices)), image) for image in chunk]
+        Arrays and tensors are in the detector's `channel_order`, by default RGB. The results hold no pixels.
+        """
+        yield from self._scan_in_threads(as_stream(images), keep_pixels=False)
 
-        chunks = map(with_names, self._chunks_for_threads(images))
-        for results in map_in_threads(self.scan_named, chunks, threads=self.runner.worker_threads):
-            yield from results
+    def explain(self, image: Image, method: HeatMapMethod = DEFAULT_METHOD) -> list[Explanation]:
+        """Scan one image, and return a heat map for each of its detections, in their order.
+
+        `layercam` shows the evidence for that one detection, and `gradcam++` the evidence for its class anywhere in
+        the image. The first call loads the network in PyTorch. Raises `ImageError` if the image cannot be read.
+        """
+        _check_choice("method", method, get_args(HeatMapMethod))
+        source = source_name(image, 0)
+        try:
+            pixels = decode_image(image, self.manifest.preprocessing, channel_order=self.channel_order).copy()
+        except ImageError as error:
+            raise ImageError(f"{source}: {error}.") from None
+        # A file is scanned as a file, because a bundle may decode a JPEG at a reduced size.
+        (result,) = self.scan_named([(source, pixels if is_decoded(image) else image)], alone=True)
+        if result.error:
+            raise ImageError(f"{source}: {result.error}.")
+        return self._explainer.explain(pixels, result.detections, method)
 
     def scan_named(self, images: Iterable[tuple[str, Image]], alone: bool = False, faint: bool = False) -> list[Result]:
         """Scan (name, image) pairs in the caller's thread, and return their results in order.
 
         A caller that is `alone` gets all cores, and otherwise shares them with other threads. With `faint`, each
-        result also has the threats that are too faint to list, which mAP needs.
+        result also has the threats that are too faint to list, which mAP needs. Arrays are RGB here, whatever
+        `channel_order` is, as they are for `predict`, `decode` and `prepare`.
         """
-        builder = self._result_builder
-        min_score = builder.min_score(faint)
         prepared = ((source, self._prepare_or_error(image)) for source, image in images)
-        results = []
-        # Each step is done for a whole chunk before the next, which keeps its code and weights in the CPU's cache.
-        for chunk in split_into_chunks(prepared, lambda pair: _bytes_prepared(pair[1])):
-            readable = [image for _, image in chunk if isinstance(image, PreparedImage)]
-            detected = iter(self._detect(readable, min_score, alone))
-            for source, image in chunk:
-                if isinstance(image, PreparedImage):
-                    detections, candidates = next(detected)
-                    results.append(builder.build(source, image, detections, candidates, faint))
-                else:
-                    results.append(Result(source, "error", [], error=image))
-        return results
+        return self._scan_prepared(prepared, alone, faint)
 
     def predict(self, images: Iterable[Image]) -> Iterator[Detections]:
         """Yield each image's detections down to a score of 0.001, before any threshold, for calibration and scoring.
@@ -184,6 +230,67 @@ class Detector:
         # Made on first use, because a bundle that has no thresholds yet can still predict.
         return ResultBuilder(self.bundle)
 
+    @cached_property
+    def _explainer(self) -> HeatMapSource:
+        return HEAT_MAPS.load().Explainer(self)
+
+    @cached_property
+    def _plotter(self) -> ResultPlotter:
+        return ResultPlotter(self.manifest.preprocessing, self.channel_order, self.bundle.rule.alarm)
+
+    def _scan_in_threads(self, images: Iterable[Image], keep_pixels: bool) -> Iterator[Result]:
+        indices = count()
+
+        def with_names(chunk: list[Image]) -> list[tuple[str, Image]]:
+            return [(source_name(image, next(indices)), image) for image in chunk]
+
+        chunks = map(with_names, self._chunks_for_threads(images))
+        scan_chunk = partial(self._scan_for_plotting, keep_pixels=keep_pixels)
+        for results in map_in_threads(scan_chunk, chunks, threads=self.runner.worker_threads):
+            yield from results
+
+    def _scan_for_plotting(
+        self, images: list[tuple[str, Image]], keep_pixels: bool, alone: bool = False
+    ) -> list[Result]:
+        """Scan a user's (name, image) pairs, and give each result the means to draw itself."""
+        plotters: dict[int, ResultPlotter] = {}
+
+        def prepare_each() -> Iterator[tuple[str, PreparedImage | str]]:
+            for index, (source, image) in enumerate(images):
+                try:
+                    if is_decoded(image):
+                        image = decode_image(image, self.manifest.preprocessing, channel_order=self.channel_order)
+                except ImageError as error:
+                    yield source, str(error)
+                    continue
+                plotters[index] = self._plotter.with_image(image, keep_pixels)
+                yield source, self._prepare_or_error(image)
+
+        results = self._scan_prepared(prepare_each(), alone)
+        for index, plotter in plotters.items():
+            if not results[index].error:
+                results[index].attach_plotter(plotter)
+        return results
+
+    def _scan_prepared(
+        self, prepared: Iterable[tuple[str, PreparedImage | str]], alone: bool, faint: bool = False
+    ) -> list[Result]:
+        """Return a result for each name, which comes with its prepared image or with an error's message."""
+        builder = self._result_builder
+        min_score = builder.min_score(faint)
+        results = []
+        # Each step is done for a whole chunk before the next, which keeps its code and weights in the CPU's cache.
+        for chunk in split_into_chunks(prepared, lambda pair: _bytes_prepared(pair[1])):
+            readable = [image for _, image in chunk if isinstance(image, PreparedImage)]
+            detected = iter(self._detect(readable, min_score, alone))
+            for source, image in chunk:
+                if isinstance(image, PreparedImage):
+                    detections, candidates = next(detected)
+                    results.append(builder.build(source, image, detections, candidates, faint))
+                else:
+                    results.append(Result(source, "error", [], error=image))
+        return results
+
     def _chunks_for_threads(self, images: Iterable[Image]) -> Iterator[list[Image]]:
         if not isinstance(images, Sequence):
             images = map(copy_if_mutable, images)
@@ -231,6 +338,11 @@ class Detector:
         except FloatingPointError as error:
             raise ThreatscopeError(f"{self.bundle.folder}: {error}. Train the model again.") from None
         return merge_tiles(by_tile, self._class_groups)._replace(reasons=image.check_result.reasons)
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} is {value!r}, but must be one of: {format_list(choices)}.")
 
 
 def _bytes_prepared(image: PreparedImage | str) -> int:

@@ -22,7 +22,7 @@ class ResultBuilder:
 
     def __init__(self, bundle: Bundle) -> None:
         self._rule = bundle.rule
-        self._classes = bundle.manifest.classes
+        self._classes = tuple(bundle.manifest.classes)
         self._is_threat = np.array([name not in bundle.manifest.context for name in self._classes])
         review_thresholds = bundle.operating_points["review"].thresholds.values()
         self._lowest_threshold = min(CONTEXT_THRESHOLD, *review_thresholds)
@@ -61,6 +61,7 @@ class ResultBuilder:
             score=score,
             faint=self._select(detections, is_threat & ~is_listed) if faint else None,
             opaque_boxes_xyxy=_opaque_boxes_in_original(image),
+            classes=self._classes,
         )
 
     def _best_threat_score_below(self, min_score: float, candidates: Sequence[Candidates]) -> float:

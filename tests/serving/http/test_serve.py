@@ -173,6 +173,10 @@ def test_the_page_and_the_docs_need_no_other_host_and_explain_draws(server, imag
     answer = server.post("/explain", content=path.read_bytes()).json()
     assert (essence(answer), len(answer["heat_maps"])) == (essence(result), len(result["detections"]))
     assert base64.b64decode(answer["picture"].partition(",")[2]).startswith(b"\xff\xd8")
+    by_class = server.post("/explain", params={"method": "gradcam++"}, content=path.read_bytes()).json()
+    assert by_class["heat_maps"][0]["picture"] != answer["heat_maps"][0]["picture"]
+    refused = server.post("/explain", params={"method": "other"}, content=path.read_bytes())
+    assert (refused.is_client_error, refused.json()["decision"]) == (True, "error")
 
 
 def test_any_address_but_loopback_needs_a_token_and_loopback_answers_to_its_own_names(project, cli):

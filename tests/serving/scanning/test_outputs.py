@@ -15,12 +15,13 @@ from pycocotools.coco import COCO
 from threatscope.cli.scanning import _result_lines
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection, Result
+from threatscope.io.annotation import REFERRED, annotate_image
 from threatscope.io.review_tags import remove_tag
 from threatscope.serving.scanning import appendable_json
 from threatscope.serving.scanning.coco_file import CocoFile
 from threatscope.serving.scanning.csv_file import COLUMNS, CsvTable
 from threatscope.serving.scanning.outputs import Outputs, Writers
-from threatscope.serving.scanning.pictures import REFERRED, annotate_image, redact_image
+from threatscope.serving.scanning.pictures import redact_image
 from threatscope.serving.scanning.review_set import LABELS
 from threatscope.serving.scanning.video_events import Timeline
 
@@ -76,7 +77,9 @@ def test_a_referred_image_passes_for_clean_nowhere(detector, tmp_path):
 
 def test_copies_show_reasons_and_hide_what_could_not_be_judged(detector):
     white = np.full((100, 200), 255, np.uint8)
-    marked = (annotate_image(detector, white, [], OPAQUE.reasons, OPAQUE.opaque_boxes_xyxy) == REFERRED).all(axis=2)
+    marked = (
+        annotate_image(detector.bundle.rule.alarm, white, [], OPAQUE.reasons, OPAQUE.opaque_boxes_xyxy) == REFERRED
+    ).all(axis=2)
     assert (marked[0, 0], marked[80, 100:140].all(), marked[60, 120]) == (True, True, False)
     hidden = redact_image(detector, white, [OPAQUE, ALARM])
     assert (hidden[40:80, 100:140].max(), hidden[20:40, 10:30].max(), hidden[:, 160:].min()) == (0, 0, 255)

@@ -18,11 +18,15 @@ from starlette.exceptions import HTTPException
 from threatscope.core.decision import REASONS
 from threatscope.core.pages import render
 from threatscope.core.results import Result
+from threatscope.runtime.explanations import DEFAULT_METHOD, HeatMapMethod
 from threatscope.serving.http import schemas
 from threatscope.serving.http.service import Answer, Service
 from threatscope.serving.http.uploads import CLIENT_GONE
 
 Source = Annotated[str, Query(max_length=100, description="The lane or camera. Drift is judged for each.")]
+Method = Annotated[
+    HeatMapMethod, Query(description="layercam shows the evidence for one detection, and gradcam++ for its class.")
+]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
@@ -54,10 +58,10 @@ def create_app(service: Service, token: str | None = None, host: str = "localhos
             return _json_response(await _while_connected(request, service.scan(upload, source)))
 
     @guarded.post("/explain", response_model=schemas.Explained, responses=schemas.EXPLAIN, openapi_extra=schemas.UPLOAD)
-    async def explain(request: Request) -> Response:
+    async def explain(request: Request, method: Method = DEFAULT_METHOD) -> Response:
         """As /scan, with the boxes drawn and a heat map for each threat. It is slower, and counts as no decision."""
         async with service.uploads.receive(request, "upload") as upload:
-            return _json_response(await _while_connected(request, service.explain(upload)))
+            return _json_response(await _while_connected(request, service.explain(upload, method)))
 
     @guarded.get("/drift")
     def drift() -> dict[str, Any]:

@@ -19,6 +19,7 @@ from starlette.exceptions import HTTPException
 from threatscope.core.parallel import split_into_chunks
 from threatscope.core.results import Result
 from threatscope.runtime.detector import Detector
+from threatscope.runtime.explanations import HeatMapMethod
 from threatscope.serving.http.explanations import Illustrator
 from threatscope.serving.http.limits import MIB, Limits
 from threatscope.serving.http.memory_estimates import ORDINARY_FILE_BYTES, Cost, Header, estimate_cost
@@ -133,10 +134,10 @@ class Service:
         self._monitor(decided, upload, source)
         return self.answer(decided.result, decided.loaded.detector)
 
-    async def explain(self, upload: Upload) -> Answer:
+    async def explain(self, upload: Upload, method: HeatMapMethod) -> Answer:
         """Return the answer that `scan` would, with pictures. It counts in no decision metric, nor in drift."""
         with self.explanations.hold_place(upload):
-            answer = await asyncio.wrap_future(self.explanations.threads.submit(self._explain, upload))
+            answer = await asyncio.wrap_future(self.explanations.threads.submit(self._explain, upload, method))
         assert answer is not None  # Only a request that has ended is abandoned.
         return answer
 
@@ -224,7 +225,7 @@ class Service:
             return _Decided(loaded, header, result)
         return None
 
-    def _explain(self, upload: Upload) -> Answer | None:
+    def _explain(self, upload: Upload, method: HeatMapMethod) -> Answer | None:
         """Scan one image and draw its pictures. Return None if its request ended first."""
         detector = self.served.current.detector
         header = Header.read(upload.content)
@@ -243,7 +244,7 @@ class Service:
             answer = self.answer(result, detector)
             if result.error or upload.is_closed:
                 return answer
-            return answer | self._illustrator.draw(detector, detector.decode(content), result)
+            return answer | self._illustrator.draw(detector, detector.decode(content), result, method)
         return None
 
     def _too_large_error(self, header: Header, needed: int) -> HTTPException:

@@ -11,12 +11,13 @@ from threatscope.core.arrays import Pixels
 from threatscope.core.errors import UsageError
 from threatscope.core.files import require_empty_folder
 from threatscope.core.results import Result
+from threatscope.io.annotation import annotate_image
 from threatscope.io.drawing import encode_image
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.coco_file import CocoFile
 from threatscope.serving.scanning.csv_file import CsvTable
 from threatscope.serving.scanning.file_locks import unused_name
-from threatscope.serving.scanning.pictures import HeatMaps, annotate_image, redact_image, save_image
+from threatscope.serving.scanning.pictures import HeatMaps, redact_image, save_image
 from threatscope.serving.scanning.review_set import LABELS, ReviewSet
 from threatscope.serving.scanning.video_events import VideoResult
 
@@ -102,7 +103,7 @@ class Writers(ExitStack):
         pixels = self.detector.decode(content)
         if outputs.annotate:
             annotated = annotate_image(
-                self.detector, pixels, result.detections, result.reasons, result.opaque_boxes_xyxy
+                self.detector.bundle.rule.alarm, pixels, result.detections, result.reasons, result.opaque_boxes_xyxy
             )
             save_image(outputs.annotate, name, annotated)
         if outputs.redact:

@@ -10,12 +10,13 @@ from typing import IO, BinaryIO, cast
 from threatscope.core.errors import ImageError
 from threatscope.core.parallel import map_in_threads
 from threatscope.core.results import Result
+from threatscope.io.annotation import annotate_image
 from threatscope.io.file_names import suffix
 from threatscope.io.video import Frame, VideoWriter, read_frames
 from threatscope.runtime.detector import Detector
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Writers
-from threatscope.serving.scanning.pictures import annotate_image, open_new_file, redact_image
+from threatscope.serving.scanning.pictures import open_new_file, redact_image
 from threatscope.serving.scanning.video_events import Timeline, VideoResult
 
 HOLD_SECONDS = 0.5  # A redaction outlasts its box, so that a threat does not show in the frames that miss it.
@@ -62,7 +63,9 @@ class _VideoCopies:
     def write(self, frame: Frame, result: Result) -> None:
         """Add the next frame to each copy."""
         if self._annotated:
-            rgb = annotate_image(self._detector, frame.rgb, result.detections, result.reasons, result.opaque_boxes_xyxy)
+            rgb = annotate_image(
+                self._detector.bundle.rule.alarm, frame.rgb, result.detections, result.reasons, result.opaque_boxes_xyxy
+            )
             self._annotated.write(frame._replace(rgb=rgb))
         if self._redacted:
             self._recent.append((frame.start, result))
