@@ -23,6 +23,7 @@ from projects import command, editing, free_port, started
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SOURCE_PATH = re.compile(r"[` ]((?:[a-z_]+/)+(?:\w+\.py)?)`")  # A module or a folder, at the end of a code span.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,6 +40,17 @@ def test_commands_have_the_options_shown_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_source_path_that_a_page_names_exists(page):
+    folders = [ROOT / "src" / "threatscope", ROOT]
+    # A path into one of these is ours. Any other, such as releases/ or my_network.py, is the user's.
+    top_level = {init.parent.name for init in folders[0].glob("*/__init__.py")} | {"src", "tests", "benchmarks"}
+    paths = [path for path in SOURCE_PATH.findall(page.read_text()) if path.split("/")[0] in top_level]
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
+    if page.name == "architecture.md":
+        assert top_level - {path.split("/")[0] for path in paths} <= {"benchmarks"}
 
 
 def test_every_model_setting_is_in_the_manual():
