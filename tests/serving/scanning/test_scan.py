@@ -17,9 +17,9 @@ from threatscope.core.files import read_json
 from threatscope.core.results import Result
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.formats.file_tree import list_files
+from threatscope.io.annotation import REFERRED
 from threatscope.io.review_tags import remove_tag
 from threatscope.pipeline.project.create import copy_template
-from threatscope.serving.scanning.pictures import REFERRED
 
 from builders import encoded
 from projects import run_stages
