@@ -1,4 +1,4 @@
-"""python -m benchmarks NAME [--json]. Exits with 1 if the target is missed."""
+"""Runs one benchmark: python -m benchmarks NAME [--json]. The exit status is 1 if its target is missed."""
 
 import argparse
 import json
@@ -31,7 +31,8 @@ commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "ph
 commands["train"].add_argument("--seeds", nargs="+", type=int)
 
 options = vars(parser.parse_args())
-name, one_line = options.pop("name"), options.pop("json")
+name = options.pop("name")
+one_line = options.pop("json")
 for package in ("benchmarks", "threatscope"):
     logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger(package).addHandler(logging.StreamHandler())

@@ -1,6 +1,6 @@
-"""`tuned` on X-ray scans without each of its parts in turn. Validation data decides.
+"""Trains `tuned` on X-ray scans without each of its parts in turn. The whole recipe should score best.
 
-Rows get the same time. With `long` they get the recipe's own epochs, which the parts for long runs need to begin.
+Each row gets the same time. With `long`, each gets the recipe's own epochs, so that the parts for long runs begin.
 """
 
 import tempfile
@@ -13,6 +13,7 @@ from threatscope.training.run import train
 
 
 def _without(share):
+    """Return the change to a plan that sets one share of the X-ray collage's settings to 0."""
     return {"augmentation": COLLAGES["xray"].model_copy(update={share: 0.0})}
 
 
@@ -33,12 +34,15 @@ LONG_ROWS = {
 
 
 def run(minutes=1.0, long=False):
-    scores, budget = {}, {} if long else {"epochs": None, "minutes": minutes}
+    """Return each row's mAP50 on validation and test data, and its number of steps."""
+    scores = {}
+    budget = {} if long else {"epochs": None, "minutes": minutes}
     for row, changes in (LONG_ROWS if long else ROWS).items():
         with tempfile.TemporaryDirectory() as scratch:
             race = Race("xray", 0, Path(scratch))
+            # The job is frozen, so its cached plan is replaced directly.
             vars(race.job)["plan"] = race.job.plan.model_copy(update=changes | budget)
             trained = train(race.job)
-            test = race.scored(row, trained.history[-1]["seconds"], trained.weights)
+            test = race.score(row, trained.history[-1]["seconds"], trained.weights)
         scores[row] = {"val_map50": round(trained.val_map50, 3), "test_map50": test["map50"], "steps": trained.steps}
     return {"met": max(scores, key=lambda row: scores[row]["val_map50"]) == "tuned", "rows": scores}

@@ -1,4 +1,4 @@
-"""`threatscope serve`, and a client that is light enough to share its cores."""
+"""Starts `threatscope serve`, and sends it requests from a client that is light enough to share its cores."""
 
 import re
 import selectors
@@ -14,25 +14,25 @@ CONNECTIONS = 60
 
 
 @contextmanager
-def serving(folder, model):
-    """Gives its port."""
+def server_port(folder, model):
+    """Serve `model` from `folder` during a `with` block, and yield the port."""
     with server_process(folder, model) as (_, port):
         yield port
 
 
 @contextmanager
 def server_process(folder, model):
-    """Gives the process and its port, which is on loopback."""
+    """Serve `model` from `folder` during a `with` block, and yield the process and its port on loopback."""
     command = ["threatscope", "serve", model, "--port", "0"]
     with subprocess.Popen(command, cwd=folder, env=stage_environment(), stderr=subprocess.PIPE, text=True) as server:
         try:
-            said = ""
+            output = ""
             for line in server.stderr:
-                said += line
+                output += line
                 if line.startswith("Serving"):
                     break
             else:
-                sys.exit(f"The server did not start:\n{said}")
+                sys.exit(f"The server did not start:\n{output}")
             # A full pipe would stop the server.
             threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
             yield server, int(line.rpartition(":")[2])
@@ -40,17 +40,22 @@ def server_process(folder, model):
             server.terminate()
 
 
-def requests_for(files):
+def make_requests(files):
+    """Return a whole HTTP request to /scan for each image file, as bytes."""
     head = "POST /scan HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n"
     return [head.format(file.stat().st_size).encode() + file.read_bytes() for file in files]
 
 
 def send(port, requests, connections=CONNECTIONS):
-    """Each connection sends its next when it has its answer. A client library would take cores from the server."""
+    """Send all requests, each connection's next as soon as it has its answer. Every answer must be 200.
+
+    This uses bare sockets, because a client library would take cores from the server.
+    """
     waiting = list(requests)
     with selectors.DefaultSelector() as selector:
         for _ in range(min(connections, len(waiting))):
-            (connection := socket.create_connection(("127.0.0.1", port))).sendall(waiting.pop())
+            connection = socket.create_connection(("127.0.0.1", port))
+            connection.sendall(waiting.pop())
             selector.register(connection, selectors.EVENT_READ, bytearray())
         while selector.get_map():
             for (connection, _, _, answer), _ in selector.select():

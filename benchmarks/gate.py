@@ -1,4 +1,4 @@
-"""The default gate's error rates, on generated predictions whose true quality is known."""
+"""Measures the default gate's error rates, on generated predictions whose true quality is known."""
 
 import gc
 from collections import Counter
@@ -50,7 +50,7 @@ def run(trials=200):
 
 
 def worst_false_pass_rate(threats, tied=1):
-    """The exact chance that the overall Pd check passes a model that is worse by just over the margin.
+    """Return the exact chance that the overall Pd check passes a model that is worse by just over the margin.
 
     Threats are lost or gained `tied` at a time. The answer is the highest over how often the two models disagree,
     and so over every true Pd and every correlation between them.
@@ -153,7 +153,10 @@ def _pass_rates_in_other_settings(rng, trials):
 
 
 def _simulate_chains(rng, chains):
-    """Twelve near copies in a row, each 2 points worse than the one before. Whatever passes is the champion."""
+    """Return how much true Pd is lost along chains of promotions.
+
+    A chain has twelve similar models, each 2 points worse than the one before. Whichever passes becomes the champion.
+    """
     test_set = _test_set(1000)
     losses = []
     for _ in range(chains):
@@ -170,7 +173,7 @@ def _simulate_chains(rng, chains):
 
 
 def _share_within_budgets(rng, confidence, clean=500, trials=2000):
-    """How often thresholds chosen on `clean` validation images keep both budgets on as many test images."""
+    """Return how often thresholds from `clean` validation images keep both budgets on as many test images."""
     budgets = (Package().alarm.pfa, Package().review.pfa)
     caught = np.linspace(0, 1, 10_000)
     kept = 0

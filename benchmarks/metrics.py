@@ -1,14 +1,14 @@
-"""All our metrics with 1,000 resamples, against hotcoco's bootstrap, on 9,000 generated images with 50 boxes each.
+"""Times our metrics with 1,000 resamples against hotcoco's bootstrap, on 9,000 generated images of 50 boxes each.
 
-hotcoco's bootstrap is paired, so our paired comparison is timed too, and the ratio is taken from that. Its 1,000
-resamples would take minutes: it is timed at 20 and at 60, and the line is extended.
+hotcoco's bootstrap is paired, so our paired comparison is timed too, and the slower of our two gives the ratio.
+hotcoco's 1,000 resamples would take minutes, so its time is extrapolated from 20 and 60.
 """
 
 import hotcoco
 import numpy as np
 import polars as pl
 
-from benchmarks.timing import interleaved
+from benchmarks.timing import time_in_turns
 from threatscope.config.evaluation import Evaluate
 from threatscope.core.decision import DecisionRule
 from threatscope.core.thresholds import OperatingPoint
@@ -25,6 +25,7 @@ CLASSES = [f"class {number}" for number in range(12)]
 
 
 def run():
+    """Return the seconds of both sides, their ratio, and each side's mAP50-95, which must agree."""
     rng = np.random.default_rng(0)
     image_rows = np.repeat(np.arange(IMAGE_COUNT), rng.integers(0, 4, IMAGE_COUNT))
     labels = np.column_stack(
@@ -62,7 +63,7 @@ def run():
             evaluator.evaluate()
         scores["hotcoco"] = hotcoco.compare(*evaluators, n_bootstrap=resamples)["metrics_a"]["AP"]
 
-    seconds = interleaved(
+    seconds = time_in_turns(
         {"all metrics": one_model, "paired": paired, "hotcoco 20": lambda: peer(20), "hotcoco 60": lambda: peer(60)}, 1
     )
     seconds["hotcoco 1000"] = round(
@@ -74,11 +75,12 @@ def run():
 
 
 def _boxes(rng, count):
+    """Return (count, 4) random boxes as x, y, width and height."""
     return np.column_stack([rng.uniform(0, 800, (count, 2)), rng.uniform(20, 200, (count, 2))])
 
 
 def _predictions(rng, labels):
-    """Rows of image, x, y, width, height, score and class: three near each object, and the rest anywhere."""
+    """Return rows of image, x, y, width, height, score and class: three near each object, and the rest anywhere."""
     near = np.repeat(labels, 3, 0)
     near[:, 1:5] += rng.normal(0, 0.08, (len(near), 4)) * near[:, [3, 4, 3, 4]]
     near[:, 5] = rng.beta(3, 2, len(near))
@@ -97,6 +99,7 @@ def _predictions(rng, labels):
 
 
 def _table(rows):
+    """Return rows from `_predictions` as the table that our evaluation reads."""
     corners = np.column_stack([rows[:, 1:3], rows[:, 1:3] + rows[:, 3:5]])
     columns = {
         "image": rows[:, 0].astype(int).astype(str),

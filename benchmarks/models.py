@@ -1,4 +1,4 @@
-"""Models trained on the real sets, for the benchmarks that need weights. They are trained once, and kept."""
+"""Trains models on the real sets, for the benchmarks that need weights. They are trained once, and kept."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import cv2
 import polars as pl
 from ruamel.yaml import YAML
 
-from benchmarks.timing import real_data, timed
+from benchmarks.timing import real_data, time_command
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.datasets.sample.marker import is_untouched_sample
@@ -29,35 +29,38 @@ MODELS = {
 _OPTIONS = {"body": ["--group", "person", "--context", "HUMAN", "--rename", "*=object"]}
 
 
-def prepared(dataset):
-    """The project, with the dataset split."""
+def prepare_project(dataset):
+    """Return the benchmarks' project, in which `dataset` has been added and has been through the data stages."""
     folder = Path(os.environ.get("THREATSCOPE_BENCHMARK_PROJECT") or Path(os.environ["YOLO_CONFIG_DIR"]) / "benchmarks")
     project = ProjectPaths(folder) if (folder / "params.yaml").exists() else create(folder, 50)
     if not project.raw(dataset).exists() or is_untouched_sample(project.raw(dataset)):
-        source = _enlarged(project) if dataset == "xray-full-size" else real_data() / dataset
-        timed(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))
+        source = _write_enlarged_set(project) if dataset == "xray-full-size" else real_data() / dataset
+        time_command(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))
     if not project.derived(dataset, "denoised").exists():
         for stage in ("ingest", "validate", "split", "balance", "bootstrap", "denoise"):
             run_stage(project, stage, dataset)
     return project
 
 
-def job_of(settings):
-    project = prepared(settings.dataset)
+def make_job(settings):
+    """Return the training job for a model's `train` settings, in the benchmarks' project."""
+    project = prepare_project(settings.dataset)
     write_fingerprints(project)
     return job_for(Store(project, Tracking()), settings.dataset, settings)
 
 
-def packaged(name):
-    """The project, with the model packaged by today's code."""
-    project, yaml = prepared(MODELS[name]["dataset"]), YAML(typ="safe")
-    params, folders = yaml.load(project.params), project.model(name)
+def package_model(name):
+    """Return the project with the model `name` packaged afresh. The model is trained first if it has no weights."""
+    project = prepare_project(MODELS[name]["dataset"])
+    folders = project.model(name)
+    yaml = YAML(typ="safe")
+    params = yaml.load(project.params)
     train = {"data": "split", "pixels": "original", "size": "n"} | MODELS[name]
     params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
     yaml.dump(params, project.params)
     if not (folders.run / "seen.parquet").exists():
         if name == "full-size":
-            shutil.copytree(packaged("yolov8").model("yolov8").run, folders.run)
+            shutil.copytree(package_model("yolov8").model("yolov8").run, folders.run)
         else:
             run_stage(project, "train", name)
     shutil.rmtree(folders.bundle, ignore_errors=True)
@@ -65,23 +68,30 @@ def packaged(name):
     return project
 
 
-def files_of(project, dataset, part):
+def image_files(project, dataset, part):
+    """Return the raw files of the images in `part`, which is a subset of the dataset named `dataset`."""
     return [project.raw(dataset) / name for name in part.images["name"]]
 
 
-def without_remainder(part, batch):
+def trim_to_whole_batches(part, batch):
+    """Return a dataset without its last images, so that it fills whole batches of size `batch`."""
     return part.where(pl.int_range(pl.len()) < len(part.images) - len(part.images) % batch)
 
 
-def _enlarged(project):
-    """The validation and test scans, and 256 training scans, back at their scanner's size. They are softer than its."""
-    source, folder = real_data() / "xray", project.local / "enlarged"
+def _write_enlarged_set(project):
+    """Write the validation and test scans, and 256 training scans, at their scanner's size. Return the folder.
+
+    They are enlarged, so they are softer than the scanner's own images.
+    """
+    source = real_data() / "xray"
+    folder = project.local / "enlarged"
     for split, most in (("train", 256), ("valid", None), ("test", None)):
         for kind in ("images", "labels"):
             (folder / split / kind).mkdir(parents=True, exist_ok=True)
         for image in sorted((source / split / "images").iterdir())[:most]:
             pixels = cv2.resize(cv2.imread(str(image)), FULL_SIZE_WH, interpolation=cv2.INTER_CUBIC)
             cv2.imwrite(str(folder / split / "images" / image.name), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
-            shutil.copyfile(*(root / split / "labels" / f"{image.stem}.txt" for root in (source, folder)))
+            label_file = Path(split, "labels", f"{image.stem}.txt")
+            shutil.copyfile(source / label_file, folder / label_file)
     shutil.copyfile(source / "data.yaml", folder / "data.yaml")
     return folder

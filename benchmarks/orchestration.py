@@ -1,4 +1,4 @@
-"""What Prefect adds to a stage: the time of a whole flow, with its start-up and its push, less that of `dvc repro`.
+"""Measures what Prefect adds to a stage: the time of a whole flow, with its start-up and push, less `dvc repro`'s.
 
 It runs against the team of the tests, so `initdb`, `postgres` and `weed` must be on PATH.
 """
@@ -17,6 +17,7 @@ REMOTE_STAGES = ["train@gema"]
 
 
 def run():
+    """Return the seconds that a flow adds to a local stage and to a remote one."""
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     from teams import Team

@@ -1,7 +1,8 @@
-"""How long an ordinary request takes while heavy ones arrive, and the server's peak memory. Inputs are generated.
+"""Measures how long an ordinary request takes while heavy ones arrive, and the server's peak memory.
 
-The server has its default limits. It is killed if its resident memory passes the cap, and the kernel's high-water mark
-is judged too, so no short peak is missed. For a cap that the kernel enforces, run this in a container that has one.
+The inputs are generated, and the server has its default limits. It is killed if its resident memory passes the cap.
+The kernel's high-water mark is judged too, so no short peak is missed. For a cap that the kernel enforces, run this
+in a container that has one.
 """
 
 import re
@@ -25,12 +26,14 @@ from benchmarks.client import server_process
 from threatscope.datasets.sample.scenes import draw_bag
 from threatscope.io.drawing import encode_image
 
-MOST_SECONDS, CAP_GB = 2, 4
+MOST_SECONDS = 2  # For an ordinary request.
+CAP_GB = 4
 LONGEST_LOAD_SECONDS = 120
 PAUSE_SECONDS = 0.05  # Between ordinary requests.
 
 
 def run(bundle=None, seconds=5):
+    """Serve `bundle`, apply each load for at least `seconds`, and return the latencies and the peak memory."""
     bundle = bundle.absolute() if bundle else _benchmark_bundle()
     ordinary = encode_image(cv2.resize(draw_bag(np.random.default_rng(0), 1)[0], (416, 416)), ".jpg")
     loads = _loads()
@@ -61,14 +64,14 @@ def run(bundle=None, seconds=5):
 
 
 def _benchmark_bundle():
-    from benchmarks.models import packaged
+    from benchmarks.models import package_model
 
     with redirect_stdout(sys.stderr):
-        return packaged("yolov8").model("yolov8").bundle
+        return package_model("yolov8").model("yolov8").bundle
 
 
 def _loads():
-    """The clients of each load. A client takes the port and an event that ends it, and returns what became of it."""
+    """Return each load's clients. A client takes the port and an event that ends it, and returns how it ended."""
     huge = _flat_png(12_200, bits=16)  # 0.9 MB
     many_pixels = _flat_png(9_000, bits=8)
     most_pixels = _flat_png(12_200, bits=8)
@@ -76,26 +79,29 @@ def _loads():
     many_tiles = encode_image(np.tile(draw_bag(np.random.default_rng(0), 0)[0], (3, 150, 1)), ".jpg")
     threat = encode_image(cv2.resize(draw_bag(np.random.default_rng(0), 2)[0], (6_000, 6_000)), ".jpg")
     loads = {
-        "4 small files of 149 megapixels": [_waits(huge)] * 4,
-        "24 large images, whose clients hang up": [_hangs_up(many_pixels), _hangs_up(many_bytes)] * 12,
-        "70 stalled uploads": [_stalls(many_bytes, 100)] * 50 + [_stalls(many_bytes, 30 << 20)] * 20,
-        "8 large images and 2 explanations": [_waits(most_pixels)] * 2
-        + [_waits(many_pixels), _waits(many_bytes), _waits(many_tiles)] * 2
-        + [_waits(threat, "/explain")] * 2,
+        "4 small files of 149 megapixels": [_patient_client(huge)] * 4,
+        "24 large images, whose clients hang up": [_impatient_client(many_pixels), _impatient_client(many_bytes)] * 12,
+        "70 stalled uploads": [_stalled_client(many_bytes, 100)] * 50 + [_stalled_client(many_bytes, 30 << 20)] * 20,
+        "8 large images and 2 explanations": [_patient_client(most_pixels)] * 2
+        + [_patient_client(many_pixels), _patient_client(many_bytes), _patient_client(many_tiles)] * 2
+        + [_patient_client(threat, "/explain")] * 2,
     }
     return {"none": [], **loads, "all at once": [client for clients in loads.values() for client in clients]}
 
 
 def _measure(client, ordinary, heavy_clients, seconds):
-    """Ordinary requests go one by one, for `seconds` and until each heavy client that waits has its answer."""
+    """Return the statuses and latencies of ordinary requests under one load.
+
+    They are sent one by one, for `seconds` and until each heavy client that waits has its answer.
+    """
     ended = threading.Event()
     latencies = []
     statuses = Counter()
     with ThreadPoolExecutor(len(heavy_clients) + 1) as pool:
         started = time.monotonic()
-        outcomes = [pool.submit(heavy_client, client.base_url.port, ended) for heavy_client in heavy_clients]
+        futures = [pool.submit(heavy_client, client.base_url.port, ended) for heavy_client in heavy_clients]
         try:
-            while not (ended.is_set() and all(outcome.done() for outcome in outcomes)):
+            while not (ended.is_set() and all(future.done() for future in futures)):
                 sent = time.monotonic()
                 statuses[client.post("/scan", content=ordinary).status_code] += 1
                 latencies.append(time.monotonic() - sent)
@@ -108,39 +114,45 @@ def _measure(client, ordinary, heavy_clients, seconds):
         "statuses": statuses,
         "median_seconds": round(statistics.median(latencies), 3),
         "slowest_seconds": round(max(latencies), 3),
-        "heavy_clients": Counter(outcome.result() for outcome in outcomes),
+        "heavy_clients": Counter(future.result() for future in futures),
     }
 
 
-def _waits(content, path="/scan"):
+def _patient_client(content, path="/scan"):
+    """Return a client that sends `content` and waits for the answer."""
+
     def client(port, ended):
-        with suppress(OSError), _sent(port, path, content) as connection:
+        with suppress(OSError), _send_request(port, path, content) as connection:
             return connection.recv(12).decode().removeprefix("HTTP/1.1 ")
         return "no answer"
 
     return client
 
 
-def _hangs_up(content):
+def _impatient_client(content):
+    """Return a client that sends `content` and hangs up half a second later."""
+
     def client(port, ended):
-        with suppress(OSError), _sent(port, "/scan", content):
+        with suppress(OSError), _send_request(port, "/scan", content):
             time.sleep(0.5)
         return "hung up"
 
     return client
 
 
-def _stalls(content, after_bytes):
+def _stalled_client(content, after_bytes):
+    """Return a client that sends the first `after_bytes` of `content`, and then nothing until the load ends."""
+
     def client(port, ended):
-        with suppress(OSError), _sent(port, "/scan", content, after_bytes):
+        with suppress(OSError), _send_request(port, "/scan", content, after_bytes):
             ended.wait()
         return "stalled"
 
     return client
 
 
-def _sent(port, path, content, most_bytes=None):
-    """A connection on which the request, or its beginning, has been sent."""
+def _send_request(port, path, content, most_bytes=None):
+    """Return a connection on which a request has been sent, with at most `most_bytes` of its body."""
     connection = socket.create_connection(("127.0.0.1", port), LONGEST_LOAD_SECONDS)
     connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n".encode())
     connection.sendall(memoryview(content)[:most_bytes])
@@ -148,7 +160,7 @@ def _sent(port, path, content, most_bytes=None):
 
 
 def _flat_png(side, bits):
-    """A grey square in RGB, written row by row so that this process never holds its pixels."""
+    """Return a PNG of a grey square in RGB. It is written row by row, so this process never holds its pixels."""
 
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
@@ -161,7 +173,7 @@ def _flat_png(side, bits):
 
 
 def _peak_gb(server):
-    """The most resident memory that the process has had, in GB of 10^9 bytes. It is 0 once the process has ended."""
+    """Return the most resident memory that the server has had, in GB of 10^9 bytes, or 0 once it has ended."""
     with suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.pid}/status").read_text()):
             return round(int(found[1]) * 1024 / 1e9, 2)

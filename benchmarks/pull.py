@@ -1,4 +1,4 @@
-"""A worker's cold `dvc pull` of 20,000 images: our shards against the loose files, from SeaweedFS on loopback."""
+"""Times a cold `dvc pull` of 20,000 images, as our shards and as loose files, from SeaweedFS on loopback."""
 
 import json
 import os
@@ -15,29 +15,31 @@ from pathlib import Path
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
-from benchmarks.timing import generated, timed
+from benchmarks.timing import time_command, write_generated_set
 from threatscope.config.datasets import Ingest
 from threatscope.datasets.ingestion.ingest import ingest
 
-TARGET = 10
+TARGET = 10  # Times as fast as loose files.
 IMAGES = 20_000
 
 
 def run():
+    """Return the seconds and the number of files of both pulls, and their ratio."""
     with tempfile.TemporaryDirectory() as scratch, _object_store(Path(scratch) / "store") as endpoint:
-        origin, worker = Path(scratch) / "origin", Path(scratch) / "worker"
-        raw = generated(origin / "raw", IMAGES)
+        origin = Path(scratch) / "origin"
+        worker = Path(scratch) / "worker"
+        raw = write_generated_set(origin / "raw", IMAGES)
         ingest(raw, Ingest(), "raw", origin / "shards" / "original").save(origin / "shards" / "tables")
         shutil.move(raw / "images", origin / "loose")  # Without their label files, which would double the peer's time.
-        timed(origin, "dvc", "init", "--no-scm", "-q")
-        timed(origin, "dvc", "remote", "add", "-q", "-d", "store", "s3://data")
-        timed(origin, "dvc", "remote", "modify", "store", "endpointurl", endpoint)
-        timed(origin, "dvc", "add", "-q", "loose", "shards")
-        timed(origin, "dvc", "push", "-q")
+        time_command(origin, "dvc", "init", "--no-scm", "-q")
+        time_command(origin, "dvc", "remote", "add", "-q", "-d", "store", "s3://data")
+        time_command(origin, "dvc", "remote", "modify", "store", "endpointurl", endpoint)
+        time_command(origin, "dvc", "add", "-q", "loose", "shards")
+        time_command(origin, "dvc", "push", "-q")
         (worker / ".dvc").mkdir(parents=True)
         for name in (".dvc/config", "loose.dvc", "shards.dvc"):
             shutil.copyfile(origin / name, worker / name)
-        seconds = {name: timed(worker, "dvc", "pull", "-q", f"{name}.dvc")[0] for name in ("shards", "loose")}
+        seconds = {name: time_command(worker, "dvc", "pull", "-q", f"{name}.dvc")[0] for name in ("shards", "loose")}
         files = {name: sum(path.is_file() for path in (worker / name).rglob("*")) for name in seconds}
     ratio = round(seconds["loose"] / seconds["shards"], 1)
     return {"ratio": ratio, "target": TARGET, "met": ratio >= TARGET, "seconds": seconds, "files": files}
@@ -45,10 +47,12 @@ def run():
 
 @contextmanager
 def _object_store(folder):
+    """Run SeaweedFS in `folder` during a `with` block, and yield the address of its S3 API."""
     if not shutil.which("weed"):
         sys.exit("This needs SeaweedFS's `weed` on PATH. conda-forge has it as seaweedfs.")
     folder.mkdir()
-    key, secret = "benchmark", secrets.token_hex()
+    key = "benchmark"
+    secret = secrets.token_hex()
     os.environ.update(
         AWS_ACCESS_KEY_ID=key,
         AWS_SECRET_ACCESS_KEY=secret,

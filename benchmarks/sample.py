@@ -1,19 +1,23 @@
-"""`dvc repro` on the sample: the first run, a run with nothing to do, and the scores."""
+"""Times `dvc repro` on the sample, at first and with nothing to do, and checks the models' scores."""
 
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import timed
+from benchmarks.timing import time_command
 from threatscope.core.files import read_json
 from threatscope.pipeline.project.create import create
 
-MOST_SECONDS, MOST_IDLE_SECONDS, LEAST_MAP50 = 600, 15, 0.6
+MOST_SECONDS = 600
+MOST_IDLE_SECONDS = 15
+LEAST_MAP50 = 0.6
 
 
 def run():
+    """Return the seconds of both runs, and each model's test mAP50."""
     with tempfile.TemporaryDirectory() as scratch:
         project = create(Path(scratch))
-        first, again = (timed(project.root, "dvc", "repro")[0] for _ in range(2))
+        first, _ = time_command(project.root, "dvc", "repro")
+        again, _ = time_command(project.root, "dvc", "repro")
         scores = {
             name: read_json(project.model(name).report / "metrics.json")["map50"] for name in ("gema", "fer", "eod")
         }

@@ -1,4 +1,4 @@
-"""The data stages on 5,000 and 50,000 generated images: time should grow linearly, and memory stay under 2 GB."""
+"""Runs the data stages on 5,000 and 50,000 generated images. Time should grow linearly, in under 2 GB of memory."""
 
 import tempfile
 import time
@@ -9,17 +9,19 @@ import numpy as np
 import polars as pl
 from ruamel.yaml import YAML
 
-from benchmarks.timing import generated, timed
+from benchmarks.timing import time_command, write_generated_set
 from threatscope.datasets.splitting.duplicates.dedup import find_duplicates
 from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints, match_fingerprints
 from threatscope.io.images import THUMBNAIL
 from threatscope.pipeline.project.create import copy_template
 
-MOST_GROWTH, MOST_GB = 12, 2
+MOST_GROWTH = 12  # Times the seconds, for 10 times the images.
+MOST_GB = 2
 STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise", "report")
 
 
 def run():
+    """Return each stage's seconds and peak GB at both sizes, and the factor by which its time grows."""
     sizes = {count: _stages(count) for count in (5_000, 50_000)}
     small, large = sizes.values()
     growth = {stage: round(large[stage]["seconds"] / small[stage]["seconds"], 1) for stage in STAGES}
@@ -36,20 +38,24 @@ def run():
 
 
 def search_seconds(count):
-    """CPU time to find copies among thumbnails, a tenth of them mirrored crops, and to recall all by fingerprint."""
-    rng, size = np.random.default_rng(0), (THUMBNAIL, THUMBNAIL)
+    """Return the CPU seconds to find the duplicates among `count` thumbnails, and to recognise all by fingerprint.
+
+    A tenth of the thumbnails are mirrored crops of others.
+    """
+    rng = np.random.default_rng(0)
+    size = (THUMBNAIL, THUMBNAIL)
     pictures = [cv2.resize(rng.integers(0, 256, (12, 12), np.uint8), size) for _ in range(count - count // 10)]
-    copies = [
+    duplicates = [
         cv2.resize(picture[3:, -3::-1], size, interpolation=cv2.INTER_CUBIC) for picture in pictures[: count // 10]
     ]
-    thumbnails = np.array(pictures + copies)
+    thumbnails = np.array(pictures + duplicates)
     images = pl.DataFrame(
         {"name": [f"{number:06}.jpg" for number in range(count)], "sha256": [rng.bytes(32).hex() for _ in range(count)]}
     )
     started = time.process_time()
     images, _ = find_duplicates(images, thumbnails, {}, False, "set")
     searched = time.process_time() - started
-    assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(copies), "the search has missed its copies"
+    assert images["copies"].n_unique() <= len(pictures) + 0.1 * len(duplicates), "the search has missed duplicates"
 
     resaved = fingerprints(thumbnails ^ rng.integers(0, 4, thumbnails.shape, np.uint8))
     started = time.process_time()
@@ -58,6 +64,7 @@ def search_seconds(count):
 
 
 def _stages(count):
+    """Return each data stage's seconds and peak GB, on a new dataset of `count` generated images."""
     with tempfile.TemporaryDirectory() as scratch:
         project = copy_template(Path(scratch))
         steps = {"balance": {"enabled": True}, "bootstrap": {"alpha": 4}, "denoise": {"wiener": 5}}
@@ -65,8 +72,10 @@ def _stages(count):
             {"datasets": {"set": {"ingest": {}, "validate": {}, "split": {}} | steps}, "models": {}, "tracking": {}},
             project.params,
         )
-        generated(project.raw("set"), count)
+        write_generated_set(project.raw("set"), count)
         return {
-            stage: dict(zip(("seconds", "gb"), timed(project.root, "threatscope", "stage", stage, "set"), strict=True))
+            stage: dict(
+                zip(("seconds", "gb"), time_command(project.root, "threatscope", "stage", stage, "set"), strict=True)
+            )
             for stage in STAGES
         }

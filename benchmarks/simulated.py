@@ -60,7 +60,10 @@ class SimulatedTestSet:
         return Dataset(DatasetInfo(classes=self.names, shown_as="generated"), images, boxes, findings_table([]))
 
     def predictions(self, scores, clean_scores=(), named=None):
-        """A box on each threat, and on the first clean images, unless its score is 0. `named` renames the boxes."""
+        """Return a table with a box on each threat and on the first clean images, except where the score is 0.
+
+        `named` gives the class of each threat's box, which is by default the true one.
+        """
         on_threats = self._boxes(self.rows, self.classes if named is None else named).with_columns(score=scores)
         rows = self.clean_rows[: len(clean_scores)]
         false = self._boxes(rows, np.resize(self.names, len(rows))).with_columns(score=np.array(clean_scores, float))
@@ -101,5 +104,5 @@ def threat_scores(rng, eases, pd, correlation):
 
 
 def clean_scores(rng, count):
-    """The best score on each clean image, with PFA and REVIEW_PFA as their true rates."""
+    """Return the best score on each of `count` clean images. Their true rates of alarm are PFA and REVIEW_PFA."""
     return np.interp(rng.random(count), [0, 1 - REVIEW_PFA, 1 - PFA, 1], [0.01, REVIEW, ALARM, 0.7])

@@ -1,6 +1,6 @@
-"""Stock Ultralytics on our split, set up as well as its options allow for a short run.
+"""Trains stock Ultralytics on our split, set up as well as its options allow for a short run.
 
-On a CPU it refuses half precision and channels-last.
+On a CPU, Ultralytics refuses half precision and channels-last.
 """
 
 import time
@@ -19,7 +19,10 @@ ON_GPU = {"device": 0, "batch": 32, "nbs": 32, "amp": "bf16", "channels_last": T
 
 
 def write_yolo(folder, job):
-    """The training images with their threats. Context is left out, because it would keep the peer from learning."""
+    """Write a job's training images and their threats as a YOLO dataset, and return the path of its data.yaml.
+
+    Context classes are left out, because they would keep Ultralytics from learning the threats.
+    """
     rows = defaultdict(list)
     for image, *box in job.training.threat_boxes.select("image", "class_id", *CORNERS).rows():
         rows[image].append(box)
@@ -38,16 +41,20 @@ def write_yolo(folder, job):
 
 
 class Stock(DetectionTrainer):
-    """It spends no time on validation, and its rate decays by the clock: its own schedule counts whole epochs."""
+    """Ultralytics' trainer with a budget of minutes. It starts from `weights`, and spends no time on validation.
+
+    Its learning rate decays by the clock here, because its own schedule counts whole epochs.
+    """
 
     def __init__(self, data, weights, image_size, minutes, seed):
-        self.weights, self.seconds = weights, 60 * minutes
+        self.weights = weights
+        self.seconds = 60 * minutes
         settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": image_size, "time": minutes / 60, "seed": seed}
         settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0}
         settings |= {"cache": "ram", "val": False, "plots": False, "deterministic": False}
         settings |= ON_GPU if torch.cuda.is_available() else ON_CPU
         super().__init__(overrides=settings | {"save_dir": str(data.parent / "run")})
-        torch.set_num_threads(cores())  # It leaves one core idle.
+        torch.set_num_threads(cores())  # Ultralytics would leave one core idle.
         self.callbacks = {"on_train_batch_start": [Stock._decay]}
 
     def get_model(self, cfg=None, weights=None, verbose=False):
@@ -56,7 +63,7 @@ class Stock(DetectionTrainer):
         return model
 
     def get_dataloader(self, path, batch_size, rank, mode):
-        self.args.cache = mode == "train" and "ram"
+        self.args.cache = "ram" if mode == "train" else False
         return super().get_dataloader(path, batch_size, rank, mode)
 
     def _get_warmup_iterations(self, batches):

@@ -1,4 +1,4 @@
-"""Clocks, and where the data comes from."""
+"""What the benchmarks share: timing of functions and commands, and the real and the generated data."""
 
 import os
 import statistics
@@ -14,37 +14,40 @@ import numpy as np
 from threatscope.pipeline.dvc import stage_environment
 
 
-def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds of each. They take turns, so that a busy moment slows all alike."""
-    times: dict[str, list[float]] = {name: [] for name in works}
+def time_in_turns(tasks: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Return each task's median seconds over `rounds`. The tasks take turns, so a busy moment slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in tasks}
     for _ in range(rounds):
-        for name, work in works.items():
+        for name, task in tasks.items():
             started = time.perf_counter()
-            work()
+            task()
             times[name].append(time.perf_counter() - started)
-    return {name: round(statistics.median(own), 5) for name, own in times.items()}
+    return {name: round(statistics.median(seconds), 5) for name, seconds in times.items()}
 
 
-def timed(folder: Path, *command: object, fine: Collection[int] = (0,), **environment: str) -> tuple[float, float]:
-    """A command's seconds, and its peak memory in GB."""
+def time_command(
+    folder: Path, *command: object, allowed_statuses: Collection[int] = (0,), **environment: str
+) -> tuple[float, float]:
+    """Run a command in `folder`, and return its seconds and its peak memory in GB. Exit if it fails."""
     started = time.perf_counter()
     process = subprocess.Popen(
         list(map(str, command)), cwd=folder, env=stage_environment() | environment, stdout=subprocess.DEVNULL
     )
     _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in fine:
+    if os.waitstatus_to_exitcode(status) not in allowed_statuses:
         sys.exit(f"{command} failed.")
     return round(time.perf_counter() - started, 2), round(usage.ru_maxrss / 2**20, 2)
 
 
 def real_data() -> Path:
+    """Return the folder of the real datasets, which THREATSCOPE_REAL_DATA names."""
     if not (folder := os.environ.get("THREATSCOPE_REAL_DATA")):
         sys.exit("Set THREATSCOPE_REAL_DATA to the folder that holds xray/, body/ and photos/.")
     return Path(folder).absolute()
 
 
-def generated(folder: Path, count: int) -> Path:
-    """A YOLO set of distinct 160 px pictures, about 10 kB each. They cost less to make than the sample's."""
+def write_generated_set(folder: Path, count: int) -> Path:
+    """Write a YOLO dataset of distinct 160 px pictures of about 10 kB, which are quicker to make than the sample's."""
     rng = np.random.default_rng(0)
     for kind in ("images", "labels"):
         (folder / kind).mkdir(parents=True)
