@@ -5,6 +5,7 @@ from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 
 from threatscope import Detector
-from threatscope.config.networks import NETWORKS, SIZES, Network, network_values
+from threatscope.config.networks import NETWORKS, SIZES, TWO_STAGE_BASES, Network, network_values
 from threatscope.core.boxes import iou
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.thresholds import OperatingPoint
@@ -33,6 +34,7 @@ OURS["everything on yolov5"] = Network(
     base="yolov5",
     gelan="neck",
     attention=True,
+    doam=True,
     lim="before",
     fer_stem=True,
     dropout=0.05,
@@ -43,31 +45,51 @@ OURS["everything on yolov5"] = Network(
     box_loss="inner-ciou",
 )
 STOCK = {name: Network(**NETWORKS[name]) for name in SIZES}
-SMALL_TORCHVISION = {"fcos-n": Network(base="fcos")}
+STOCK["ssd with doam and lim"] = Network(base="ssd", size="m", doam=True, lim="replace")
+STOCK["ssd with panet"] = Network(base="ssd", size="m", pyramid="panet")
+SMALL_TORCHVISION = {
+    "small fcos with doam and lim": Network(base="fcos", doam=True, lim="replace"),
+    "small faster-rcnn": Network(base="faster-rcnn"),
+}
 ALL = [
     *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION).items()),
     *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in STOCK.items()),
 ]
-RATES = {"rtdetr": 1e-4, "fcos": 5e-4}
+RATES = {"rtdetr": 1e-4, "ssd": 3e-4, "fcos": 5e-4, "faster-rcnn": 5e-4, "qaga": 2e-4}
 BOXES = np.array([[4, 6, 52, 44], [14, 20, 60, 60], [10, 2, 50, 56], [2, 16, 48, 62]], np.float32)
 
 
-def tiny_set():
+def side_of(model):
+    return model.traits.fixed_image_size or 64
+
+
+def tiny_set(side=64):
     images, masks = np.random.default_rng(0).integers(0, 40, (4, 64, 64, 3), np.uint8), torch.zeros(4, 16, 16)
     for place, (x1, y1, x2, y2) in enumerate(BOXES.astype(int)):
         images[place, y1:y2, x1:x2, place % 2] = 255
         masks[place, y1 // 4 : y2 // 4, x1 // 4 : x2 // 4] = 1
     centred = torch.from_numpy(np.hstack([BOXES[:, :2] + BOXES[:, 2:], 2 * (BOXES[:, 2:] - BOXES[:, :2])]) / 128)
     targets = Targets(torch.arange(4), torch.tensor([0, 1, 0, 1]), centred, masks.int())
+    images = np.stack([cv2.resize(image, (side, side)) for image in images])
     return images, Batch(torch.from_numpy(images).permute(0, 3, 1, 2) / 255, targets)
 
 
 def learnt(model, images):
-    found = detect(model, [(image, (64, 64)) for image in images], 64)
+    found = detect(model, [(image, (64, 64)) for image in images], side_of(model))
     return all(
         len(best.scores) and best.class_ids[0] == place % 2 and iou(best.boxes_xyxy[0], BOXES[place]) > 0.5
         for place, best in enumerate(found)
     )
+
+
+def without_training_vgg(model, images):
+    """Return SSD's forward pass on maps that are computed once, because a step of VGG-16 takes a CPU many seconds."""
+    parts = list(model.backbone)
+    after_body = parts.index(model.backbone.body) + 1
+    with torch.no_grad():
+        maps = torch.nn.Sequential(*parts[:after_body])(images)
+    rest = torch.nn.Sequential(*parts[after_body:], model.head)
+    return lambda _: (rest(maps), None)
 
 
 @pytest.fixture(scope="module", params=ALL)
@@ -77,11 +99,12 @@ def fitted(request):
     model = build_model(request.param, 2)
     model.configure_loss(LossSettings())
     optimiser = torch.optim.AdamW(model.parameters(), RATES.get(request.param.base, 2e-3), weight_decay=0, fused=True)
-    images, batch = tiny_set()
+    images, batch = tiny_set(side_of(model))
     batch = batch._replace(images=model.normalise(torch.from_numpy(images).permute(0, 3, 1, 2)))
+    forward = without_training_vgg(model, batch.images) if request.param.base == "ssd" else model
     for step in range(1, 301):
         optimiser.zero_grad()
-        model.loss(batch, model).total.backward()
+        model.loss(batch, forward).total.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 10)
         optimiser.step()
         if step % 15 == 0 and learnt(served := recalibrate_batch_norm(model, [batch.images]), images):
@@ -91,7 +114,7 @@ def fitted(request):
 
 
 def test_a_tiny_set_can_be_overfitted(fitted):
-    assert learnt(fitted, tiny_set()[0])
+    assert learnt(fitted, tiny_set(side_of(fitted))[0])
 
 
 @pytest.mark.parametrize("network", ALL)
@@ -104,7 +127,7 @@ def test_every_trainable_parameter_moves(network):
     sides = torch.tensor([[0.15], [0.6], [0.98], [0.98]])
     boxes_cxcywh = torch.cat([torch.full((4, 2), 0.5), sides, sides], 1)
     targets = Targets(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 0, 1]), boxes_cxcywh, torch.ones(2, 16, 16).int())
-    batch = Batch(torch.rand(2, 3, 64, 64), targets)
+    batch = Batch(torch.rand(2, 3, side_of(model), side_of(model)), targets)
     criterion = model.criterion
     for part in (criterion, *vars(criterion).values()):
         if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
@@ -118,23 +141,41 @@ def test_every_trainable_parameter_moves(network):
     ] == []
 
 
+def assert_same_in_any_order(boxes, scores, classes, wanted):
+    """Proposals that nearly tie may change places."""
+    assert scores.shape == wanted.scores.shape
+    assert (scores > 0.001).sum() == pytest.approx((wanted.scores > 0.001).sum(), abs=2)
+    for index in np.argsort(-wanted.scores)[:10]:
+        nearest = np.abs(boxes - wanted.boxes_xyxy[index]).sum(1).argmin()
+        np.testing.assert_allclose(boxes[nearest], wanted.boxes_xyxy[index], atol=0.1)
+        assert scores[nearest] == pytest.approx(wanted.scores[index], abs=2e-3)
+        assert classes[nearest] == wanted.classes[index]
+
+
 def test_onnx_and_openvino_agree_with_pytorch_at_another_shape(fitted):
     fused = deepcopy(fitted).requires_grad_(False)
     fused.fuse_for_inference()
     square = fitted.traits.interface.square_input
-    portable, ours = (fused.export(64 if square else 128, single_graph=not late) for late in (False, True))
-    rgb = tiny_set()[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
+    side = side_of(fitted) if square else 128
+    portable = fused.export(side)
+    # Only a YOLO has another form, which leaves its boxes to graphs of their own.
+    forms = [portable, fused.export(side, single_graph=False)] if "yolo" in fitted.network.base else [portable]
+    rgb = tiny_set(side)[0][0] if square else np.hstack(tiny_set()[0][:2])[:, :96].copy()
     (wanted,) = find_candidates(fitted, [rgb])
     in_onnx = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": rgb[None]})
     for boxes, scores, classes, *masks in (
         in_onnx,
         *(
             OpenVinoRunner(OpenVinoBackend().build(SimpleNamespace(exported=exported), "fp32"))([rgb])[0]
-            for exported in (portable, ours)
+            for exported in forms
         ),
     ):
+        if fitted.network.base in TWO_STAGE_BASES:
+            assert_same_in_any_order(boxes, scores, classes, wanted)
+            continue
         np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
-        cells = [scores.argmax()] if square else slice(None)  # RT-DETR's order of near ties is not stable.
+        # RT-DETR's order of near ties is not stable.
+        cells = [scores.argmax()] if fitted.network.base == "rtdetr" else slice(None)
         np.testing.assert_allclose(boxes[cells], wanted.boxes_xyxy[cells], atol=0.1)
         assert classes[scores.argmax()] == wanted.classes[scores.argmax()]
         for output, reference in zip(masks, wanted[3:], strict=True) if fitted.traits.interface.has_masks else ():
@@ -150,19 +191,20 @@ def test_the_bundle_loads_in_a_new_process_and_explains_itself(fitted, tmp_path)
         network=network,
         classes=["a", "b"],
         context=[],
-        preprocessing=Preprocessing(image_size=64),
+        preprocessing=Preprocessing(image_size=side_of(model)),
         synthetic=True,
         alarm=point,
         review=point,
     )
-    images = tiny_set()[0]
+    side = side_of(model)
+    images = tiny_set(side)[0]
     np.save(tmp_path / "image.npy", images[0])
     script = (
         "import numpy, threatscope; "
         "print(*next(threatscope.Detector.load('.').predict([numpy.load('image.npy')])).boxes_xyxy[0])"
     )
     box = [float(value) for value in command(tmp_path, sys.executable, "-c", script).stdout.split()]
-    assert box == pytest.approx(detect(model, [(images[0], (64, 64))], 64)[0].boxes_xyxy[0].tolist(), abs=0.05)
+    assert box == pytest.approx(detect(model, [(images[0], (side, side))], side)[0].boxes_xyxy[0].tolist(), abs=0.05)
     detector = Detector.load(tmp_path)
     explainer = Explainer(detector)
     assert explainer.feature_picture(images[0], 0).std() > 0
@@ -188,6 +230,8 @@ def parent():
         ({"bottleneck_share": 0.6}, 1e-4, 1),
         ({"head_convs": 3}, 0, 1),
         ({"lim": "before"}, 0, 1),
+        ({"doam": True}, 1e-4, 1),
+        ({"doam": True, "fer_stem": True}, 1e-4, 1),
         ({"fer_stem": True, "dropout": 0.2}, 1e-4, 1),
         ({"attention": True}, 0.1, 1),
         ({"gelan": "backbone"}, None, 0.75),

@@ -34,6 +34,7 @@ def model(
     from threatscope.models.cost import count_gflops, count_parameters, summarise_layers
 
     built = build_model(described, classes)
+    image_size = built.traits.fixed_image_size or image_size
     cost = {"parameters": count_parameters(built), "gflops": count_gflops(built, image_size)}
     if as_json:
         print_json(cost | {"network": described.model_dump(), "layers": summarise_layers(built)})

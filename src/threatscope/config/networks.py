@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from threatscope.core.errors import UsageError, format_list
+from threatscope.core.errors import format_list
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
 
@@ -106,11 +106,11 @@ class Network(Switches):
         """Return the published file that a value of `train.weights` names, or None if it names none."""
         if self.base in IMAGENET_BACKBONES:
             if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
-                raise UsageError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
+                raise ValueError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
             backbone = IMAGENET_BACKBONES[self.base][self.size]
             return f"{backbone}/resolve/main/model.safetensors" if weights == "imagenet" else None
         if weights == "imagenet":
-            raise UsageError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
+            raise ValueError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
         if weights != "coco":
             named = PUBLISHED_WEIGHTS.fullmatch(weights)
             return f"{named[1]}.pt" if named else None

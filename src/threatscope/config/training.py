@@ -61,6 +61,7 @@ class Train(Section):
     def _check_can_be_trained(self) -> Self:
         try:
             self.architecture  # noqa: B018
+            self.published_weights  # noqa: B018
         except ValidationError as error:  # The network's own message is clear without pydantic's wrapping.
             raise error.errors()[0]["ctx"]["error"] from None
         if self.batch and self.batch < 2 * self.devices:

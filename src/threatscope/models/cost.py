@@ -24,7 +24,7 @@ def count_parameters(module: nn.Module) -> int:
 
 def count_gflops(model: Model, image_size: int = 640) -> float:
     """Return the GFLOPs for one square image. An unfused model's count compares with the papers' figures."""
-    return round(model.count_flops(model.traits.fixed_image_size or image_size) / 1e9, 2)
+    return round(model.count_flops(image_size) / 1e9, 2)
 
 
 def summarise_layers(model: Model) -> list[LayerSummary]:

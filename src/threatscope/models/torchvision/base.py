@@ -22,7 +22,7 @@ WEIGHTS_URL = "https://huggingface.co/timm"
 # fixed share, which gives exactly the mean at the batch size of LIM's paper.
 NOMINAL_BATCH = 32
 # AdamW's rate by size. The rates that suit a YOLO would wipe out what a backbone has learnt from ImageNet.
-LEARNING_RATES = {"n": 5e-4, "m": 1e-4}
+LEARNING_RATES = {"n": 1e-3, "m": 1e-4}
 
 
 class TorchvisionModel(Model):

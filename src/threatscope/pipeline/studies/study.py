@@ -20,7 +20,7 @@ from threatscope.pipeline.dvc import dvc
 from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
-from threatscope.pipeline.studies.tables import TABLES, Changes, Table
+from threatscope.pipeline.studies.tables import TABLES, Changes, Table, with_published_weights
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
 from threatscope.training.recipes import make_plan
@@ -90,6 +90,8 @@ def _fit_paper_table(baseline: _Baseline, table: Table, changes: Changes) -> tup
     size = baseline.settings({}).train.architecture.size
     switches = apply_overrides({}, changes).get("switches", {})
     rows = {row: row_changes | {"switches": switches | row_changes["switches"]} for row, row_changes in table.items()}
+    if baseline.train.get("weights") in ("coco", "imagenet"):
+        rows = with_published_weights(rows)
     return replace(baseline, train=baseline.train | {"size": size}), rows
 
 

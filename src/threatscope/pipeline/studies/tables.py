@@ -5,6 +5,7 @@ from collections.abc import Container
 from itertools import product
 from typing import Any
 
+from threatscope.config.networks import IMAGENET_BACKBONES
 from threatscope.core.errors import UsageError, format_list
 
 Changes = dict[str, Any]  # Values of `train` settings, by dotted key.
@@ -45,21 +46,34 @@ def _lim_baselines() -> Table:
     return table
 
 
-def _plain_doam_and_lim(base: str) -> Table:
-    return {base: _row(base), f"{base}-doam": _row(base, doam=True), f"{base}-lim": _row(base, lim="replace")}
+def _plain_doam_and_lim(network: str, **settings: Any) -> Table:
+    return {
+        network: _row(network) | settings,
+        f"{network}-doam": _row(network, doam=True) | settings,
+        f"{network}-lim": _row(network, lim="replace") | settings,
+    }
 
 
 _PLAIN = {"data": "split", "pixels": "original"}  # No balancing, no bootstrap and no denoising.
+_SSD = {"size": "m", "image_size": None}  # It has one size, and takes 300 px only.
+_LIM_STEPS = ("top-down", "both", "boundary")
 
 # A table's name starts with its paper's, whose settings `recipe: paper` then gives to every row.
 TABLES: dict[str, Table] = {
     "gema-ablation": _gema_ablation(),
     "gema-baselines": _stock("yolov5s", "yolov8n", "yolov8s", "yolov9t", "yolov10n", "rtdetrl")
     | {"gema": _sized("gema", "n")},
-    "lim-ablation": {"yolov8": _row("yolov8")}
-    | {steps: _row("lim", lim_steps=steps) for steps in ("top-down", "both", "boundary")},
+    "lim-ablation": {"yolov8": _row("yolov8")} | {steps: _row("lim", lim_steps=steps) for steps in _LIM_STEPS},
     "lim-baselines": _lim_baselines(),
+    "lim-detectors": _plain_doam_and_lim("ssd", **_SSD)
+    | _plain_doam_and_lim("fcos", size="m")
+    | _plain_doam_and_lim("yolov5", size="s"),
     "lim-fcos": _plain_doam_and_lim("fcos"),
+    "lim-pyramids": {"ssd": _row("ssd") | _SSD}
+    | {f"ssd-{name}": _row("ssd", pyramid=name) | _SSD for name in ("fpn", "panet")}
+    | {"ssd-lim": _row("ssd", lim="replace") | _SSD},
+    "lim-ssd-ablation": {"ssd": _row("ssd") | _SSD}
+    | {steps: _row("ssd", lim="replace", lim_steps=steps) | _SSD for steps in _LIM_STEPS},
     "fer-ablation": {
         "bwfer": _row("fer") | {"data": "bootstrap", "pixels": "denoised"},
         "without-bootstrap": _row("fer") | {"data": "balance", "pixels": "denoised"},
@@ -78,8 +92,18 @@ TABLES: dict[str, Table] = {
         "normal-only": _row("eod") | {"only": {"difficulty": "normal"}},
     },
     "eod-sizes": {f"eod-{size}": _sized("eod", size) for size in "nsm"},
-    "eod-baselines": _stock("yolov8m", "yolov9m", "yolov10m", "yolo11m") | {"eod": _sized("eod", "m")},
+    "eod-baselines": _stock("yolov8m", "yolov9m", "yolov10m", "yolo11m")
+    # EOD's settings are a YOLO's, and its paper's QAGA-Net failed to train.
+    | {"qaga": _sized("qaga", "m") | {"paper": "qaga"}, "eod": _sized("eod", "m")},
 }
+
+
+def with_published_weights(table: Table) -> Table:
+    """Return a paper's table in which each row starts from the weights that are published for its own network."""
+    return {
+        name: row | {"weights": "imagenet" if row["network"] in IMAGENET_BACKBONES else "coco"}
+        for name, row in table.items()
+    }
 
 
 def grid(values: dict[str, list[Any]]) -> Table:
