@@ -128,7 +128,7 @@ def test_every_trainable_parameter_moves(network):
     boxes_cxcywh = torch.cat([torch.full((4, 2), 0.5), sides, sides], 1)
     targets = Targets(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 0, 1]), boxes_cxcywh, torch.ones(2, 16, 16).int())
     batch = Batch(torch.rand(2, 3, side_of(model), side_of(model)), targets)
-    criterion = model.criterion
+    criterion = getattr(model, "criterion", model)  # Only Ultralytics' networks have one.
     for part in (criterion, *vars(criterion).values()):
         if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
             part.assigner.topk = part.assigner.topk2 = 20 if network.base == "yolov3-tiny" else 84
