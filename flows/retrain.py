@@ -32,7 +32,7 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
     waiting = []
     with working_copy() as pipeline:
         for case in open_cases(pipeline.project, may_promote or [], ask):
-            result = gate(pipeline, case.version, case.reason, dry_run=not case.may_promote)
+            result = gate(pipeline, case.version, reason=case.reason, dry_run=not case.may_promote)
             if ask and result.verdict == "pass" and not result.promoted:
                 waiting.append(case)
             else:
@@ -43,11 +43,11 @@ def retrain(inboxes: list[Inbox] | None = None, may_promote: list[str] | None = 
         if answer.promote:
             reason = f"Approved by {answer.approved_by or 'someone'}. {answer.reason}".strip()
             with working_copy() as pipeline:
-                gate(pipeline, case.version, reason)
+                gate(pipeline, case.version, reason=reason)
         case.settle()
 
 
-def gate(pipeline: Pipeline, version: str, reason: str, dry_run: bool = False) -> PromotionResult:
+def gate(pipeline: Pipeline, version: str, *, reason: str, dry_run: bool = False) -> PromotionResult:
     """Run the gate on a version and tell the team its verdict. A pass promotes it, unless this is a dry run."""
     result = pipeline.project.promote(version, reason=reason, dry_run=dry_run)
     get_run_logger().info(str(result))

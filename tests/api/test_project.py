@@ -125,3 +125,14 @@ def test_configure_changes_nothing_if_a_value_is_wrong(project, key, value, mess
     with pytest.raises(UsageError, match=message):
         project.configure({"models.gema.train.seed": 3, key: value})
     assert (project.root / "params.yaml").read_bytes() == before
+
+
+def test_configure_writes_through_a_link_and_keeps_the_line_ends(project, tmp_path):
+    params = project.root / "params.yaml"
+    shared = tmp_path / "shared.yaml"
+    shared.write_bytes(params.read_bytes().replace(b"\n", b"\r\n"))
+    params.unlink()
+    params.symlink_to(shared)
+    project.configure({"models.gema.train.seed": 3})
+    assert params.is_symlink()
+    assert b"seed: 3\r\n" in shared.read_bytes()

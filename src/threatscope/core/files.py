@@ -43,6 +43,15 @@ def require_empty_folder(folder: Path) -> None:
         raise UsageError(f"{folder} is not empty. Give a new folder.")
 
 
+def rewrite_text_file(path: Path, text: str) -> None:
+    """Replace the text of a file that the user edits too. Its line ends and its mode stay, and a link stays a link."""
+    path = path.resolve()
+    line_end = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
+    mode = path.stat().st_mode
+    write_atomically(path, text.replace("\n", line_end).encode())
+    path.chmod(mode)
+
+
 def write_json(path: Path, content: Any) -> None:
     """Write indented JSON atomically. NumPy's arrays and numbers are allowed."""
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY

@@ -1,5 +1,7 @@
 """A released project's copied files, with the edits that users make, brought up to this version."""
 
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -7,8 +9,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.pipeline.upgrade.flow_source import find_faults
-from threatscope.pipeline.upgrade.project_files import upgrade_project_files
+from threatscope.pipeline.upgrade.flow_faults import find_faults
+from threatscope.pipeline.upgrade.project_files import needs_upgrade, upgrade_project_files
 
 ROOT = Path(__file__).parents[3]
 COPIED = ["dvc.yaml", "prefect.yaml", "flows/drift.py", "flows/pipeline.py", "flows/retrain.py", "flows/study.py"]
@@ -126,20 +128,70 @@ def test_prefect_yaml_keeps_schedules_and_changes_only_the_lines_that_name_our_c
     assert path.read_text() == customise((ROOT / "prefect.yaml").read_text())
 
 
-def test_a_value_that_both_changed_stays_the_users_and_is_reported(root):
-    edit(root / "prefect.yaml", "threatscope.team.worker.run_stage", "ours.run_stage")
+def test_a_copied_deployment_is_mended_too_and_a_name_that_is_gone_is_reported(root):
+    with (root / "prefect.yaml").open("a") as file:
+        file.write("  - entrypoint: threatscope.team.worker.run_stage\n  - entrypoint: threatscope.team.check.check\n")
     (problem,) = upgrade(root)["prefect.yaml"].problems
-    assert "ours.run_stage" in problem
-    assert "threatscope.flows.run_stage" in problem
-    assert load(root / "prefect.yaml")["deployments"][-1]["entrypoint"] == "ours.run_stage"
+    assert "threatscope.team.check.check" in problem
+    assert load(root / "prefect.yaml")["deployments"][-2]["entrypoint"] == "threatscope.flows.run_stage"
+
+
+def test_a_value_that_both_set_stays_the_users_and_is_reported(root):
+    edit(root / "dvc.yaml", "stage register\n", "stage register\n    meta: {publishes: false}\n")
+    (problem,) = upgrade(root)["dvc.yaml"].problems
+    assert "stages.register.meta.publishes" in problem
+    assert load(root / "dvc.yaml")["stages"]["register"]["meta"] == {"publishes": False}
+
+
+def test_a_dry_run_in_the_old_form_is_not_kept_as_a_promotion(root):
+    flow = root / "flows" / "retrain.py"
+    preview = '@flow\ndef preview(pipeline, model):\n    gate(pipeline, model, "--dry-run")\n\n\n'
+    edit(flow, "@flow\n", preview + "@flow\n")
+    assert "preview" in "".join(upgrade(root)["flows/retrain.py"].problems)
+    assert flow.read_text() == (ROOT / "flows" / "retrain.py").read_text()
+
+
+def test_imports_are_kept_by_name_wherever_they_stood(root):
+    flow = root / "flows" / "pipeline.py"
+    edit(flow, "import ThreatscopeError\n", "import ThreatscopeError\nfrom threatscope.team.events import announce\n")
+    edit(flow, "import sys\n", "import os.path\nimport sys\n")
+    edit(flow, "reproduce(stages or [])\n", 'reproduce(stages or [])\n    announce("Done", os.path.sep)\n')
+    assert upgrade(root)["flows/pipeline.py"].problems == []
+    for line in ("from threatscope.flows import announce\n", "import os.path\n", 'announce("Done", os.path.sep)\n'):
+        assert line in flow.read_text()
+
+
+def test_a_formatter_makes_no_edit(root):
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--isolated", "--no-cache", root / "flows"], check=True)
+    edit(root / "flows" / "retrain.py", "23 * 3600", "2 * 3600")
+    assert not any(file.problems for file in upgrade(root).values())
+    assert "2 * 3600" in (root / "flows" / "retrain.py").read_text()
+
+
+def test_edited_files_of_this_version_are_left_alone(root):
+    upgrade(root)
+    edit(root / "flows" / "pipeline.py", "import ThreatscopeError", "import Project, ThreatscopeError")
+    edit(root / "flows" / "pipeline.py", "import working_copy", "import announce, working_copy")
+    edit(root / "dvc.yaml", "publishes: true", "owner: us")
+    assert upgrade(root) == {}
+    assert not needs_upgrade(ProjectPaths(root))
+
+
+def test_a_path_that_the_project_no_longer_offers_is_reported(root):
+    (root / "flows" / "mine.py").write_text('def mine(pipeline):\n    return pipeline.project.raw("xray")\n')
+    (problem,) = upgrade(root)["flows/mine.py"].problems
+    assert "pipeline.project.raw" in problem
 
 
 def test_a_deleted_file_stays_deleted_and_a_damaged_one_stays_as_it_is(root):
     (root / "flows" / "drift.py").unlink()
-    (root / "prefect.yaml").write_text("deployments: [\n")
+    damaged = (root / "dvc.yaml").read_text() + "  mine: [\n"
+    (root / "dvc.yaml").write_text(damaged)
+    edit(root / "flows" / "pipeline.py", "@flow", "@flow(")
     (root / "flows" / "study.py").write_bytes(b"# caf\xe9\n")
     files = upgrade(root)
-    assert "not valid YAML" in files["prefect.yaml"].problems[0]
+    assert "cannot be parsed" in files["dvc.yaml"].problems[0]
+    assert "cannot be parsed" in files["flows/pipeline.py"].problems[0]
     assert "not UTF-8" in files["flows/study.py"].problems[0]
-    assert (root / "prefect.yaml").read_text() == "deployments: [\n"
+    assert (root / "dvc.yaml").read_text() == damaged
     assert not (root / "flows" / "drift.py").exists()

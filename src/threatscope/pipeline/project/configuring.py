@@ -9,7 +9,7 @@ from ruamel.yaml.error import YAMLError
 from threatscope.config.params import Params, dump_yaml, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.core.files import write_atomically
+from threatscope.core.files import rewrite_text_file
 from threatscope.pipeline.dvc import locked_repository
 
 
@@ -29,7 +29,7 @@ def set_params(project: ProjectPaths, changes: Mapping[str, Any]) -> None:
             raise UsageError(f"Nothing was changed, because params.yaml holds only plain values: {error}") from None
         except ThreatscopeError as error:
             raise UsageError(f"{error}\nNothing was changed.") from None
-        write_atomically(project.params, content)
+        rewrite_text_file(project.params, content.decode())
 
 
 def _set_value(document: dict[str, Any], key: str, value: Any) -> None:

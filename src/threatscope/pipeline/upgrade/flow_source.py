@@ -1,64 +1,21 @@
-"""Reads a flow's source, to point its imports at the public API and to find what would keep it from running."""
+"""Reads and rewrites the imports in a flow's source. Unless it says otherwise, a function needs valid Python."""
 
 import ast
-import builtins
-import pkgutil
-import symtable
-from collections.abc import Iterator
+import copy
+import io
+import tokenize
 
-from threatscope.pipeline.upgrade.moved_names import MOVED_NAMES, REMOVED_METHODS
-
-_MODULE_GLOBALS = {"__file__", *dir(builtins)}
+from threatscope.pipeline.upgrade.moved_names import MOVED_NAMES, REMOVED_PACKAGE
 
 
-def rewrite_imports(source: str) -> str:
-    """Point each import of one of our names that has moved at its public replacement, under its old name."""
-    try:
-        imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
-    except SyntaxError:
-        return source
-    lines = source.split("\n")
-    for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):
-        if any(f"{node.module}.{alias.name}" in MOVED_NAMES for alias in node.names):
-            last_line = node.end_lineno or node.lineno
-            # Python counts columns in bytes.
-            before = lines[node.lineno - 1].encode()[: node.col_offset].decode()
-            after = lines[last_line - 1].encode()[node.end_col_offset :].decode()
-            separator = f"\n{before}" if not before.strip() else "; "
-            statements = [_import_statement(str(node.module), alias) for alias in node.names]
-            lines[node.lineno - 1 : last_line] = [before + separator.join(statements) + after]
-    return "\n".join(lines)
+def is_from_old_release(source: str) -> bool:
+    """Return whether a flow imports from the package that every flow of version 0.1.0 used."""
+    names = [name for node in ast.walk(ast.parse(source)) for name in imported_names(node)]
+    return any(name.startswith(f"{REMOVED_PACKAGE}.") for name in names)
 
 
-def find_faults(source: str) -> list[str]:
-    """Return what would keep a flow from running with this version, as sentences. The flow's code is not run."""
-    try:
-        tree = ast.parse(source)
-        scopes = symtable.symtable(source, "flow", "exec")
-    except SyntaxError as error:
-        return [f"line {error.lineno} is not valid Python."]
-    faults = []
-    for node in ast.walk(tree):
-        for name in _imported_names(node):
-            if name.split(".")[0] == "threatscope" and not _exists(name):
-                faults.append(f"it imports {name}, which this version does not have.")
-        if isinstance(node, ast.Attribute) and node.attr in REMOVED_METHODS:
-            faults.append(f"it uses .{node.attr}, which this version does not have. {REMOVED_METHODS[node.attr]}")
-    has_star_import = any(name.endswith(".*") for node in ast.walk(tree) for name in _imported_names(node))
-    if not has_star_import:
-        faults += [f"it uses {name}, which it does not define." for name in sorted(_undefined_names(scopes))]
-    return faults
-
-
-def _import_statement(module: str, alias: ast.alias) -> str:
-    path = f"{module}.{alias.name}"
-    new_module, _, new_name = MOVED_NAMES.get(path, path).rpartition(".")
-    local_name = alias.asname or alias.name
-    statement = f"from {new_module} import {new_name}"
-    return statement if local_name == new_name else f"{statement} as {local_name}"
-
-
-def _imported_names(node: ast.AST) -> list[str]:
+def imported_names(node: ast.AST) -> list[str]:
+    """Return the dotted names that a node imports, if it is an import."""
     if isinstance(node, ast.ImportFrom):
         return [f"{node.module}.{alias.name}" for alias in node.names]
     if isinstance(node, ast.Import):
@@ -66,28 +23,73 @@ def _imported_names(node: ast.AST) -> list[str]:
     return []
 
 
-def _exists(dotted_name: str) -> bool:
+def rewrite_imports(source: str) -> str:
+    """Point each import of one of our names that has moved at its public replacement, under its old name."""
+    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+    lines = source.split("\n")
+    for node in sorted(imports, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        if not MOVED_NAMES.keys() & imported_names(node):
+            continue
+        last_line = node.end_lineno or node.lineno
+        # Python counts columns in bytes.
+        before = lines[node.lineno - 1].encode()[: node.col_offset].decode()
+        after = lines[last_line - 1].encode()[node.end_col_offset :].decode()
+        separator = "; " if before.strip() else f"\n{before}"
+        statements = [_moved_import(str(node.module), alias) for alias in node.names]
+        lines[node.lineno - 1 : last_line] = [before + separator.join(statements) + after]
+    return "\n".join(lines)
+
+
+def top_level_imports(source: str) -> dict[str, str]:
+    """Return a statement for each name that the module imports at its top level, by that name."""
+    statements = {}
+    for node in _top_level_import_nodes(source):
+        for alias in node.names:
+            single = copy.copy(node)
+            single.names = [alias]
+            statements[alias.asname or alias.name] = ast.unparse(single)
+    return statements
+
+
+def import_lines(source: str) -> set[int]:
+    """Return the indices of the lines that are blank, or part of an import at the top level."""
+    indices = {index for index, line in enumerate(source.split("\n")) if not line.strip()}
+    for node in _top_level_import_nodes(source):
+        indices.update(range(node.lineno - 1, node.end_lineno or node.lineno))
+    return indices
+
+
+def add_imports(source: str, statements: list[str]) -> str:
+    """Put import statements after the last of the imports with which the module begins."""
+    end_of_imports = 0
+    for node in ast.parse(source).body:
+        if not isinstance(node, ast.Import | ast.ImportFrom | ast.Expr):  # The expression is the docstring.
+            break
+        end_of_imports = node.end_lineno or node.lineno
+    lines = source.split("\n")
+    return "\n".join([*lines[:end_of_imports], *statements, *lines[end_of_imports:]])
+
+
+def differs_only_in_format(first: str, second: str) -> bool:
+    """Return whether two sources have the same code and the same comments. Invalid Python differs from anything."""
     try:
-        pkgutil.resolve_name(dotted_name.removesuffix(".*"))
-    except (ImportError, AttributeError):
+        return ast.dump(ast.parse(first)) == ast.dump(ast.parse(second)) and _comments(first) == _comments(second)
+    except SyntaxError:
         return False
-    return True
 
 
-def _undefined_names(module: symtable.SymbolTable) -> set[str]:
-    """Return the global names that the module reads somewhere and binds nowhere."""
-    used = set()
-    bound = set(_MODULE_GLOBALS)
-    for scope in _all_scopes(module):
-        for symbol in scope.get_symbols():
-            if symbol.is_global() and symbol.is_referenced():
-                used.add(symbol.get_name())
-            if symbol.is_global() and (symbol.is_assigned() or symbol.is_imported()):
-                bound.add(symbol.get_name())
-    return used - bound
+def _comments(source: str) -> list[str]:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return [token.string for token in tokens if token.type == tokenize.COMMENT]
 
 
-def _all_scopes(scope: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
-    yield scope
-    for child in scope.get_children():
-        yield from _all_scopes(child)
+def _top_level_import_nodes(source: str) -> list[ast.Import | ast.ImportFrom]:
+    return [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def _moved_import(module: str, alias: ast.alias) -> str:
+    path = f"{module}.{alias.name}"
+    new_module, _, new_name = MOVED_NAMES.get(path, path).rpartition(".")
+    local_name = alias.asname or alias.name
+    statement = f"from {new_module} import {new_name}"
+    return statement if local_name == new_name else f"{statement} as {local_name}"

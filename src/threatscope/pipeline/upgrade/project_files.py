@@ -1,21 +1,26 @@
 """Brings a project's copies of dvc.yaml, prefect.yaml and flows/ up to this version, with the user's edits."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ruamel.yaml.error import YAMLError
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.core.files import write_atomically
+from threatscope.core.files import rewrite_text_file, write_atomically
 from threatscope.pipeline.installation import PACKAGE_FOLDER
 from threatscope.pipeline.project.create import TEMPLATE
-from threatscope.pipeline.upgrade.flow_merge import merge_flow
-from threatscope.pipeline.upgrade.flow_source import find_faults, rewrite_imports
+from threatscope.pipeline.upgrade.flow_faults import find_faults
+from threatscope.pipeline.upgrade.flow_merge import FlowMerge
+from threatscope.pipeline.upgrade.flow_source import is_from_old_release, rewrite_imports
+from threatscope.pipeline.upgrade.moved_names import MOVED_NAMES, REMOVED_PACKAGE
 from threatscope.pipeline.upgrade.yaml_merge import merge_yaml
 
 _CURRENT = PACKAGE_FOLDER / "template"
 # The files as the last release copied them. They end in .txt, so that neither DVC nor Python takes them for its own.
 _RELEASED = _CURRENT / "0.1.0"
+_OLD_PACKAGE_LINK = re.compile(r"\.threatscope/local/package\b")  # An output that only that release's dvc.yaml has.
+_IMPORT_PATH = re.compile(r"\bthreatscope(?:\.\w+)+")
 
 
 @dataclass(frozen=True)
@@ -36,37 +41,39 @@ def upgrade_project_files(project: ProjectPaths) -> list[FileUpgrade]:
 
 
 def needs_upgrade(project: ProjectPaths) -> bool:
-    """Return whether the project is still as an earlier version made it, which its dvc.yaml shows."""
-    users = (project.root / "dvc.yaml").read_text(encoding="utf-8-sig")
-    current = _current_template("dvc.yaml")
-    if users == current:
-        return False
-    released = (_RELEASED / "dvc.yaml.txt").read_text(encoding="utf-8")
-    return _upgrade_yaml(users, released, current)[0] != users
+    """Return whether the project is still as version 0.1.0 made it, which its dvc.yaml shows."""
+    return _is_old_pipeline((project.root / "dvc.yaml").read_text(encoding="utf-8", errors="replace"))
+
+
+def _is_old_pipeline(text: str) -> bool:
+    return bool(_OLD_PACKAGE_LINK.search(text))
 
 
 def _upgrade_file(path: Path, name: str) -> FileUpgrade:
     try:
         users = path.read_text(encoding="utf-8-sig")
+        if name == "dvc.yaml":
+            upgraded, problems = _upgrade_pipeline(users)
+        elif name == "prefect.yaml":
+            upgraded, problems = _upgrade_deployments(users)
+        elif (_RELEASED / f"{name}.txt").is_file() and is_from_old_release(users):
+            upgraded, problems = _upgrade_copied_flow(path, name, users)
+        else:
+            upgraded, problems = _upgrade_own_flow(users)
     except UnicodeDecodeError:
         return FileUpgrade(name, False, problems=["It is not UTF-8. Save it as UTF-8, and run `upgrade` again."])
-    released_file = _RELEASED / f"{name}.txt"
-    released = released_file.read_text(encoding="utf-8") if released_file.is_file() else None
-
-    if released is None:
-        upgraded, problems = _upgrade_own_flow(users)
-    elif path.suffix == ".py":
-        upgraded, problems = _upgrade_copied_flow(path, users, released, _current_template(name))
-    else:
-        upgraded, problems = _upgrade_yaml(users, released, _current_template(name))
+    except (SyntaxError, YAMLError) as error:
+        cause = " ".join(str(error).split())
+        return FileUpgrade(name, False, problems=[f"It cannot be parsed: {cause}. Mend it, and run `upgrade` again."])
 
     if upgraded != users:
-        line_end = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
-        mode = path.stat().st_mode
-        write_atomically(path.resolve(), upgraded.replace("\n", line_end).encode())
-        path.chmod(mode)
-    kept_edits = released is not None and upgraded != _current_template(name)
-    return FileUpgrade(name, upgraded != users, kept_edits, problems)
+        rewrite_text_file(path, upgraded)
+    is_copied = name == "prefect.yaml" or (_RELEASED / f"{name}.txt").is_file()
+    return FileUpgrade(name, upgraded != users, is_copied and upgraded != _current_template(name), problems)
+
+
+def _released_template(name: str) -> str:
+    return (_RELEASED / f"{name}.txt").read_text(encoding="utf-8")
 
 
 def _current_template(name: str) -> str:
@@ -74,30 +81,36 @@ def _current_template(name: str) -> str:
     return (_CURRENT / sources.get(name, name)).read_text(encoding="utf-8")
 
 
+def _upgrade_pipeline(users: str) -> tuple[str, list[str]]:
+    if not _is_old_pipeline(users):
+        return users, []
+    return merge_yaml(users, _released_template("dvc.yaml"), _current_template("dvc.yaml"))
+
+
+def _upgrade_deployments(users: str) -> tuple[str, list[str]]:
+    """Replace the import paths that prefect.yaml names, wherever the user has copied them."""
+    upgraded = _IMPORT_PATH.sub(lambda path: MOVED_NAMES.get(path[0], path[0]), users)
+    gone = sorted({path for path in _IMPORT_PATH.findall(upgraded) if path.startswith(f"{REMOVED_PACKAGE}.")})
+    return upgraded, [f"It names {path}, which this version does not have." for path in gone]
+
+
 def _upgrade_own_flow(users: str) -> tuple[str, list[str]]:
-    """Mend the imports of a file that the user wrote, and say what is left to mend."""
+    """Mend the imports of a file that is not merged with a template, and say what is left to mend."""
     upgraded = rewrite_imports(users)
     return upgraded, [f"It cannot run, because {fault}" for fault in find_faults(upgraded)]
 
 
-def _upgrade_copied_flow(path: Path, users: str, released: str, current: str) -> tuple[str, list[str]]:
+def _upgrade_copied_flow(path: Path, name: str, users: str) -> tuple[str, list[str]]:
     """Merge a flow from the template. If any edit is lost, the user's file is first saved beside it."""
-    upgraded, lost_edits = merge_flow(users, released, current)
+    upgraded, lost_edits = FlowMerge(users, _released_template(name), _current_template(name)).run()
     if not lost_edits:
-        return _upgrade_own_flow(upgraded)
+        return upgraded, []
     backup = _unused_backup_path(path)
     write_atomically(backup, path.read_bytes())
     problems = [f"These edits of yours could not be kept. Make them again from {backup.name}, and then delete it:"]
     for edit in lost_edits:
         problems += [f"  {line}" for line in edit.as_diff()]
     return upgraded, problems
-
-
-def _upgrade_yaml(users: str, released: str, current: str) -> tuple[str, list[str]]:
-    try:
-        return merge_yaml(users, released, current)
-    except YAMLError as error:
-        return users, [f"It is not valid YAML: {' '.join(str(error).split())}. Mend it, and run `upgrade` again."]
 
 
 def _unused_backup_path(path: Path) -> Path:
