@@ -74,8 +74,8 @@ def _measure_set(source):
 
 def _share_found(images):
     """Return, for each kind of planted duplicate, the share that was joined to its original."""
-    found = images.drop_nulls("kind").group_by("kind").agg((pl.col("copies") == pl.col("origin_set")).mean())
-    return {"found": dict(found.sort("kind").rows())}
+    share_found = images.drop_nulls("kind").group_by("kind").agg((pl.col("copies") == pl.col("origin_set")).mean())
+    return {"found": dict(share_found.sort("kind").rows())}
 
 
 def _wrong_joins(images):

@@ -175,8 +175,8 @@ def _flat_png(side, bits):
 def _peak_gb(server):
     """Return the most resident memory that the server has had, in GB of 10^9 bytes, or 0 once it has ended."""
     with suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.pid}/status").read_text()):
-            return round(int(found[1]) * 1024 / 1e9, 2)
+        if match := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.pid}/status").read_text()):
+            return round(int(match[1]) * 1024 / 1e9, 2)
     return 0
 
 

@@ -14,8 +14,8 @@ RULE = DecisionRule(alarm={"gun": 0.5, "knife": 0.75}, review={"gun": 0.25, "kni
 boxes = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0.1, 0.25, 0.4, 0.5, 0.75, 1.0])), max_size=4)
 
 
-def naive(found, referred):
-    threats = [(CLASSES[class_id], score) for class_id, score in found if class_id]
+def naive(detections, referred):
+    threats = [(CLASSES[class_id], score) for class_id, score in detections if class_id]
     if any(score >= RULE.alarm[name] for name, score in threats):
         return "alarm"
     return "review" if referred or any(score >= RULE.review[name] for name, score in threats) else "clear"
@@ -24,15 +24,15 @@ def naive(found, referred):
 @given(st.lists(st.tuples(boxes, st.booleans()), min_size=1, max_size=6))
 def test_scanning_and_evaluation_decide_as_a_plain_loop_does(images):
     wanted = [naive(*image) for image in images]
-    for (found, referred), decision in zip(images, wanted, strict=True):
-        class_ids, scores = np.reshape(found, (-1, 2)).T
+    for (detections, referred), decision in zip(images, wanted, strict=True):
+        class_ids, scores = np.reshape(detections, (-1, 2)).T
         assert decide(RULE.box_levels(CLASSES, class_ids.astype(int), scores), ["blank"] * referred) == decision
 
     truth = in_memory([{"name": str(place)} for place in range(len(images))], classes=CLASSES, context=["person"])
     rows = [
         (str(place), CLASSES[class_id], score, 0, 0, 9, 9)
-        for place, (found, _) in enumerate(images)
-        for class_id, score in found
+        for place, (detections, _) in enumerate(images)
+        for class_id, score in detections
     ]
     referrals = {str(place): ["blank"] for place, (_, referred) in enumerate(images) if referred}
     matches = Matches(truth, predicted(rows), referrals)
@@ -45,8 +45,8 @@ def calibrated(referred, clean=True):
     names = [str(place) for place in range(200)]
     labels = [(name, "gun", 500, 500, 600, 600) for name in (["armed"] if clean else [*names, "armed"])]
     truth = in_memory([{"name": name} for name in [*names, "armed"]], labels)
-    found = predicted([(name, "gun", (1 + int(name)) / 500, 0, 0, 9, 9) for name in names])
-    matches = Matches(truth, found, dict.fromkeys(names[:referred], ("unfamiliar",)))
+    predictions = predicted([(name, "gun", (1 + int(name)) / 500, 0, 0, 9, 9) for name in names])
+    matches = Matches(truth, predictions, dict.fromkeys(names[:referred], ("unfamiliar",)))
     alarm, review = choose_thresholds(matches, Package())
     # The threshold goes halfway up to the next threat, so count what it could have allowed.
     highest_passed = 2 * review.thresholds["gun"] - 1

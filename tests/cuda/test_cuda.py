@@ -51,9 +51,9 @@ def project(tmp_path_factory):
 @pytest.fixture
 def job(project, tmp_path):
     def make(**settings):
-        given = {"dataset": "xray", "data": "split", "pixels": "original", "network": "yolov8", "steps": 4}
+        defaults = {"dataset": "xray", "data": "split", "pixels": "original", "network": "yolov8", "steps": 4}
         data = Dataset.load(project.derived("xray", "split")), Shards(project.derived("xray", "original"))
-        return Job(Train(**given | settings), *data, tmp_path)
+        return Job(Train(**defaults | settings), *data, tmp_path)
 
     return make
 

@@ -39,7 +39,7 @@ def test_commands_have_the_options_shown_and_links_lead_somewhere(page):
         assert path.is_file()
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

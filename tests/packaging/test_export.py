@@ -16,7 +16,7 @@ from threatscope.runtime.variant import Variant
 
 
 def boxes_of(result):
-    return np.array([found.box_xyxy for found in result.detections]).reshape(-1, 4)
+    return np.array([detection.box_xyxy for detection in result.detections]).reshape(-1, 4)
 
 
 def test_a_variant_that_loses_is_refused_and_nothing_is_exported(trained, bundle, cli, monkeypatch, tmp_path):

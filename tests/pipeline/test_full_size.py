@@ -30,15 +30,19 @@ def test_the_samples_models_learn_and_pass_their_default_gates(tmp_path):
 
 
 def test_the_tables_and_the_split_take_a_million_images(tmp_path):
-    count, one = 1_059_231, in_memory([{"name": "0"}], [("0", "gun", 0, 0, 9, 9)])
+    count = 1_059_231
+    template = in_memory([{"name": "0"}], [("0", "gun", 0, 0, 9, 9)])
     digits = np.random.default_rng(0).bytes(32 * count).hex()
     names, hashes = (
         pl.int_range(count).cast(pl.String),
         pl.Series([digits[at : at + 64] for at in range(0, 64 * count, 64)]),
     )
-    images = one.images[[0] * count].with_columns(name=names, sha256=hashes, copies=hashes.str.head(16))
+    images = template.images[[0] * count].with_columns(name=names, sha256=hashes, copies=hashes.str.head(16))
     Dataset(
-        one.info, images, one.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)), one.findings
+        template.info,
+        images,
+        template.boxes[[0] * 8929].with_columns(image=pl.int_range(8929).cast(pl.String)),
+        template.findings,
     ).save(tmp_path)
     dataset, ledger = split(validate(Dataset.load(tmp_path), Validate())[0], Split(), LEDGER.to_frame())
     assert validate_derived(dataset)[0].list_findings() == []

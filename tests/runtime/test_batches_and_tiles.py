@@ -20,7 +20,7 @@ def bags(trained):
 
 
 def boxes_of(result):
-    return np.array([found.box_xyxy for found in result.detections]).reshape(-1, 4)
+    return np.array([detection.box_xyxy for detection in result.detections]).reshape(-1, 4)
 
 
 def test_a_result_depends_on_no_neighbour_in_either_backend(served, bags):
@@ -34,13 +34,14 @@ def test_a_result_depends_on_no_neighbour_in_either_backend(served, bags):
 
 def test_a_long_scan_is_tiled_so_that_its_threats_are_found_once(served, bags):
     (long,) = served.scan(np.hstack([np.asarray(Image.open(bag)) for bag in bags]))
-    names, boxes = np.array([found.name for found in long.detections]), boxes_of(long)
-    found = [
-        (iou(np.add(found.box_xyxy, [160 * place, 0] * 2), boxes) > 0.5).any()
+    names = np.array([detection.name for detection in long.detections])
+    boxes = boxes_of(long)
+    is_matched = [
+        (iou(np.add(detection.box_xyxy, [160 * place, 0] * 2), boxes) > 0.5).any()
         for place, bag in enumerate(served.scan(bags))
-        for found in bag.detections
-        if found.score > 0.5
+        for detection in bag.detections
+        if detection.score > 0.5
     ]
-    assert (long.decision, len(found) > 5) == ("alarm", True)
-    assert np.mean(found) >= 0.8
+    assert (long.decision, len(is_matched) > 5) == ("alarm", True)
+    assert np.mean(is_matched) >= 0.8
     assert all((iou(box, boxes[names == name]) > 0.75).sum() == 1 for name, box in zip(names, boxes, strict=True))

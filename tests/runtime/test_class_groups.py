@@ -60,7 +60,9 @@ def test_nor_does_it_in_a_graph(tmp_path):
     files = OpenVinoBackend().build(SimpleNamespace(exported=with_box_graphs), "fp32")
     (result,) = Detector(bundle.with_changes(files, variant=Variant(backend="openvino", device="cpu"))).scan(IMAGE)
     assert (result.decision, len(result.detections)) == ("alarm", len(wanted.detections))
-    np.testing.assert_allclose(*([found.box_xyxy for found in each.detections] for each in (result, wanted)), atol=0.1)
+    np.testing.assert_allclose(
+        *([detection.box_xyxy for detection in each.detections] for each in (result, wanted)), atol=0.1
+    )
     boxes, scores, classes = onnxruntime.InferenceSession(portable.onnx).run(None, {"rgb": IMAGE[None]})
     assert len(boxes) == len(scores)
     assert scores[classes == 2].max() == pytest.approx(0.8)

@@ -43,7 +43,7 @@ def armed(detector, held_out):
 
 
 def boxes(result):
-    return np.array([found.box_xyxy for found in result.detections])
+    return np.array([detection.box_xyxy for detection in result.detections])
 
 
 def test_it_has_learnt_boxes_and_masks(trained):
@@ -71,15 +71,16 @@ def test_the_reports_counts_are_the_decisions_of_scan(trained, held_out, cli):
     )
     caught = sum(
         any(
-            found["score"] >= alarm["thresholds"][found["class"]] and iou(np.array(found["box_xyxy"]), label) >= 0.3
-            for found in result["detections"]
+            detection["score"] >= alarm["thresholds"][detection["class"]]
+            and iou(np.array(detection["box_xyxy"]), label) >= 0.3
+            for detection in result["detections"]
         )
         for result, labels in zip(results, held_out.values(), strict=True)
         for label in labels
     )
     assert alarm["pd"]["count"] == caught
     assert f"{caught} of {alarm['pd']['of']}" in (folders.report / "report.html").read_text()
-    assert all(found["polygons"] is not None for result in results for found in result["detections"])
+    assert all(detection["polygons"] is not None for result in results for detection in result["detections"])
 
 
 def test_every_form_of_an_image_gives_the_same_boxes_whatever_its_neighbours(detector, armed):
@@ -128,8 +129,8 @@ def test_the_score_is_the_best_threats_whatever_the_decision(detector, held_out)
     results = detector.scan(held_out)
     assert sum(bool(result.reasons) for result in results) <= 0.05 * len(results)
     assert {"clear", "alarm"} <= {result.decision for result in results}
-    for result, found in zip(results, detector.predict(held_out), strict=True):
-        assert result.as_json()["score"] == pytest.approx(found.scores.max(initial=0), abs=0.001)
+    for result, detections in zip(results, detector.predict(held_out), strict=True):
+        assert result.as_json()["score"] == pytest.approx(detections.scores.max(initial=0), abs=0.001)
 
 
 def test_evaluation_counts_the_referrals_that_scanning_makes(detector, trained):

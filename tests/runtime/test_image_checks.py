@@ -51,8 +51,8 @@ def fitted(images, reasons=None, **columns):
 
 
 def share(checks, images, reason=None):
-    found = [checks.check(rgb).reasons for rgb in images]
-    return np.mean([reason in reasons if reason else bool(reasons) for reasons in found])
+    reasons_by_image = [checks.check(rgb).reasons for rgb in images]
+    return np.mean([reason in reasons if reason else bool(reasons) for reasons in reasons_by_image])
 
 
 @pytest.fixture(scope="module")
@@ -163,8 +163,8 @@ def test_dense_regions_agree_with_scipy(seed):
         (np.sqrt((labels == number).sum()), (columns.start, rows.start, columns.stop, rows.stop))
         for number, (rows, columns) in enumerate(ndimage.find_objects(labels), 1)
     ]
-    found = [(region.side, region.box_xyxy) for region in find_dense_regions(rgb, {"dark": 4})]
-    assert sorted(found) == sorted(region for region in wanted if region[0] > 4)
+    regions = [(region.side, region.box_xyxy) for region in find_dense_regions(rgb, {"dark": 4})]
+    assert sorted(regions) == sorted(region for region in wanted if region[0] > 4)
 
 
 def test_the_outlier_score_agrees_with_a_tree_search():

@@ -54,8 +54,8 @@ def test_its_dataset_record_and_champion_are_what_they_were(project, cli):
         for scan in expected["scans"]:
             now = detector.scan(scan["source"])[0].as_json()
             assert now["decision"] == scan["decision"]
-            for found, stored in zip(now["detections"], scan["detections"], strict=True):
-                assert (found["class"], found["box_xyxy"]) == (
+            for detection, stored in zip(now["detections"], scan["detections"], strict=True):
+                assert (detection["class"], detection["box_xyxy"]) == (
                     stored["class"],
                     pytest.approx(stored["box_xyxy"], abs=1),
                 )

@@ -51,8 +51,8 @@ def draw_dataset(folder, boxes, ground=(255, 255, 255), **settings):
         image.paste((0, 255, 0) if box == LARGE else (255, 0, 0), box)
         writer.add(sha256, encoded(image))
     writer.finish(None)
-    given = {"dataset": "d", "data": "split", "pixels": "original", "network": "gema-seg", "image_size": 320}
-    job = Job(Train(**given | settings), dataset, Shards(folder / "shards"), folder)
+    defaults = {"dataset": "d", "data": "split", "pixels": "original", "network": "gema-seg", "image_size": 320}
+    job = Job(Train(**defaults | settings), dataset, Shards(folder / "shards"), folder)
     cache = ImageCache(folder / "cache", job.shards, job.shards.hashes(), job.plan.image_size)
     return SimpleNamespace(job=job, plan=job.plan, cache=cache, batches=Batches(job, cache))
 

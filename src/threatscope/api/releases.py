@@ -167,6 +167,7 @@ class History(Displayable):
 
 
 def _history_row(entry: Entry) -> list[object]:
+    """Return an entry as a row of the table that `history` prints."""
     flags = []
     if entry.project and entry.project["dirty"]:
         flags.append("dirty")

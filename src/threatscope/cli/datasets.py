@@ -38,7 +38,8 @@ def convert(
 def diff(
     old: Annotated[str, typer.Argument(help="A dataset's folder or zip, or NAME@REVISION in a project.")],
     new: Annotated[
-        str | None, typer.Argument(help="The same, or NAME for the project's data now, which is the default.")
+        str | None,
+        typer.Argument(help="The newer version, given in the same way. By default, the project's current data."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -50,7 +50,7 @@ def score(
     resamples: common.Resamples = 1000,
     as_json: Json = False,
 ) -> None:
-    """Score anyone's predictions as our own models are scored."""
+    """Score anyone's predictions with the metrics of `evaluate`."""
     from threatscope.evaluation.external_predictions import evaluate_results_file
 
     figures = evaluate_results_file(

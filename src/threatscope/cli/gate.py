@@ -16,12 +16,22 @@ def gate(
     candidate: Annotated[Path, typer.Argument(help="The candidate's COCO results file.")],
     alarm: Annotated[float, typer.Option(help="The score that raises an alarm. Do not choose it on this data.")],
     review: Annotated[float, typer.Option(help="The score that sends an image to review.")],
-    champion: Annotated[Path | None, typer.Option(help="The champion's results on the same images.")] = None,
-    champion_alarm: Annotated[float | None, typer.Option(help="The champion's own. By default, --alarm.")] = None,
-    champion_review: Annotated[float | None, typer.Option(help="The champion's own. By default, --review.")] = None,
+    champion: Annotated[
+        Path | None, typer.Option(help="The results of the model in service, on the same images.")
+    ] = None,
+    champion_alarm: Annotated[
+        float | None, typer.Option(help="The champion's alarm threshold. By default, --alarm.")
+    ] = None,
+    champion_review: Annotated[
+        float | None, typer.Option(help="The champion's review threshold. By default, --review.")
+    ] = None,
     earlier: Annotated[list[Path] | None, typer.Option(help="An earlier champion's results. Repeat for more.")] = None,
-    earlier_alarm: Annotated[list[float] | None, typer.Option(help="One for each --earlier, in order.")] = None,
-    earlier_review: Annotated[list[float] | None, typer.Option(help="One for each --earlier, in order.")] = None,
+    earlier_alarm: Annotated[
+        list[float] | None, typer.Option(help="An alarm threshold for each --earlier, in order.")
+    ] = None,
+    earlier_review: Annotated[
+        list[float] | None, typer.Option(help="A review threshold for each --earlier, in order.")
+    ] = None,
     params: Annotated[
         Path | None, typer.Option(help="A params.yaml, or a file with its `gate` and `package` sections.")
     ] = None,

@@ -13,11 +13,16 @@ from threatscope.core.files import write_atomically
 def model(
     network: Annotated[str, typer.Argument(help="gema, gema-seg, lim, fer, eod, or a stock one such as yolov8n.")],
     classes: Annotated[int, typer.Option(min=1, max=10_000, help="How many classes it detects.")],
-    size: Annotated[str | None, typer.Option(help="By default, the paper's.")] = None,
-    switches: Annotated[
-        list[str] | None, typer.Option("--set", metavar="SWITCH=VALUE", help="Such as attention=false.")
+    size: Annotated[
+        str | None, typer.Option(help="The network's size, such as n or m. By default, its paper's.")
     ] = None,
-    image_size: Annotated[int, typer.Option(min=64, max=4096, help="For GFLOPs.")] = 640,
+    switches: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="SWITCH=VALUE", help="Change a part of the network, such as attention=false."),
+    ] = None,
+    image_size: Annotated[
+        int, typer.Option(min=64, max=4096, help="The input's side in pixels, for counting GFLOPs.")
+    ] = 640,
     as_json: Json = False,
 ) -> None:
     """Show a network's layers and its cost."""

@@ -31,7 +31,7 @@ def init(
 
 
 def sample(images: Images = 800) -> None:
-    """Generate those of the sample's datasets that the project lacks."""
+    """Generate any synthetic sample dataset that the project lacks."""
     from threatscope.pipeline.project.create import add_missing_samples
 
     paths, _ = open_project()

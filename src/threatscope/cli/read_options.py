@@ -25,12 +25,15 @@ _OPTIONS = {
     ],
     "unlabelled": Annotated[
         str | None,
-        typer.Option(metavar="set-aside|clean", help="What an image without labels is. By default it is set aside."),
+        typer.Option(
+            metavar="set-aside|clean",
+            help="Whether an image without labels is set aside (the default) or taken as clean.",
+        ),
     ],
     "labels": Annotated[
         str | None,
         typer.Option(
-            metavar="model|confirmed", help="That a model made the labels, or that a person has checked them all."
+            metavar="model|confirmed", help="Say that a model made the labels, or that a person has checked them all."
         ),
     ],
     "format": Annotated[

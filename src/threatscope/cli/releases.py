@@ -12,18 +12,22 @@ if TYPE_CHECKING:
     from threatscope.release.audit_log.record import Record
     from threatscope.release.registry.names import Version
 
-Reason = Annotated[str | None, typer.Option(help="Why, for the record.")]
+Reason = Annotated[str | None, typer.Option(help="Why you do this. It is kept in the model's record.")]
 Named = Annotated[str, typer.Argument(help="NAME/VERSION, NAME@ALIAS or NAME (its champion).")]
 
 
 def promote(
     model: Annotated[
         str,
-        typer.Argument(help="NAME@ALIAS, NAME/VERSION, or NAME: what was asked for in MLflow, or else the challenger."),
+        typer.Argument(
+            help="NAME/VERSION, NAME@ALIAS, or NAME (the version requested in MLflow, or else its challenger)."
+        ),
     ],
     reason: Reason = None,
     override: Annotated[bool, typer.Option("--override", help="Promote even without a pass. Needs --reason.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Judge even the champion; enter nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only give the verdict, even for the champion. Record nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run the gate, and make the model the champion if it passes."""
@@ -33,7 +37,7 @@ def promote(
 
 
 def rollback(name: str, reason: Reason = None, as_json: Json = False) -> None:
-    """Put the last champion before this one that met the gate back into service, with its thresholds."""
+    """Put the previous champion back into service, with its thresholds. Skips any that the gate never judged."""
     from threatscope.api.releases import HOW_TO_SHARE
 
     entry = current_project().rollback(name, reason=reason)
@@ -49,7 +53,7 @@ def history(
         str | None,
         typer.Option(
             metavar="DATE",
-            help="Show what was in service then: 2027-03-01, or 2027-03-01T14:30+01:00. UTC unless it says.",
+            help="Show what was in service then: 2027-03-01, or 2027-03-01T14:30+01:00. UTC by default.",
         ),
     ] = None,
     reason: Annotated[str | None, typer.Option(help="Show only the entries whose reason has these words.")] = None,
@@ -63,7 +67,7 @@ def sync(
     name: Annotated[str | None, typer.Argument(help="A model. By default, all of them.")] = None,
     keep: Annotated[
         Literal["store", "releases", "machine"] | None,
-        typer.Option(help="If the copies of one model's record disagree, the one that goes on. Needs --reason."),
+        typer.Option(help="If the copies of one model's record disagree, the copy to keep. Needs --reason."),
     ] = None,
     reason: Reason = None,
 ) -> None:

@@ -22,14 +22,16 @@ def _output_option(metavar: str, about: str) -> Any:
 def scan(
     model: Model,
     sources: Sources,
-    watch: Annotated[bool, typer.Option("--watch", help="Go on with the files that arrive, until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep scanning new files, until Ctrl-C.")] = False,
     csv: Annotated[Path | None, _output_option("FILE", "A row for each detection.")] = None,
     coco: Annotated[Path | None, _output_option("FILE", "The detections, as `score` reads them.")] = None,
     annotate: Annotated[Path | None, _output_option("DIR", "Copies with their boxes drawn.")] = None,
     redact: Annotated[Path | None, _output_option("DIR", "Copies with threats blacked out, and no metadata.")] = None,
     explain: Annotated[Path | None, _output_option("DIR", "A heat map for each threat.")] = None,
     review: Annotated[Path | None, _output_option("DIR", "The most uncertain images, to correct in CVAT.")] = None,
-    review_size: Annotated[int, typer.Option(min=1, help="How many.", rich_help_panel="Also write")] = 100,
+    review_size: Annotated[
+        int, typer.Option(min=1, help="The most images that --review keeps.", rich_help_panel="Also write")
+    ] = 100,
     as_json: Json = False,
 ) -> None:
     """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
@@ -75,13 +77,18 @@ def serve(
     model: Model,
     host: Annotated[str, typer.Option(help="Any address but loopback needs THREATSCOPE_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
-    shadow: Annotated[str | None, typer.Option(metavar="MODEL", help="It sees each image, and only counts.")] = None,
+    shadow: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="A second model to try on each image. Its decisions only go to the metrics."
+        ),
+    ] = None,
     queue: Annotated[int, typer.Option(min=1, help="Waiting images beyond this many are answered 429.")] = 64,
-    upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload.")] = 64,
-    memory_mib: Annotated[int, typer.Option(min=64, help="For all images that are being decided.")] = 2048,
-    poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to see whether the alias has moved.")] = 5,
+    upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload, in MiB.")] = 64,
+    memory_mib: Annotated[int, typer.Option(min=64, help="The memory for all decoded images together, in MiB.")] = 2048,
+    poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to look for a new version of MODEL.")] = 5,
 ) -> None:
-    """Serve a model over HTTP, with a page to try it. An alias is followed as it moves."""
+    """Serve a model over HTTP, with a page to try it. It follows promotions and rollbacks without a restart."""
     from threatscope.serving.http.limits import Limits
     from threatscope.serving.http.server import serve
 
@@ -117,12 +124,13 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     export_format: Annotated[
-        Literal["onnx", "openvino", "int8"], typer.Option("--format", help="int8 is OpenVINO's too.")
+        Literal["onnx", "openvino", "int8"],
+        typer.Option("--format", help="The graph's format. int8 is OpenVINO in INT8."),
     ],
     dataset: Dataset = None,
     as_json: Json = False,
 ) -> None:
-    """Write a graph with thresholds of its own, if it scores as well as the reference on validation data."""
+    """Export a model to ONNX or OpenVINO, with its own thresholds, if it validates as well as in PyTorch."""
     require_empty_folder(out)
     project, params = open_project()
 

@@ -31,10 +31,10 @@ def study(
         list[str] | None, typer.Option(metavar="KEY=A,B", help="A `train` setting and its values, for your own grid.")
     ] = None,
     changes: Changes = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs of each row.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, help="How many times to train each row, with different seeds.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Run one of the papers' tables, or your own grid, over several seeds."""
+    """Train and compare variations of a model: a paper's ablation or baselines, or your own grid."""
     from threatscope.config.overrides import parse_value
     from threatscope.pipeline.studies.tables import TABLES, choose_table
 
@@ -57,11 +57,16 @@ def study(
 
 
 def search(
-    model: Annotated[str, typer.Argument(help="An entry of params.yaml.")],
-    trials: Annotated[int, typer.Option(min=1, help="In all. Asking for more continues the search.")] = 20,
+    model: Annotated[str, typer.Argument(help="A model in params.yaml.")],
+    trials: Annotated[
+        int, typer.Option(min=1, help="How many trials in all. Asking for more continues the search.")
+    ] = 20,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=LOW..HIGH|A,B", help="What to search. By default, lr and weight_decay."),
+        typer.Option(
+            metavar="KEY=LOW..HIGH|A,B",
+            help="A `train` setting and its range or values. By default, lr and weight_decay.",
+        ),
     ] = None,
     changes: Changes = None,
     as_json: Json = False,

@@ -15,8 +15,12 @@ app = typer.Typer(help="Start a team's servers and workers, set them up and chec
 
 @app.command()
 def up(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="For their data and their generated passwords.")],
-    port: Annotated[int, typer.Option(min=1024, max=55000, help="Prefect's. The others take the next six.")] = 4200,
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The folder for the servers' data and generated passwords.")
+    ],
+    port: Annotated[
+        int, typer.Option(min=1024, max=55000, help="Prefect's port. The other servers take the next six.")
+    ] = 4200,
 ) -> None:
     """Run PostgreSQL, an S3 store, MLflow and Prefect on loopback, without Docker, until Ctrl-C."""
     from threatscope.orchestration.servers import Servers
@@ -32,10 +36,16 @@ def up(
 
 @app.command()
 def setup(
-    bucket: Annotated[str | None, typer.Option(help="Its name. By default the present one, or threatscope.")] = None,
+    bucket: Annotated[
+        str | None, typer.Option(help="The bucket's name. By default the current one, or threatscope.")
+    ] = None,
     gpus: Annotated[int, typer.Option(min=1, help="How many stages may train at once.")] = 4,
-    notify: Annotated[str | None, typer.Option(metavar="TYPE/NAME", help="A Prefect block for news.")] = None,
-    aws_stack: Annotated[str | None, typer.Option(help="A stack of infra/aws.yaml: its bucket, and ECS.")] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="TYPE/NAME", help="A Prefect notification block, such as slack-webhook/NAME.")
+    ] = None,
+    aws_stack: Annotated[
+        str | None, typer.Option(help="Use the bucket and ECS cluster of this stack of infra/aws.yaml.")
+    ] = None,
 ) -> None:
     """Make the bucket, the DVC remote, the work pools, their limits, the automations and the deployments."""
     project, params = open_project()
@@ -50,9 +60,11 @@ def setup(
 @app.command()
 def worker(
     pool: Literal["cpu", "gpu"],
-    folder: Annotated[Path | None, typer.Option(help="For its cache. Each worker on a machine needs its own.")] = None,
+    folder: Annotated[
+        Path | None, typer.Option(help="The folder for the worker's cache. Each worker needs its own.")
+    ] = None,
 ) -> None:
-    """Work for a pool, until Ctrl-C."""
+    """Run a Prefect worker for a work pool, until Ctrl-C."""
     from threatscope.orchestration.launch import become_worker
 
     become_worker(pool, folder)

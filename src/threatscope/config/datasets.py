@@ -38,7 +38,7 @@ class Ingest(Batch):
 
     @field_validator("pattern")
     @classmethod
-    def _has_named_groups(cls, pattern: str | None) -> str | None:
+    def _require_named_groups(cls, pattern: str | None) -> str | None:
         try:
             if pattern is not None and not re.compile(pattern).groupindex:
                 raise ValueError("it names nothing. Write a named group, such as (?P<person>[^_]+).")
@@ -47,7 +47,7 @@ class Ingest(Batch):
         return pattern
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _require_consistency(self) -> Self:
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window must be [black, white], the lower value first.")
         if self.classes and len(set(self.classes)) < len(self.classes):
@@ -118,7 +118,7 @@ class Denoise(Section):
 
     @field_validator("wiener")
     @classmethod
-    def _has_a_centre(cls, size: int | None) -> int | None:
+    def _require_odd_size(cls, size: int | None) -> int | None:
         if size is not None and size % 2 == 0:
             raise ValueError(f"{size} is even, but the filter needs a centre pixel. Use an odd size.")
         return size

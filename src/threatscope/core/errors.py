@@ -33,10 +33,12 @@ def without_credentials(text: str) -> str:
     return re.sub(r"://[^/\s]+@", "://", text)
 
 
-def refuse_newer(path: object, found: object, known: int) -> None:
+def refuse_newer(path: object, stored_format: object, known: int) -> None:
     """Raise an error if the format number `found` in the file at `path` is newer than the `known` one."""
-    if isinstance(found, int) and found > known:
-        raise ThreatscopeError(f"{path} has format {found}, but this version reads up to {known}. Upgrade threatscope.")
+    if isinstance(stored_format, int) and stored_format > known:
+        raise ThreatscopeError(
+            f"{path} has format {stored_format}, but this version reads up to {known}. Upgrade threatscope."
+        )
 
 
 def format_list(names: Iterable[object], most: int = 12) -> str:

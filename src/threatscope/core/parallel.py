@@ -55,6 +55,7 @@ def split_into_chunks(items: Iterable[Item], size_of: Callable[[Item], int], thr
 
 
 def _map_in_order(function: Callable[[Item], Output], items: Iterable[Item], threads: int) -> Iterator[Output]:
+    """Yield `function(item)` for each item, in order, from a pool of threads that works a few items ahead."""
     pending: deque[Future[Output]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         try:

@@ -93,6 +93,7 @@ def _tag_model_role(path: str, image: Row, boxes: list[Row]) -> str:
 
 
 def _write_coco(dataset: Dataset, exported: list[_ExportedImage], out: Path) -> None:
+    """Write `annotations.json` into `out`. Each image keeps its split, group, unit and slices as further keys."""
     images: list[Row] = []
     annotations: list[Row] = []
     slices = _supplied_slices(dataset)
@@ -110,6 +111,7 @@ def _write_coco(dataset: Dataset, exported: list[_ExportedImage], out: Path) -> 
 
 
 def _coco_annotation(box: Row, size_wh: tuple[int, int]) -> Row:
+    """Return a box as a COCO annotation, without its own id and its image's. `size_wh` is the image's size."""
     x1, y1, x2, y2 = _corners(box)
     annotation = {
         "category_id": box["class_id"] + 1,

@@ -90,7 +90,7 @@ def _point_for_pfa(
 def _point_for_false_boxes(
     validation: Matches, always_raised: NDArray[np.bool_], budget: Budget, confidence: float
 ) -> OperatingPoint:
-    """Choose one threshold for all classes from a budget of false boxes an image, whose count is taken as Poisson."""
+    """Choose one threshold for all classes from a budget of false boxes per image, taken as a Poisson count."""
     false_scores = validation.scores[validation.is_false_box]
     image_count = len(always_raised)
     spent = int(always_raised.sum())

@@ -84,6 +84,7 @@ def _log_new_versions(project: ProjectPaths, fingerprints: dict[str, Fingerprint
 
 
 def _write_links(project: ProjectPaths, fingerprints: Iterable[Fingerprint]) -> None:
+    """Link to the installed package by way of each library's metadata folder, so that an upgrade breaks the link."""
     destination = project.local / "installation"
     write_link(project.package_link, PACKAGE_FOLDER)
     write_link(destination / "package", PACKAGE_FOLDER)

@@ -1,4 +1,4 @@
-"""Evidence in, a champion out. Nothing here runs a model or asks DVC: `pipeline.promotion` does, and hands it down.
+"""Decides and records which version is in service. It runs no model and no DVC: `pipeline.promotion` does that.
 
 - `gate/` judges a candidate's evaluation against the criteria and the champions.
 - `promotion` has the rules of promotion and rollback: what may be entered in the audit log, and when.

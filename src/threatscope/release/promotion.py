@@ -101,19 +101,19 @@ def enter_verdict(
     else:
         action = "refused"
     blockers = [f"{check.name}: {check.reason}" for check in result.checks if check.blocks]
-    evidence: dict[str, Any] = {
+    gate_fields: dict[str, Any] = {
         "verdict": result.verdict,
         "blocked_by": blockers[:MAX_BLOCKERS],
         "judgement": result.model_dump(mode="json"),
         "test_sha256": candidate.test_sha256,
     }
     if candidate.figures is not None:
-        evidence["figures"] = {key: candidate.figures[key] for key in _FIGURES}
+        gate_fields["figures"] = {key: candidate.figures[key] for key in _FIGURES}
     if action in history.CHANGES:
         _secure_files(record, candidate.version)
     if candidate.is_loadable:
-        evidence |= _provenance_fields(record, candidate.version)
-    return record.append(_new_entry(record, action, candidate.version, reason, evidence), basis)
+        gate_fields |= _provenance_fields(record, candidate.version)
+    return record.append(_new_entry(record, action, candidate.version, reason, gate_fields), basis)
 
 
 def choose_rollback_version(record: Record, entries: list[Entry]) -> Version:
@@ -150,7 +150,7 @@ def _secure_files(record: Record, version: Version) -> None:
 
 
 def _provenance_fields(record: Record, version: Version) -> dict[str, Any]:
-    """Return the fields of an entry that take the version's files to fill in."""
+    """Return two fields of an entry: the provenance files' hashes, and whether the commit matches those files."""
     provenance = record.versions.files(version) / PROVENANCE
     return {
         "provenance": file_hashes(provenance),
@@ -159,9 +159,9 @@ def _provenance_fields(record: Record, version: Version) -> dict[str, Any]:
 
 
 def _new_entry(
-    record: Record, action: Action, version: Version, reason: str | None, evidence: Mapping[str, Any]
+    record: Record, action: Action, version: Version, reason: str | None, further_fields: Mapping[str, Any]
 ) -> Entry:
-    """Return an entry about `version` by today's user, with `evidence` as further fields. It is not chained yet."""
+    """Return an entry about `version` by the current user, with `further_fields`. It has no place in the chain yet."""
     return Entry(
         model=version.name,
         action=action,
@@ -173,5 +173,5 @@ def _new_entry(
         commit=version.tags.get("commit"),
         project=project_state(record.project),
         tags=dict(version.tags),
-        **evidence,
+        **further_fields,
     )

@@ -87,6 +87,7 @@ class ResultPlotter:
         return decode_image(image, self.preprocessing, channel_order=self.channel_order)
 
     def _scanned_pixels(self) -> Pixels:
+        """Return the image that was scanned, from memory or its file. Raises UsageError if it is gone or changed."""
         if isinstance(self.content, bytes):
             return self._decode(self.content)
         if self.content is not None:

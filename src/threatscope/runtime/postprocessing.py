@@ -20,7 +20,7 @@ MAX_BOXES_BEFORE_NMS = 3000  # For each group of classes.
 DUPLICATE_SHARE = 0.7  # A box is a duplicate if more than this share of it lies in a better one from another tile.
 MASK_STRIDE = 4  # A mask's logits have one value for this many pixels each way.
 
-ClassGroups = Sequence[Sequence[int]]  # As `Manifest.class_groups`.
+ClassGroups = Sequence[Sequence[int]]  # Class ids that may compete, such as all threats. See `Manifest.class_groups`.
 Indices = NDArray[np.intp]
 
 

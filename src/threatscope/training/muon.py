@@ -44,6 +44,7 @@ class Muon(Optimizer):
             self._update(weights, group["lr"], group["beta"], group["weight_decay"])
 
     def _update(self, weights: list[Tensor], lr: float, beta: float, weight_decay: float) -> None:
+        """Take one Muon step on kernels of one shape: orthogonalised Nesterov momentum, and weight decay."""
         # A kernel is a matrix with a row for each output channel. The order of its columns does not matter, so the
         # channels go last, as they lie in memory.
         gradients = torch.stack([weight.grad.permute(0, 2, 3, 1) for weight in weights])

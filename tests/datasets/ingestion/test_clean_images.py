@@ -240,9 +240,9 @@ def test_an_unknown_label_in_a_side_table_counts_only_for_an_image_without_label
 
 def advice(dataset):
     return {
-        found.image: "unlabelled: clean" in found.message
-        for found in dataset.list_findings()
-        if found.rule == "unlabelled"
+        finding.image: "unlabelled: clean" in finding.message
+        for finding in dataset.list_findings()
+        if finding.rule == "unlabelled"
     }
 
 

@@ -121,7 +121,7 @@ def test_a_review_set_that_drops_a_persons_threat_is_reported(tmp_path, kept, ru
     seed = int(name.removesuffix(".jpg"))
     files = labelled("added-002/" + review(name, seed, ("gun", 50, 50, 70, 70)), seed, *kept)
     after, _ = split(read(tmp_path, files), Split(), ledger)
-    assert [found.rule for found in after.list_findings() if found.image == name] == [rule]
+    assert [finding.rule for finding in after.list_findings() if finding.image == name] == [rule]
     assert column(after, "set_aside")[name] == "superseded"
 
 

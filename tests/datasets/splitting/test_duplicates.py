@@ -75,10 +75,10 @@ def test_saved_turned_and_cropped_copies_are_found_among_look_alikes(tmp_path, d
 def test_any_crop_of_up_to_a_tenth_aligns_in_any_orientation_and_either_order(seed, margins, turn):
     image = picture(seed, (200, 160))
     images = thumbnails([image, cropped(image, *margins).transpose(turn), picture(seed + 1)])
-    found = align_pairs(images, np.array([[0, 1], [1, 0], [0, 2]]))
-    assert found.distance[:2].max() < 0.002
-    assert found.distance[2] > 0.1
-    assert not found.same_framing[:2].any()
+    alignment = align_pairs(images, np.array([[0, 1], [1, 0], [0, 2]]))
+    assert alignment.distance[:2].max() < 0.002
+    assert alignment.distance[2] > 0.1
+    assert not alignment.same_framing[:2].any()
 
 
 @pytest.mark.parametrize("count", [1, 24])
@@ -205,6 +205,6 @@ def test_the_trees_find_the_neighbour_that_a_full_comparison_finds():
     originals = rng.standard_normal((4500, 64), np.float32)
     vectors = unit_vectors(np.vstack([originals, originals + 0.5 * rng.standard_normal(originals.shape, np.float32)]))
     exact = np.argsort(-vectors[:500] @ vectors.T)[:, 1]
-    found = nearest_neighbours(vectors, 4, rng)
-    assert np.mean(found[:500, 0] == exact) > 0.99
-    assert all(len({row, *others}) == 5 for row, others in enumerate(found.tolist()))
+    neighbours = nearest_neighbours(vectors, 4, rng)
+    assert np.mean(neighbours[:500, 0] == exact) > 0.99
+    assert all(len({row, *others}) == 5 for row, others in enumerate(neighbours.tolist()))

@@ -91,8 +91,8 @@ def test_users_can_add_expectations(tmp_path):
         "arguments": {"min_value": 9},
         "severity": "warning",
     }
-    found = validated(dataset, expectations=[narrow, many]).list_findings()
-    assert [(finding.severity, finding.file) for finding in found] == [("error", "raw/a.xml"), ("warning", "raw")]
+    findings = validated(dataset, expectations=[narrow, many]).list_findings()
+    assert [(finding.severity, finding.file) for finding in findings] == [("error", "raw/a.xml"), ("warning", "raw")]
     assert column(validated(dataset, expectations=[narrow], set_aside={"rules": [narrow["expect"]]}), "set_aside")[
         "a.jpg"
     ]

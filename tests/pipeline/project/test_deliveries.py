@@ -52,7 +52,9 @@ def test_a_threat_that_newer_labels_remove_is_reported_and_its_old_labels_are_ke
     add({"a.jpg": 1, "a.xml": voc(GUN), "b.jpg": 2, "b.xml": voc(GUN)})
     dataset = add({"a.xml": voc()})
     assert armed(dataset) == [("a.jpg", False), ("b.jpg", True)]
-    assert [(found.rule, found.image) for found in dataset.list_findings("warning")] == [("threat-removed", "a.jpg")]
+    assert [(finding.rule, finding.image) for finding in dataset.list_findings("warning")] == [
+        ("threat-removed", "a.jpg")
+    ]
     assert ("a.jpg", *GUN) in boxes_of(dataset)
 
 
@@ -80,7 +82,9 @@ def test_a_context_box_does_not_make_up_for_a_lost_threat(add):
     bag = ("bag", 1, 1, 70, 70)
     add({"a.jpg": 1, "a.xml": voc(GUN, bag), "b.jpg": 2, "b.xml": voc(GUN)}, "--context", "bag")
     dataset = add({"b.xml": voc(bag), "c.jpg": 3, "c.xml": voc(GUN)})
-    assert [(found.rule, found.image) for found in dataset.list_findings("warning")] == [("threat-removed", "b.jpg")]
+    assert [(finding.rule, finding.image) for finding in dataset.list_findings("warning")] == [
+        ("threat-removed", "b.jpg")
+    ]
     assert ("b.jpg", *GUN) in boxes_of(dataset)
 
 
@@ -150,4 +154,4 @@ def test_an_image_in_which_somebody_saw_a_threat_is_never_assumed_clean(tmp_path
 
 def test_an_image_with_labels_in_another_delivery_is_not_reported_as_unlabelled(tmp_path):
     dataset = read(tmp_path, {"a.jpg": 1, "a.xml": voc(GUN), "added-002/a.jpg": 1, "added-002/b.jpg": 2})
-    assert [found.image for found in dataset.list_findings("warning")] == ["added-002/b.jpg"]
+    assert [finding.image for finding in dataset.list_findings("warning")] == ["added-002/b.jpg"]

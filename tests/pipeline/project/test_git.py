@@ -92,12 +92,12 @@ def test_diff_sees_changes_that_no_stage_has_run_on(project, cli):
     delivery = write(project.root.parent / "new", {"a.jpg": 1, "a.xml": voc(("gun", 9, 9, 30, 30))})
     ledger = project.ledger("xray").read_bytes()
     assert cli("add", "xray", delivery).status == 0
-    found = differences(cli, "xray@HEAD")
-    assert (found.keys(), found["added"]) == ({"added", "classes"}, ["added-002/a.jpg"])
+    changes = differences(cli, "xray@HEAD")
+    assert (changes.keys(), changes["added"]) == ({"added", "classes"}, ["added-002/a.jpg"])
     assert project.ledger("xray").read_bytes() == ledger
 
     commit(project)  # Its dvc.lock still describes the commit before.
-    assert differences(cli, "xray@HEAD~1", "xray@HEAD") == found
+    assert differences(cli, "xray@HEAD~1", "xray@HEAD") == changes
     assert differences(cli, "xray@HEAD") == {}
     with editing(project) as params:
         params["datasets"]["xray"]["ingest"]["context"] = ["scissors"]

@@ -332,7 +332,7 @@ def test_the_record_moves_to_another_store_once_with_its_champions_and_their_par
     assert transfer_record(record_of(project), record_of(project, uri=uri)) is None
     team = record_of(ProjectPaths(tmp_path), uri=uri)  # A machine that has only the store.
     assert (team.entries(), alias(project, uri)) == (record_of(project).entries(), SCISSORS_ONLY)
-    model_versions, found = find_parent(team.versions, child)
-    assert (found.number, model_versions.bundle(found).sha256) == (STRICT, parent.sha256)
+    model_versions, parent_version = find_parent(team.versions, child)
+    assert (parent_version.number, model_versions.bundle(parent_version).sha256) == (STRICT, parent.sha256)
     team.versions.store.client.delete_model_version("gema", str(STRICT))
     assert find_parent(team.versions, child) is None

@@ -197,10 +197,10 @@ def test_a_tiled_image_is_decided_as_in_python_in_turns_that_stop_when_its_clien
     turns, runtime = [], type(detector.runner)
     run = runtime.__call__
 
-    def run_once_the_client_has_gone(self, canvases, *options, **named):
-        turns.append(len(canvases))
+    def run_once_the_client_has_gone(self, inputs, *options, **named):
+        turns.append(len(inputs))
         wait_for(lambda: count(service, "refused", status="499"))
-        return run(self, canvases, *options, **named)
+        return run(self, inputs, *options, **named)
 
     monkeypatch.setattr(runtime, "__call__", run_once_the_client_has_gone)
     with send(client, LONG):

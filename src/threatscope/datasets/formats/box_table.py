@@ -64,6 +64,7 @@ def _box_columns(sheet: Sheet) -> list[str]:
 
 
 def _read_sheet(labels: Labels, sheet: Sheet) -> None:
+    """Add one table's images and boxes to `labels`. A row with an image and no box marks that image as labelled."""
     file = sheet.file
     box_columns = _box_columns(sheet)
     rows = list(sheet.rows())

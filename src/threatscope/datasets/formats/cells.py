@@ -62,4 +62,5 @@ def doubt_threat_cells(labels: Labels, threats: ThreatNames) -> None:
 
 
 def _is_negative(value: str, threats: ThreatNames) -> bool:
+    """Return whether a table's cell says that there is no threat, or says nothing."""
     return any(pattern.fullmatch(value) for pattern in (_NO, _SAYS_NOTHING, SAYS_CLEAN)) or threats.denies_threat(value)

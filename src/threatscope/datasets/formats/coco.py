@@ -164,6 +164,7 @@ def _report_unlisted_image(labels: Labels, image_id: str, file: str, annotation_
 def _add_object(
     labels: Labels, annotation: Json, name: str, image: str, file: str, annotation_name: str, from_cvat: bool
 ) -> None:
+    """Add one annotation to `image` as a box of the class `name`, or report it as a bad label."""
     entry = labels.entries[image]
     entry.labelled = True
     try:

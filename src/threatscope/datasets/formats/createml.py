@@ -26,9 +26,10 @@ def read(tree: FileTree) -> Labels:
 
 
 def _read_file(labels: Labels, document: list[dict[str, Any]], file: str) -> None:
+    """Add the boxes of one JSON file to `labels`. The file describes either a whole split or a single image."""
     records = [{key.lower(): value for key, value in record.items()} for record in document]
     annotations = [record.get("annotations", record.get("annotation")) for record in records]
-    # labelImg writes a file an image.
+    # labelImg writes one file per image.
     is_sidecar = len(records) == 1 and labels.tree.has_image_for(file)
     listed = []
     annotated = []

@@ -43,6 +43,7 @@ def read(tree: FileTree) -> Labels:
 
 
 def _read_file(labels: Labels, root: Element, file: str) -> None:
+    """Add the classes and shapes of one XML file to `labels`, from its images and from its video tracks."""
     declared = [label for label in root.iterfind("meta/*/labels/label") if label.find("parent") is None]
     labels.declare_classes(label.findtext("name", "") for label in declared if label.findtext("type") != "tag")
     subset = root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or ""

@@ -27,6 +27,7 @@ def read(tree: FileTree) -> Labels:
 
 
 def _read_file(labels: Labels, document: dict[str, Any], file: str) -> None:
+    """Add the classes, shapes, tags and captions of one JSON file to `labels`."""
     names = dict(enumerate(label["name"] for label in document["categories"].get("label", {}).get("labels", [])))
     labels.declare_classes(names.values())
     listed = []

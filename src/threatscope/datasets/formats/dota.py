@@ -1,4 +1,4 @@
-"""DOTA: a text file an image, with rows of four corners in pixels, a class and perhaps a flag for difficult objects."""
+"""DOTA: a text file per image, with rows of four corners in pixels, a class and perhaps a `difficult` flag."""
 
 from threatscope.datasets.formats import text_files
 from threatscope.datasets.formats.file_tree import FileTree

@@ -1,4 +1,4 @@
-"""KITTI: a text file an image, with rows of a class, three numbers, a box's corners in pixels, and 3D values."""
+"""KITTI: a text file per image, with rows of a class, three numbers, a box's corners in pixels, and 3D values."""
 
 from threatscope.datasets.formats import text_files
 from threatscope.datasets.formats.file_tree import FileTree

@@ -89,6 +89,7 @@ def _task_from_json_min(task: Json) -> Json:
 
 
 def _read_task(labels: Labels, task: Json, file: str) -> None:
+    """Add a task's image to `labels`, with the regions of one submitted annotation. Without one, it is unlabelled."""
     paths = [_path_in_address(value) for value in task["data"].values() if isinstance(value, str)]
     paths = [path for path in paths if suffix(path) in SUFFIXES]
     if len(set(map(posixpath.basename, paths))) != 1:
@@ -154,6 +155,7 @@ def _merge_regions(result: list[Json]) -> list[Json]:
 
 
 def _read_result(labels: Labels, result: list[Json], file: str, image: str) -> None:
+    """Add an annotation's regions to `image`: shapes as boxes, choices as tags, and texts as remarks."""
     for region in _merge_regions(result):
         names = [name for key, value in region.items() if key.endswith("labels") for name in value]
         if not region.keys() & _SHAPE_KEYS:

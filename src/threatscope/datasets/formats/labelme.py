@@ -1,4 +1,4 @@
-"""labelme, and the tools that follow it, such as AnyLabeling: a JSON file an image, with shapes in pixels."""
+"""labelme, and the tools that follow it, such as AnyLabeling: a JSON file per image, with shapes in pixels."""
 
 import base64
 import math
@@ -43,6 +43,7 @@ def read(tree: FileTree) -> Labels:
 
 
 def _read_file(labels: Labels, document: dict[str, Any], file: str, image: str) -> None:
+    """Add the shapes, flags and description of one image's JSON file to `labels`."""
     entry = labels.entries[image]
     entry.declared_wh = declared_size(document.get("imageWidth"), document.get("imageHeight"))
     for flag, is_set in (document.get("flags") or {}).items():

@@ -247,7 +247,7 @@ class Labels:
     def match_label_files(
         self, files: Iterable[str], image_name: Callable[[str], str | None] = lambda file: None
     ) -> Iterator[tuple[str, str]]:
-        """Yield (file, image) for a format with one label file an image, and mark each such image as labelled.
+        """Yield (file, image) for a format with one label file per image, and mark each such image as labelled.
 
         A file labels the image of its own name, unless `image_name` returns another name for it.
         """

@@ -1,4 +1,4 @@
-"""OPIXray and HiXray: a text file an image, with rows of `<image> <class> x1 y1 x2 y2` in pixels."""
+"""OPIXray and HiXray: a text file per image, with rows of `<image> <class> x1 y1 x2 y2` in pixels."""
 
 import re
 

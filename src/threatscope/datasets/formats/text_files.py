@@ -1,4 +1,4 @@
-"""Finds and splits the label files of the formats that have one text file an image, such as YOLO and KITTI."""
+"""Finds and splits the label files of the formats that have one text file per image, such as YOLO and KITTI."""
 
 import posixpath
 import re

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file an image, with boxes in pixels. LabelMe's XML and roLabelImg's are dialects of it."""
+"""Pascal VOC: an XML file per image, with boxes in pixels. LabelMe's XML and roLabelImg's are dialects of it."""
 
 import math
 import re
@@ -51,6 +51,7 @@ def _is_from_cvat(tree: FileTree) -> bool:
 
 
 def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
+    """Add the objects of one image's XML file to `labels`. A shape with no class name sets the image aside."""
     if root.tag != "annotation":
         raise ValueError(f"its root is <{root.tag}>, not <annotation>")
     entry = labels.entries[image]
@@ -79,6 +80,7 @@ def _read_file(labels: Labels, root: Element, file: str, image: str) -> None:
 
 
 def _box(element: Element, name: str, file: str) -> Box:
+    """Return the upright box of an <object>, from its rotated box, its corners or its polygon."""
     rotated = element.find("robndbox")
     if rotated is not None:
         x, y, width, height, radians = parse_numbers(map(rotated.findtext, ("cx", "cy", "w", "h", "angle")))

@@ -1,4 +1,4 @@
-"""YOLO: a text file an image, with a row for each box or polygon, in shares of the image's sides."""
+"""YOLO: a text file per image, with a row for each box or polygon, in shares of the image's sides."""
 
 import posixpath
 import re

@@ -37,14 +37,17 @@ class Shape(NamedTuple):
 
 
 def layout_of(rows: Sequence[Row]) -> str | None:
-    """Return what follows the box in all of a dataset's longer rows, or None if those rows are polygons."""
+    """Return what follows the box in a dataset's rows of over 5 numbers: KEYPOINTS, SCORED_KEYPOINTS or SCORE.
+
+    Returns None if those rows are polygons, or do not all have one layout.
+    """
     longer = [row for row in rows if len(row.values) > 5]
     if len({len(row.values) for row in longer}) != 1 or not all(_box_fits_image(row.values) for row in longer):
         return None
     if all(_has_visibility_flags(row.values) for row in longer):
         return KEYPOINTS
-    if len(longer[0].values) == 6:
-        return SCORE if all(_is_track_id(row) and row.values[-1] > 0 for row in longer) else None
+    if len(longer[0].values) == 6:  # A box, a score and a track id; or else a triangle.
+        return SCORE if all(_ends_in_track_id(row) and row.values[-1] > 0 for row in longer) else None
     if all(map(_is_rotated_box, longer)):
         return None
     # Read as a polygon, a box's width and height would be a corner, far from the others.
@@ -61,7 +64,7 @@ def _pose_layout(rows: Sequence[Row]) -> str | None:
     for trailing, stride in product((0, 1, 2), (2, 3)):
         count, rest = divmod(length - 4 - trailing, stride)
         # With one keypoint and more after it, too many polygons would fit.
-        if rest or (trailing and count < 2) or (trailing == 2 and not all(map(_is_track_id, rows))):
+        if rest or (trailing and count < 2) or (trailing == 2 and not all(map(_ends_in_track_id, rows))):
             continue
         inside = sum(_keypoints_inside(row.values, count, stride) for row in rows)
         if inside > _LEAST_SHARE_INSIDE * count * len(rows):
@@ -109,18 +112,19 @@ def _split_off_extras(row: Row, layout: str | None, scored: bool) -> tuple[list[
         return values[:4], layout
     if _has_visibility_flags(values) and 2 in values[6::3]:
         return values[:4], KEYPOINTS
-    has_score_and_track_id = len(values) == 6 and _is_track_id(row) and values[-1] >= 2 and 0 <= values[4] <= 1
+    has_score_and_track_id = len(values) == 6 and _ends_in_track_id(row) and values[-1] >= 2 and 0 <= values[4] <= 1
     if has_score_and_track_id:
         return values[:4], SCORE
     has_one_extra = len(values) > 4 and len(values) % 2 == 1
-    if has_one_extra and _is_track_id(row):
+    if has_one_extra and _ends_in_track_id(row):
         return values[:-1], TRACK_ID
     if has_one_extra and scored:
         return values[:-1], SCORE
     return values, None
 
 
-def _is_track_id(row: Row) -> bool:
+def _ends_in_track_id(row: Row) -> bool:
+    """Return whether the last number is written as an integer, or is a whole number over 1."""
     return row.last_field.removeprefix("-").isdecimal() or (row.values[-1] > 1 and row.values[-1].is_integer())
 
 
@@ -133,6 +137,7 @@ def _is_rotated_box(row: Row) -> bool:
 
 
 def _has_visibility_flags(values: list[float]) -> bool:
+    """Return whether the box is followed by (x, y, visibility) triples, each with a visibility of 0, 1 or 2."""
     return len(values) > 4 and (len(values) - 4) % 3 == 0 and set(values[6::3]) <= {0, 1, 2}
 
 

@@ -61,6 +61,7 @@ def _check_room(source: object, folder: Path, files: int, size: int) -> None:
 
 
 def _unzip(path: Path, folder: Path) -> None:
+    """Unpack a zip into `folder`. Refuses one that expands too much, does not fit, or has a path that leaves it."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
@@ -93,6 +94,7 @@ def _member_name(member: zipfile.ZipInfo) -> str:
 
 
 def _download(address: str, folder: Path) -> None:
+    """Download every object below an s3:// prefix into `folder`, in several threads."""
     targets = {s3_object: _safe_target(folder, s3_object.name, address) for s3_object in s3.list_objects(address)}
     if not targets:
         raise ThreatscopeError(f"{address} holds nothing. Give the prefix that has images and labels below it.")

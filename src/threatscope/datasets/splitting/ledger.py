@@ -57,6 +57,7 @@ def _read_rows(content: bytes) -> pl.DataFrame:
 
 
 def _is_sound(ledger: pl.DataFrame) -> bool:
+    """Return whether every row has a hash, a known split, and a fingerprint that is well formed or absent."""
     has_split = pl.col("split").is_in(SPLITS).fill_null(False)
     has_valid_fingerprint = pl.col("fingerprint").str.contains(PATTERN).fill_null(True)
     return ledger.select((has_split & has_valid_fingerprint & pl.col("hash").is_not_null()).all()).item()

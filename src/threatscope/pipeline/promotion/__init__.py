@@ -1,1 +1,1 @@
-"""Gathers the evidence on a project's model, by running it and asking DVC, and hands it down to `release`."""
+"""Promotes a project's model: scores it, asks DVC about its data, and passes the results to `release`."""

@@ -1,4 +1,4 @@
-"""Gathers the gate's evidence: the candidate and the champions, each fetched by its hash and scored today."""
+"""Prepares the gate's inputs: fetches the candidate and the champions by hash, and scores them on today's test set."""
 
 import logging
 from collections.abc import Sequence
@@ -89,6 +89,7 @@ class Assessment:
         )
 
     def _judge(self) -> GateResult:
+        """Score the candidate and the champions on today's test set, and run the gate on those scores."""
         settings = self._settings
         try:
             detector = load_and_smoke_test(self._versions, self.candidate)

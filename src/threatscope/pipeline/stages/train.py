@@ -158,6 +158,7 @@ def _run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> Run
 
 
 def _new_run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunRecord:
+    """Return the id, name, parameters and tags of a new MLflow run for this training."""
     all_tags = {
         "data_sha256": job.data_hash,
         "synthetic_data": str(job.dataset.info.synthetic).lower(),

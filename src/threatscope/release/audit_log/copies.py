@@ -60,6 +60,7 @@ class Copies:
         return list(missing.values())
 
     def _describe_fork(self) -> str:
+        """Return the error message for copies that disagree: where they part, how each ends, and what to do."""
         copies = {place: copy for place, copy in self.by_place.items() if copy}
         longest = max(copies.values(), key=len)
         forks = [copy for copy in copies.values() if not covers(longest, copy)]

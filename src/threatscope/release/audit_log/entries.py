@@ -88,6 +88,7 @@ class Entry(Section):
 
 @lru_cache(maxsize=4096)  # Most entries are read from two folders, and a server reads them every few seconds.
 def _parse_and_verify(content: bytes) -> Entry:
+    """Return the entry in a file's bytes. Raises DamagedRecord if it is malformed or does not match its hash."""
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):

@@ -180,6 +180,7 @@ class _Uploader(threading.Thread):
             logger.warning(f"{self._record.name}: its run in MLflow is incomplete. The register stage will fill it in.")
 
     def _upload(self, history: History, status: str) -> None:
+        """Send the training's history and status to MLflow, if they have changed. An outage gives one warning."""
         if history == self._uploaded_history and status == self._uploaded_status:
             return
         try:

@@ -204,6 +204,7 @@ def _was_overwritten(held: HeldFile, earlier_size: int, size: int) -> bool:
 
 
 def _has_temporary_name(item: Item) -> bool:
+    """Return whether the name is hidden, or lacks the suffix of an image or a video, as `bag.png.part` does."""
     return item.kind_by_name == "other" or posixpath.basename(item.name).startswith(".")
 
 

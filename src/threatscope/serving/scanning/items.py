@@ -158,6 +158,7 @@ class Item:
                 self._check_unchanged(file)
 
     def _open_local(self) -> IO[bytes]:
+        """Open the file at its start. If `--watch` holds it open, use that descriptor: the path may be gone."""
         if held := self.held:
             os.lseek(held.descriptor, 0, os.SEEK_SET)
             return open(self.source, "rb", opener=lambda *_: os.dup(held.descriptor))

@@ -21,7 +21,7 @@ _LARGEST_CROP = 0.1  # Of a side, at each edge.
 
 
 def embed(thumbnails: Pixels, extra_thumbnails: Pixels, rng: Generator) -> tuple[Floats, Floats]:
-    """Return 64-dimensional unit vectors for `thumbnails` and for `extra_thumbnails`, one row an image.
+    """Return 64-dimensional unit vectors for `thumbnails` and for `extra_thumbnails`, one row per image.
 
     The projection is fitted on `thumbnails` alone. Vectors can be compared only with others from the same call.
     """
