@@ -10,7 +10,7 @@ from benchmarks.faults import NOT_TUNED_TO, PLATES, TUNED_TO
 from benchmarks.models import image_files, package_model, prepare_project
 from benchmarks.timing import real_data, time_in_turns
 from threatscope import Detector
-from threatscope.core.preprocessing import resize_longer_side
+from threatscope.core.letterbox import resize_longer_side
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.packaging.fit_checks import fit_checks

@@ -29,7 +29,7 @@ from threatscope.evaluation.average_precision import match_coco
 from threatscope.evaluation.predictions import predictions_table
 from threatscope.models.build import build_model
 from threatscope.runtime.bundle import WEIGHTS
-from threatscope.runtime.postprocessing import NMS_IOU
+from threatscope.runtime.nms import NMS_IOU
 
 TARGET = 2  # Times as fast as Ultralytics.
 MOST_LOSS = 0.005  # Of mAP50, against Ultralytics.

@@ -60,7 +60,7 @@ def test_the_roc_by_image_and_by_unit_by_hand(by_hand):
         [2 / 3, 2 / 3, 1, 1 / 3, 1 / 2]
     )
     points = {"alarm": OperatingPoint(thresholds=by_hand.rule.alarm, basis="pfa", budget=0.05)}
-    assert "Pfa a unit" in model_report(
+    assert "Pfa per unit" in model_report(
         "m", by_hand, compute_metrics(by_hand, points, Evaluate(resamples=200)), {}, None
     )
 

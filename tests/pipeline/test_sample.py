@@ -167,7 +167,7 @@ def test_the_registered_model_takes_raw_bytes_in_a_new_process_and_filters_them(
     assert listed == alone == table[:1] == [result.as_json() for result in detector.scan(image.read_bytes())]
     assert table[1]["decision"] == "error"
 
-    from threatscope.core.preprocessing import resize_longer_side
+    from threatscope.core.letterbox import resize_longer_side
 
     sha256 = Dataset.load(run.project.derived("body", "split")).images["sha256"][0]
     trained_on, raw = (

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from threatscope.core.boxes import iou
-from threatscope.runtime.postprocessing import NMS_IOU, Candidates, postprocess
+from threatscope.runtime.nms import NMS_IOU
+from threatscope.runtime.postprocessing import Candidates, postprocess
 from threatscope.runtime.tiling import Tile
 
 

@@ -57,11 +57,11 @@ def _roc_charts(evaluation: EvaluationResult, decisions: Mapping[str, Metrics]) 
     title = "Detection against false alarms (ROC)"
     pd_metrics = {"threats": "pd", "images": "pd_images"}
     if evaluation.matches.clean.any():
-        charts = [roc_chart(title, "pfa_images", "Pfa an image", pd_metrics)]
+        charts = [roc_chart(title, "pfa_images", "Pfa per image", pd_metrics)]
     else:
-        charts = [roc_chart(title, "false_boxes_per_image", "false boxes an image", pd_metrics)]
+        charts = [roc_chart(title, "false_boxes_per_image", "false boxes per image", pd_metrics)]
     if evaluation.unit_noun == "units" and evaluation.matches.clean_units.any():
-        charts.append(roc_chart("The same, by unit", "pfa", "Pfa a unit", {"units": "pd_units"}))
+        charts.append(roc_chart("The same, by unit", "pfa", "Pfa per unit", {"units": "pd_units"}))
     return charts
 
 

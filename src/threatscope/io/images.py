@@ -47,7 +47,7 @@ __all__ = [
 # The formats of the second line cannot be decoded. They count as images so that they are reported, not passed over.
 SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
-    ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
+    ".pbm", ".pfm", ".pnm", ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
 }  # fmt: skip
 THUMBNAIL = 48  # The side, in pixels, of the square grey thumbnails that the duplicate search compares.
 

@@ -12,7 +12,8 @@ from PIL import Image as Pillow
 
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.errors import ImageError
-from threatscope.core.preprocessing import Preprocessing, resize_longer_side
+from threatscope.core.letterbox import resize_longer_side
+from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.wiener import wiener
 from threatscope.io.images import decode, decode_reduced, from_array, from_pillow, read_image_file
 from threatscope.runtime.image_checks import CheckResult

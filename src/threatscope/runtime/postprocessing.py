@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from threatscope.core.arrays import Floats
 from threatscope.core.boxes import areas, intersection_areas, mask_outlines
 from threatscope.core.detections import MAX_DETECTIONS, Detections
+from threatscope.runtime.nms import non_maximum_suppression
 from threatscope.runtime.tiling import Tile
 
-NMS_IOU = 0.6  # NMS drops a box whose IoU with a better box of its class is over this.
 MAX_BOXES_BEFORE_NMS = 3000  # For each group of classes.
 DUPLICATE_SHARE = 0.7  # A box is a duplicate if more than this share of it lies in a better one from another tile.
 MASK_STRIDE = 4  # A mask's logits have one value for this many pixels each way.
@@ -73,12 +73,6 @@ def postprocess(
             polygons.append([to_original(outline).round(2).ravel().tolist() for outline in outlines])
     original_boxes = to_original(boxes.reshape(-1, 2)).reshape(-1, 4)
     return Detections(original_boxes, scores[kept], class_ids[kept], polygons)
-
-
-def non_maximum_suppression(boxes_xyxy: Floats, scores: Floats, class_ids: NDArray[np.int64]) -> Indices:
-    """Return the indices, in rising order, of the (N, 4) boxes that survive NMS within their own class."""
-    boxes_xywh = np.hstack([boxes_xyxy[:, :2], boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]])
-    return np.sort(cv2.dnn.NMSBoxesBatched(boxes_xywh, scores, class_ids.astype(np.int32), 0, NMS_IOU))
 
 
 def merge_tiles(tiles: Sequence[Detections], class_groups: ClassGroups) -> Detections:

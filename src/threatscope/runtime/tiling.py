@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from threatscope.core.arrays import Pixels
-from threatscope.core.preprocessing import letterbox_pad, round_up_to_stride
+from threatscope.core.letterbox import letterbox_pad, round_up_to_stride
 
 Shape = tuple[int, int]  # Height and width, multiples of the stride.
 

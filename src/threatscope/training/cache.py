@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from threatscope.core.arrays import Pixels
+from threatscope.core.letterbox import resize_longer_side
 from threatscope.core.parallel import map_in_threads
-from threatscope.core.preprocessing import resize_longer_side
 from threatscope.datasets.storage import Shards
 
 

@@ -13,7 +13,7 @@ import torch
 from threatscope.config.networks import PAPER_OF_NETWORK, Paper
 from threatscope.config.training import Kind, Train
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.preprocessing import resize_longer_side, round_up_to_stride
+from threatscope.core.letterbox import resize_longer_side, round_up_to_stride
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.models.build import traits_of

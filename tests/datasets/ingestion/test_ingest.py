@@ -151,3 +151,11 @@ def test_a_threat_is_never_lost_to_an_empty_box_or_an_assumption(tmp_path):
     }
     dataset = read(tmp_path, files, context=["person"], batches={"added-002": {"unlabelled": "clean"}})
     assert column(dataset, "set_aside") == {"a.jpg": "empty-box", "b.jpg": None, "added-002/b.jpg": "superseded"}
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.pbm", "1"), ("a.pgm", "L"), ("a.pnm", "RGB")])
+def test_every_netpbm_file_is_an_image_of_a_dataset(tmp_path, name, mode):
+    Image.effect_noise((100, 80), 60).convert(mode).save(tmp_path / name, "PPM")
+    dataset = read(tmp_path, {"boxes.csv": f"{HEADER}{name},gun,10,20,40,60"})
+    assert boxes_of(dataset) == [(name, "gun", 10, 20, 40, 60)]
+    assert rules(dataset, "error") == []

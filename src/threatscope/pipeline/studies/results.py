@@ -13,7 +13,7 @@ Row = dict[str, Any]  # One row of a study's results, as results.json holds it.
 
 _TEST_FIGURES = ("map50", "map50_95", "pd", "mask_map50")
 # The key of each cost in a row, its axis label, and the unit that its value is divided by.
-_COST_PLOTS = (("parameters", "million parameters", 1e6), ("gflops", "GFLOPs", 1), ("latency_ms", "ms an image", 1))
+_COST_PLOTS = (("parameters", "million parameters", 1e6), ("gflops", "GFLOPs", 1), ("latency_ms", "ms per image", 1))
 
 
 def summarise(name: str, seeds: list[ModelFolders]) -> Row:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import Generator
 
 from threatscope.core.arrays import Floats, Pixels
-from threatscope.core.preprocessing import PADDING
+from threatscope.core.letterbox import PADDING
 from threatscope.core.settings import Section
 from threatscope.runtime.tiling import background
 from threatscope.training.augmentation.training_image import (

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from threatscope.core.arrays import Pixels
-from threatscope.core.preprocessing import PADDING
+from threatscope.core.letterbox import PADDING
 from threatscope.core.settings import Section
 from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage
 from threatscope.training.cache import ImageCache

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.boxes import areas
-from threatscope.core.preprocessing import PADDING
+from threatscope.core.letterbox import PADDING
 from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.training.cache import ImageCache
