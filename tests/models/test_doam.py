@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import ndimage, special
 
-from threatscope.core.preprocessing import letterbox_pad
+from threatscope.core.letterbox import letterbox_pad
 from threatscope.models.layers.doam import DeOcclusionAttention
 from threatscope.models.torchvision.backbones import IMAGENET_MEAN_AND_STD
 

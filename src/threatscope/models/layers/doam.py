@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from threatscope.core.preprocessing import PADDING
+from threatscope.core.letterbox import PADDING
 
 EDGE_WIDTHS = (1, 8, 16, 16, 8, 1)
 MATERIAL_WIDTHS = (4, 8, 16, 32, 16, 8)
