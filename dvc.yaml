@@ -18,6 +18,10 @@ stages:
       - .threatscope/local/weights:
           cache: false
           persist: true
+      # Links to your own networks, augmentations and metrics. If DVC cannot find one, delete this folder.
+      - .threatscope/local/part-links:
+          cache: false
+          persist: true
 
   ingest:
     foreach: ${datasets}
@@ -119,6 +123,7 @@ stages:
         pool: gpu
       deps:
         - .threatscope/code/train
+        - .threatscope/code/models/${key}.train.parts.json
         - .threatscope/local/weights/${key}
         - data/derived/${item.train.dataset}/${item.train.data}
         - data/derived/${item.train.dataset}/${item.train.pixels}
@@ -147,6 +152,7 @@ stages:
       cmd: threatscope stage evaluate ${key}
       deps:
         - .threatscope/code/evaluate
+        - .threatscope/code/models/${key}.evaluate.parts.json
         - models/${key}
         - runs/${key}/history.json
         - data/derived/${item.train.dataset}/split

@@ -9,6 +9,7 @@ import polars as pl
 from PIL import Image
 
 from threatscope.config.datasets import Ingest
+from threatscope.config.parts import Part
 from threatscope.datasets.dataset import BOXES, IMAGES, SLICE, Dataset, DatasetInfo, findings_table
 from threatscope.datasets.ingestion.ingest import ingest
 from threatscope.evaluation.predictions import PREDICTIONS
@@ -96,3 +97,8 @@ def in_memory(images, boxes=(), classes=("gun",), context=()):
 def predicted(rows):
     """Return a table of predictions from rows of (image, class, score, x1, y1, x2, y2)."""
     return pl.DataFrame([(*row, None) for row in rows], PREDICTIONS, orient="row")
+
+
+def own_part(root, path, files=None, key="some.key", **arguments):
+    """Write the files, and return the part that `path` names among them, as if params.yaml had named it."""
+    return Part(path=path, arguments=arguments).locate(write(root, files or {}), key)

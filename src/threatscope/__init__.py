@@ -14,24 +14,38 @@ if TYPE_CHECKING:
     from threatscope.api.releases import History, PromotionResult
     from threatscope.api.status import Status
     from threatscope.api.upgrades import Upgrade
+    from threatscope.config.networks import Network
+    from threatscope.core.model_interface import ModelInterface
     from threatscope.core.results import Detection, Result
+    from threatscope.models.batch import Batch, Loss, Targets
+    from threatscope.models.candidates import CandidateBatch, best_classes
+    from threatscope.models.protocol import Model, Traits
     from threatscope.runtime.detector import Detector
 
 __all__ = [
+    "Batch",
+    "CandidateBatch",
     "DatasetCheck",
     "Delivery",
     "Detection",
     "Detector",
     "Evaluation",
     "History",
+    "Loss",
+    "Model",
     "ModelComparison",
+    "ModelInterface",
+    "Network",
     "Project",
     "PromotionResult",
     "Result",
     "Status",
+    "Targets",
     "ThreatscopeError",
+    "Traits",
     "Upgrade",
     "UsageError",
+    "best_classes",
     "check",
     "convert",
     "diff",
@@ -47,6 +61,11 @@ _NAMES_BY_MODULE = {
     "threatscope.api.releases": ("History", "PromotionResult"),
     "threatscope.api.status": ("Status",),
     "threatscope.api.upgrades": ("Upgrade",),
+    "threatscope.config.networks": ("Network",),
+    "threatscope.core.model_interface": ("ModelInterface",),
+    "threatscope.models.batch": ("Batch", "Loss", "Targets"),
+    "threatscope.models.candidates": ("CandidateBatch", "best_classes"),
+    "threatscope.models.protocol": ("Model", "Traits"),
     "threatscope.core.results": ("Detection", "Result"),
     "threatscope.runtime.detector": ("Detector",),
 }

@@ -12,6 +12,7 @@ from threatscope.config.datasets import Ingest, Split
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.networks import NETWORKS
 from threatscope.config.package import Package
+from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
@@ -128,7 +129,7 @@ def test_a_model_is_trained_packaged_evaluated_and_explained(project, job):
     trained = train(run)
     run.save_bundle(folders.run, trained.weights)
     write_json(folders.run / "history.json", trained.history)
-    package.package_model(project, folders, "xray", Package())
+    package.package_model(project, folders, load_params(project.params).model("gema").train, Package())
     evaluate.write_evaluation(project, folders, "xray", Evaluate(resamples=200))
     assert read_json(folders.report / "metrics.json")["map50"] > 0.8
 

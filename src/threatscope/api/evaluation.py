@@ -21,6 +21,7 @@ from threatscope.evaluation.external_dataset import evaluate_folder
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model
+from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.runtime.detector import Detector
 
@@ -102,6 +103,8 @@ class Evaluation(Displayable):
                 rate = decision[key]
                 counts = f"{rate['count']:,} of {rate['of']:,}"
                 rows.append([f"{title} at {decision['decision']}", rate["value"], rate["interval"], counts])
+        for metric in figures.get("custom_details", []):
+            rows.append([metric["name"], metric["value"], metric["interval"], metric["error"]])
         parts = [
             [part["name"], part["pd"]["of"], part["map50"], part["pd"]["value"], part.get("pfa", {}).get("value")]
             for part in figures["classes"] + figures["slices"]
@@ -159,7 +162,8 @@ def evaluate_on_test_split(
 ) -> Evaluation:
     """Score `detector` on the test split of a project's dataset, as the `evaluate` stage does."""
     result = evaluate_model(detector, dataset.in_split("test"), shards)
-    return Evaluation(compute_metrics(result, detector.bundle.operating_points, settings), result, unit)
+    figures = compute_metrics(result, detector.bundle.operating_points, settings)
+    return Evaluation(figures | user_metric_figures(measure_user_metrics(result, settings)), result, unit)
 
 
 def name_of_model(model: Model) -> str:

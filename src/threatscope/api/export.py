@@ -10,6 +10,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.packaging.accuracy_check import ScoredVariant
 from threatscope.packaging.export import export
+from threatscope.pipeline.user_parts import with_network_code
 from threatscope.runtime.detector import Detector
 
 
@@ -25,4 +26,5 @@ def export_model(
     split = Dataset.load(project.derived(name, "split"))
     if set(split.info.threats) != set(bundle.operating_points["alarm"].thresholds):
         raise UsageError(f"The threats of {name} are not those of {model}, so thresholds cannot be chosen on it.")
+    bundle = with_network_code(bundle, params)
     return export(bundle, export_format, split, Shards(project.derived(name, "original")), out)

@@ -11,11 +11,16 @@ from threatscope.core.files import write_atomically
 
 
 def model(
-    network: Annotated[str, typer.Argument(help="gema, gema-seg, lim, fer, eod, or a stock one such as yolov8n.")],
+    network: Annotated[
+        str, typer.Argument(help="gema, gema-seg, lim, fer, eod, a stock one such as yolov8n, or the path of your own.")
+    ],
     classes: Annotated[int, typer.Option(min=1, max=10_000, help="How many classes it detects.")],
     size: Annotated[str | None, typer.Option(help="By default, the paper's.")] = None,
     switches: Annotated[
-        list[str] | None, typer.Option("--set", metavar="SWITCH=VALUE", help="Such as attention=false.")
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="SWITCH=VALUE", help="Such as attention=false, or an argument of your own network."
+        ),
     ] = None,
     image_size: Annotated[int, typer.Option(min=64, max=4096, help="For GFLOPs.")] = 640,
     as_json: Json = False,
@@ -23,18 +28,28 @@ def model(
     """Show a network's layers and its cost."""
     from threatscope.config.networks import Network, network_values
     from threatscope.config.overrides import parse_value
+    from threatscope.config.parts import Part, looks_like_part
+    from threatscope.config.paths import ProjectPaths
 
     try:
         changes = {key: parse_value(text) for key, text in parse_pairs(switches, "--set").items()}
-        described = Network.parse(network_values(network, size) | changes, network)
+        if looks_like_part(network):
+            project = ProjectPaths.containing(Path.cwd())
+            part = Part.parse({"path": network, "arguments": changes}, network)
+            part.locate(project.root if project else Path.cwd(), "NETWORK")
+            described = Network.parse(network_values(part, size), network)
+        else:
+            described = Network.parse(network_values(network, size) | changes, network)
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 
     from threatscope.models.build import build_model
     from threatscope.models.cost import count_gflops, count_parameters, summarise_layers
+    from threatscope.user_code.loading import explain_errors
 
-    built = build_model(described, classes)
-    cost = {"parameters": count_parameters(built), "gflops": count_gflops(built, image_size)}
+    with explain_errors(described.code):
+        built = build_model(described, classes)
+        cost = {"parameters": count_parameters(built), "gflops": count_gflops(built, image_size)}
     if as_json:
         print_json(cost | {"network": described.model_dump(), "layers": summarise_layers(built)})
         return
@@ -42,9 +57,9 @@ def model(
         ["Layer", "Reads", "Kind", "Parameters"],
         [[layer.index, str(layer.reads), layer.kind, layer.parameters] for layer in summarise_layers(built)],
     )
+    title = f"{network} at size {described.size}" if described.size else network
     print(
-        f"\n{network} at size {described.size}, {classes} classes: "
-        f"{cost['parameters']:,} parameters, {cost['gflops']} GFLOPs at {image_size} px"
+        f"\n{title}, {classes} classes: {cost['parameters']:,} parameters, {cost['gflops']} GFLOPs at {image_size} px"
     )
 
 

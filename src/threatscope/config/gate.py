@@ -43,6 +43,7 @@ class Floors(Section):
     slices: PartFloors = PartFloors()
     units: UnitFloors = UnitFloors()
     named: Annotated[dict[str, PartFloors], _NORMALISED_NAMES] = {}
+    metrics: dict[str, Score] = {}  # On the user's own metrics, by their names in `evaluate.metrics`.
 
 
 class Margins(Section):

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from threatscope.config.parts import Part
 from threatscope.core.errors import UsageError, format_list
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
@@ -31,6 +32,8 @@ SIZES = {
 IMAGENET_BACKBONES = {
     "fcos": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
 }
+USER_BASE = "user"  # The base of a network that is the user's own code.
+BASES_WITH_P2 = ("yolov8", "yolo26")  # Ultralytics has a layout with a level at stride 4 for these.
 EDITABLE_BASES = ("yolov5", "yolov8")
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
 # Ultralytics publishes these with a newer, anchor-free head, as in `yolov5nu.pt`, and without masks.
@@ -43,6 +46,7 @@ class Switches(Section):
 
     base: str = "yolov8"
     segment: bool = False
+    p2: bool = False
     gelan: Literal["backbone", "neck"] | None = None
     attention: bool = False
     box_loss: Literal["ciou", "inner-ciou"] = "ciou"
@@ -61,10 +65,28 @@ class Network(Switches):
     """A whole architecture but for its number of classes. A bundle's manifest stores it."""
 
     size: str = "n"
+    code: Part | None = None  # The user's own class or model YAML. In a manifest it is a name, and is never loaded.
+    code_sha256: str | None = None  # In a manifest: the hash of that code, as it was trained.
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The further keywords for the constructor of a user's own network."""
+        return dict(self.code.arguments) if self.code else {}
+
+    @property
+    def origin(self) -> str:
+        """A sentence for the model card, on whose code the network is and under which licence."""
+        if self.code and not self.code.is_layout:
+            return "The network is the project's own code, whose licence is not known to threatscope."
+        if self.base in IMAGENET_BACKBONES:
+            return "The network is built on torchvision, under BSD-3-Clause."
+        return "The network is built on Ultralytics, under AGPL-3.0."
 
     @property
     def stock_name(self) -> str:
         """What the network is called before our edits, such as `yolov8n`."""
+        if self.code:
+            return self.code.path
         if self.base == "yolov3-tiny":
             return self.base
         if self.base == "rtdetr" or self.base in IMAGENET_BACKBONES:
@@ -85,6 +107,8 @@ class Network(Switches):
 
     def published_weights_file(self, weights: str) -> str | None:
         """Return the published file that a value of `train.weights` names, or None if it names none."""
+        if self.code and weights in ("coco", "imagenet"):
+            raise UsageError(f"weights: {weights} is for the built-in networks. Name a file for {self.code.path}.")
         if self.base in IMAGENET_BACKBONES:
             if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
                 raise UsageError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
@@ -101,11 +125,14 @@ class Network(Switches):
 
     @model_validator(mode="after")
     def _check_can_be_built(self) -> Self:
+        if self.code:
+            return self._check_user_network(self.code)
+        self._check_p2()
         if self.base not in SIZES:
             raise ValueError(f"base {self.base!r} is not one of {format_list(SIZES)}.")
         if self.size not in list(SIZES[self.base]):
             raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
-        edits = self.model_dump(exclude_defaults=True, exclude={"base", "size"})
+        edits = self.model_dump(exclude_defaults=True, exclude={"base", "size", "p2"})
         if edits and self.base not in EDITABLE_BASES:
             raise ValueError(f"{format_list(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
         if self.gelan == "backbone" and self.bottleneck_share:
@@ -113,6 +140,23 @@ class Network(Switches):
         if self.gelan == "neck" and self.lim == "replace":
             raise ValueError("gelan: neck edits the neck that lim: replace removes. Use lim: before.")
         return self
+
+    def _check_user_network(self, code: Part) -> Self:
+        if self.base != USER_BASE or self.model_dump(
+            exclude_defaults=True, include=set(Switches.model_fields) - {"base"}
+        ):
+            raise ValueError(f"switches edit the built-in networks, and not {code.path}. Remove them.")
+        if code.is_layout and code.arguments:
+            raise ValueError(f"{code.path} takes no arguments. Write them into the file.")
+        return self
+
+    def _check_p2(self) -> None:
+        if self.p2 and self.base not in BASES_WITH_P2:
+            raise ValueError(f"p2 can be switched on {format_list(BASES_WITH_P2)} only, not {self.base}.")
+        if self.p2 and self.segment:
+            raise ValueError("p2 cannot go with segment, whose masks come from the level at stride 8.")
+        if self.p2 and self.lim == "replace":
+            raise ValueError("p2 extends the neck that lim: replace removes. Use lim: before.")
 
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}
@@ -138,8 +182,10 @@ PAPER_OF_NETWORK: dict[str, Paper] = {
 }
 
 
-def network_values(name: str, size: str | None = None) -> dict[str, Any]:
+def network_values(name: str | Part, size: str | None = None) -> dict[str, Any]:
     """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`."""
+    if isinstance(name, Part):
+        return {"base": USER_BASE, "code": name, "size": size or ""}
     if name not in NETWORKS and name[:-1] in SIZES:
         if size not in (None, name[-1]):
             raise ValueError(f"network {name} and size {size} disagree. Write network: {name[:-1]}.")

@@ -23,7 +23,7 @@ def apply_overrides(values: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     for key, value in changes.items():
         section, dot, inner = key.partition(".")
         if dot:
-            result[section] = {**(result.get(section) or {}), inner: value}
+            result[section] = apply_overrides(result.get(section) or {}, {inner: value})
         else:
             result[key] = value
     return result

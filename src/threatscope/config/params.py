@@ -14,6 +14,7 @@ from threatscope.config.datasets import DatasetSettings
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.gate import Gate
 from threatscope.config.package import Package
+from threatscope.config.parts import locate_parts
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
@@ -27,6 +28,20 @@ class ModelSettings(Section):
     package: Package
     evaluate: Evaluate
     gate: Gate
+
+    @model_validator(mode="after")
+    def _check_user_parts(self) -> Self:
+        if self.train.architecture.code and self.package.runtime in ("torch", "cuda"):
+            raise ValueError(
+                f"package.runtime is {self.package.runtime}, which would run the code of {self.train.network_name} "
+                "wherever the model is served. Your own network is served from its graph: use auto, int8 or openvino."
+            )
+        if unknown := [name for name in self.gate.floors.metrics if name not in self.evaluate.metrics]:
+            raise ValueError(
+                f"gate.floors.metrics has {format_list(unknown)}, "
+                f"but evaluate.metrics has {format_list(self.evaluate.metrics)}. Correct the name, or add the metric."
+            )
+        return self
 
 
 class Params(Section):
@@ -120,5 +135,7 @@ def keep_only_models(document: Any, models: Collection[str]) -> None:
 
 
 def load_params(path: Path) -> Params:
-    """Read and check params.yaml. The error names every bad key."""
-    return Params.parse(read_yaml(path), path.name)
+    """Read and check params.yaml. The error names every bad key. The user's own parts are not imported."""
+    params = Params.parse(read_yaml(path), path.name)
+    locate_parts(params, path.parent)
+    return params

@@ -113,6 +113,15 @@ class ProjectPaths:
         """Return the file that holds a stage's code hash and library versions."""
         return self.root / ".threatscope" / "code" / stage
 
+    def parts_fingerprint(self, model: str, stage: str) -> Path:
+        """Return the file that holds the hashes of the user's own code in a model's `train` or `evaluate` section."""
+        return self.root / ".threatscope" / "code" / "models" / f"{model}.{stage}.parts.json"
+
+    @property
+    def part_links(self) -> Path:
+        """The folder of links to the user's own code, through which DVC sees an edit."""
+        return self.local / "part-links"
+
     def raw(self, dataset: str) -> Path:
         """Return the folder of a dataset's files as the user gave them."""
         return self.root / "data" / "raw" / dataset
@@ -143,6 +152,10 @@ class ProjectPaths:
         """Return the settings file of one run of a study. `target` is STUDY/RUN."""
         study, _, run = target.partition("/")
         return self.study(study) / "settings" / f"{run}.json"
+
+    def trial_parts_fingerprint(self, target: str) -> Path:
+        """Return the file that holds the hashes of the user's own code in one run of a study."""
+        return self.trial_settings(target).with_suffix(".parts.json")
 
     def relative(self, path: Path) -> str:
         """Return a path relative to the root, with forward slashes, as messages and DVC's files give it."""

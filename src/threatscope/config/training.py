@@ -1,16 +1,24 @@
 """How a model is trained: its data, its network and its recipe."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from threatscope.config.names import normalise_slice_values
 from threatscope.config.networks import Network, Paper, Switches, network_values
+from threatscope.config.parts import Part, looks_like_part
 from threatscope.core.settings import Name, Section, Seed
 
 Kind = Literal["xray", "body", "photos"]
 REGISTERED_MODEL = re.compile(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)")  # NAME@ALIAS or NAME/VERSION
+
+
+def _read_network(setting: Any) -> str | Part:
+    """Return a built-in network's name as it is, and anything else as a user's own part."""
+    if isinstance(setting, str) and not looks_like_part(setting):
+        return setting
+    return Part.model_validate(setting)
 
 
 class Train(Section):
@@ -21,10 +29,11 @@ class Train(Section):
     data: Literal["split", "balance", "bootstrap"]
     pixels: Literal["original", "denoised"]
 
-    network: str
+    network: Annotated[str | Part, BeforeValidator(_read_network)]
     size: str | None = None
     switches: Switches = Switches()
     weights: str | None = None
+    augmentation: Part | None = None
     only: Annotated[dict[str, str], AfterValidator(normalise_slice_values)] = {}
 
     recipe: Literal["quick", "paper", "tuned"] = "tuned"
@@ -40,6 +49,11 @@ class Train(Section):
     image_size: Annotated[int, Field(ge=64, le=4096, multiple_of=32)] | None = None
     seed: Seed = 0
     devices: Annotated[int, Field(ge=1)] = 1
+
+    @property
+    def network_name(self) -> str:
+        """The name of a built-in network, or the path of the user's own."""
+        return self.network.path if isinstance(self.network, Part) else self.network
 
     @property
     def architecture(self) -> Network:

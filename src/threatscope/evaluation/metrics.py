@@ -95,12 +95,12 @@ def _decision_metrics(evaluation: EvaluationResult, decision: str, point: Operat
         "pfa": pfa,
         "pfa_images": rate_with_interval(raised.images[matches.clean]),
         "false_boxes_per_image": matches.count_false_boxes(raised) / len(raised.images),
-        "expected_precision": _expected_precision(pd_units, pfa, prevalence),
+        "expected_precision": expected_precision(pd_units, pfa, prevalence),
         **_precision_recall_f1(evaluation, point.thresholds),
     }
 
 
-def _expected_precision(pd_units: Metrics, pfa: Metrics, prevalence: float) -> Metrics | None:
+def expected_precision(pd_units: Metrics, pfa: Metrics, prevalence: float) -> Metrics | None:
     """Return, by Bayes' rule, the share of alarms that would be real if a share `prevalence` of units held a threat."""
     if not pfa["of"]:
         return None

@@ -3,11 +3,12 @@
 from threatscope.config.networks import IMAGENET_BACKBONES, Network
 from threatscope.models.pretrained import PretrainedWeights
 from threatscope.models.protocol import Model, Traits
+from threatscope.models.user_networks import user_model_class
 
 
 def build_model(network: Network, class_count: int) -> Model:
     """Return an untrained model, on the CPU and in training mode."""
-    model = _model_class(network)(network, class_count)
+    model = _model_class(network)(network, class_count, **network.arguments)
     _complete(model, network, class_count)
     return model
 
@@ -25,6 +26,8 @@ def traits_of(network: Network) -> Traits:
 
 
 def _model_class(network: Network) -> type[Model]:
+    if network.code:
+        return user_model_class(network.code)
     # A family is imported only when it is used, because its library takes seconds to load.
     if network.base in IMAGENET_BACKBONES:
         from threatscope.models.torchvision.family import model_class

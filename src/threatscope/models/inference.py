@@ -10,6 +10,7 @@ from torch import Tensor
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.detections import SCORE_FLOOR, Detections
+from threatscope.core.errors import ThreatscopeError
 from threatscope.models.build import build_model
 from threatscope.models.protocol import Model
 from threatscope.runtime.bundle import WEIGHTS, Bundle
@@ -23,6 +24,11 @@ CUDA_BATCH = 32
 def load_model(bundle: Bundle) -> Model:
     """Return a bundle's model, fused and frozen, on the GPU if there is one."""
     manifest = bundle.manifest
+    if (code := manifest.network.code) and not code.is_located:
+        raise ThreatscopeError(
+            f"This needs the model in PyTorch, but its network is a user's own ({code.path}). "
+            "Such a bundle runs from its graph alone, and the code that it names is never loaded."
+        )
     model = build_model(manifest.network, len(manifest.classes))
     model.load_state_dict(safetensors.torch.load(bundle.files[WEIGHTS]))
     if manifest.format > 1:  # The thresholds of format 1 were chosen with one class for each cell.

@@ -1,7 +1,7 @@
 """The model protocol: all that training, packaging and serving may ask of a network.
 
 To add a network, subclass `Model`, write `__init__`, `forward`, `loss` and `candidates`, and name the class in
-`models/build.py`. Everything else has a default.
+`models/build.py`, or by its import path in params.yaml. Everything else has a default.
 """
 
 from abc import ABC, abstractmethod
@@ -31,6 +31,7 @@ class Traits:
     # The mean and the standard deviation of each RGB channel, on a scale of 0 to 1, if the input is standardised.
     pixel_mean_and_std: tuple[Sequence[float], Sequence[float]] | None = None
     fixed_image_size: int | None = None  # The only size, in pixels, that the network can be trained at.
+    finest_stride: int = 8  # The pixels of the input for each cell of the head's finest level.
     half_precision: bool = False  # `forward` bears float16 and bfloat16 in training.
     # In training, `forward` takes the images alone and always does the same work, so a CUDA graph can replay it.
     cuda_graphs: bool = False
@@ -89,7 +90,7 @@ class Model(nn.Module, ABC):
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Return a model that starts from `pretrained`, and the share of the pretrained parameters that it took."""
-        model = cls(network, len(classes))
+        model = cls(network, len(classes), **network.arguments)
         copied = copy_matching_weights(pretrained, model, network.stock_name, classes, model.class_layers())
         return model, pretrained.share_of(copied)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.dvc import repository, stage_at
+from threatscope.pipeline.user_parts import files_named_by
 from threatscope.runtime.bundle import MANIFEST
 
 CODE_FOLDER = ".threatscope/local/code"  # The archive's copy of threatscope lies here, inside the worker's project.
@@ -65,6 +66,7 @@ class JobArchive:
         for dependency in dependencies:
             if not any(dependency.is_relative_to(output) for output in data):
                 paths += [dependency, *_linked_files(project, dependency)]
+                paths += [project.root / file for file in files_named_by(dependency)]
         files = {project.relative(path): path for path in paths if path.is_file()} | _code_files(project)
         return cls(address, job_id, [project.relative(output) for output in data], files)
 

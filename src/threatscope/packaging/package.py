@@ -14,8 +14,9 @@ from threatscope.packaging.variant_candidates import VariantCandidates
 from threatscope.runtime.backends.known import is_available
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.variant import NAMED_TARGETS, Target
+from threatscope.user_code.loading import explain_errors
 
-# The targets that each value of `package.runtime` tries, in order. The reference is the last resort of them all.
+# The targets that each value of `package.runtime` tries, in order. The reference is a built-in network's last resort.
 TARGETS_BY_RUNTIME = {
     "cuda": ["cuda"],
     "int8": ["int8", "int8-backbone", "openvino"],
@@ -41,12 +42,25 @@ def package_weights(
     The variant is the first, in a fixed order, that scores as well as PyTorch on validation data. Nothing is timed, so
     the choice is the same on every run. `is_quick_run` lets `runtime: auto` skip INT8, which takes long to make.
     """
-    targets = targets_to_try(settings.runtime, is_quick_run)
+    user_network = trained.manifest.network.code
+    runtime = settings.runtime
+    if user_network and runtime == "auto":  # Only a graph can serve it, even on a machine with a GPU.
+        runtime = _graph_runtime(is_quick_run)
+    targets = targets_to_try(runtime, is_quick_run)
     tiling = {"aspect": _training_aspect(dataset), "tile": settings.tile}
     preprocessing = trained.manifest.preprocessing.model_copy(update=tiling)
     bundle = trained.with_changes({}, preprocessing=preprocessing, package=settings)
 
-    comparison = compare_variants(VariantCandidates(bundle, dataset, images), targets, dataset, images)
+    with explain_errors(user_network):
+        comparison = compare_variants(VariantCandidates(bundle, dataset, images), targets, dataset, images)
+    if user_network and (
+        comparison.accepted is None or comparison.accepted.detector.manifest.variant.backend == "torch"
+    ):
+        figures = "\n".join(f"  {variant}" for variant in comparison.all_scored)
+        raise user_network.error(
+            "It can be served only from its graph, and no graph scores as well as PyTorch. A graph is traced on one "
+            f"image, so `candidates` must not branch on a tensor's values or turn its shape into numbers.\n{figures}"
+        )
     bundle, val_map50 = finish_bundle(comparison.accepted or comparison.reference, dataset, images)
     return PackagedModel(bundle, val_map50, comparison)
 
@@ -66,6 +80,10 @@ def targets_to_try(runtime: str, is_quick_run: bool) -> list[Target]:
 def _automatic_runtime(is_quick_run: bool) -> str:
     if is_available(NAMED_TARGETS["cuda"]):
         return "cuda"
+    return _graph_runtime(is_quick_run)
+
+
+def _graph_runtime(is_quick_run: bool) -> str:
     return "openvino" if is_quick_run else "int8"
 
 

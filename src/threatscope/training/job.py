@@ -11,6 +11,7 @@ import polars as pl
 import safetensors.torch
 import torch
 
+from threatscope.config.parts import parts_in
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, sha256_of, write_atomically, write_json
@@ -24,6 +25,7 @@ from threatscope.models.protocol import Traits
 from threatscope.runtime.bundle import Bundle
 from threatscope.training.plan import Plan
 from threatscope.training.recipes import MIN_BATCH_PER_DEVICE, make_plan
+from threatscope.user_code.sources import read_sources
 
 Epoch = dict[str, float]  # One epoch's number, rate, losses, validation scores and seconds.
 
@@ -87,11 +89,17 @@ class Job:
         return hashlib.sha256(f"{self.training.digest()}{self.validation.digest()}".encode()).hexdigest()
 
     @cached_property
+    def part_hashes(self) -> dict[str, str]:
+        """The hash of the user's own `network` and `augmentation`, if there are any, as training starts."""
+        return {key: read_sources(part).sha256 for key, part in parts_in(self.settings).items()}
+
+    @cached_property
     def folder(self) -> Path:
         """The job's own folder. Its name is a hash of everything that decides the result."""
         inputs = [
             self.label,
             self.code,
+            self.part_hashes,
             self.settings,
             self.settings.architecture,
             self.plan,
@@ -105,11 +113,15 @@ class Job:
     def save_bundle(self, folder: Path, weights: dict[str, torch.Tensor]) -> Bundle:
         """Write trained weights as a bundle. It has no thresholds until it is packaged."""
         info = self.dataset.info
+        network = self.settings.architecture.model_copy(update={"code_sha256": self.part_hashes.get("network")})
+        interface = self.traits.interface
+        if network.code:  # Heat maps need the network's code, which is never loaded for a bundle.
+            interface = interface.model_copy(update={"has_heat_maps": False})
         return Bundle.create(
             folder,
             safetensors.torch.save({name: tensor.contiguous() for name, tensor in weights.items()}),
-            network=self.settings.architecture,
-            interface=self.traits.interface,
+            network=network,
+            interface=interface,
             classes=info.classes,
             context=info.context,
             preprocessing=self.preprocessing,

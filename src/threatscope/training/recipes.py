@@ -69,11 +69,11 @@ COLLAGES: dict[Kind, CollageSettings] = {
     "xray": CollageSettings(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
     "body": CollageSettings(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
 }
-# These four are in pixels.
+# These three are in pixels.
 MIN_IMAGE_SIZE = 64
 MAX_DEFAULT_IMAGE_SIZE = 640
 MIN_COLLAGE_SIZE = 384
-FINEST_LEVEL_REACH = 192  # The longest threat that the head's finest level is trusted with alone.
+FINEST_LEVEL_REACH = 24  # In cells: the longest threat that the head's finest level is trusted with alone.
 DENSE_COLLAGE_BATCH = 3  # For collages that each hold a dozen threats, not one or two.
 GPU_BATCH = 16  # A step on fewer images takes a GPU just as long.
 
@@ -91,7 +91,8 @@ def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     values = _recipe(settings, traits, training, shards) | dict(traits.recipe_changes.get(settings.recipe, {}))
     if settings.minutes or settings.steps:
         values = values | {"epochs": None}
-    values = values | settings.model_dump(include=set(Plan.model_fields), exclude_none=True)
+    values = values | settings.model_dump(include=set(Plan.model_fields) - {"augmentation"}, exclude_none=True)
+    _check_stride(settings, traits, values["image_size"])
     values.setdefault("training_image_size", values["image_size"])
 
     epoch_images = _count_epoch_images(values, training)
@@ -113,9 +114,19 @@ def recognise_kind(training: Dataset, shards: Shards) -> Kind:
 def _with_fixed_image_size(settings: Train, image_size: int) -> Train:
     if settings.image_size not in (None, image_size):
         raise ThreatscopeError(
-            f"train.image_size is {settings.image_size}, but {settings.network} takes {image_size} px only. Remove it."
+            f"train.image_size is {settings.image_size}, but {settings.network_name} takes {image_size} px only. "
+            "Remove it."
         )
     return settings.model_copy(update={"image_size": image_size})
+
+
+def _check_stride(settings: Train, traits: Traits, image_size: int) -> None:
+    stride = traits.interface.stride
+    if image_size % stride and not traits.fixed_image_size:
+        raise ThreatscopeError(
+            f"{settings.network_name} takes multiples of {stride} px, but the image size is {image_size}. "
+            f"Set train.image_size, such as to {round_up_to_stride(image_size, stride)}."
+        )
 
 
 def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) -> Recipe:
@@ -123,7 +134,7 @@ def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) 
         return QUICK
     if settings.recipe == "tuned":
         return _tuned_recipe(settings, traits, training, shards)
-    paper = settings.paper or PAPER_OF_NETWORK.get(settings.network)
+    paper = settings.paper or PAPER_OF_NETWORK.get(settings.network_name)
     return PAPERS[paper] if paper else PAPER_DEFAULTS
 
 
@@ -136,7 +147,7 @@ def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Sh
 
     kind = settings.kind or recognise_kind(training, shards)
     longest_threat = _longest_threat(training, image_size)
-    threats_are_small = longest_threat <= FINEST_LEVEL_REACH
+    threats_are_small = longest_threat <= FINEST_LEVEL_REACH * traits.finest_stride
     values = TUNED | {"kind": kind, "image_size": image_size, "finest_level_only": threats_are_small}
     if kind in COLLAGES:
         needed_size = max(MIN_COLLAGE_SIZE, round_up_to_stride(COLLAGES[kind].room * longest_threat, stride))

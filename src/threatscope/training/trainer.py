@@ -30,6 +30,7 @@ from threatscope.training.batches import Batches, LoadedBatch
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Epoch, Job
 from threatscope.training.learner import Learner
+from threatscope.user_code.loading import explain_errors
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ MAX_PAUSE_SHARE = 0.1
 def run_trainer(job: Job, cache: ImageCache, on_epoch: Callable[[Epoch], None] | None = None, rank: int = 0) -> None:
     """Run this process's `Trainer` to its end. A full GPU becomes an error that says what to do."""
     try:
-        Trainer(job, cache, rank).train(on_epoch)
+        with explain_errors(job.settings.architecture.code, only_in_its_files=True, unless=torch.OutOfMemoryError):
+            Trainer(job, cache, rank).train(on_epoch)
     except torch.OutOfMemoryError:
         raise ThreatscopeError(
             f"{job.label}: the GPU's memory is full. Lower train.batch or train.image_size."

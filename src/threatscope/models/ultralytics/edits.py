@@ -29,11 +29,12 @@ BACKBONE_DOWNSAMPLERS = (0, 1, 3, 5, 7)
 class Neck:
     """The numbers of a stock neck's blocks, and of its stride-2 convolutions."""
 
-    blocks: tuple[int, int, int, int]
-    downsamplers: tuple[int, int]
+    blocks: tuple[int, ...]
+    downsamplers: tuple[int, ...]
 
 
 NECKS = {"yolov8": Neck((12, 15, 18, 21), (16, 19)), "yolov5": Neck((13, 17, 20, 23), (18, 21))}
+YOLOV8_P2_NECK = Neck((12, 15, 18, 21, 24, 27), (19, 22, 25))
 
 # RepNCSPELAN4's two inner widths and its depth, at size n. The paper gives no layout, and both agree with its GFLOPs.
 GELAN_BACKBONE = {2: (64, 32, 3), 4: (128, 64, 3), 6: (256, 128, 3), 8: (256, 128, 3)}
@@ -78,7 +79,7 @@ class _Editor:
     def __init__(self, model: DetectionModel, network: Network, keep_function: bool) -> None:
         self.network = network
         self.keep_function = keep_function
-        self.neck = NECKS[network.base]
+        self.neck = YOLOV8_P2_NECK if network.p2 else NECKS[network.base]
         scales = model.yaml["scales"]  # Each size's depth, width and most channels.
         self.width_scale = scales[network.size][1] / scales["n"][1]
 

@@ -1,6 +1,7 @@
 """The YOLOs as models, and with them the papers' networks, which are edits of YOLOv8 and YOLOv5."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, a
 from threatscope.models.ultralytics.edits import apply_switches
 from threatscope.models.ultralytics.export import export_yolo
 from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
+from threatscope.models.ultralytics.p2 import P2_STRIDE, move_weights_to_p2_layout
 
 # Ultralytics' defaults.
 BOX_GAIN = 7.5
@@ -36,10 +38,7 @@ class YoloModel(UltralyticsModel):
 
     def __init__(self, network: Network, class_count: int, stock_layers: bool = False) -> None:
         """With `stock_layers`, the switches are not applied yet, so that published weights fit."""
-        layout = yaml_model_load(f"{network.stock_name}.yaml")
-        if network.segment:
-            layout["head"][-1][2:] = ["Segment", ["nc", MASK_PROTOTYPES, PROTOTYPE_WIDTH]]
-        super().__init__(layout, nc=class_count, verbose=False)
+        super().__init__(self.layout_of(network), nc=class_count, verbose=False)
         self.network = network
         self.nc = class_count
         if not network.interface.needs_nms:
@@ -47,15 +46,26 @@ class YoloModel(UltralyticsModel):
         if not stock_layers:
             apply_switches(self, network, keep_function=False)
 
+    @staticmethod
+    def layout_of(network: Network) -> dict[str, Any]:
+        """Return the content of Ultralytics' model YAML for a network, before any of our edits."""
+        layout: dict[str, Any] = yaml_model_load(f"{network.stock_name}{'-p2' if network.p2 else ''}.yaml")
+        if network.segment:
+            layout["head"][-1][2:] = ["Segment", ["nc", MASK_PROTOTYPES, PROTOTYPE_WIDTH]]
+        return layout
+
     @classmethod
     def describe(cls, network: Network) -> Traits:
-        return Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
+        traits = Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
+        return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
 
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
         is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
         model = cls(network, len(classes), stock_layers=is_stock)
+        if network.p2:
+            pretrained = move_weights_to_p2_layout(pretrained, len(model.model))
         # The new data may need a level that the earlier training left silent.
         silenced = [name for name, tensor in pretrained.tensors.items() if levels.is_silenced(tensor)]
         copied = copy_matching_weights(pretrained, model, network.stock_name, classes, model.class_layers(), silenced)

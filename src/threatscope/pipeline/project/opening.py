@@ -6,6 +6,7 @@ from threatscope.config.tracking import tracking_uri
 from threatscope.pipeline.installation import link_installation
 from threatscope.pipeline.project.gitignore import ignore_outputs
 from threatscope.pipeline.project.transaction import undo_interrupted_add
+from threatscope.pipeline.user_parts import drop_broken_links
 from threatscope.release.registry.store_identity import forget_other_store
 
 
@@ -18,5 +19,6 @@ def prepare_for_work(project: ProjectPaths) -> Params:
     ignore_outputs(project)
     params = load_params(project.params)
     link_installation(project)
+    drop_broken_links(project)
     forget_other_store(project, tracking_uri(project, params.tracking))
     return params

@@ -17,7 +17,7 @@ from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_page import audit_page
 from threatscope.release.lineage.parent_models import PARENT_TAG, find_parent, save_parent_weights
 from threatscope.release.registry.names import Version
-from threatscope.release.version_files import PROVENANCE, copy_version
+from threatscope.release.version_files import PROVENANCE, USER_CODE, copy_version
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
 def _copy_provenance(version: Version, provenance: Path, draft: ProjectPaths) -> None:
     """Copy the project's files that were registered with the version to their places in `draft`."""
     dataset = version.tags["dataset"]
+    if (provenance / USER_CODE).is_dir():
+        shutil.copytree(provenance / USER_CODE, draft.root, dirs_exist_ok=True)
     draft.raw(dataset).parent.mkdir(parents=True)
     for path in (draft.params, draft.root / "dvc.yaml", draft.root / "dvc.lock", draft.raw(f"{dataset}.dvc")):
         if not (provenance / path.name).is_file():

@@ -13,6 +13,7 @@ from threatscope.datasets.storage import Shards
 from threatscope.evaluation.metrics import Metrics, compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model, measure_latency
+from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.promotion.smoke_test import DoesNotRun, load_and_smoke_test
 from threatscope.release.audit_log import history
@@ -102,6 +103,8 @@ class Assessment:
         points = detector.bundle.operating_points
         figures = compute_metrics(evaluation, points, settings.evaluate)
         figures = with_gate_bounds(figures, evaluation, settings.evaluate.resamples)
+        user_metrics = measure_user_metrics(evaluation, settings.evaluate)
+        figures |= user_metric_figures(user_metrics)
         self.scored = ScoredCandidate(detector.bundle, evaluation, figures)
 
         checks = [self._check_data_validation(), leak_check, *self._check_packaging(detector)]
@@ -114,6 +117,7 @@ class Assessment:
             champion=champion,
             earlier=earlier_champions,
             budgets=detector.manifest.package,
+            user_metrics=user_metrics,
             other_checks=checks + champion_checks,
             other_notes=[history.describe_withdrawal(str(self.candidate), entry) for entry in withdrawals],
             test_set_uses=history.uses_of_test_set(self._entries),

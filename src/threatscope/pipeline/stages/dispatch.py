@@ -9,6 +9,7 @@ from threatscope.pipeline.fingerprints.stages import STAGES
 from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.pipeline.project.transaction import stage_running
+from threatscope.pipeline.user_parts import write_parts_fingerprint
 
 ALL_STAGES = ("prepare", *STAGES)
 
@@ -24,6 +25,9 @@ def run_stage(project: ProjectPaths, stage: str, target: str = "") -> None:
         # Every stage does this, so that DVC never records a result under the fingerprint of other code.
         write_fingerprints(project)
         if stage in ("train", "evaluate"):
+            model = params.model(target)
+            section = model.train if stage == "train" else model.evaluate
+            write_parts_fingerprint(project.parts_fingerprint(target, stage), section)
             _check_gate_names(project, params, stage, target)
         # Imported by name, because each stage's libraries take seconds to load.
         import_module(f"threatscope.pipeline.stages.{stage}").run(project, params, target)

@@ -7,12 +7,14 @@ from typing import Any
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, write_atomically, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation import curves
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.scoring import evaluate_model
+from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.release.gate.report import bundle_report
 from threatscope.runtime.detector import Detector
 
@@ -33,7 +35,11 @@ def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str,
     original = Shards(project.derived(dataset, "original"))
     test = Dataset.load(project.derived(dataset, "split")).in_split("test")
     evaluation = evaluate_model(detector, test, original)
+    user_metrics = measure_user_metrics(evaluation, settings)
+    if errors := [metric.error for metric in user_metrics if metric.error]:
+        raise ThreatscopeError("\n".join(errors))
     figures = compute_metrics(evaluation, detector.bundle.operating_points, settings)
+    figures |= user_metric_figures(user_metrics)
     write_json(folders.report / "metrics.json", figures)
     write_json(folders.report / "pr.json", curves.precision_recall(evaluation))
     write_json(folders.report / "roc.json", curves.roc(evaluation))

@@ -5,11 +5,13 @@ import logging
 from threatscope.config.package import Package
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.config.training import Train
 from threatscope.core.errors import format_list
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.packaging.package import PackagedModel, package_weights
+from threatscope.pipeline.user_parts import with_network_code
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.image_checks import ImageChecks
 
@@ -21,15 +23,15 @@ SETTINGS = (Package,)
 def run(project: ProjectPaths, params: Params, name: str) -> None:
     """Package the model `name`, and delete the checkpoint of its training."""
     model = params.model(name)
-    package_model(project, project.model(name), model.train.dataset, model.package)
+    package_model(project, project.model(name), model.train, model.package)
     project.drop_checkpoint(project.model(name))
 
 
-def package_model(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Package) -> None:
+def package_model(project: ProjectPaths, folders: ModelFolders, train: Train, settings: Package) -> None:
     """Write the bundle of the weights in `folders.run`, with its validation scores beside it, to `folders.bundle`."""
-    trained = Bundle.load(folders.run)
-    split = Dataset.load(project.derived(dataset, "split"))
-    images = Shards(project.derived(dataset, "original"))
+    trained = with_network_code(Bundle.load(folders.run), train)
+    split = Dataset.load(project.derived(train.dataset, "split"))
+    images = Shards(project.derived(train.dataset, "original"))
     is_quick_run = read_json(folders.run / "run.json")["params"]["recipe"] == "quick"
     packaged = package_weights(trained, split, images, settings, is_quick_run)
 

@@ -5,20 +5,25 @@ Its other work, checking the settings and writing the fingerprints, is done by `
 
 import logging
 
-from threatscope.config.params import Params
+from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.upgrade.project_files import needs_upgrade
 from threatscope.pipeline.upgrade.settings import implied_settings
+from threatscope.pipeline.user_parts import watch_parts
+from threatscope.user_code.metrics import load_metric
 
 logger = logging.getLogger(__name__)
 
 
 def run(project: ProjectPaths, params: Params, _target: str) -> None:
-    """Link each model's pretrained weights, and check the user's own expectations of the data."""
+    """Link each model's pretrained weights, and check the user's own parts and expectations of the data."""
     _check_upgraded(project, params)
     link_pretrained_weights(project, {name: model.train for name, model in params.models.items()})
+    watch_parts(project, params)  # This finds every wrong path without importing anything.
+    for model in params.models.values():
+        _load_parts(model)
     for dataset in params.datasets.values():
         for expectation in dataset.validation.expectations + dataset.split.expectations:
             # Imported only for a project that has expectations, because their library takes seconds to load.
@@ -35,3 +40,19 @@ def _check_upgraded(project: ProjectPaths, params: Params) -> None:
     if settings := implied_settings(params):
         raise ThreatscopeError(f"{advice} It sets {format_list(settings)}, which keeps the networks as they were.")
     logger.warning(advice)
+
+
+def _load_parts(model: ModelSettings) -> None:
+    """Import a model's own parts, to see that each is of its kind. Only a network makes us import torch."""
+    for metric in model.evaluate.metrics.values():
+        load_metric(metric)
+    if model.train.augmentation:
+        from threatscope.user_code.augmentations import load_augmentation
+
+        load_augmentation(model.train.augmentation)
+    if model.train.architecture.code:
+        from threatscope.models.build import traits_of
+        from threatscope.user_code.loading import explain_errors
+
+        with explain_errors(model.train.architecture.code):
+            traits_of(model.train.architecture)

@@ -16,6 +16,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
+from threatscope.pipeline.user_parts import project_files_of
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.git_state import commit_matches
@@ -34,7 +35,7 @@ from threatscope.release.registry.names import CHALLENGER, Version
 from threatscope.release.registry.runs import RunRecord, find_run, sync_run, with_test_figures
 from threatscope.release.registry.store import Store
 from threatscope.release.registry.store_identity import write_store_identity
-from threatscope.release.version_files import BUNDLE, PROVENANCE
+from threatscope.release.version_files import BUNDLE, PROVENANCE, USER_CODE
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -158,6 +159,9 @@ def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bund
     ]
     for path in [*filter(Path.is_file, project_files), folders.run / "seen.parquet", folders.report / "metrics.json"]:
         shutil.copyfile(path, provenance / path.name)
+    for file in project_files_of(params.models[name]):
+        (provenance / USER_CODE / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(project.root / file, provenance / USER_CODE / file)
     training = _training_run(folders)
     card = model_card(
         training,

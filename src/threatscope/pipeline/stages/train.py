@@ -12,6 +12,7 @@ import polars as pl
 from filelock import FileLock, Timeout
 
 from threatscope.config.params import Params
+from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
@@ -22,6 +23,7 @@ from threatscope.datasets.splitting.seen_images import SEEN, read_seen
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
 from threatscope.pipeline.pretrained_links import pretrained_weights_file
+from threatscope.pipeline.user_parts import parts_fingerprint
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
@@ -59,11 +61,12 @@ def train_model(
 def job_for(store: Store, name: str, settings: Train) -> Job:
     """Gather all that a training needs: its data without the test split, its pretrained weights and its fingerprint."""
     project = store.project
+    locate_parts(settings, project.root, f"{name}: train")
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     pretrained, tags = _pretrained_weights(store, name, settings)
-    fingerprint = project.fingerprint("train").read_text(encoding="utf-8")
+    fingerprint = project.fingerprint("train").read_text(encoding="utf-8") + parts_fingerprint(settings).decode()
     return Job(settings, dataset, shards, project.checkpoints, pretrained, name, fingerprint, tags)
 
 
@@ -185,7 +188,10 @@ def _run_parameters(job: Job) -> dict[str, str]:
     augmentation = plan.pop("augmentation")
     parameters = {
         **job.settings.model_dump(exclude={"switches"}),
-        **job.settings.architecture.model_dump(),
+        **job.settings.architecture.model_dump(exclude={"code"}),
+        "network": job.settings.network_name,
+        "network_arguments": job.settings.architecture.arguments,
+        **{f"{key}_sha256": sha256 for key, sha256 in job.part_hashes.items()},
         **augmentation,
         **plan,
         **job.preprocessing.model_dump(),

@@ -1,7 +1,9 @@
 """The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
 from threatscope.config.params import ModelSettings, Params
+from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.config.training import Train
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -9,6 +11,7 @@ from threatscope.evaluation.scoring import measure_latency
 from threatscope.models.build import build_model
 from threatscope.models.cost import count_gflops, count_parameters
 from threatscope.pipeline.stages import evaluate, package, train
+from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
@@ -20,19 +23,22 @@ def run(project: ProjectPaths, params: Params, target: str) -> None:
     path = project.trial_settings(target)
     folders = project.trial(target)
     settings = ModelSettings.parse(read_json(path), path)
+    locate_parts(settings, project.root)
+    write_parts_fingerprint(project.trial_parts_fingerprint(target), settings)
     dataset = settings.train.dataset
     train.train_model(project, folders, settings.train, params.tracking, {"study": target.partition("/")[0]})
     # A study compares networks, so all rows run in one way. INT8 might pass for one row and not for the next.
     runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
-    package.package_model(project, folders, dataset, settings.package.model_copy(update={"runtime": runtime}))
+    package.package_model(project, folders, settings.train, settings.package.model_copy(update={"runtime": runtime}))
     evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
-    _write_cost(project, folders, dataset)
+    _write_cost(project, folders, settings.train)
 
 
-def _write_cost(project: ProjectPaths, folders: ModelFolders, dataset: str) -> None:
+def _write_cost(project: ProjectPaths, folders: ModelFolders, training: Train) -> None:
     """Write the network's size before its layers are fused, as papers give it, and its latency on validation data."""
     bundle = Bundle.load(folders.bundle)
-    unfused = build_model(bundle.manifest.network, len(bundle.manifest.classes))
+    dataset = training.dataset
+    unfused = build_model(training.architecture, len(bundle.manifest.classes))
     validation = Dataset.load(project.derived(dataset, "split")).in_split("val")
     cost = {
         "parameters": count_parameters(unfused),

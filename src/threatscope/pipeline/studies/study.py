@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from threatscope.config.overrides import apply_overrides
 from threatscope.config.params import ModelSettings, Params
+from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError, UsageError
@@ -21,6 +22,7 @@ from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
 from threatscope.pipeline.studies.tables import TABLES, Changes, Table
+from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
 from threatscope.training.recipes import make_plan
@@ -36,13 +38,16 @@ class _Baseline:
     study: str
     model: str
     train: Changes
+    folder: Path  # The project's, which holds the user's own parts.
 
     def settings(self, row: Changes, **further: Any) -> ModelSettings:
         """Return the model's settings with a row's changes, checked as params.yaml would be."""
         entry = self.params.model(self.model).model_dump(exclude_unset=True)
         entry["train"] = apply_overrides(self.train, row) | further
         document = self.params.model_dump(by_alias=True, exclude_unset=True) | {"models": {self.model: entry}}
-        return Params.parse(document, f"Study {self.study}").models[self.model]
+        settings = Params.parse(document, f"Study {self.study}").models[self.model]
+        locate_parts(settings, self.folder, f"Study {self.study}: models.{self.model}")
+        return settings
 
 
 def run_study(
@@ -63,7 +68,7 @@ def run_study(
     train = params.model(model).train.model_dump(exclude_unset=True)
     if name in TABLES:
         train["paper"] = name.partition("-")[0]
-    baseline = _Baseline(params, name, model, apply_overrides(train, changes))
+    baseline = _Baseline(params, name, model, apply_overrides(train, changes), project.root)
     if name in TABLES:
         baseline, table = _fit_paper_table(baseline, table, changes)
     trials = _trial_targets(name, table, seeds)
@@ -87,7 +92,7 @@ def data_stages(trainings: Iterable[Train]) -> list[str]:
 
 def _fit_paper_table(baseline: _Baseline, table: Table, changes: Changes) -> tuple[_Baseline, Table]:
     """Let a paper's rows, which name their networks, keep the model's size and only the switches in `changes`."""
-    size = baseline.settings({}).train.architecture.size
+    size = baseline.settings({}).train.architecture.size or None
     switches = apply_overrides({}, changes).get("switches", {})
     rows = {row: row_changes | {"switches": switches | row_changes["switches"]} for row, row_changes in table.items()}
     return replace(baseline, train=baseline.train | {"size": size}), rows
@@ -114,12 +119,18 @@ def _write_pipeline(project: ProjectPaths, baseline: _Baseline, table: Table, tr
     """Write each trial's settings, and the study's dvc.yaml, whose path is returned."""
     varies_budget = any(key in row_changes for row_changes in table.values() for key in _BUDGET_KEYS)
     budget = {} if varies_budget else _equal_steps(project, baseline.settings({}).train)
+    # All rows run in one way, and a user's own network cannot run in PyTorch.
+    needs_graphs = any(baseline.settings(row_changes).train.architecture.code for row_changes in table.values())
     stages = {}
     for row, row_changes in table.items():
         first_seed = baseline.settings(row_changes).train.seed
         for seed, target in enumerate(trials[row], start=first_seed):
             trial = baseline.settings(row_changes, seed=seed, **budget)
-            write_json(project.trial_settings(target), trial.model_dump(exclude_unset=True))
+            values = trial.model_dump(exclude_unset=True)
+            if needs_graphs and trial.package.runtime == "auto":
+                values["package"]["runtime"] = "openvino"
+            write_json(project.trial_settings(target), values)
+            write_parts_fingerprint(project.trial_parts_fingerprint(target), trial)
             stages[_stage_name(target.partition("/")[2])] = _trial_stage(project, target, trial.train)
     pipeline = project.study(baseline.study) / "dvc.yaml"
     YAML().dump({"stages": stages}, pipeline)
@@ -168,6 +179,7 @@ def _trial_stage(project: ProjectPaths, target: str, train: Train) -> dict[str, 
     """Return one trial's entry in the study's dvc.yaml."""
     data = sorted({project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")})
     dependencies = [project.fingerprint("trial"), project.trial_settings(target), *data]
+    dependencies.append(project.trial_parts_fingerprint(target))
     if pretrained := pretrained_weights_file(project, train):
         dependencies.append(pretrained)
     return {

@@ -1,11 +1,13 @@
 """Reads the criteria for the `gate` command, from a project's params.yaml or from a file of their own."""
 
 from pathlib import Path
+from typing import Any
 
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.gate import Gate
 from threatscope.config.package import Package
 from threatscope.config.params import load_params, read_yaml
+from threatscope.config.parts import locate_parts
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
 from threatscope.core.settings import Section
 
@@ -29,7 +31,7 @@ def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
     if not isinstance(document, dict) or "models" not in document:
         if model:
             raise UsageError(f"--model is {model}, but {path} has no `models`. Leave --model out.")
-        return Criteria.parse(document, path), []
+        return _parse_criteria(document, path, str(path)), []
 
     models = document["models"]
     if not isinstance(models, dict) or not all(isinstance(settings, dict) for settings in models.values()):
@@ -40,8 +42,15 @@ def read_criteria(path: Path, model: str | None) -> tuple[Criteria, list[str]]:
         raise UsageError(f"Say whose criteria in {path} apply, with --model: {format_list(models)}.")
     settings = dict(models[model])
     settings.pop("train", None)
-    criteria = Criteria.parse(settings, f"{path}, models.{model}")
+    criteria = _parse_criteria(settings, path, f"{path}, models.{model}")
     if "datasets" not in document:
         return criteria, []
     params = load_params(path)
     return criteria, params.dataset(params.model(str(model)).train.dataset).ingest.context
+
+
+def _parse_criteria(values: Any, path: Path, source: str) -> Criteria:
+    """Check the criteria that came from the file `path`. The user's own metrics are looked for beside that file."""
+    criteria = Criteria.parse(values, source)
+    locate_parts(criteria, path.parent)
+    return criteria

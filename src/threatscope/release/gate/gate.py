@@ -11,6 +11,7 @@ when the one-sided confidence bound keeps it too. `limit_checks` has the rule th
 | Size of the test set    | There are at least `least_threats` threats.                        | here              |
 | False-alarm budgets     | The budgets are observed, at `alarm` and at `review`.              | `budgets`         |
 | Floors                  | mAP50 and Pd are proven overall, and observed by class and slice.  | `floors`          |
+| Users' own metrics      | Each floor on one is proven.                                       | `user_floors`     |
 | Untested parts          | Each class or slice that has a floor by name has a test threat.    | here              |
 | Champion                | The margins are proven overall, and observed by class and slice.   | `non_inferiority` |
 | Earlier champions       | The same margins hold against the hardest of them to match.        | `non_inferiority` |
@@ -27,6 +28,7 @@ from threatscope.config.package import Package
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.result import EvaluationResult
+from threatscope.evaluation.user_metrics import UserMetric
 from threatscope.release.gate.budgets import budget_checks
 from threatscope.release.gate.caveats import verdict_caveats
 from threatscope.release.gate.floors import floor_checks
@@ -34,6 +36,7 @@ from threatscope.release.gate.limit_checks import LimitChecker
 from threatscope.release.gate.named_settings import Part, resolve_named_settings
 from threatscope.release.gate.non_inferiority import NonInferiorityTest
 from threatscope.release.gate.result import Check, GateResult, Verdict
+from threatscope.release.gate.user_floors import user_floor_checks
 
 _LISTING_ORDER = ("fail", "inconclusive", "pass", "unjudged")
 
@@ -53,6 +56,7 @@ def run_gate(
     champion: Champion | None = None,
     earlier: Sequence[Champion] = (),
     budgets: Package | None = None,
+    user_metrics: Sequence[UserMetric] = (),
     other_checks: Sequence[Check] = (),
     other_notes: Sequence[str] = (),
     test_set_uses: int | None = None,
@@ -67,6 +71,7 @@ def run_gate(
         earlier: The other versions that were in service and still set the standard. All are needed, because which is
             the best depends on the metric.
         budgets: The `package` section that `points` were chosen for, which may give classes budgets of their own.
+        user_metrics: The candidate's results on the user's own metrics.
         other_checks: The checks that need more than test results (see `preconditions`). They count in the verdict.
         other_notes: Notes to put before the gate's own.
         test_set_uses: The number of earlier verdicts on this test set or an earlier state of it.
@@ -90,6 +95,7 @@ def run_gate(
         _check_test_set_size(threats, criteria.least_threats),
         *budget_checks(checker, metrics, points, budgets),
         *floor_checks(checker, metrics, criteria.floors, named_floors),
+        *user_floor_checks(checker, user_metrics, criteria.floors.metrics),
         *_check_untested_parts(metrics, named_floors),
         *non_inferiority.against_champion(champion_metrics),
         *non_inferiority.against_earlier(earlier_metrics, champion_metrics),
@@ -112,6 +118,7 @@ def run_gate(
         },
         test_set_uses=test_set_uses,
         comparisons=comparisons,
+        user_metrics=[metric.as_json() for metric in user_metrics],
         more_threats_needed=_more_threats_needed(checks),
         notes=[*other_notes, *verdict_caveats(metrics, criteria.confidence, test_set_uses)],
     )

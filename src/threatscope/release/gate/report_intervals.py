@@ -10,7 +10,7 @@ import numpy as np
 from threatscope.evaluation.bounded_metrics import BoundedMetrics
 from threatscope.evaluation.intervals import CONFIDENCE
 from threatscope.evaluation.matches import Indexes
-from threatscope.evaluation.metrics import Metrics
+from threatscope.evaluation.metrics import Metrics, expected_precision
 from threatscope.evaluation.result import EvaluationResult, MetricKey
 
 
@@ -28,6 +28,8 @@ def with_gate_bounds(metrics: Metrics, evaluation: EvaluationResult, resamples: 
         for metric in ("pd", "pd_units", "pfa"):
             if entry[metric]["of"]:
                 entry[metric]["interval"] = _interval(bounded, MetricKey(metric + suffix))
+        if precision := entry["expected_precision"]:
+            entry["expected_precision"] = expected_precision(entry["pd_units"], entry["pfa"], precision["prevalence"])
         _drop_interval_if_tied(entry["pd_images"], image_groups)
         _drop_interval_if_tied(entry["pfa_images"], image_groups)
         if entry["decision"] == "alarm":

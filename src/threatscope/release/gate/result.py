@@ -49,6 +49,8 @@ class GateResult(BaseModel):
     # One for each champion, the current one first: `name`, `role` (`champion` or `earlier`) and `figures`. A figure
     # has `metric`, `scope`, `name`, `champion`, `candidate`, `change`, `bounds` (overall only) and `count`.
     comparisons: list[dict[str, Any]] = []
+    # The user's own metrics: `name`, `path`, `arguments`, `code_sha256`, `value`, `interval` and `error`.
+    user_metrics: list[dict[str, Any]] = []
     # If more test data would settle every check that blocks: about how many more threats that takes.
     more_threats_needed: int | None = None
     notes: list[str] = []  # What the verdict does not cover, in whole sentences.

@@ -14,6 +14,7 @@ from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.model_report import model_report
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.results_file import read_complete_results
+from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.release.gate.champion_thresholds import fair_threshold
 from threatscope.release.gate.criteria import Criteria
 from threatscope.release.gate.gate import Champion, run_gate
@@ -60,12 +61,14 @@ class ResultsGate:
         self.candidate = candidate
         self.evaluation = self._evaluate(candidate)
         self.points = {decision: self._operating_point(decision) for decision in ("alarm", "review")}
+        self.user_metrics = measure_user_metrics(self.evaluation, criteria.evaluate)
         self.judgement = self._judge(champions)
 
     def report(self) -> str:
         """Return the candidate's HTML report, with the verdict and without pictures."""
         metrics = compute_metrics(self.evaluation, self.points, self.criteria.evaluate)
         metrics = with_gate_bounds(metrics, self.evaluation, self.criteria.evaluate.resamples)
+        metrics |= user_metric_figures(self.user_metrics)
         facts = {"Results": str(self.candidate.path), "Test set": self.test.info.shown_as}
         verdict = verdict_sections(self.judgement)
         return model_report(self.candidate.path.name, self.evaluation, metrics, facts, None, verdict=verdict)
@@ -90,6 +93,7 @@ class ResultsGate:
             champion=champions[0] if champions else None,
             earlier=champions[1:],
             budgets=self.criteria.package,
+            user_metrics=self.user_metrics,
             other_checks=checks,
             other_notes=notes,
             resamples=self.criteria.evaluate.resamples,

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from threatscope.config.paths import ProjectPaths
+from threatscope.release.version_files import USER_CODE
 
 MAX_CHANGED_FILES = 50  # That an entry lists.
 
@@ -56,7 +57,16 @@ def commit_matches(project: ProjectPaths, commit: str | None, model: str, proven
         committed = _training_inputs(model, committed_params or "", committed_data or "")
     except (OSError, YAMLError, KeyError, TypeError):  # One side lacks the model, or the file.
         return False
-    return registered == committed
+    return registered == committed and _commit_holds_files(project, commit, provenance / USER_CODE)
+
+
+def _commit_holds_files(project: ProjectPaths, commit: str, folder: Path) -> bool:
+    """Return whether each file under `folder` is the same in `commit`, at the same path from the project's root."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        path = file.relative_to(folder).as_posix()
+        if project.git("rev-parse", f"{commit}:./{path}") != project.git("hash-object", f"--path={path}", str(file)):
+            return False
+    return True
 
 
 def _training_inputs(model: str, params_text: str, dvc_text: str) -> dict[str, Any]:

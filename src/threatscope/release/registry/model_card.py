@@ -52,7 +52,7 @@ def model_card(
         "\n### Limits\n",
         *(f"- {_escape(limit)}" for limit in limits),
         "\n### Terms\n",
-        f"The network is built on Ultralytics, under AGPL-3.0. Data: {data_terms}",
+        f"{bundle.manifest.network.origin} Data: {data_terms}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -68,9 +68,10 @@ def fit_description(card: str) -> str:
 def _summary(record: RunRecord, bundle: Bundle) -> str:
     manifest = bundle.manifest
     threats = [name for name in manifest.classes if name not in manifest.context]
+    size = f"at size {_escape(manifest.network.size)} " if manifest.network.size else ""
     summary = (
         f"Detects {_escape(format_list(threats, _MAX_LISTED_THREATS))}, with {_escape(record.params['network'])} "
-        f"at size {manifest.network.size} on images of {manifest.preprocessing.image_size} px."
+        f"{size}on images of {manifest.preprocessing.image_size} px."
     )
     if parent_sha256 := record.tags.get("donor_sha256"):
         summary += f" It started from {_escape(record.tags['donor'])}, bundle `{short_hash(parent_sha256)}`."

@@ -98,6 +98,7 @@ def with_test_figures(record: RunRecord, figures: Mapping[str, Any]) -> RunRecor
     """Return the record with more results: the numbers in `figures` (a metrics.json), and each part's mAP50."""
     # Not `isinstance`, which would take True for a number.
     results = {f"test_{name}": float(value) for name, value in figures.items() if type(value) in (int, float)}
+    results |= {f"test_custom/{name}": value for name, value in figures.get("custom", {}).items() if value is not None}
     for scope in ("classes", "slices"):
         for index, part in enumerate(figures[scope]):
             if part["map50"] is None:

@@ -6,6 +6,7 @@ from threatscope.core.arrays import Pixels
 from threatscope.training.augmentation.collage import Collage, CollageSettings
 from threatscope.training.augmentation.mosaic import Mosaic
 from threatscope.training.augmentation.training_image import RunState, TrainingImage, list_source_images
+from threatscope.training.augmentation.user_step import UserStep
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Job
 
@@ -18,6 +19,8 @@ class Augmentation:
         self.side = job.plan.training_image_size
         settings = job.plan.augmentation
         with_masks = job.traits.interface.has_masks
+        part = job.settings.augmentation
+        self.user_step = UserStep(part, job.dataset.info.classes, with_masks) if part else None
         self.composer: Collage | Mosaic
         if isinstance(settings, CollageSettings):
             # A window shows too little of a person to learn one from, so a collage has no context boxes.
@@ -30,8 +33,10 @@ class Augmentation:
     def make_image(self, rgb: Pixels, number: int, state: RunState) -> TrainingImage:
         """Draw the run's `number`th training image into `rgb`, which is (side, side, 3), and return it with labels.
 
-        The result follows from the seed and the arguments alone, so any process can make any image. A further
-        augmentation belongs here, after the composer, and must draw from the same generator.
+        The result follows from the seed and the arguments alone, so any process can make any image.
         """
         rng = np.random.default_rng([self.seed, number, 1])
-        return self.composer.compose(rgb, number, state, rng)
+        image = self.composer.compose(rgb, number, state, rng)
+        if self.user_step:
+            self.user_step.apply(image, rng)
+        return image

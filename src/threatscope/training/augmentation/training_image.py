@@ -84,6 +84,7 @@ class TrainingImage:
         self.boxes_xyxy = np.empty((0, 4))
         # Each placement is the source image's number, the 4 corners of its region, and the 6 values of its affine map.
         self.placements: list[list[float]] = []
+        self.moved_instances: NDArray[np.int32] | None = None  # `instances`, once a user's augmentation has moved them.
         self._outlines: list[tuple[Outline, Region]] = []
 
     def place(self, source: SourceImage, pixels: Pixels, affine: Floats, region: Region, fill: int = PADDING) -> Pixels:
@@ -100,14 +101,20 @@ class TrainingImage:
         return window
 
     def masks(self) -> NDArray[np.int32]:
-        """Return an (H/4, W/4) map that is k + 1 where the kth box's object lies. Smaller objects lie on top."""
+        """Return `instances` at the stride at which masks are learnt, as (H/4, W/4)."""
+        return self.instances()[MASK_STRIDE // 2 :: MASK_STRIDE, MASK_STRIDE // 2 :: MASK_STRIDE]
+
+    def instances(self) -> NDArray[np.int32]:
+        """Return an (H, W) map that is k + 1 where the kth box's object lies. Smaller objects lie on top."""
+        if self.moved_instances is not None:
+            return self.moved_instances
         plane = np.zeros(self.rgb.shape[:2], np.int32)
         for index in np.argsort(-areas(self.boxes_xyxy)).tolist():
             outline, (x1, y1, x2, y2) = self._outlines[index]
             for points in outline:  # One call for all polygons would leave a hole where two overlap.
                 in_region = np.rint(points - (x1, y1) - 0.5).astype(np.int32)
                 cv2.fillPoly(plane[y1:y2, x1:x2], [in_region], index + 1)
-        return plane[MASK_STRIDE // 2 :: MASK_STRIDE, MASK_STRIDE // 2 :: MASK_STRIDE]
+        return plane
 
     def _add_labels(self, source: SourceImage, affine: Floats, region: Region) -> None:
         """Add the source's boxes and outlines, cut to the region, unless too little of them is left."""
