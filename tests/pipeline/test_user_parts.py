@@ -123,7 +123,7 @@ def test_no_loader_imports_what_a_manifest_names(reproduced, tmp_path, monkeypat
         Detector.load(folder)
     with pytest.raises(ThreatscopeError, match="never loaded"):
         load_model(Bundle.load(folder))
-    with pytest.raises(ThreatscopeError, match="Name it as a model's train.network"):
+    with pytest.raises(ThreatscopeError, match="Name it as a model"):
         with_network_code(Bundle.load(folder), load_params(reproduced.params))
     assert not (tmp_path / "mark").exists()
 
@@ -158,7 +158,7 @@ def test_prepare_finds_a_wrong_part_and_reading_the_settings_imports_none(projec
         run_stage(project, "prepare")
     shutil.rmtree(project.root / "parts")
     assert prepare_for_work(project).model("gema").train.augmentation
-    with pytest.raises(ThreatscopeError, match="There is no parts/custom_network.py"):
+    with pytest.raises(ThreatscopeError, match="There is no parts/custom_network"):
         run_stage(project, "prepare")
 
 

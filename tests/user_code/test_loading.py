@@ -17,7 +17,7 @@ from threatscope.user_code.sources import read_sources
 from builders import own_part, write
 
 FILES = {
-    "parts/thing.py": "from . import helper\n\ndef thing():\n    import deep.inner\n    return helper.A + deep.inner.B\n",
+    "parts/thing.py": "from . import helper\n\ndef thing():\n import deep.inner\n return helper.A + deep.inner.B\n",
     "parts/helper.py": "A = 1\n",
     "deep/__init__.py": "",
     "deep/inner.py": "import numpy\nB = 10\nif __name__ == '__main__':\n    import script\n",

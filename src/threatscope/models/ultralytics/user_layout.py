@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from ultralytics.nn.modules import Conv
 from ultralytics.nn.tasks import guess_model_scale
 
 from threatscope.config.networks import Network
@@ -24,8 +25,12 @@ class UserLayoutModel(YoloModel):
 
     def __init__(self, network: Network, class_count: int, stock_layers: bool = False) -> None:
         assert network.code
-        with explain_errors(network.code):
-            super().__init__(network, class_count, stock_layers=True)
+        usual_activation = Conv.default_act
+        try:
+            with explain_errors(network.code):
+                super().__init__(network, class_count, stock_layers=True)
+        finally:  # A layout that fails to parse would leave its activation to every later network in the process.
+            Conv.default_act = usual_activation
         head = self.model[-1]
         self.network = network.model_copy(update={"segment": hasattr(head, "proto")})
         self.end2end = hasattr(head, "one2one_cv2")
@@ -52,7 +57,7 @@ class UserLayoutModel(YoloModel):
             size = guess_model_scale(part.path) or sizes[0]
         if size and size not in sizes:
             raise definition_error(part, f"it has no size {size!r}. Its `scales` are {format_list(sizes)}.")
-        return layout | {"scale": size}
+        return layout | {"scale": size, "nc": None}  # The dataset decides the number of classes.
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
