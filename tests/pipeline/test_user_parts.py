@@ -180,7 +180,7 @@ def test_a_worker_trains_from_the_archive_starting_from_the_bundle(project, tmp_
 
 def test_a_graph_that_falls_behind_stops_packaging(project):
     scores = "best_classes(logits.sigmoid()"
-    edit(project, "custom_network.py", scores, f"{scores} * (not torch.onnx.is_in_onnx_export())")
+    edit(project, "custom_network.py", scores, f"{scores} * (0.0 if torch.onnx.is_in_onnx_export() else 1.0)")
     with pytest.raises(ThreatscopeError, match="has changed since this model was trained"):
         run_stage(project, "package", "gema")
     run = project.model("gema").run
@@ -194,6 +194,7 @@ def test_a_graph_that_falls_behind_stops_packaging(project):
         run_stage(project, "package", "gema")
 
 
+@pytest.mark.long
 def test_export_takes_the_code_from_the_settings(reproduced, tmp_path):
     bundle = str(reproduced.model("gema").bundle)
     reference, exported = export_model(reproduced, load_params(reproduced.params), bundle, tmp_path / "out", "onnx")

@@ -9,7 +9,7 @@ from threatscope.orchestration.origin import Origin, require_committed
 
 # How to merge the files that both branches write. Keeping our side of the first two is safe, because DVC reruns
 # whatever they describe wrongly.
-_MERGE_RULES = b"dvc.lock merge=ours\n.threatscope/code/* merge=ours\n.gitignore merge=union\n"
+_MERGE_RULES = b"dvc.lock merge=ours\n.threatscope/code/** merge=ours\n.gitignore merge=union\n"
 
 
 def check_out_results(origin: Origin, clone: Path) -> None:

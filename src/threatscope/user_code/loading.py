@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from threatscope.user_code.sources import place_of_definition, read_sources
 
 Contents = dict[str, tuple[Path, bytes]]  # By module name: its file, and that file's bytes.
 
+MAX_MESSAGE_CHARACTERS = 400  # Of an exception's own text. torch's can fill a screen.
 # Two attributes that tell what was loaded: a module's own entry of `Contents`, and all entries of a part's module.
 _LOADED_FROM = "_threatscope_loaded_from"
 _NEEDS = "_threatscope_needs"
@@ -73,7 +75,7 @@ def explain_errors(
             raise
         files = set(read_sources(part).files.values())
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in files]
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        problem = f"{type(error).__name__}: {textwrap.shorten(str(error), MAX_MESSAGE_CHARACTERS)}"
         if frames:
             raise part.error(problem, Path(frames[-1].filename), frames[-1].lineno) from error
         if only_in_its_files:
