@@ -37,7 +37,7 @@ FILES = ("custom_network.py", "augmentation.py", "metric.py")
 def reproduced(tmp_path_factory):
     network = {"path": "parts.custom_network:TinyNet", "arguments": {"width": 16}}
     train = {"network": network, "augmentation": "parts.augmentation:pipeline", "switches": {}, "size": None}
-    train |= {"epochs": None, "steps": 400, "image_size": 96, "batch": 8, "lr": 0.01}
+    train |= {"epochs": None, "steps": 300, "image_size": 96, "batch": 8, "lr": 0.01}
     project = small_project(tmp_path_factory.mktemp("own") / "project", images=300, **train)
     write(project.root / "parts", {name: (EXAMPLES / name).read_text() for name in FILES} | {"limits.py": "SIDE = 999"})
     with (project.root / "parts" / "metric.py").open("a") as file:

@@ -43,7 +43,7 @@ def package_weights(
     the choice is the same on every run. `is_quick_run` lets `runtime: auto` skip INT8, which takes long to make.
     """
     user_network = trained.manifest.network.code
-    runtime = settings.runtime
+    runtime: str = settings.runtime
     if user_network and runtime == "auto":  # Only a graph can serve it, even on a machine with a GPU.
         runtime = _graph_runtime(is_quick_run)
     targets = targets_to_try(runtime, is_quick_run)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from threatscope.config.parts import Part
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.errors import format_list
-from threatscope.core.preprocessing import PADDING, resize_longer_side
+from threatscope.core.letterbox import PADDING, resize_longer_side
 from threatscope.training.augmentation.training_image import MIN_BOX_SIDE, TrainingImage
 from threatscope.user_code.augmentations import (
     AlbumentationsAugmentation,
