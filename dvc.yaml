@@ -123,10 +123,10 @@ stages:
         pool: gpu
       deps:
         - .threatscope/code/train
-        - .threatscope/code/models/${key}.train.parts.json
         - .threatscope/local/weights/${key}
         - data/derived/${item.train.dataset}/${item.train.data}
         - data/derived/${item.train.dataset}/${item.train.pixels}
+        - .threatscope/code/models/${key}.train.parts.json
       params:
         - models.${key}.train
       outs:
@@ -152,11 +152,11 @@ stages:
       cmd: threatscope stage evaluate ${key}
       deps:
         - .threatscope/code/evaluate
-        - .threatscope/code/models/${key}.evaluate.parts.json
         - models/${key}
         - runs/${key}/history.json
         - data/derived/${item.train.dataset}/split
         - data/derived/${item.train.dataset}/original
+        - .threatscope/code/models/${key}.evaluate.parts.json
       params:
         - models.${key}.evaluate
         - models.${key}.gate
