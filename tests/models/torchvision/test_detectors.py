@@ -11,6 +11,7 @@ from threatscope.models.batch import Batch, Targets
 from threatscope.models.build import build_model, build_pretrained_model
 from threatscope.models.pretrained import read_pretrained
 from threatscope.models.torchvision.proposals import select_proposals
+from threatscope.models.torchvision.ssd import MAP_SIDES, _pyramid
 
 NO_TARGETS = Targets(torch.zeros(0).long(), torch.zeros(0).long(), torch.zeros(0, 4))
 
@@ -39,6 +40,27 @@ def test_a_batch_without_boxes_teaches_the_background(network):
     assert loss.parts["box_loss"] == 0
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters() if parameter.grad is not None)
     assert model.backbone.body.first_convolution.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("switches", "goes_up"),
+    [
+        ({"pyramid": "fpn"}, False),
+        ({"pyramid": "panet"}, True),
+        ({"lim": "replace", "lim_steps": "top-down"}, False),
+        ({"lim": "replace", "lim_steps": "both"}, True),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_ssds_pyramids_keep_the_sides_and_pass_changes_as_named(switches, goes_up):
+    torch.manual_seed(0)
+    pyramid = _pyramid(Network(base="ssd", size="m", **switches), [4] * 6).eval()
+    maps = [torch.randn(1, 4, side, side) for side in MAP_SIDES]
+    outputs = pyramid(maps)
+    assert tuple(output.shape[3] for output in outputs) == MAP_SIDES
+    assert not torch.equal(pyramid([*maps[:-1], 1000 * maps[-1]])[0], outputs[0])
+    assert torch.equal(pyramid([1000 * maps[0], *maps[1:]])[-1], outputs[-1]) != goes_up
 
 
 @pytest.mark.parametrize("count", [40, 2000])
