@@ -250,6 +250,70 @@ def test_a_computed_name_reaches_all_that_it_could_mean(tmp_path, lookup, edit):
     assert changes_hash(tmp_path, edit, PACKAGE.replace('getattr(box, "by_name")()', lookup))
 
 
+EFFECTS_ON_IMPORT = {
+    "unused assignment": "_PREVIOUS = cv2.setUseOptimized(False)",
+    "annotated assignment": "_PREVIOUS: object = [cv2.setUseOptimized(False)]",
+    "argument of a pure call": "_PREVIOUS = str(cv2.setUseOptimized(False))",
+    "method of a table": "_REMOVED = HANDLERS.pop()",
+    "our function": "def tune():\n    return cv2.setUseOptimized(False)\n_PREVIOUS = tune()",
+    "our function that stores": "def tune():\n    cv2.LIMIT = 1\n_PREVIOUS = tune()",
+    "our constructor": "class Tuner:\n    def __init__(self):\n        cv2.setUseOptimized(False)\n_TUNER = Tuner()",
+    "default of a parameter": "def tune(previous=cv2.setUseOptimized(False)): ...",
+    "body of a class": "class Tuner:\n    previous = cv2.setUseOptimized(False)",
+    "library's decorator": "import atexit\n@atexit.register\ndef tidy(): ...",
+    "metaclass": "class Tuner(metaclass=cv2.Registered): ...",
+    "library's base class": "class Tuner(cv2.Codec): ...",
+    "our base class": "class Base:\n    def __init_subclass__(cls): ...\nclass Tuner(Base): ...",
+    "name from a plug-in": "from pillow_heif import HeifImagePlugin  # noqa",
+    "plug-in that a comment names": "import pillow_avif  # pillow_avif replaces the codec",
+    "plug-in under an alias": "import pillow_avif as _codec",
+    "plug-in that other code uses": "import pillow_avif\ndef version():\n    return pillow_avif.__version__",
+    "unused name of a listed library": "from PIL import AvifImagePlugin  # AvifImagePlugin registers itself",
+    "unused module of a library in use": "import cv2.gapi",
+}
+NO_EFFECTS_ON_IMPORT = {
+    "pattern": "import re\n_WORD = re.compile('a'.upper())",
+    "our function": "def double(value):\n    return [value] * 2\n_PAIR = double(1)",
+    "our class": "from toy.geometry import Box\n_BOX = Box(1)",
+    "settings": "from pydantic import BaseModel, Field\nclass Floors(BaseModel):\n    pd: int = Field(1)\n_LOW = Floors()",
+    "function for later": "_LATER = lambda: cv2.setUseOptimized(False)",
+    "listed library that other code uses": "import torch\ndef version():\n    return torch.__version__",
+}
+
+
+@pytest.mark.parametrize("name", EFFECTS_ON_IMPORT)
+def test_an_effect_on_import_counts_though_no_stage_uses_its_value(tmp_path, name):
+    assert changes_hash(tmp_path, {"HANDLERS = []\n": f"HANDLERS = []\n{EFFECTS_ON_IMPORT[name]}\n"})
+
+
+@pytest.mark.parametrize("name", NO_EFFECTS_ON_IMPORT)
+def test_an_unused_value_that_is_made_without_an_effect_does_not_count(tmp_path, name):
+    assert not changes_hash(tmp_path, {"HANDLERS = []\n": f"HANDLERS = []\n{NO_EFFECTS_ON_IMPORT[name]}\n"})
+
+
+def test_a_plug_in_that_a_function_imports_counts(tmp_path):
+    assert changes_hash(tmp_path, {"    return 22": "    import pillow_avif\n    return 22"})
+
+
+@pytest.mark.parametrize(
+    ("body", "counts"),
+    [
+        ('lines = [explain(key) for key in "ab"]; raise ValueError("\\n".join(lines))', False),
+        ('advice = explain(1); message = f"Stopped. {advice}"; raise ValueError(message)', False),
+        ('return ValueError(f"Stopped. {explain(1)}")', False),
+        ("code = explain(1); raise ValueError(code)", True),
+        ('advice = explain(1); raise ValueError(f"Stopped. {advice}", advice)', True),
+        ('advice = open(explain(1), "w"); raise ValueError(f"Stopped. {advice}")', True),
+        ('advice = explain(1); print(advice); raise ValueError(f"Stopped. {advice}")', True),
+        ('try:\n        text = explain(1); raise ValueError(f"Bad {text}")\n    finally:\n        return text', True),
+        ('return str(f"Stopped. {explain(1)}")', True),
+    ],
+)
+def test_a_function_does_not_count_if_its_value_only_becomes_a_message(tmp_path, body, counts):
+    package = PACKAGE.replace("    return 22", f'    {body}\ndef explain(key):\n    return f"{{key}} is missing."')
+    assert changes_hash(tmp_path, {"is missing.": "is absent."}, package) == counts
+
+
 def test_a_star_import_is_refused(tmp_path):
     with pytest.raises(ThreatscopeError, match=r"stage.py, line \d+: `import \*` hides"):
         hash_of(tmp_path, PACKAGE.replace("import Box, area", "import *"))

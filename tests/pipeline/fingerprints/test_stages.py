@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from threatscope.config.params import load_params
+from threatscope.pipeline.fingerprints.boundaries import AROUND_STAGES, REGISTRY, SECTIONS
 from threatscope.pipeline.fingerprints.definitions import Definitions
 from threatscope.pipeline.fingerprints.hashing import hash_code
 from threatscope.pipeline.fingerprints.libraries import DISTRIBUTIONS
@@ -25,6 +26,7 @@ from threatscope.pipeline.installation import PACKAGE_FOLDER, write_fingerprints
 from projects import editing, run_stages, small_project
 
 MODEL_STAGES = ("train", "package", "evaluate", "register")
+TRACKING_FILES = ("registry/runs.py", "registry/store.py", "registry/relocation.py", "config/tracking.py")
 OTHER_OPERATOR = {
     ast.Add: ast.Sub,
     ast.Sub: ast.Add,
@@ -63,11 +65,15 @@ def is_logging(statement):
     return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("logger.")
 
 
+def returns_error(statement):
+    return isinstance(statement, ast.Return) and re.match(r"return \w*Error\(", ast.unparse(statement))
+
+
 @cache
 def lines_of_messages(path):
     """The lines that only log or raise."""
     nodes = [node for node in ast.walk(ast.parse(Path(path).read_text())) if isinstance(node, ast.stmt)]
-    messages = [node for node in nodes if isinstance(node, ast.Raise) or is_logging(node)]
+    messages = [node for node in nodes if isinstance(node, ast.Raise) or is_logging(node) or returns_error(node)]
     return {line for node in messages for line in range(node.lineno, node.end_lineno + 1)}
 
 
@@ -86,7 +92,7 @@ def tracing():
         return on_line
 
     def on_call(frame, *_):
-        if not is_ours(frame) or frame.f_code.co_qualname in ("Params.dataset", "Params.model"):  # Mere lookups.
+        if not is_ours(frame):
             return None
         while frame:
             is_message = is_ours(frame) and frame.f_lineno in lines_of_messages(frame.f_code.co_filename)
@@ -110,6 +116,8 @@ def trace_stage(project, stage, target):
     params = load_params(project.params)
     with tracing() as executed:
         module.run(project, params, target)
+    if stage == "train":  # It logs its run to MLflow, which does not change the weights.
+        return {(path, name): lines for (path, name), lines in executed.items() if not path.endswith(TRACKING_FILES)}
     return executed
 
 
@@ -212,8 +220,76 @@ def test_each_stage_reaches_its_own_settings_and_a_data_stage_no_others(definiti
         classes = code_of_stage(definitions, stage).classes
         settings = {symbol.name for symbol in classes if symbol.module.startswith("threatscope.config.")}
         assert section in settings
+        assert "Gate" not in settings
         if stage in (*DATASET_STAGES, "train"):
-            assert not settings & {"Params", "Gate", "Evaluate"}
+            assert "Evaluate" not in settings
+    assert Symbol("threatscope.config.gate", "Gate") in code_of_stage(definitions, "register").classes
+
+
+def test_every_boundary_names_code_that_exists(definitions):
+    for user, used in {**AROUND_STAGES, **REGISTRY, **SECTIONS}.items():
+        for name in (user, *used):
+            symbol, rest = definitions.tree.resolve(["threatscope", *name.split(".")])
+            assert (".".join(filter(None, symbol)), list(rest)) == (f"threatscope.{name}", [])
+
+
+def stages_changed_by(definitions, package, edits, stages):
+    """Return those of `stages` whose hash changes when, in each file, a text is replaced."""
+    for file, old, new in edits:
+        text = (package / file).read_text()
+        assert old in text
+        (package / file).write_text(text.replace(old, new, 1))
+    edited = Definitions(SourceTree({"threatscope": package}))
+    return {s for s in stages if hash_code(code_of_stage(edited, s)) != hash_code(code_of_stage(definitions, s))}
+
+
+SEEDING = """    tracking: Tracking
+
+    @model_validator(mode="before")
+    @classmethod
+    def _seed(cls, values):
+        for model in values["models"].values():
+            model["train"].setdefault("seed", 7)
+        return values
+"""
+BALANCING = """    denoise: Denoise
+
+    def model_post_init(self, context):
+        object.__setattr__(self, "balance", Balance(enabled=True))
+"""
+LOADING = "    params = load_params(project.params)\n"
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        (("config/params.py", "    tracking: Tracking\n", SEEDING), {"balance", "train"}),
+        (("config/datasets.py", "    denoise: Denoise\n", BALANCING), {"balance"}),
+        (("config/params.py", "    gate: Gate\n", "    gate: Gate\n    model_config = {'strict': False}\n"), {"train"}),
+        (("config/params.py", 'YAML(typ="safe")', 'YAML(typ="base")'), {"balance", "train"}),
+        (("pipeline/stages/dispatch.py", LOADING, f"{LOADING}        params.models.clear()\n"), {"balance", "train"}),
+        (("config/datasets.py", "enabled: bool = False", "enabled: bool = True"), {"balance"}),
+    ],
+)
+def test_the_code_that_builds_the_settings_of_a_stage_counts(definitions, package, edit, changed):
+    assert stages_changed_by(definitions, package, [edit], ("balance", "train")) == changed
+
+
+def test_edits_to_releasing_and_serving_and_to_a_message_rerun_only_register(definitions, package):
+    edits = [
+        ("config/gate.py", "class Gate(Section):", "class Gate(Section):\n    more: Margins = Margins(overall=0.1)"),
+        ("config/gate.py", "map50: Score = 0.5", "map50: Score = 0.6"),
+        ("core/settings.py", "is missing. Add it.", "is absent."),
+    ]
+    folders = ("release/gate", "release/audit_log", "serving", "cli")
+    files = [path for folder in folders for path in (package / folder).rglob("*.py")]
+    for path in [*files, package / "release/registry/model_card.py", package / "release/registry/resolver.py"]:
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef) and node.name != "bundle_report":  # That page is `evaluate`'s result.
+                node.body.append(ast.Return(ast.Constant(1)))
+        path.write_text(ast.unparse(tree))
+    assert stages_changed_by(definitions, package, edits, STAGES) == {"register"}
 
 
 def test_the_backends_that_are_imported_by_name_are_reached(definitions):
@@ -223,12 +299,12 @@ def test_the_backends_that_are_imported_by_name_are_reached(definitions):
 
 
 class Rewording(ast.NodeTransformer):
-    """Rewrites docstrings, adds log calls, drops annotations, and renames the variables of loops."""
+    """Rewrites docstrings, adds log calls, changes annotations, and renames the variables of loops."""
 
     def visit_FunctionDef(self, function):
         self.generic_visit(function)
         if not function.decorator_list:
-            function.returns = None
+            function.returns = ast.Tuple([function.returns or ast.Constant(None)], ast.Load())
         function.body[:0] = ast.parse("'Reworded.'\nlogging.getLogger(__name__).debug('Called.')").body
         nodes = list(ast.walk(function))
         if not any(isinstance(node, ast.Lambda | ast.FunctionDef | ast.ClassDef) for node in nodes[1:]):

@@ -4,10 +4,11 @@ import ast
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from threatscope.pipeline.fingerprints.effects import Effects, imports_for_effect
 from threatscope.pipeline.fingerprints.harmless import has_plain_decorators
 from threatscope.pipeline.fingerprints.normalisation import Normaliser
-from threatscope.pipeline.fingerprints.sources import Function, SourceTree, Symbol, dotted_parts
-from threatscope.pipeline.fingerprints.tokens import Token
+from threatscope.pipeline.fingerprints.sources import Function, Import, SourceTree, Symbol, dotted_parts
+from threatscope.pipeline.fingerprints.tokens import Library, Token
 
 # Base classes that call no method of their subclasses.
 _PLAIN_BASES = {"typing.NamedTuple", "typing.Generic", "typing.Protocol", "abc.ABC"}
@@ -29,6 +30,7 @@ class Definitions:
 
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
+        self._effects = Effects(tree)
         self._classes: dict[Symbol, ClassParts | None] = {}
         self._tokens: dict[tuple[object, ...], list[Token]] = {}
 
@@ -70,17 +72,22 @@ class Definitions:
             self._tokens[key] = normaliser.tokens
         return self._tokens[key]
 
-    def effect_tokens(self, module: str) -> list[Token]:
+    def effect_tokens(self, name: str) -> list[Token]:
         """Return the tokens of what a module does on import, besides binding names. Most modules have none."""
-        key = ("effects", module)
+        key = ("effects", name)
         if key not in self._tokens:
-            normaliser = self._normaliser(module)
-            normaliser.add_statements(self.tree.module(module).effects)
+            module = self.tree.module(name)
+            normaliser = self._normaliser(name)
+            for statement in module.statements:
+                if isinstance(statement, Import):
+                    normaliser.tokens += map(Library, imports_for_effect(statement, module, self.tree))
+                elif self._effects.on_import(statement, module):
+                    normaliser.add_statements([statement])
             self._tokens[key] = normaliser.tokens
         return self._tokens[key]
 
     def _normaliser(self, module: str) -> Normaliser:
-        return Normaliser(self.tree, self.tree.module(module))
+        return Normaliser(self.tree, self.tree.module(module), self._effects)
 
     def _statements(self, symbol: Symbol) -> list[ast.stmt]:
         return self.tree.module(symbol.module).definitions.get(symbol.name, [])

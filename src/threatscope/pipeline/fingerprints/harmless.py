@@ -1,4 +1,4 @@
-"""Recognises the code that cannot change a result: docstrings, logging, and the wording of raised errors."""
+"""Recognises the code that cannot change a result: docstrings and logging."""
 
 import ast
 
@@ -18,22 +18,10 @@ def is_harmless(statement: ast.stmt, module: Module) -> bool:
         case ast.Pass() | ast.Expr(value=ast.Constant()):
             return True
         case ast.Expr(value=ast.Call() as call):
-            return _is_log_call(call, module) and not _contains(call, (ast.NamedExpr, ast.Yield, ast.Await))
+            return _is_log_call(call, module) and not contains(call, (ast.NamedExpr, ast.Yield, ast.Await))
         case ast.If(test=header) | ast.For(iter=ast.Tuple() | ast.List() as header):
-            is_inert = not _contains(header, (ast.Call, ast.NamedExpr, ast.Yield, ast.Await))
+            is_inert = not contains(header, (ast.Call, ast.NamedExpr, ast.Yield, ast.Await))
             return is_inert and all(is_harmless(inner, module) for inner in (*statement.body, *statement.orelse))
-    return False
-
-
-def is_prose(argument: ast.expr) -> bool:
-    """Say whether an exception's argument is a message for people. A single word may be a code that a caller reads."""
-    match argument:
-        case ast.Constant(value=str(text)):
-            return " " in text
-        case ast.JoinedStr(values=pieces):
-            return any(is_prose(piece) for piece in pieces)
-        case ast.BinOp(op=ast.Add()):
-            return is_prose(argument.left) or is_prose(argument.right)
     return False
 
 
@@ -63,5 +51,6 @@ def _is_logger(node: ast.expr, module: Module) -> bool:
     return isinstance(node, ast.Call) and dotted_parts(node.func) == ["logging", "getLogger"]
 
 
-def _contains(node: ast.AST, kinds: tuple[type[ast.AST], ...]) -> bool:
+def contains(node: ast.AST, kinds: tuple[type[ast.AST], ...]) -> bool:
+    """Say whether `node`, or any node inside it, is of one of these kinds."""
     return any(isinstance(inner, kinds) for inner in ast.walk(node))

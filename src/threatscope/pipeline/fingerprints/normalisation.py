@@ -10,7 +10,14 @@ import re
 from collections.abc import Iterable, Sequence
 
 from threatscope.pipeline.fingerprints import tokens
-from threatscope.pipeline.fingerprints.harmless import has_plain_decorators, is_harmless, is_prose
+from threatscope.pipeline.fingerprints.effects import Effects, imports_for_effect
+from threatscope.pipeline.fingerprints.harmless import (
+    has_plain_decorators,
+    is_harmless,
+    is_prose,
+    makes_error,
+    message_code,
+)
 from threatscope.pipeline.fingerprints.scopes import Scope, function_scope, scope_of
 from threatscope.pipeline.fingerprints.sources import (
     Comprehension,
@@ -34,10 +41,12 @@ _FILE_NAME = re.compile(r"\w[\w/-]{0,80}\.\w{1,8}", re.ASCII)
 class Normaliser:
     """Collects, in `tokens`, the normal form of one definition of `module`."""
 
-    def __init__(self, tree: SourceTree, module: Module) -> None:
+    def __init__(self, tree: SourceTree, module: Module, effects: Effects) -> None:
         self.tokens: list[Token] = []
         self._tree = tree
         self._module = module
+        self._effects = effects
+        self._message_code: set[ast.AST] = set()
         self._scopes: list[Scope] = []
         self._variable_numbers: dict[tuple[Scope, str], int] = {}
         self._self_name: str | None = None
@@ -45,7 +54,7 @@ class Normaliser:
     def add_statements(self, statements: Iterable[ast.stmt]) -> None:
         """Add statements, in order."""
         for statement in statements:
-            if not is_harmless(statement, self._module):
+            if statement not in self._message_code and not is_harmless(statement, self._module):
                 self._add(statement)
 
     def add_method(self, method: Function, class_body: Sequence[ast.stmt]) -> None:
@@ -119,10 +128,18 @@ class Normaliser:
             case ast.Global(names=names) | ast.Nonlocal(names=names):
                 self._add([ast.Name(name, ast.Load()) for name in names])
             case ast.Raise(exc=ast.Call() as call):
-                arguments = [ast.Constant(None) if is_prose(argument) else argument for argument in call.args]
-                self._add_fields(ast.Raise(ast.Call(call.func, arguments, call.keywords), statement.cause))
+                self._add_fields(ast.Raise(self._without_message(call), statement.cause))
+            case ast.Return(value=ast.Call() as call) if makes_error(call):
+                self._add_fields(ast.Return(self._without_message(call)))
             case _:
                 self._add_fields(statement)
+
+    def _without_message(self, call: ast.Call) -> ast.Call:
+        arguments = [
+            ast.Constant(None) if is_prose(argument) or argument in self._message_code else argument
+            for argument in call.args
+        ]
+        return ast.Call(call.func, arguments, call.keywords)
 
     def _add_fields(self, node: ast.AST) -> None:
         """Add any node. Empty fields are left out, because newer versions of Python add some."""
@@ -146,6 +163,7 @@ class Normaliser:
         self.tokens.append(type(function).__name__)
         self._add([signature.defaults, signature.kw_defaults])
         if not isinstance(function, ast.Lambda):
+            self._message_code |= message_code(function, self._module, self._effects)
             self._add(function.decorator_list)
             if not has_plain_decorators(function):
                 annotations = [parameter.annotation for group in groups for parameter in group if parameter]
@@ -183,6 +201,7 @@ class Normaliser:
         self.tokens.append(")")
 
     def _add_import(self, statement: Import) -> None:
+        self.tokens += map(tokens.Library, imports_for_effect(statement, self._module, self._tree))
         for name, target, imported in self._module.import_bindings(statement):
             self.tokens.append(tokens.LazyImport(imported))
             if not self._scopes or name not in self._scopes[-1].imports:  # It is one of several that bind the name.

@@ -7,7 +7,7 @@ places in files, so it can stand in for the names.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,10 +38,19 @@ class Unit(NamedTuple):
 
 
 class ReachedCode:
-    """The code that `entry_points` can reach, and what that code says about names."""
+    """The code that `entry_points` can reach, and what that code says about names.
 
-    def __init__(self, definitions: Definitions, entry_points: Iterable[Symbol]) -> None:
+    `is_left_out(user, used)` says that the definition `user` is to be read as if it did not name `used`.
+    """
+
+    def __init__(
+        self,
+        definitions: Definitions,
+        entry_points: Iterable[Symbol],
+        is_left_out: Callable[[Symbol, Symbol], bool] = lambda _user, _used: False,
+    ) -> None:
         self.definitions = definitions
+        self._is_left_out = is_left_out
         self.units: list[Unit] = []
         self.symbols: dict[Symbol, int] = {}  # Numbered in the order of discovery.
         self.attributes: dict[str, int] = {}  # Every name that may be an attribute's, numbered in the same way.
@@ -98,7 +107,7 @@ class ReachedCode:
             self.symbols[symbol] = len(self.symbols)
             self._import(symbol.module)
             if symbol.name:
-                self.units.append(Unit(symbol, None, self.definitions.tokens(symbol)))
+                self._add_definition(symbol, with_types=False)
                 self._reach_class(symbol)
             else:
                 self._modules_as_values.append(symbol.module)
@@ -107,7 +116,15 @@ class ReachedCode:
         if is_value and symbol not in self.values:
             self.values.add(symbol)
             if symbol in self.classes:  # pydantic reads the types of any class that it is given.
-                self.units.append(Unit(symbol, None, self.definitions.tokens(symbol, with_types=True)))
+                self._add_definition(symbol, with_types=True)
+
+    def _add_definition(self, symbol: Symbol, with_types: bool) -> None:
+        kept = [
+            token
+            for token in self.definitions.tokens(symbol, with_types)
+            if not (isinstance(token, tokens.Reference) and self._is_left_out(symbol, token.symbol))
+        ]
+        self.units.append(Unit(symbol, None, kept))
 
     def _reach_class(self, symbol: Symbol) -> None:
         parts = self.definitions.class_parts(symbol)

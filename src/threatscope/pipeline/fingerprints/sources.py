@@ -2,9 +2,9 @@
 
 import ast
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Symbol(NamedTuple):
 
 
 class Module:
-    """One module's top-level statements, sorted into imports, definitions and effects."""
+    """One module's top-level statements, and the names that they bind."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
@@ -34,9 +34,16 @@ class Module:
         self.imports: dict[str, str] = {}  # The dotted name that each imported name stands for.
         self.imported: list[str] = []  # The dotted names that are imported whenever this module is.
         self.definitions: dict[str, list[ast.stmt]] = defaultdict(list)  # The statements that bind each name.
-        self.effects: list[ast.stmt] = []  # Statements that may do more on import than bind a name.
-        for statement in ast.parse(self.text, str(path)).body:
+        self.statements: list[ast.stmt] = []  # All that run on import, in order.
+        self._syntax = ast.parse(self.text, str(path))
+        for statement in self._syntax.body:
             self._add(statement)
+
+    @cached_property
+    def used_names(self) -> set[str]:
+        """Every name and dotted name in the module's code, such as `np`, `np.linalg` and `np.linalg.norm`."""
+        nodes = [node for node in ast.walk(self._syntax) if isinstance(node, ast.Name | ast.Attribute)]
+        return {".".join(dotted_parts(node)) for node in nodes}
 
     def import_bindings(self, statement: Import) -> Iterator[tuple[str, str, str]]:
         """Yield (bound name, the dotted name that it stands for, the dotted name that is imported) for each name."""
@@ -76,34 +83,13 @@ class Module:
             case _:
                 for name in dict.fromkeys(bound_names([statement])):
                     self.definitions[name].append(statement)
-                if self._has_effect(statement):
-                    self.effects.append(statement)
+                self.statements.append(statement)
 
     def _add_import(self, statement: Import) -> None:
+        self.statements.append(statement)
         for name, target, imported in self.import_bindings(statement):
             self.imports[name] = target
             self.imported.append(imported)
-            is_plain = isinstance(statement, ast.Import) and name == target
-            is_library = is_plain and name not in sys.stdlib_module_names
-            # A library that is imported and never used is there for its effect, as a codec's plug-in is.
-            if is_library and len(re.findall(rf"\b{name}\b", self.text)) == 1:
-                self.effects.append(ast.Expr(ast.Name(name, ast.Load())))
-
-    def _has_effect(self, statement: ast.stmt) -> bool:
-        match statement:
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                return any(self._may_register(decorator) for decorator in statement.decorator_list)
-            case ast.Assign(targets=targets):
-                return not all(isinstance(target, ast.Name) and target.id != "_" for target in targets)
-            case ast.AnnAssign(target=ast.Name()):
-                return False
-        return True
-
-    def _may_register(self, decorator: ast.expr) -> bool:
-        """Say whether a decorator is this package's own, and so may put a function into a table that a stage reads."""
-        first_name = dotted_parts(decorator.func if isinstance(decorator, ast.Call) else decorator)[:1]
-        package = self.name.partition(".")[0]
-        return any(self.imports.get(name, package).partition(".")[0] == package for name in first_name)
 
 
 class SourceTree:

@@ -80,13 +80,22 @@ def stage_code(package: Path, stages: Iterable[str] = STAGES) -> dict[str, Stage
 
 
 def code_of_stage(definitions: "Definitions", stage: str) -> "ReachedCode":
-    """Return the code that a stage can reach: from its `run`, and from the classes of the objects that `run` gets."""
+    """Return the code that a stage can reach: from its `run`, and from the code that builds the arguments of `run`."""
+    from threatscope.pipeline.fingerprints.boundaries import StageBoundaries
     from threatscope.pipeline.fingerprints.reachability import ReachedCode
     from threatscope.pipeline.fingerprints.sources import Symbol
+    from threatscope.pipeline.fingerprints.tokens import Reference
 
     module = f"threatscope.pipeline.stages.{stage}"
-    paths = Symbol(ProjectPaths.__module__, ProjectPaths.__name__)
-    return ReachedCode(definitions, [Symbol(module, "run"), Symbol(module, "SETTINGS"), paths])
+    settings = Symbol(module, "SETTINGS")
+    sections = [token.symbol for token in definitions.tokens(settings) if isinstance(token, Reference)]
+    entry_points = [
+        Symbol(module, "run"),
+        settings,
+        Symbol(ProjectPaths.__module__, ProjectPaths.__name__),
+        Symbol("threatscope.pipeline.stages.dispatch", "run_stage"),
+    ]
+    return ReachedCode(definitions, entry_points, StageBoundaries(stage, sections).is_left_out)
 
 
 def _cached_stage_code(package: Path) -> dict[str, StageCode]:

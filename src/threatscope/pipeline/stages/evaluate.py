@@ -7,6 +7,7 @@ from typing import Any
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.config.training import Train
 from threatscope.core.files import read_json, write_atomically, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -18,7 +19,7 @@ from threatscope.runtime.detector import Detector
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = (Evaluate,)
+SETTINGS = (Evaluate, Train)
 
 
 def run(project: ProjectPaths, params: Params, name: str) -> None:

@@ -5,6 +5,7 @@ import logging
 from threatscope.config.package import Package
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.config.training import Train
 from threatscope.core.errors import format_list
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
@@ -15,7 +16,7 @@ from threatscope.runtime.image_checks import ImageChecks
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = (Package,)
+SETTINGS = (Package, Train)
 
 
 def run(project: ProjectPaths, params: Params, name: str) -> None:

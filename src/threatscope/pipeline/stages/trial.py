@@ -1,7 +1,10 @@
 """The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.package import Package
 from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
+from threatscope.config.training import Train
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -12,7 +15,7 @@ from threatscope.pipeline.stages import evaluate, package, train
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
-SETTINGS = (ModelSettings,)
+SETTINGS = (Train, Package, Evaluate)
 
 
 def run(project: ProjectPaths, params: Params, target: str) -> None:
