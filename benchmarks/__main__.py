@@ -29,6 +29,7 @@ commands["heat_maps"].add_argument(
     "--real", type=Path, help="a project with yolov8 on xray; by default the benchmarks'"
 )
 commands["heat_maps"].add_argument("--split", choices=("val", "test"), help="test by default")
+commands["heat_maps"].add_argument("--images", type=int, help="of the real scans; all by default")
 commands["long"].add_argument("side", choices=("ours", "stock"))
 commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from benchmarks.models import packaged
+from benchmarks.models import package_model
 from threatscope import Detector
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
@@ -22,9 +22,9 @@ SAME_OBJECT_IOU = 0.5
 SAME_MAP_CORRELATION = 0.9
 
 
-def run(sample=None, real=None, split="test"):
+def run(sample=None, real=None, split="test", images=None):
     """Measure the real YOLOv8n and, if its folder is given, the sample's models."""
-    scans = measure(ProjectPaths(real) if real else packaged("yolov8"), "yolov8", "xray", split, blank=True)
+    scans = measure(ProjectPaths(real) if real else package_model("yolov8"), "yolov8", "xray", split, images, blank=True)
     drops = scans["mean_score_drop"]
     met = scans["peaks_inside"]["layercam"] >= LEAST_PEAKS_INSIDE * scans["detections"]
     met &= max(drops, key=drops.get) == "layercam"
@@ -39,12 +39,13 @@ def run(sample=None, real=None, split="test"):
     return {"met": bool(met), **figures}
 
 
-def measure(project, model, dataset, split, blank=False):
+def measure(project, model, dataset, split, images=None, blank=False):
     """Return the figures of every threat that a model lists in a split. A context class's large box is too easy."""
     detector = Detector.load(project.model(model).bundle)
     explainer = Explainer(detector)
     shards = Shards(project.derived(dataset, "original"))
     hashes = Dataset.load(project.derived(dataset, "split")).in_split(split).images["sha256"]
+    hashes = sorted(hashes)[:images]  # The order of hashes is a random one.
     rng = np.random.default_rng(0)
     inside = defaultdict(list)
     same_map = defaultdict(list)

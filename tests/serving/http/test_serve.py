@@ -173,7 +173,7 @@ def test_the_page_and_the_docs_need_no_other_host_and_explain_draws(server, imag
     answer = server.post("/explain", content=path.read_bytes()).json()
     assert (essence(answer), len(answer["heat_maps"])) == (essence(result), len(result["detections"]))
     assert base64.b64decode(answer["picture"].partition(",")[2]).startswith(b"\xff\xd8")
-    by_class = server.post("/explain", params={"method": "gradcam++"}, content=path.read_bytes()).json()
+    by_class = server.post("/explain?method=gradcam++", content=path.read_bytes()).json()
     assert by_class["heat_maps"][0]["picture"] != answer["heat_maps"][0]["picture"]
     refused = server.post("/explain", params={"method": "other"}, content=path.read_bytes())
     assert (refused.is_client_error, refused.json()["decision"]) == (True, "error")

@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BeforeValidator
 from starlette.exceptions import HTTPException
 
 from threatscope.core.decision import REASONS
@@ -25,7 +26,9 @@ from threatscope.serving.http.uploads import CLIENT_GONE
 
 Source = Annotated[str, Query(max_length=100, description="The lane or camera. Drift is judged for each.")]
 Method = Annotated[
-    HeatMapMethod, Query(description="layercam shows the evidence for one detection, and gradcam++ for its class.")
+    HeatMapMethod,
+    BeforeValidator(lambda text: text.replace(" ", "+")),  # A plus sign that is typed into an address means a space.
+    Query(description="layercam shows the evidence for one detection, and gradcam++ for its class."),
 ]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
