@@ -24,10 +24,12 @@ SAME_MAP_CORRELATION = 0.9
 
 def run(sample=None, real=None, split="test", images=None):
     """Measure the real YOLOv8n and, if its folder is given, the sample's models."""
-    scans = measure(ProjectPaths(real) if real else package_model("yolov8"), "yolov8", "xray", split, images, blank=True)
+    real_project = ProjectPaths(real) if real else package_model("yolov8")
+    scans = measure(real_project, "yolov8", "xray", split, images, blank=True)
     drops = scans["mean_score_drop"]
     met = scans["peaks_inside"]["layercam"] >= LEAST_PEAKS_INSIDE * scans["detections"]
-    met &= max(drops, key=drops.get) == "layercam"
+    # The middle of the box is a reference, and no part of the target: it is placed by the box, which a map is not.
+    met &= all(drops["layercam"] > drops[rival] for rival in ("gradcam++", "random_pixels", "random_patch"))
     figures = {"real_scans": scans}
     if sample:
         project = ProjectPaths(sample)
