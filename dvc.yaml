@@ -18,6 +18,10 @@ stages:
       - .threatscope/local/weights:
           cache: false
           persist: true
+      # Links to your own networks, augmentations and metrics. If DVC cannot find one, delete this folder.
+      - .threatscope/local/part-links:
+          cache: false
+          persist: true
 
   ingest:
     foreach: ${datasets}
@@ -122,6 +126,7 @@ stages:
         - .threatscope/local/weights/${key}
         - data/derived/${item.train.dataset}/${item.train.data}
         - data/derived/${item.train.dataset}/${item.train.pixels}
+        - .threatscope/code/models/${key}.train.parts.json
       params:
         - models.${key}.train
       outs:
@@ -151,6 +156,7 @@ stages:
         - runs/${key}/history.json
         - data/derived/${item.train.dataset}/split
         - data/derived/${item.train.dataset}/original
+        - .threatscope/code/models/${key}.evaluate.parts.json
       params:
         - models.${key}.evaluate
         - models.${key}.gate
