@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from threatscope.core.errors import UsageError, format_list
+from threatscope.config.parts import Part
+from threatscope.core.errors import format_list
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.settings import Section
 
-Paper = Literal["gema", "lim", "fer", "eod"]
+Paper = Literal["gema", "lim", "fer", "eod", "qaga"]
 
 # The sizes of each base, a letter each, smallest first.
 SIZES = {
@@ -25,13 +26,32 @@ SIZES = {
     "yolo11": "nsmlx",
     "yolo26": "nsmlx",
     "rtdetr": "lx",
+    "ssd": "m",
     "fcos": "nm",
+    "faster-rcnn": "nm",
+    "qaga": "m",
 }
 # The bases that are built on torchvision. By size, the name of each backbone among timm's published weights.
 IMAGENET_BACKBONES = {
+    "ssd": {"m": "vgg16.tv_in1k"},
     "fcos": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
+    "faster-rcnn": {"n": "resnet18.tv_in1k", "m": "resnet50.tv_in1k"},
+    "qaga": {"m": "swin_tiny_patch4_window7_224.ms_in1k"},
 }
-EDITABLE_BASES = ("yolov5", "yolov8")
+TWO_STAGE_BASES = ("faster-rcnn", "qaga")
+# RT-DETR predicts boxes as shares of its input, SSD has fixed default boxes, and Swin exports for one shape only.
+BASES_WITH_SQUARE_INPUT = ("rtdetr", "ssd", "qaga")
+SSD_IMAGE_SIZE = 300
+EDITABLE_BASES = ("yolov8", "yolov5")
+# The bases that take a switch. Any switch that is not listed is for `EDITABLE_BASES`.
+BASES_OF_SWITCH = {
+    "doam": (*(base for base in SIZES if base.startswith("yolo")), "ssd", "fcos"),
+    "lim": (*EDITABLE_BASES, "ssd", "fcos"),
+    "lim_steps": (*EDITABLE_BASES, "ssd", "fcos"),
+    "pyramid": ("ssd",),
+}
+USER_BASE = "user"  # The base of a network that is the user's own code.
+BASES_WITH_P2 = ("yolov8", "yolo26")  # Ultralytics has a layout with a level at stride 4 for these.
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
 # Ultralytics publishes these with a newer, anchor-free head, as in `yolov5nu.pt`, and without masks.
 BASES_WITH_UPDATED_HEADS = ("yolov3-tiny", "yolov5")
@@ -43,12 +63,15 @@ class Switches(Section):
 
     base: str = "yolov8"
     segment: bool = False
+    p2: bool = False
     gelan: Literal["backbone", "neck"] | None = None
     attention: bool = False
     box_loss: Literal["ciou", "inner-ciou"] = "ciou"
     inner_ratio: Annotated[float, Field(ge=0.5, le=1.5)] = 0.7
+    doam: bool = False
     lim: Literal["replace", "before"] | None = None
     lim_steps: Literal["top-down", "both", "boundary"] = "boundary"
+    pyramid: Literal["fpn", "panet"] | None = None
     fer_stem: bool = False
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     bottleneck_share: Annotated[float, Field(ge=0.2, le=0.8)] | None = None
@@ -61,10 +84,28 @@ class Network(Switches):
     """A whole architecture but for its number of classes. A bundle's manifest stores it."""
 
     size: str = "n"
+    code: Part | None = None  # The user's own class or model YAML. In a manifest it is a name, and is never loaded.
+    code_sha256: str | None = None  # In a manifest: the hash of that code, as it was trained.
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The further keywords for the constructor of a user's own network."""
+        return dict(self.code.arguments) if self.code else {}
+
+    @property
+    def origin(self) -> str:
+        """A sentence for the model card, on whose code the network is and under which licence."""
+        if self.code and not self.code.is_layout:
+            return "The network is the project's own code, whose licence is not known to threatscope."
+        if self.base in IMAGENET_BACKBONES:
+            return "The network is built on torchvision, under BSD-3-Clause."
+        return "The network is built on Ultralytics, under AGPL-3.0."
 
     @property
     def stock_name(self) -> str:
         """What the network is called before our edits, such as `yolov8n`."""
+        if self.code:
+            return self.code.path
         if self.base == "yolov3-tiny":
             return self.base
         if self.base == "rtdetr" or self.base in IMAGENET_BACKBONES:
@@ -76,22 +117,24 @@ class Network(Switches):
         """What serving must know of this network, as far as its settings tell."""
         needs_nms = self.base not in BASES_WITHOUT_NMS
         return ModelInterface(
-            stride=32,
-            square_input=self.base == "rtdetr",  # It predicts boxes as shares of its input, and has seen only squares.
+            stride=SSD_IMAGE_SIZE if self.base == "ssd" else 32,
+            square_input=self.base in BASES_WITH_SQUARE_INPUT,
             needs_nms=needs_nms,
             has_masks=self.segment,
-            has_heat_maps=needs_nms,
+            has_heat_maps=needs_nms and self.base not in TWO_STAGE_BASES,
         )
 
     def published_weights_file(self, weights: str) -> str | None:
         """Return the published file that a value of `train.weights` names, or None if it names none."""
+        if self.code and weights in ("coco", "imagenet"):
+            raise ValueError(f"weights: {weights} is for the built-in networks. Name a file for {self.code.path}.")
         if self.base in IMAGENET_BACKBONES:
             if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
-                raise UsageError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
+                raise ValueError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
             backbone = IMAGENET_BACKBONES[self.base][self.size]
             return f"{backbone}/resolve/main/model.safetensors" if weights == "imagenet" else None
         if weights == "imagenet":
-            raise UsageError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
+            raise ValueError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
         if weights != "coco":
             named = PUBLISHED_WEIGHTS.fullmatch(weights)
             return f"{named[1]}.pt" if named else None
@@ -101,18 +144,48 @@ class Network(Switches):
 
     @model_validator(mode="after")
     def _check_can_be_built(self) -> Self:
+        if self.code:
+            return self._check_user_network(self.code)
+        self._check_p2()
         if self.base not in SIZES:
             raise ValueError(f"base {self.base!r} is not one of {format_list(SIZES)}.")
         if self.size not in list(SIZES[self.base]):
             raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
-        edits = self.model_dump(exclude_defaults=True, exclude={"base", "size"})
-        if edits and self.base not in EDITABLE_BASES:
-            raise ValueError(f"{format_list(edits)} can be switched on yolov8 and yolov5 only, not {self.base}.")
+        self._check_base_takes_switches()
         if self.gelan == "backbone" and self.bottleneck_share:
             raise ValueError("gelan: backbone and bottleneck_share replace the same blocks. Use gelan: neck.")
         if self.gelan == "neck" and self.lim == "replace":
             raise ValueError("gelan: neck edits the neck that lim: replace removes. Use lim: before.")
         return self
+
+    def _check_base_takes_switches(self) -> None:
+        for switch in self.model_dump(exclude_defaults=True, exclude={"base", "size", "p2"}):
+            bases = BASES_OF_SWITCH.get(switch, EDITABLE_BASES)
+            if self.base not in bases:
+                raise ValueError(f"{switch} can be switched on {format_list(bases, most=20)} only, not {self.base}.")
+        if self.doam and self.stock_name == "yolov9e":
+            raise ValueError("doam feeds one backbone, and yolov9e has two. Use another size.")
+        if self.base in IMAGENET_BACKBONES and self.lim == "before":
+            raise ValueError(f"lim: before is for a YOLO's neck. Use lim: replace on {self.base}.")
+        if self.pyramid and self.lim:
+            raise ValueError(f"pyramid: {self.pyramid} and lim take the same place. Use one of them.")
+
+    def _check_user_network(self, code: Part) -> Self:
+        if self.base != USER_BASE or self.model_dump(
+            exclude_defaults=True, include=set(Switches.model_fields) - {"base"}
+        ):
+            raise ValueError(f"switches edit the built-in networks, and not {code.path}. Remove them.")
+        if code.is_layout and code.arguments:
+            raise ValueError(f"{code.path} takes no arguments. Write them into the file.")
+        return self
+
+    def _check_p2(self) -> None:
+        if self.p2 and self.base not in BASES_WITH_P2:
+            raise ValueError(f"p2 can be switched on {format_list(BASES_WITH_P2)} only, not {self.base}.")
+        if self.p2 and self.segment:
+            raise ValueError("p2 cannot go with segment, whose masks come from the level at stride 8.")
+        if self.p2 and self.lim == "replace":
+            raise ValueError("p2 extends the neck that lim: replace removes. Use lim: before.")
 
 
 _GEMA = {"gelan": "backbone", "attention": True, "box_loss": "inner-ciou"}
@@ -134,12 +207,16 @@ PAPER_OF_NETWORK: dict[str, Paper] = {
     "lim": "lim",
     "fer": "fer",
     "eod": "eod",
+    "ssd": "lim",
     "fcos": "lim",
+    "qaga": "qaga",
 }
 
 
-def network_values(name: str, size: str | None = None) -> dict[str, Any]:
+def network_values(name: str | Part, size: str | None = None) -> dict[str, Any]:
     """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`."""
+    if isinstance(name, Part):
+        return {"base": USER_BASE, "code": name, "size": size or ""}
     if name not in NETWORKS and name[:-1] in SIZES:
         if size not in (None, name[-1]):
             raise ValueError(f"network {name} and size {size} disagree. Write network: {name[:-1]}.")

@@ -275,7 +275,7 @@ NO_EFFECTS_ON_IMPORT = {
     "pattern": "import re\n_WORD = re.compile('a'.upper())",
     "our function": "def double(value):\n    return [value] * 2\n_PAIR = double(1)",
     "our class": "from toy.geometry import Box\n_BOX = Box(1)",
-    "settings": "from pydantic import BaseModel, Field\nclass Floors(BaseModel):\n    pd: int = Field(1)\n_LOW = Floors()",
+    "settings": "from pydantic import BaseModel, Field\nclass Low(BaseModel):\n    pd: int = Field(1)\n_LOW = Low()",
     "function for later": "_LATER = lambda: cv2.setUseOptimized(False)",
     "listed library that other code uses": "import torch\ndef version():\n    return torch.__version__",
 }

@@ -4,6 +4,7 @@ Ultralytics' YAML parser cannot name our layers. It also matches weights by name
 of the pretrained weights. Editing a network that is already built and loaded avoids both.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from torch import nn
@@ -13,6 +14,7 @@ from ultralytics.utils.torch_utils import initialize_weights
 
 from threatscope.config.networks import Network
 from threatscope.models.layers.attention import MultiScaleAttention
+from threatscope.models.layers.doam import DeOcclusionAttention, add_edge_channel
 from threatscope.models.layers.eod import ResidualConv, UnevenC2f
 from threatscope.models.layers.fer import WideStem
 from threatscope.models.layers.lim import LateralInhibition, Level
@@ -29,11 +31,12 @@ BACKBONE_DOWNSAMPLERS = (0, 1, 3, 5, 7)
 class Neck:
     """The numbers of a stock neck's blocks, and of its stride-2 convolutions."""
 
-    blocks: tuple[int, int, int, int]
-    downsamplers: tuple[int, int]
+    blocks: tuple[int, ...]
+    downsamplers: tuple[int, ...]
 
 
 NECKS = {"yolov8": Neck((12, 15, 18, 21), (16, 19)), "yolov5": Neck((13, 17, 20, 23), (18, 21))}
+YOLOV8_P2_NECK = Neck((12, 15, 18, 21, 24, 27), (19, 22, 25))
 
 # RepNCSPELAN4's two inner widths and its depth, at size n. The paper gives no layout, and both agree with its GFLOPs.
 GELAN_BACKBONE = {2: (64, 32, 3), 4: (128, 64, 3), 6: (256, 128, 3), 8: (256, 128, 3)}
@@ -72,13 +75,24 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
     return editor.absorbed_layers
 
 
+def add_doam(model: DetectionModel) -> None:
+    """Put DOAM before any YOLO's first layer, as a part of that layer. The model computes what it did before."""
+    stem = model.model[0]
+    add_edge_channel(next(layer for layer in stem.modules() if isinstance(layer, nn.Conv2d)))
+    # The name becomes a scope in the exported graph, by which these operations are kept out of INT8.
+    layer = nn.Sequential(OrderedDict(doam=DeOcclusionAttention(), stem=stem))
+    layer.i = stem.i
+    layer.f = stem.f
+    model.model[0] = layer
+
+
 class _Editor:
     """A model's layers and their connections, by keys that stay the same while layers come and go."""
 
     def __init__(self, model: DetectionModel, network: Network, keep_function: bool) -> None:
         self.network = network
         self.keep_function = keep_function
-        self.neck = NECKS[network.base]
+        self.neck = YOLOV8_P2_NECK if network.p2 else NECKS[network.base]
         scales = model.yaml["scales"]  # Each size's depth, width and most channels.
         self.width_scale = scales[network.size][1] / scales["n"][1]
 

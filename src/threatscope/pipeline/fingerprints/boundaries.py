@@ -18,6 +18,7 @@ AROUND_STAGES: Boundaries = {
         "pipeline.stages.dispatch.ALL_STAGES",
         "pipeline.stages.dispatch._check_gate_names",
         "pipeline.installation.write_fingerprints",
+        "pipeline.user_parts.write_parts_fingerprint",
         "pipeline.project.gitignore",
         "pipeline.project.transaction",
     ),

@@ -8,6 +8,7 @@ import ast
 import sys
 from collections.abc import Iterable, Sequence
 
+from threatscope.pipeline.fingerprints.harmless import is_harmless
 from threatscope.pipeline.fingerprints.libraries import DISTRIBUTIONS, NOT_COMPUTING
 from threatscope.pipeline.fingerprints.sources import Function, Import, Module, SourceTree, Symbol, dotted_parts
 
@@ -36,10 +37,10 @@ _PURE_NAMES = {
     "typing": "TypeVar overload override",
 }
 _PURE_CALLABLES = {f"{library}.{name}" for library, names in _PURE_NAMES.items() for name in names.split()}
-# Methods of texts, mappings, paths, polars' expressions and pydantic's errors, which leave their object as it is.
+# Methods of texts, mappings, tuples, paths, polars' expressions and pydantic's errors, which leave their object as it is.
 _PURE_METHODS = {
     *("join", "split", "strip", "lower", "upper", "encode", "removeprefix", "removesuffix", "startswith", "endswith"),
-    *("get", "keys", "values", "items", "resolve", "abs", "is_null", "fill_null", "errors"),
+    *("get", "keys", "values", "items", "resolve", "abs", "is_null", "fill_null", "fill_nan", "errors", "_asdict"),
 }
 # These libraries keep no table of the classes that extend theirs.
 _LIBRARIES_WITH_PLAIN_BASES = {*sys.stdlib_module_names, "pydantic", "ruamel", "torch", "torchvision", "ultralytics"}
@@ -94,6 +95,8 @@ class Effects:
     def _in_node(self, node: ast.AST, module: Module) -> bool:
         match node:
             case ast.Raise() | ast.Lambda() | ast.Attribute(value=ast.Name(id="self")):
+                return False
+            case ast.Expr() | ast.If() | ast.For() if is_harmless(node, module):
                 return False
             case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
                 return True

@@ -11,13 +11,8 @@ from collections.abc import Iterable, Sequence
 
 from threatscope.pipeline.fingerprints import tokens
 from threatscope.pipeline.fingerprints.effects import Effects, imports_for_effect
-from threatscope.pipeline.fingerprints.harmless import (
-    has_plain_decorators,
-    is_harmless,
-    is_prose,
-    makes_error,
-    message_code,
-)
+from threatscope.pipeline.fingerprints.harmless import has_plain_decorators, is_harmless
+from threatscope.pipeline.fingerprints.messages import is_prose, makes_error, message_code
 from threatscope.pipeline.fingerprints.scopes import Scope, function_scope, scope_of
 from threatscope.pipeline.fingerprints.sources import (
     Comprehension,
