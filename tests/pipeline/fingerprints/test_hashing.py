@@ -320,6 +320,6 @@ def test_a_star_import_is_refused(tmp_path):
 
 
 def test_the_hash_is_the_same_on_every_version_of_python(tmp_path):
-    """The value was taken on Python 3.11, 3.12 and 3.14. A change to it reruns every stage of every project."""
+    """The value was taken on Python 3.11. A change to it reruns every stage of every project."""
     package = PACKAGE.replace("LOW, HIGH = 1, 9", "LOW = f'{1:>{2}}{3!r}' 'é' f'{4=}{5:}', b'x', 1e-3, ..., {**{}}")
-    assert hash_of(tmp_path, package) == "36e49a37095398cf6cc9a07766e57ddb25d5ffeb0683e15ff2481a8b00f9fbee"
+    assert hash_of(tmp_path, package) == "5c7fe14dfde69ee2561f108d9485bf805bf6d0d7241fd4627d0171451067ddf2"

@@ -37,7 +37,7 @@ _PURE_NAMES = {
     "typing": "TypeVar overload override",
 }
 _PURE_CALLABLES = {f"{library}.{name}" for library, names in _PURE_NAMES.items() for name in names.split()}
-# Methods of texts, mappings, tuples, paths, polars' expressions and pydantic's errors, which leave their object as it is.
+# Methods of texts, mappings, tuples, paths, polars' expressions and pydantic's errors that change nothing.
 _PURE_METHODS = {
     *("join", "split", "strip", "lower", "upper", "encode", "removeprefix", "removesuffix", "startswith", "endswith"),
     *("get", "keys", "values", "items", "resolve", "abs", "is_null", "fill_null", "fill_nan", "errors", "_asdict"),

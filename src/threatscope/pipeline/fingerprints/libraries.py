@@ -34,6 +34,7 @@ DISTRIBUTIONS = {
     "scipy": ["scipy"],
     "simplejpeg": ["simplejpeg"],
     "supervision": ["supervision"],
+    "thop": ["ultralytics-thop"],
     "tifffile": ["tifffile"],
     "timm": ["timm"],
     "torch": ["torch"],
