@@ -5,6 +5,7 @@ taken to have none.
 """
 
 import ast
+import builtins
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -91,6 +92,18 @@ class Effects:
     def in_code(self, nodes: Iterable[ast.AST], module: Module) -> bool:
         """Say whether running `nodes` may do more than bind local names, and return or raise."""
         return any(self._in_node(node, module) for node in nodes)
+
+    def is_exception(self, node: ast.expr, module: Module) -> bool:
+        """Say whether a name stands for one of Python's exception classes, or for one of ours that extends one."""
+        symbol, name = self._look_up(node, module)
+        if symbol is None:
+            builtin = getattr(builtins, name.removeprefix("builtins."), None)
+            return isinstance(builtin, type) and issubclass(builtin, BaseException)
+        home = self._tree.module(symbol.module)
+        match home.definitions[symbol.name]:
+            case [ast.ClassDef(bases=bases)] if not name:
+                return any(self.is_exception(base, home) for base in bases)
+        return False
 
     def _in_node(self, node: ast.AST, module: Module) -> bool:
         match node:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from threatscope.pipeline.fingerprints.effects import Effects
 from threatscope.pipeline.fingerprints.harmless import contains
-from threatscope.pipeline.fingerprints.sources import Function, Module, dotted_parts
+from threatscope.pipeline.fingerprints.sources import Function, Module
 
 
 def is_prose(argument: ast.expr) -> bool:
@@ -37,12 +37,6 @@ def message_code(function: Function, module: Module, effects: Effects) -> set[as
                 if assignments and not _is_used_elsewhere(assignments, function, candidates):
                     code.update(candidates)
     return code
-
-
-def makes_error(call: ast.Call) -> bool:
-    """Say whether a call makes an exception, to judge by the name of its class."""
-    parts = dotted_parts(call.func)
-    return bool(parts) and parts[-1].endswith("Error")
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:

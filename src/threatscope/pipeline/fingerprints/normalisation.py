@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from threatscope.pipeline.fingerprints import tokens
 from threatscope.pipeline.fingerprints.effects import Effects, imports_for_effect
 from threatscope.pipeline.fingerprints.harmless import has_plain_decorators, is_harmless
-from threatscope.pipeline.fingerprints.messages import is_prose, makes_error, message_code
+from threatscope.pipeline.fingerprints.messages import is_prose, message_code
 from threatscope.pipeline.fingerprints.scopes import Scope, function_scope, scope_of
 from threatscope.pipeline.fingerprints.sources import (
     Comprehension,
@@ -124,7 +124,7 @@ class Normaliser:
                 self._add([ast.Name(name, ast.Load()) for name in names])
             case ast.Raise(exc=ast.Call() as call):
                 self._add_fields(ast.Raise(self._without_message(call), statement.cause))
-            case ast.Return(value=ast.Call() as call) if makes_error(call):
+            case ast.Return(value=ast.Call() as call) if self._effects.is_exception(call.func, self._module):
                 self._add_fields(ast.Return(self._without_message(call)))
             case _:
                 self._add_fields(statement)
