@@ -45,6 +45,7 @@ class Normaliser:
         self._scopes: list[Scope] = []
         self._variable_numbers: dict[tuple[Scope, str], int] = {}
         self._self_name: str | None = None
+        self._method_name: str | None = None
 
     def add_statements(self, statements: Iterable[ast.stmt]) -> None:
         """Add statements, in order."""
@@ -57,6 +58,7 @@ class Normaliser:
         self._scopes = [Scope(set(bound_names(class_body)), is_class=True)]
         if not any(dotted_parts(decorator) == ["staticmethod"] for decorator in method.decorator_list):
             self._self_name = next((first.arg for first in (*method.args.posonlyargs, *method.args.args)), None)
+        self._method_name = method.name
         self.tokens.append(tokens.Attribute(method.name, is_declared=True))
         self._add_function(method, method.name)
 
@@ -252,7 +254,7 @@ class Normaliser:
         if name == "__file__":
             siblings = sorted(module.path.parent.glob(f"{module.path.stem}.*"))
             self.tokens += [tokens.DataFile(path) for path in siblings if path.suffix in (".html", ".md")]
-        elif name == "vars":
+        elif name == "vars" and self._method_name != "__getstate__":  # pickle only puts the attributes back.
             self.tokens.append(tokens.AnyAttribute())
         elif name in _INTROSPECTION:  # Anything in the module may be used, under the name that it has.
             self.tokens += [tokens.AnyAttribute(), tokens.DataFile(module.path)]
