@@ -56,7 +56,9 @@ def test_weights_decay_as_in_ultralytics(name):
     assert decays(ours) == decays(stock)
 
 
-@pytest.mark.parametrize("name", ["gema-seg", "lim", "fer", "eod", *sorted(SIZES.keys() - {"rtdetr"})])
+@pytest.mark.parametrize(
+    "name", ["gema-seg", "lim", "fer", "eod", *(base for base in SIZES if base.startswith("yolo"))]
+)
 @torch.no_grad()
 def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_weights(name):
     network = Network(**network_values(name, "n" if name in ("fer", "eod") else None))

@@ -61,11 +61,11 @@ def test_a_kill_while_the_store_is_made_leaves_none_that_is_broken(tmp_path):
     script = (
         "import os, pathlib, threatscope, alembic.op\n"
         "from threatscope.config.tracking import Tracking\n"
-        "from threatscope.config.paths import Project\n"
+        "from threatscope.config.paths import ProjectPaths\n"
         "from threatscope.release.registry.store import Store\n"
         "add = alembic.op.add_column\n"
         "alembic.op.add_column = lambda *given, **named: (add(*given, **named), os._exit(9))\n"
-        "Store(Project(pathlib.Path.cwd()), Tracking()).client"
+        "Store(ProjectPaths(pathlib.Path.cwd()), Tracking()).client"
     )
     assert command(tmp_path, sys.executable, "-c", script, check=False).returncode == 9
     assert Store(ProjectPaths(tmp_path), Tracking()).experiment()[1]
