@@ -77,7 +77,8 @@ class Part(Section):
         if file:
             shown = file.relative_to(self.folder) if file.is_relative_to(self.folder) else file
             place = f"{shown}, line {line}: " if line else f"{shown}: "
-        return ThreatscopeError(f"{self._key} is {self.path}. {place}{problem}")
+        message = f"{self._key} is {self.path}. {place}{problem}"
+        return ThreatscopeError(message)
 
 
 def looks_like_part(text: str) -> bool:
