@@ -17,7 +17,7 @@ from threatscope.runtime.image_checks import ImageChecks
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = (Package,)
+SETTINGS = (Package, Train)
 
 
 def run(project: ProjectPaths, params: Params, name: str) -> None:

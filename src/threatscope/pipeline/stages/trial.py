@@ -1,5 +1,7 @@
 """The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
+from threatscope.config.evaluation import Evaluate
+from threatscope.config.package import Package
 from threatscope.config.params import ModelSettings, Params
 from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ModelFolders, ProjectPaths
@@ -15,7 +17,7 @@ from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
-SETTINGS = (ModelSettings,)
+SETTINGS = (Train, Package, Evaluate)
 
 
 def run(project: ProjectPaths, params: Params, target: str) -> None:
