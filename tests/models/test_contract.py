@@ -127,6 +127,11 @@ def test_every_trainable_parameter_moves(network):
     sides = torch.tensor([[0.15], [0.6], [0.98], [0.98]])
     boxes_cxcywh = torch.cat([torch.full((4, 2), 0.5), sides, sides], 1)
     targets = Targets(torch.tensor([0, 0, 0, 1]), torch.tensor([0, 1, 0, 1]), boxes_cxcywh, torch.ones(2, 16, 16).int())
+    if network.base == "ssd":  # Each of its six levels learns from boxes of its own size only.
+        sides = torch.tensor([[0.08], [0.18], [0.35], [0.53], [0.72], [0.95]])
+        targets = Targets(
+            torch.arange(6) // 3, torch.arange(6) % 2, torch.cat([torch.full((6, 2), 0.5), sides, sides], 1)
+        )
     batch = Batch(torch.rand(2, 3, side_of(model), side_of(model)), targets)
     criterion = getattr(model, "criterion", model)  # Only Ultralytics' networks have one.
     for part in (criterion, *vars(criterion).values()):
