@@ -10,6 +10,9 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, without_credentials
 from threatscope.core.settings import Section
 
+RETRIES_VARIABLE = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"  # MLflow's client reads it for each request.
+BRIEF_RETRIES = 3  # MLflow's default of 7 takes four minutes to say that a server is down.
+
 
 class Tracking(Section):
     """The `tracking` section of params.yaml. With `pixels`, the reports that go to MLflow show images."""

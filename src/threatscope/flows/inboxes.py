@@ -1,6 +1,7 @@
 """Adds new data from an inbox: a folder or an S3 prefix where labelled images keep arriving."""
 
 import logging
+from contextlib import chdir
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
@@ -21,7 +22,7 @@ class Inbox(BaseModel, extra="forbid"):
     dataset: Name
     source: str
     format: str | None = None
-    table: str | None = None
+    table: str | None = None  # A file of the delivery, or else a path from the project's folder.
     unlabelled: Literal["set-aside", "clean"] | None = None
 
 
@@ -37,9 +38,10 @@ def take_in(pipeline: Pipeline, inbox: Inbox) -> "Delivery | None":
     if fingerprint is None or was_added(paths, inbox.dataset, fingerprint):
         return None
     refuse_replacing_sample(paths, inbox.dataset)
-    delivery = pipeline.project.add(
-        inbox.dataset, inbox.source, format=inbox.format, table=inbox.table, unlabelled=inbox.unlabelled
-    )
+    with chdir(paths.root):  # `add` looks for `table` in the current folder, which need not be the project's.
+        delivery = pipeline.project.add(
+            inbox.dataset, inbox.source, format=inbox.format, table=inbox.table, unlabelled=inbox.unlabelled
+        )
     record_added(paths, inbox.dataset, fingerprint)
     logger.info(str(delivery))
     return delivery

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 from threatscope.api.project import Project
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.tracking import BRIEF_RETRIES
 from threatscope.orchestration.cases import Case, find_open_cases
+from threatscope.orchestration.mlflow_retries import PATIENT_RETRIES, mlflow_retries
 from threatscope.orchestration.stage_runner import StageRunner
 from threatscope.orchestration.working_copy import open_working_copy
 
@@ -27,7 +29,9 @@ class Pipeline:
         `targets` limits the run to those stages and what they need. For a team, training goes to the GPU workers and
         the new data is pushed to the bucket. A stage that fails raises ThreatscopeError.
         """
-        return self._runner.reproduce(targets)
+        # Stages wait for MLflow in their own processes. Nothing that this process asks it is worth delaying them for.
+        with mlflow_retries(BRIEF_RETRIES):
+            return self._runner.reproduce(targets)
 
 
 @contextmanager
@@ -38,9 +42,10 @@ def working_copy(recording: bool = True) -> Iterator[Pipeline]:
     worker's clone, with the latest commits and data. The block's changes are then pushed to the results branch,
     unless the block raises or `recording` is false.
 
-    During the block, threatscope's log goes to the flow run. However the block ends, the stages' processes end too.
+    During the block, threatscope's log goes to the flow run, and calls such as `promote` wait up to four minutes for
+    an MLflow server that is down. However the block ends, the stages' processes end too.
     """
-    with open_working_copy(recording) as runner:
+    with open_working_copy(recording) as runner, mlflow_retries(PATIENT_RETRIES):
         yield Pipeline(runner)
 
 

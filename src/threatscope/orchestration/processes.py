@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from threatscope.config.tracking import RETRIES_VARIABLE
 from threatscope.core.errors import ThreatscopeError
+from threatscope.orchestration.mlflow_retries import PATIENT_RETRIES
 from threatscope.pipeline.dvc import stage_environment
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,6 @@ done
 kill -s KILL -- "-$0"
 """
 LINES_IN_ERROR = 12  # An error shows this many of the failed command's last lines.
-MLFLOW_RETRIES = 7  # With this many, MLflow's client outlasts an outage of about four minutes.
 # Blank lines, and DVC's advice to commit and push, which a flow does by itself. DVC's only switch for that advice is
 # --quiet, which hides its errors too. Nothing is decided by this text: if DVC rewords it, the log gets longer.
 _UNWANTED_LINE = re.compile(r"|(To track the changes|To enable auto staging|\t(git add|dvc config)|Use `dvc push`) ?.*")
@@ -72,7 +73,7 @@ class CommandRunner:
 
     def __init__(self, folder: Path, environment: Mapping[str, str] | None = None) -> None:
         self.folder = folder
-        self.environment = stage_environment() | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": str(MLFLOW_RETRIES)}
+        self.environment = stage_environment() | {RETRIES_VARIABLE: str(PATIENT_RETRIES)}
         self.environment.update(environment or {})
         self.stopped = threading.Event()
         self._running: set[GuardedProcess] = set()

@@ -16,12 +16,11 @@ from mlflow.entities import Experiment, LifecycleStage
 from mlflow.exceptions import MlflowException
 
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.tracking import Tracking, database_of, sqlite_uri, tracking_uri
+from threatscope.config.tracking import BRIEF_RETRIES, RETRIES_VARIABLE, Tracking, database_of, sqlite_uri, tracking_uri
 from threatscope.core.errors import ThreatscopeError, without_credentials
 from threatscope.release.registry.relocation import artifact_root, repoint_artifacts
 
-# MLflow's default of 7 takes four minutes to say that a server is down.
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+os.environ.setdefault(RETRIES_VARIABLE, str(BRIEF_RETRIES))
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 for _library in ("mlflow", "alembic"):
