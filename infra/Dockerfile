@@ -8,6 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /source
+# A GPU worker refuses stages from a machine with other library versions. With the pins, every build has the same.
 RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[aws]' && rm -rf /source
 
 # Importing threatscope turns telemetry off, but the MLflow and Prefect servers never import it.

@@ -1,8 +1,12 @@
 """The compose file and the AWS template, as far as they can be tried without Docker or AWS."""
 
 import json
+import re
 
 import pytest
+from packaging.utils import canonicalize_name
+
+from threatscope.pipeline.fingerprints.libraries import DISTRIBUTIONS, find_installed
 
 from projects import command
 
@@ -31,3 +35,11 @@ def test_compose_has_no_default_password_and_only_the_proxy_listens_beyond_loopb
 
 def test_the_template_passes_its_linter(infra):
     assert command(infra, "cfn-lint", "aws.yaml").stdout.strip() == ""
+
+
+def test_the_image_pins_every_library_that_a_worker_compares(infra):
+    assert re.search(r"pip install .*--constraint /source/constraints\.txt", (infra / "Dockerfile").read_text())
+    assert "!constraints.txt" in (infra / "Dockerfile.dockerignore").read_text().split()
+    pinned = re.findall(r"^(\S+)==", (infra.parent / "constraints.txt").read_text(), re.MULTILINE)
+    installed = [library.name for library in map(find_installed, DISTRIBUTIONS) if library.metadata_folder]
+    assert set(map(canonicalize_name, installed)) <= set(map(canonicalize_name, pinned))

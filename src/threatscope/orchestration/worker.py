@@ -17,6 +17,7 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.orchestration.bucket import Bucket
 from threatscope.orchestration.job_archive import CODE_FOLDER, JobKeys
+from threatscope.orchestration.library_versions import require_senders_libraries
 from threatscope.orchestration.lock_entries import read_lock_entry
 from threatscope.orchestration.processes import CommandRunner
 from threatscope.orchestration.run_log import log_to_flow_run
@@ -33,7 +34,8 @@ def run_stage(bucket: str, job: str, stage: str, data: list[str], commit: str | 
     """Run one stage of a pipeline, which another flow has sent here.
 
     The worker unpacks the archive of `job` from `bucket`, pulls `data`, runs `stage`, and pushes its outputs.
-    `commit` is the git commit that the stage records.
+    `commit` is the git commit that the stage records. If the worker's libraries are not the sender's, the run fails
+    before it pulls anything.
     """
     team_bucket = Bucket(bucket)
     keys = JobKeys(job)
@@ -46,6 +48,7 @@ def run_stage(bucket: str, job: str, stage: str, data: list[str], commit: str | 
         if archive is None:
             raise ThreatscopeError(f"s3://{bucket} has no job {job}. This worker may be using another store.")
         zipfile.ZipFile(io.BytesIO(archive)).extractall(project.root)
+        require_senders_libraries(project, stage)
         use_shared_cache(project)
         team_bucket.pull(commands, *data)
         _download_checkpoints(team_bucket, keys.checkpoints, project.checkpoints)

@@ -63,7 +63,7 @@ def _stored_fingerprint(project: ProjectPaths, stage: str) -> str:
 
 
 def _log_new_versions(project: ProjectPaths, fingerprints: dict[str, Fingerprint], previous: dict[str, str]) -> None:
-    """Say why stages will run again. On a worker, this says that its libraries are not the coordinator's."""
+    """Say why stages will run again."""
     # DVC deletes the fingerprints before it runs `prepare`, so the versions are kept in this file too.
     path = project.local / "library-versions.json"
     last_seen = read_json(path) if path.is_file() else {}
