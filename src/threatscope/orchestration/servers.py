@@ -37,6 +37,14 @@ NOBODY_GROUP_ID = 65534
 # Each takes the next port. SeaweedFS also takes its own four plus 10,000, for gRPC.
 _PORT_NAMES = ("prefect", "mlflow", "s3", "master", "volume", "filer", "postgres")
 _SECRET_NAMES = ("postgres", "s3", "s3_signing", "mlflow", "mlflow_session", "prefect")
+# MLflow's defaults, but with its cache of checked passwords on. Without that, it hashes the password for every request.
+# The server has one process, so changing a password or deleting an account drops its entry at once. A check that is
+# under way at that very moment can put the old password back, which is why entries last only seconds.
+_MLFLOW_AUTH_SETTINGS = """[mlflow]
+default_permission = READ
+database_uri = sqlite:///basic_auth.db
+auth_cache_ttl_seconds = 10
+"""
 # What a server's probe raises while the server is still starting.
 _NOT_READY_ERRORS = (psycopg.Error, httpx.HTTPError, BotoCoreError, ClientError, ConnectionError)
 
@@ -240,8 +248,11 @@ class Servers(ExitStack):
         command += ["--port", self.ports["mlflow"], "--workers", 1, "--app-name", "basic-auth"]
         command += ["--backend-store-uri", self._database_url("psycopg", "mlflow")]
         command += ["--artifacts-destination", f"s3://{ARTIFACT_BUCKET}"]
+        auth_settings = self.folder / "mlflow-auth.ini"
+        auth_settings.write_text(_MLFLOW_AUTH_SETTINGS)
         environment = self.environment | {
             "PGPASSWORD": self._secrets["postgres"],
+            "MLFLOW_AUTH_CONFIG_PATH": os.environ.get("MLFLOW_AUTH_CONFIG_PATH", str(auth_settings)),
             "MLFLOW_AUTH_ADMIN_USERNAME": USER,
             "MLFLOW_AUTH_ADMIN_PASSWORD": self._secrets["mlflow"],
             "MLFLOW_FLASK_SERVER_SECRET_KEY": self._secrets["mlflow_session"],

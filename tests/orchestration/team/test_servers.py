@@ -1,5 +1,6 @@
 """Who can reach the team's servers, and where their passwords go."""
 
+import secrets
 import socket
 
 import httpx
@@ -20,6 +21,28 @@ def test_calls_without_credentials_are_refused(team):
     assert httpx.get(f"http://127.0.0.1:{ports['filer']}/buckets/threatscope/threatscope-team").status_code == 401
     psql = ["psql", "-w", "-h", "127.0.0.1", "-p", ports["postgres"], "-U", "threatscope", "mlflow", "-c", ""]
     assert "password" in team.shell(*psql, check=False).stderr
+
+
+def test_mlflow_refuses_a_wrong_password_an_old_one_and_a_deleted_account_at_once(team):
+    mlflow = team.mlflow
+
+    def status_with(password):
+        return httpx.get(f"{mlflow.url}/registered-models/search", auth=("leaver", password), timeout=60).status_code
+
+    def as_administrator(method, path, **fields):
+        body = {"username": "leaver", **fields}
+        httpx.request(method, f"{mlflow.url}/users/{path}", json=body, **mlflow.options).raise_for_status()
+
+    old_password = secrets.token_hex()
+    new_password = secrets.token_hex()
+    as_administrator("POST", "create", password=old_password)
+    assert status_with(old_password) == 200
+    assert status_with("wrong") == 401
+    as_administrator("PATCH", "update-password", password=new_password)
+    assert status_with(old_password) == 401
+    assert status_with(new_password) == 200
+    as_administrator("DELETE", "delete")
+    assert status_with(new_password) == 401
 
 
 def test_nothing_listens_beyond_loopback(team):
