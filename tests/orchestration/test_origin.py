@@ -6,9 +6,10 @@ from dvc.repo import Repo
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError
 from threatscope.orchestration.git import git
-from threatscope.orchestration.origin import Origin, require_pushed
+from threatscope.orchestration.origin import Origin, require_committed, require_pushed
 
 from builders import write
+from projects import editing
 
 
 def test_credentials_in_gits_address_are_refused_and_not_shown(repository):
@@ -42,3 +43,18 @@ def test_edited_data_and_unpushed_commits_are_refused_but_data_that_was_never_pu
     commit(repository, {"params.yaml": "a: 2"})
     with pytest.raises(ThreatscopeError, match="lacks your commits"):
         require_pushed(project)
+
+
+def test_uncommitted_code_of_a_users_own_part_is_refused_but_an_unrelated_script_is_not(
+    repository, commit, pytestconfig
+):
+    project = ProjectPaths(repository)
+    shutil.copyfile(pytestconfig.rootpath / "params.yaml", project.params)
+    with editing(project) as params:
+        params["models"]["gema"]["train"]["augmentation"] = "parts.flips:flip"
+    commit(repository, {"parts/flips.py": "from parts import odds\ndef flip(): ...\n", "parts/odds.py": "HALF = 0.5\n"})
+    write(repository, {"scratch.py": ""})
+    require_committed(repository)
+    write(repository, {"parts/odds.py": "HALF = 0.4\n"})
+    with pytest.raises(ThreatscopeError, match=r"uncommitted changes: parts/odds\.py\."):
+        require_committed(repository)

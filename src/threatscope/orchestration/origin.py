@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
+from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.orchestration.git import git, try_git, uncommitted_files
 from threatscope.pipeline.dvc import repository
+from threatscope.pipeline.user_parts import project_files_of
 
 # The files that decide a run's result. dvc.lock is not among them, because it only records one.
 _RUN_INPUTS = (
@@ -91,12 +93,21 @@ def require_pushed(project: ProjectPaths, except_files: Collection[str] = ()) ->
 
 def require_committed(folder: Path, except_files: Collection[str] = ()) -> None:
     """Raise an error if a file that decides a run's result has uncommitted changes."""
-    changed = [path for path in uncommitted_files(folder, *_RUN_INPUTS) if path not in except_files]
+    uncommitted = uncommitted_files(folder, *_RUN_INPUTS, *_part_files(folder))
+    changed = [path for path in uncommitted if path not in except_files]
     if changed:
         raise ThreatscopeError(
             f"Deployments run what is in git, and {folder} has uncommitted changes: {format_list(changed, 5)}. "
             "Commit them, or run `python flows/pipeline.py` there, which takes them along."
         )
+
+
+def _part_files(folder: Path) -> list[str]:
+    """Return the files of the networks, augmentations and metrics that the project's params.yaml names."""
+    try:
+        return project_files_of(load_params(ProjectPaths(folder).params))
+    except (ThreatscopeError, FileNotFoundError):  # `prepare` reports faulty settings, with their own message.
+        return []
 
 
 def _holds_credentials(url: str) -> bool:
