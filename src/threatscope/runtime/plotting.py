@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -51,7 +51,8 @@ class ResultPlotter:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the pixels out of a pickle, which may be stored or sent where the image should not go."""
-        return vars(replace(self, content=None))
+        # Not `vars`, which would make every attribute's name count in the stages' fingerprints.
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"content": None}
 
     def with_image(self, image: Image, keep_pixels: bool) -> Self:
         """Return a plotter for an image that is about to be scanned: a path, a file's bytes, or decoded pixels.
