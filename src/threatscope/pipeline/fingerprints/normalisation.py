@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from threatscope.pipeline.fingerprints import tokens
 from threatscope.pipeline.fingerprints.effects import Effects, imports_for_effect
 from threatscope.pipeline.fingerprints.harmless import has_plain_decorators, is_harmless
-from threatscope.pipeline.fingerprints.messages import is_prose, makes_error, message_code
+from threatscope.pipeline.fingerprints.messages import is_prose, message_code
 from threatscope.pipeline.fingerprints.scopes import Scope, function_scope, scope_of
 from threatscope.pipeline.fingerprints.sources import (
     Comprehension,
@@ -45,6 +45,7 @@ class Normaliser:
         self._scopes: list[Scope] = []
         self._variable_numbers: dict[tuple[Scope, str], int] = {}
         self._self_name: str | None = None
+        self._method_name: str | None = None
 
     def add_statements(self, statements: Iterable[ast.stmt]) -> None:
         """Add statements, in order."""
@@ -57,6 +58,7 @@ class Normaliser:
         self._scopes = [Scope(set(bound_names(class_body)), is_class=True)]
         if not any(dotted_parts(decorator) == ["staticmethod"] for decorator in method.decorator_list):
             self._self_name = next((first.arg for first in (*method.args.posonlyargs, *method.args.args)), None)
+        self._method_name = method.name
         self.tokens.append(tokens.Attribute(method.name, is_declared=True))
         self._add_function(method, method.name)
 
@@ -124,7 +126,7 @@ class Normaliser:
                 self._add([ast.Name(name, ast.Load()) for name in names])
             case ast.Raise(exc=ast.Call() as call):
                 self._add_fields(ast.Raise(self._without_message(call), statement.cause))
-            case ast.Return(value=ast.Call() as call) if makes_error(call):
+            case ast.Return(value=ast.Call() as call) if self._effects.is_exception(call.func, self._module):
                 self._add_fields(ast.Return(self._without_message(call)))
             case _:
                 self._add_fields(statement)
@@ -252,7 +254,7 @@ class Normaliser:
         if name == "__file__":
             siblings = sorted(module.path.parent.glob(f"{module.path.stem}.*"))
             self.tokens += [tokens.DataFile(path) for path in siblings if path.suffix in (".html", ".md")]
-        elif name == "vars":
+        elif name == "vars" and self._method_name != "__getstate__":  # pickle only puts the attributes back.
             self.tokens.append(tokens.AnyAttribute())
         elif name in _INTROSPECTION:  # Anything in the module may be used, under the name that it has.
             self.tokens += [tokens.AnyAttribute(), tokens.DataFile(module.path)]
