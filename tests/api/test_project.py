@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from threatscope import Project, UsageError, evaluate
+from threatscope import Detector, Project, UsageError, evaluate
 from threatscope.core.files import read_json
 
 from registries import GOOD, IMAGE, NO_FLOORS, NO_SCISSORS, copy_of, register_once, reset, set_gate
@@ -136,3 +136,18 @@ def test_configure_writes_through_a_link_and_keeps_the_line_ends(project, tmp_pa
     project.configure({"models.gema.train.seed": 3})
     assert params.is_symlink()
     assert b"seed: 3\r\n" in shared.read_bytes()
+
+
+def test_a_detector_takes_its_project_as_text_and_names_one_that_is_missing(project, monkeypatch):
+    assert Detector.load(f"gema/{GOOD}", project=str(project.root)).version == f"gema/{GOOD}"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project.root}/mlflow.db")
+    with pytest.raises(UsageError, match="elsewhere is not in a project"):
+        Detector.load(f"gema/{GOOD}", project="elsewhere")
+
+
+def test_evaluate_gives_the_models_own_metrics(project):
+    (project.root / "counting.py").write_text(
+        "def share(images, truth, predictions):\n    return predictions['on_threat'].mean()\n"
+    )
+    project.configure({"models.gema.evaluate.metrics.share": "counting:share"})
+    assert 0 < project.evaluate(f"gema/{GOOD}").figures["custom"]["share"] <= 1

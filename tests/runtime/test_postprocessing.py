@@ -1,6 +1,7 @@
 """NMS and the way back to the original image, against a naive loop."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,3 +31,11 @@ def test_postprocessing_equals_a_naive_loop(count, seed):
     detections = postprocess(candidates, tile, np.array([2.0, 3.0]), 0.2, True, [[0, 1]])
     np.testing.assert_allclose(detections.boxes_xyxy, (clipped[kept] + [100, 7, 100, 7]) * [2, 3, 2, 3])
     assert detections.scores.tolist() == candidates.scores[kept].tolist()
+
+
+@pytest.mark.parametrize(("box", "score"), [([np.nan, 2, 9, 9], 0.9), ([2, 2, 9, 9], np.nan)])
+def test_a_candidate_that_is_no_number_is_an_error_and_not_an_empty_result(box, score):
+    candidates = Candidates(np.array([box]), np.array([score]), np.array([0]))
+    tile = Tile(left=0, top=0, rgb=np.zeros((64, 64, 3), np.uint8), shape=(64, 64))
+    with pytest.raises(FloatingPointError, match="not numbers"):
+        postprocess(candidates, tile, np.ones(2), 0.2, True, [[0]])

@@ -130,6 +130,7 @@ def test_bgr_applies_to_the_users_arrays_and_tensors_alone(trained, detector, rg
         assert essence(result) == essence(wanted)
         np.testing.assert_array_equal(result.plot(), wanted.plot())
     np.testing.assert_array_equal(next(for_opencv.stream([bgr])).plot(bgr), wanted.plot())
+    np.testing.assert_array_equal(for_opencv.decode(bgr), rgb)
     # Evaluation and videos decode to RGB by themselves.
     assert essence(for_opencv.scan_named([("frame", rgb)], alone=True)[0]) == essence(wanted)
     with pytest.raises(UsageError, match="rgb, bgr"):

@@ -45,11 +45,7 @@ class Project:
     @classmethod
     def open(cls, folder: Source = ".") -> Self:
         """Open the project that `folder` is, or lies in."""
-        folder = Path(folder).resolve()
-        paths = ProjectPaths.containing(folder) if folder.is_dir() else None
-        if paths is None:
-            raise UsageError(f"{folder} is not in a project. Go to one, or make one with `threatscope init`.")
-        return cls(paths)
+        return cls(ProjectPaths.at(folder))
 
     @classmethod
     def create(cls, folder: Source, *, only: Collection[str] = (), images: int = SAMPLE_IMAGES) -> Self:
@@ -119,18 +115,28 @@ class Project:
         return Detector.load(model, project=self.root, channel_order=channel_order)
 
     def evaluate(
-        self, model: "Model", *, dataset: str | None = None, prevalence: float = 0.01, resamples: int = 1000
+        self,
+        model: "Model",
+        *,
+        dataset: str | None = None,
+        prevalence: float | None = None,
+        resamples: int | None = None,
     ) -> "Evaluation":
         """Score a model on the test split of one of the project's datasets: by default, the one with its classes.
 
         A model that is not promoted yet is `NAME@challenger` or `NAME/VERSION`.
+        Its `evaluate` settings in params.yaml apply, with your own metrics, unless an argument replaces one.
         For other data, use `threatscope.evaluate`.
         """
         from threatscope.api.evaluation import evaluate_on_test_split, evaluation_settings
 
-        settings = evaluation_settings(prevalence=prevalence, resamples=resamples)
+        arguments = {"prevalence": prevalence, "resamples": resamples}
+        changes = {name: value for name, value in arguments.items() if value is not None}
+        settings = evaluation_settings(**changes)
         params = self.params
         detector = self._as_detector(model)
+        if entry := params.models.get(detector.version.partition("/")[0]):
+            settings = entry.evaluate.model_copy(update=changes)
         dataset = choose_dataset(params, dataset, detector.manifest.classes)
         unit = params.datasets[dataset].ingest.unit
         return evaluate_on_test_split(detector, *self._load_split(dataset), settings, unit)

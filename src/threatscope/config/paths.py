@@ -39,8 +39,15 @@ class ProjectPaths:
     @classmethod
     def current(cls) -> "ProjectPaths":
         """Return the project that the current folder lies in. Raise UsageError if there is none."""
-        if (project := cls.containing(Path.cwd())) is None:
-            raise UsageError(f"{Path.cwd()} is not in a project. Go to one, or make one with `threatscope init`.")
+        return cls.at(Path.cwd())
+
+    @classmethod
+    def at(cls, folder: str | os.PathLike[str]) -> "ProjectPaths":
+        """Return the project that an existing folder is, or lies in. Raise UsageError if there is none."""
+        folder = Path(folder).resolve()
+        project = cls.containing(folder) if folder.is_dir() else None
+        if project is None:
+            raise UsageError(f"{folder} is not in a project. Go to one, or make one with `threatscope init`.")
         return project
 
     @property

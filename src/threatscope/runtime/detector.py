@@ -90,7 +90,11 @@ class Detector:
 
     @classmethod
     def load(
-        cls, model: str | os.PathLike[str], *, project: Path | None = None, channel_order: ChannelOrder = "rgb"
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        project: str | os.PathLike[str] | None = None,
+        channel_order: ChannelOrder = "rgb",
     ) -> Self:
         """Load a model from a bundle's folder, or by NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
@@ -105,7 +109,7 @@ class Detector:
 
     @property
     def channel_order(self) -> ChannelOrder:
-        """`rgb` or `bgr`: how `scan`, `stream` and `explain` read the channels of an array or a tensor."""
+        """`rgb` or `bgr`: how `scan`, `stream`, `explain` and `decode` read the channels of an array or a tensor."""
         return self._channel_order
 
     @property
@@ -168,7 +172,7 @@ class Detector:
 
         A caller that is `alone` gets all cores, and otherwise shares them with other threads. With `faint`, each
         result also has the threats that are too faint to list, which mAP needs. Arrays are RGB here, whatever
-        `channel_order` is, as they are for `predict`, `decode` and `prepare`.
+        `channel_order` is, as they are for `predict` and `prepare`.
         """
         prepared = ((source, self._prepare_or_error(image)) for source, image in images)
         return self._scan_prepared(prepared, alone, faint)
@@ -213,7 +217,7 @@ class Detector:
 
     def decode(self, image: Image, strict: bool = True) -> Pixels:
         """Return an image upright, in 8 bits and at its own size. Unless `strict`, the window may clip a file."""
-        return decode_image(image, self.manifest.preprocessing, strict)
+        return decode_image(image, self.manifest.preprocessing, strict, self.channel_order)
 
     def prepare(self, image: Image, strict: bool = True) -> PreparedImage:
         """Decode, scale and check an image. Raises `ImageError` if it cannot be read. `strict` is as in `decode`."""

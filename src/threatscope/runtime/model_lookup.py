@@ -30,13 +30,13 @@ class ModelResolver(Protocol):
 
 
 def find_model(
-    model: str | os.PathLike[str], project_folder: Path | None = None
+    model: str | os.PathLike[str], project_folder: str | os.PathLike[str] | None = None
 ) -> tuple[ResolvedModel, ModelResolver | None]:
     """Return the bundle that `model` means and, if `model` is a name, the resolver that can follow it."""
     if isinstance(model, os.PathLike):
         return _load_folder(Path(model)), None
 
-    project = ProjectPaths.containing(project_folder or Path.cwd())
+    project = ProjectPaths.containing(Path.cwd()) if project_folder is None else ProjectPaths.at(project_folder)
     has_registry = project is not None or bool(os.environ.get("MLFLOW_TRACKING_URI"))
     if _is_bundle_folder(model, project):
         if has_registry:

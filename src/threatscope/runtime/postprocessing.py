@@ -40,7 +40,8 @@ def postprocess(
     """Return one tile's detections that score at least `min_score`, best first, in the original image's pixels.
 
     `scale_xy` (2,) takes the resized image's pixels to the original's. Each of `class_groups` has its own cap on the
-    number of boxes, so that a crowd of people cannot push out a gun. Raises `FloatingPointError` for a NaN score.
+    number of boxes, so that a crowd of people cannot push out a gun.
+    Raises `FloatingPointError` if a score, or a box that scores enough, is NaN.
     """
     if np.isnan(candidates.scores).any():
         raise FloatingPointError("the network's scores are not numbers")
@@ -48,8 +49,11 @@ def postprocess(
     ranked = ranked[np.argsort(-candidates.scores[ranked], kind="stable")]
     scores = candidates.scores[ranked]
     class_ids = candidates.classes[ranked]
+    boxes = candidates.boxes_xyxy[ranked]
+    if np.isnan(boxes).any():  # Such a box has no area, so a confident threat would be dropped below.
+        raise FloatingPointError("the network's boxes are not numbers")
     height, width = tile.rgb.shape[:2]
-    boxes = np.minimum(np.maximum(candidates.boxes_xyxy[ranked], 0), (width, height, width, height))
+    boxes = np.minimum(np.maximum(boxes, 0), (width, height, width, height))
 
     # From here on, `kept` indexes the ranked boxes. One that lay in the padding has no area once it is clipped.
     kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) > 0)
