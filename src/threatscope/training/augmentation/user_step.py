@@ -84,12 +84,12 @@ class UserStep:
                 return np.ascontiguousarray(pixels)
             if pixels.ndim == 2 or pixels.shape[2:] == (1,):
                 return np.dstack([pixels] * 3)
-        found = type(pixels).__name__
+        description = type(pixels).__name__
         if hasattr(pixels, "dtype"):
-            found += f" of {pixels.dtype} with the shape {tuple(pixels.shape)}"
+            description += f" of {pixels.dtype} with the shape {tuple(pixels.shape)}"
         raise definition_error(
             self.part,
-            f"its image is a {found}, but must be a (height, width, 3) array of uint8. "
+            f"its image is a {description}, but must be a (height, width, 3) array of uint8. "
             "Leave out Normalize, ToFloat and ToTensorV2: the network normalises its own input.",
         )
 
