@@ -1,5 +1,6 @@
 """Gives a user's augmentation one form, whether it is a plain callable or an Albumentations pipeline."""
 
+import copy
 import inspect
 import random
 import sys
@@ -16,6 +17,7 @@ from threatscope.core.arrays import Floats, Pixels
 from threatscope.user_code.loading import call_problem, check_call, definition_error, explain_errors, load_part
 
 INPUTS = ("image", "boxes", "classes", "rng")
+NEAREST_NEIGHBOUR = 0  # OpenCV's code. A mask holds objects' numbers, and a blend of two would be a third object's.
 
 
 class Augmented(NamedTuple):
@@ -49,15 +51,13 @@ class AlbumentationsAugmentation:
 
     def __init__(self, transform: Any) -> None:
         library = sys.modules["albumentations"]
-        is_compose = isinstance(transform, library.Compose)
-        if not is_compose or "bboxes" not in transform.processors:  # It would move the pixels and leave the boxes.
-            steps = transform.transforms if is_compose else [transform]
-            with warnings.catch_warnings(action="ignore"):  # It warns if no step moves a box.
-                transform = library.Compose(
-                    steps, library.BboxParams("pascal_voc"), p=transform.p if is_compose else 1.0
-                )
-        self.compose = transform
-        self.box_settings = transform.processors["bboxes"].params
+        self.box_settings = _box_settings(transform) or library.BboxParams("pascal_voc")
+        # The user's object runs whole, with its own options, inside a Compose that sees to the boxes. It is copied,
+        # because a Compose alters what it holds.
+        with warnings.catch_warnings(action="ignore"):  # It warns if no step moves a box.
+            self.compose = library.Compose(
+                [copy.deepcopy(transform)], self.box_settings, mask_interpolation=NEAREST_NEIGHBOUR
+            )
 
     def __call__(
         self,
@@ -116,6 +116,18 @@ def load_augmentation(part: Part) -> PlainAugmentation | AlbumentationsAugmentat
 def _is_albumentations(value: Any) -> bool:
     library = sys.modules.get("albumentations")  # It is no dependency of ours. A user's part has imported it, or not.
     return library is not None and isinstance(value, library.BaseCompose | library.BasicTransform)
+
+
+def _box_settings(transform: Any) -> Any:
+    """Return a pipeline's `bbox_params`, or those of the pipelines in a container such as OneOf, or else None."""
+    if processor := getattr(transform, "processors", {}).get("bboxes"):
+        return processor.params
+    inner_settings = [settings for step in getattr(transform, "transforms", []) if (settings := _box_settings(step))]
+    if any(vars(settings) != vars(inner_settings[0]) for settings in inner_settings):
+        raise ValueError(
+            "its pipelines differ in their bbox_params. Put them in one Compose, and give it the ones to use."
+        )
+    return inner_settings[0] if inner_settings else None
 
 
 def _from_xyxy(boxes_xyxy: Floats, box_format: str, image_shape: tuple[int, ...]) -> Floats:

@@ -12,6 +12,8 @@ from typing import Any
 
 from threatscope.config.parts import Part
 from threatscope.core.errors import ThreatscopeError
+from threatscope.user_code.import_guard import ImportGuard
+from threatscope.user_code.installed import is_installed
 from threatscope.user_code.sources import place_of_definition, read_sources
 
 Contents = dict[str, tuple[Path, bytes]]  # By module name: its file, and that file's bytes.
@@ -23,15 +25,22 @@ _NEEDS = "_threatscope_needs"
 
 
 def load_part(part: Part) -> Any:
-    """Import and return the object that a part names, as its files are at this moment."""
-    contents = {name: (file, file.read_bytes()) for name, file in read_sources(part).files.items()}
+    """Import and return the object that a part names, as its files are at this moment.
+
+    A part is refused, here or when it is called, if it brings in a Python file that its hash does not cover.
+    """
+    sources = read_sources(part)
+    contents = {name: (file, file.read_bytes()) for name, file in sources.files.items()}
+    guard = ImportGuard(part, sources)
+    guard.start()
     module_name, name = part.module_and_name
-    with explain_errors(part), _importing_from(part.folder):
+    with explain_errors(part), _importing_from(part.folder, sources.sibling_folders):
         _forget_outdated_modules(module_name, contents)
         module = importlib.import_module(module_name)
         # A module that is imported only inside a function is loaded now too, while the project can be imported from.
         for other_name, content in contents.items():
             setattr(importlib.import_module(other_name), _LOADED_FROM, content)
+        guard.check_loaded()
         setattr(module, _NEEDS, contents)
         return getattr(module, name)
 
@@ -84,16 +93,23 @@ def explain_errors(
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Put `folder` first on the import path for the block alone, so that its files shadow nothing afterwards."""
+def _importing_from(folder: Path, sibling_folders: tuple[Path, ...]) -> Iterator[None]:
+    """Put `folder` first on the import path, and `sibling_folders` last, for the block alone.
+
+    What the user's code adds to the path is taken off too, so that it shadows nothing afterwards, and so that no
+    part's hash depends on which part was loaded before.
+    """
+    path_before = list(sys.path)
     wrote_no_bytecode = sys.dont_write_bytecode
     sys.dont_write_bytecode = True  # Python would trust its cache after an edit of the same size in the same second.
-    sys.path.insert(0, str(folder))
+    sys.path[:] = [str(folder), *path_before, *map(str, sibling_folders)]
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        sys.path.remove(str(folder))
+        added = [entry for entry in sys.path if entry not in path_before and entry != str(folder)]
+        added_by_libraries = [entry for entry in added if is_installed(Path(entry), folder)]
+        sys.path[:] = path_before + added_by_libraries
         sys.dont_write_bytecode = wrote_no_bytecode
 
 

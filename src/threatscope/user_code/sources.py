@@ -14,8 +14,8 @@ from ruamel.yaml.error import YAMLError
 
 from threatscope.config.parts import Part
 from threatscope.core.errors import format_list
+from threatscope.user_code.installed import INSTALL_FOLDERS
 
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _NEVER_ON_IMPORT = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
@@ -26,6 +26,7 @@ class PartSources:
     files: dict[str, Path]  # By module name, or by its own path for a model YAML.
     libraries: list[str]  # The top-level import names of everything else that those files import.
     sha256: str
+    sibling_folders: tuple[Path, ...] = ()  # Where modules lie that a file beside them imports by their bare names.
 
 
 def read_sources(part: Part) -> PartSources:
@@ -40,23 +41,34 @@ def read_sources(part: Part) -> PartSources:
     files: dict[str, Path] = {}
     meanings = {}
     libraries = set()
-    waiting = list(_with_parents(module))
+    sibling_folders: dict[str, Path] = {}  # By the sibling's top-level name.
+    waiting = [(name, part.folder) for name in _with_parents(module)]  # Each with the folder of its importer.
     seen = set()
     while waiting:
-        name = waiting.pop()
-        if name in seen:
+        name, importers_folder = waiting.pop()
+        if (name, importers_folder) in seen:
             continue
-        seen.add(name)
+        seen.add((name, importers_folder))
         package = name.partition(".")[0]
-        if not _counts_by_text(package, part.folder, is_named=package == own_package):
+        if _is_sibling(package, importers_folder, part.folder):
+            first_folder = sibling_folders.setdefault(package, importers_folder)
+            if first_folder != importers_folder:
+                raise part.error(
+                    f"`import {package}` may mean the module in {first_folder} or the one in {importers_folder}. "
+                    "Import each by its path from the project's folder."
+                )
+        folder = sibling_folders.get(package, part.folder)
+        if not _counts_by_text(package, folder, is_named=package == own_package):
             libraries.add(package)
-        elif file := _source_file(_find_module(name, part.folder)):
+        elif name not in files and (file := _source_file(find_module(name, folder))):
             tree = _parse(part, file)
             files[name] = file
             meanings[name] = _meaning(tree)
-            waiting += _imported_names(tree, name, file)
+            waiting += [(imported, file.parent) for imported in _imported_names(tree, name, file)]
     digest = hashlib.sha256(ascii([part.module_and_name, sorted(meanings.items())]).encode()).hexdigest()
-    return PartSources(dict(sorted(files.items())), sorted(libraries - {"threatscope"}), digest)
+    libraries -= {"threatscope", *sibling_folders}
+    folders = tuple(sorted(set(sibling_folders.values())))
+    return PartSources(dict(sorted(files.items())), sorted(libraries), digest, folders)
 
 
 def read_layout(part: Part) -> dict[str, Any]:
@@ -74,6 +86,10 @@ def read_layout(part: Part) -> dict[str, Any]:
         layers = layout.get(section) if isinstance(layout, dict) else None
         if not isinstance(layers, list) or not layers:
             raise part.error(f"it has no list of layers under `{section}`, as an Ultralytics model YAML does.", file)
+        for number, layer in enumerate(layers, 1):
+            if not (isinstance(layer, list) and [type(value) for value in layer[2:]] == [str, list]):
+                problem = f"entry {number} of `{section}` is {layer}, but must be [from, repeats, module, [arguments]]."
+                raise part.error(problem, file)
     return layout
 
 
@@ -82,7 +98,7 @@ def place_of_definition(part: Part) -> tuple[Path | None, int | None]:
     if part.is_layout:
         return part.folder / part.path, None
     module, name = part.module_and_name
-    file = _source_file(_find_module(module, part.folder))
+    file = _source_file(find_module(module, part.folder))
     return file, _bound_names(_parse(part, file)).get(name) if file else None
 
 
@@ -91,7 +107,7 @@ def _check_name_is_defined(part: Part) -> None:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and (part.folder / f"{package}.py").is_file():
         raise part.error(f"Python has a module of its own that is called {package}. Rename {package}.py.")
-    spec = _find_module(module, part.folder)
+    spec = find_module(module, part.folder)
     if spec is None:
         expected = f"{module.replace('.', '/')}.py"
         raise part.error(f"There is no {expected} in {part.folder}, and no installed module {module}.")
@@ -101,7 +117,7 @@ def _check_name_is_defined(part: Part) -> None:
             raise part.error(f"it defines no {name}. It has {format_list(names)}.", file)
 
 
-def _find_module(name: str, folder: Path) -> ModuleSpec | None:
+def find_module(name: str, folder: Path) -> ModuleSpec | None:
     """Find a module in `folder`, or else among the installed ones, without importing the packages that hold it."""
     package, *inner_names = name.split(".")
     PathFinder.invalidate_caches()
@@ -127,17 +143,31 @@ def _find_installed(package: str) -> ModuleSpec | None:
     return next(filter(None, specs), None)
 
 
+def _is_sibling(package: str, importers_folder: Path, project_folder: Path) -> bool:
+    """Tell whether a top-level name can only mean a module beside the importing file, as it would in a script."""
+    if importers_folder == project_folder or package in sys.stdlib_module_names:
+        return False
+    sibling = PathFinder.find_spec(package, [str(importers_folder)])
+    if sibling is None:
+        return False
+    rival = find_module(package, project_folder)
+    if rival is None or (rival.has_location and rival.origin == sibling.origin):
+        return True
+    # A bare folder of the project, such as models/, gives way to a file of that name.
+    return sibling.has_location and not rival.has_location and (project_folder / package).is_dir()
+
+
 def _counts_by_text(package: str, folder: Path, is_named: bool) -> bool:
     """Tell whether a package is the user's own: in the project, or named by the part and installed as editable."""
     if package in sys.stdlib_module_names or package == "threatscope":
         return False
-    spec = _find_module(package, folder)
+    spec = find_module(package, folder)
     if spec is None:
         return False
     place = Path(spec.origin) if spec.origin else folder / package
     if not place.exists():
         place = Path(next(iter(spec.submodule_search_locations or []), ""))
-    if _INSTALL_FOLDERS.intersection(place.parts):
+    if INSTALL_FOLDERS.intersection(place.parts):
         return False
     return is_named or place.is_relative_to(folder)
 
