@@ -146,6 +146,8 @@ def test_an_edit_makes_only_its_stage_stale(project):
 
     edit(project, "metric.py", "from parts import limits", "")
     (project.root / "parts" / "limits.py").unlink()
+    (broken_link,) = (link for link in project.part_links.iterdir() if not link.exists())
+    assert broken_link.name.endswith("limits.py--if-gone-run-threatscope-status"), "DVC's error shows this name"
     prepare_for_work(project)
     assert stale_after_prepare() == {"train@gema", "evaluate@gema"}
 

@@ -94,7 +94,7 @@ def test_a_module_that_the_process_had_loaded_is_refused_unless_it_is_installed(
     part = part_with(tmp_path, f"{code}\nf = 1")
     monkeypatch.syspath_prepend(tmp_path / "outside")
     importlib.import_module("unseen")
-    with pytest.raises(ThreatscopeError, match="install it with pip"):
+    with pytest.raises(ThreatscopeError, match="pip install FOLDER"):
         load_part(part)
     monkeypatch.setattr(installed, "_editable_folders", lambda: [tmp_path / "outside"])
     assert load_part(part) == 1

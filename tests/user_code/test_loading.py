@@ -89,6 +89,21 @@ def test_an_error_names_the_key_the_file_and_the_line(tmp_path, load, code, mess
         load(part)
 
 
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("[-1, 1, Conv]", "Write it as"),
+        ("[-1, 1, Conv, 64, 3]", "Write it as"),
+        ("{from: -1}", "Write it as"),
+        ("[-1, 1, C2f, [64, no]]", "Write True or False in place of no"),
+    ],
+)
+def test_a_wrong_layer_of_a_model_yaml_is_named(tmp_path, layer, message):
+    layout = f"backbone: [[-1, 1, Conv, [8]], {layer}]\nhead: [[[0], 1, Detect, [nc]]]"
+    with pytest.raises(ThreatscopeError, match=f"mine.yaml: entry 2 of `backbone` is .*{message}"):
+        read_sources(own_part(tmp_path, "mine.yaml", {"mine.yaml": layout}))
+
+
 def test_a_part_that_was_only_parsed_is_never_loaded(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(write(tmp_path, {"marking.py": "raise SystemExit\nf = 1"}))
     with pytest.raises(ThreatscopeError, match="is not loaded"):

@@ -22,6 +22,9 @@ from threatscope.runtime.bundle import Bundle
 from threatscope.user_code.sources import read_sources
 
 FINGERPRINT_SUFFIX = ".parts.json"
+# DVC stops at a link whose file is gone, and shows only the link's name. The detour of `installation` is no help here,
+# because a path can pass through a folder but not through a file.
+_LINK_ADVICE = "--if-gone-run-threatscope-status"
 
 
 def parts_fingerprint(settings: Any) -> bytes:
@@ -73,7 +76,7 @@ def watch_parts(project: ProjectPaths, params: Params) -> None:
     targets: dict[str, Path | None] = {"none": None}  # DVC warns of an output that is empty.
     for part in parts.values():
         for file in read_sources(part).files.values():
-            targets[f"{hashlib.sha256(bytes(file)).hexdigest()[:8]}-{file.name}"] = file
+            targets[f"{hashlib.sha256(bytes(file)).hexdigest()[:8]}-{file.name}{_LINK_ADVICE}"] = file
     for link in project.part_links.glob("*"):
         if link.name not in targets:
             link.unlink()

@@ -60,7 +60,7 @@ class ImportGuard:
             module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
             advice = f"Import it with a plain statement, by its path from the project's folder: `import {module}`."
         else:
-            advice = "Move it into the project and import it with a plain `import` statement, or install it with pip."
+            advice = "Move it into the project and use a plain `import`, or install it with `pip install FOLDER`."
         place = (Path(importer.f_code.co_filename), importer.f_lineno) if importer else (None, None)
         self.refusal = self.part.error(f"{problem} {advice}", *place)
         raise self.refusal

@@ -16,6 +16,8 @@ from threatscope.config.parts import Part
 from threatscope.core.errors import format_list
 from threatscope.user_code.installed import INSTALL_FOLDERS
 
+# Booleans to the YAML 1.1 reader of Ultralytics, but text to ours, and so `no` would count as true.
+_OLD_YAML_BOOLEANS = ("yes", "no", "on", "off")
 _NEVER_ON_IMPORT = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
 
 
@@ -87,9 +89,8 @@ def read_layout(part: Part) -> dict[str, Any]:
         if not isinstance(layers, list) or not layers:
             raise part.error(f"it has no list of layers under `{section}`, as an Ultralytics model YAML does.", file)
         for number, layer in enumerate(layers, 1):
-            if not (isinstance(layer, list) and [type(value) for value in layer[2:]] == [str, list]):
-                problem = f"entry {number} of `{section}` is {layer}, but must be [from, repeats, module, [arguments]]."
-                raise part.error(problem, file)
+            if problem := _layer_problem(layer):
+                raise part.error(f"entry {number} of `{section}` is {layer}. {problem}", file)
     return layout
 
 
@@ -100,6 +101,16 @@ def place_of_definition(part: Part) -> tuple[Path | None, int | None]:
     module, name = part.module_and_name
     file = _source_file(find_module(module, part.folder))
     return file, _bound_names(_parse(part, file)).get(name) if file else None
+
+
+def _layer_problem(layer: Any) -> str | None:
+    """Return what is wrong with one layer of a model YAML, if anything is."""
+    if not isinstance(layer, list) or [type(value) for value in layer[2:]] != [str, list]:
+        return "Write it as [from, repeats, module, [arguments]]."
+    for argument in layer[3]:
+        if str(argument).lower() in _OLD_YAML_BOOLEANS:
+            return f"Write True or False in place of {argument}."
+    return None
 
 
 def _check_name_is_defined(part: Part) -> None:
