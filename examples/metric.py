@@ -15,7 +15,7 @@ def small_threats_caught(images, truth, predictions, longest_side=32):
     """Return the share of small threats that a screener gets to see, through an alarm or a review.
 
     The three arguments are Polars tables, whose columns docs/extending.md lists. For a floor, a metric must run from
-    0 to 1, with 1 the best. Without any small threat this returns None, which never passes.
+    0 to 1, and fall when the model errs. Without any small threat this returns None, which never passes.
     """
     side = pl.max_horizontal(pl.col("x2") - pl.col("x1"), pl.col("y2") - pl.col("y1"))
     small_threats = truth.filter(side <= longest_side)

@@ -1,5 +1,7 @@
 """The three tables that a user's metric is given, and the altered copies of them from which its bounds come."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +10,8 @@ import polars as pl
 from threatscope.datasets.dataset import CORNERS, SLICE
 from threatscope.evaluation.matches import Flags, Indexes
 from threatscope.evaluation.result import EvaluationResult
+
+COPIED_BOXES_PER_CLASS = 10  # The most of a model's boxes of one class that are tried as false alarms.
 
 
 class MetricTables(NamedTuple):
@@ -65,22 +69,59 @@ class MetricTables(NamedTuple):
 
         return type(self)(images, resample_boxes(self.truth), resample_boxes(self.predictions))
 
-    def with_errors(self, is_wrong: Flags, false_class: str) -> Self:
-        """Return the tables as if the model had got the flagged (images,) wholly wrong.
-
-        Their threats go through as `clear`, and the clean ones raise an alarm with a box of `false_class`.
-        """
-        wrong = pl.col("image").is_in(np.flatnonzero(is_wrong).tolist())
-        worst_decision = pl.when("clean").then(pl.lit("alarm")).otherwise(pl.lit("clear"))
-        images = self.images.with_columns(decision=pl.when(wrong).then(worst_decision).otherwise("decision"))
-        truth = self.truth.with_columns(decision=pl.when(wrong).then(pl.lit("clear")).otherwise("decision"))
-        false_box = {"class": false_class, "score": 1.0, "x1": 0.0, "y1": 0.0, "x2": 1.0, "y2": 1.0}
-        false_box |= {"decision": "alarm", "on_threat": False}
-        false_boxes = images.filter(wrong & pl.col("clean")).select(
-            "image", *(pl.lit(value).alias(name) for name, value in false_box.items())
+    def with_misses(self, is_wrong: Flags) -> Self:
+        """Return the tables as if the threats of the flagged (images,) had gone through as `clear`, without a box."""
+        is_missed_image = is_wrong & ~self.images["clean"].to_numpy()
+        is_lost_box = _on_images(self.predictions, is_wrong) & self.predictions["on_threat"].to_numpy()
+        return type(self)(
+            _with_decision(self.images, is_missed_image, "clear"),
+            _with_decision(self.truth, _on_images(self.truth, is_wrong), "clear"),
+            self.predictions.filter(~is_lost_box),
         )
-        predictions = pl.concat([self.predictions.filter(~wrong), false_boxes], how="vertical_relaxed")
-        return type(self)(images, truth, predictions.sort("image", maintain_order=True))
+
+    def with_boxes_off_target(self, is_wrong: Flags) -> Self:
+        """Return the tables as if no box of the flagged (images,) had landed on a threat.
+
+        Each box keeps its class, score, corners and decision, so it stays in whatever subset a metric looks at.
+        """
+        on_threat = self.predictions["on_threat"].to_numpy() & ~_on_images(self.predictions, is_wrong)
+        truth = _with_decision(self.truth, _on_images(self.truth, is_wrong), "clear")
+        return type(self)(self.images, truth, self.predictions.with_columns(on_threat=on_threat))
+
+    def with_false_alarms(self, is_wrong: Flags, false_box: pl.DataFrame) -> Self:
+        """Return the tables as if each clean one of the flagged (images,) had raised an alarm.
+
+        Each of those images gains a copy of `false_box`, which is one row of `possible_false_boxes`.
+        """
+        is_false_alarm = is_wrong & self.images["clean"].to_numpy()
+        rows = np.flatnonzero(is_false_alarm)
+        if not len(rows):
+            return self
+        false_boxes = false_box[np.zeros_like(rows)].with_columns(image=rows)
+        predictions = pl.concat([self.predictions, false_boxes]).sort("image", maintain_order=True)
+        return type(self)(_with_decision(self.images, is_false_alarm, "alarm"), self.truth, predictions)
+
+    def possible_false_boxes(self, classes: Sequence[str]) -> pl.DataFrame:
+        """Return rows like those of `predictions`, with false boxes of many sizes and scores for each class.
+
+        They are a tiny box, a box as large as an image, and copies of the model's boxes from across its scores.
+        """
+        longest_side = self.images.select(pl.max_horizontal("width", "height").max()).item()
+        extremes = [(0, name, 1.0, 0, 0, side, side, "alarm", False) for name in classes for side in (1, longest_side)]
+        boxes = [pl.DataFrame(extremes, schema=self.predictions.schema, orient="row")]
+        for of_class in self.predictions.sort("score", maintain_order=True).partition_by("class"):
+            boxes.append(of_class.gather_every(math.ceil(len(of_class) / COPIED_BOXES_PER_CLASS)))
+        return pl.concat(boxes).with_columns(on_threat=False)
+
+
+def _on_images(boxes: pl.DataFrame, image_flags: Flags) -> Flags:
+    """Return the (boxes,) flag of each box's image."""
+    flags: Flags = image_flags[boxes["image"].to_numpy()]
+    return flags
+
+
+def _with_decision(table: pl.DataFrame, row_flags: Flags, decision: str) -> pl.DataFrame:
+    return table.with_columns(decision=pl.when(pl.Series(row_flags)).then(pl.lit(decision)).otherwise("decision"))
 
 
 def _decisions(is_alarm: Flags, is_raised: Flags) -> pl.Series:
