@@ -90,6 +90,12 @@ def test_it_keeps_its_champion_record_and_splits_and_runs_its_pipeline_and_flows
     assert_champion_is_what_it_was(project, cli)
 
 
+def test_a_project_of_this_release_needs_no_upgrade(tmp_path):
+    with tarfile.open(Path(__file__).with_name("0.2.0.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert str(Project.open(tmp_path).upgrade()) == "The project is up to date."
+
+
 def test_a_tuned_eod_stays_the_network_that_it_was(project, cli):
     with editing(project) as params:
         model = params["models"].pop("gema")

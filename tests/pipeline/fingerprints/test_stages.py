@@ -117,7 +117,11 @@ def trace_stage(project, stage, target):
     with tracing() as executed:
         module.run(project, params, target)
     if stage == "train":  # It logs its run to MLflow, which does not change the weights.
-        return {(path, name): lines for (path, name), lines in executed.items() if not path.endswith(TRACKING_FILES)}
+        return {
+            (path, name): lines
+            for (path, name), lines in executed.items()
+            if not path.endswith(TRACKING_FILES) and name != "ProjectPaths.database"
+        }
     return executed
 
 
