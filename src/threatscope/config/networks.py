@@ -50,6 +50,7 @@ BASES_OF_SWITCH = {
     "lim_steps": (*EDITABLE_BASES, "ssd", "fcos"),
     "pyramid": ("ssd",),
 }
+BACKBONE_SWITCHES = ("gelan", "bottleneck_share", "fer_stem")  # The papers' changes to a YOLO's own backbone.
 USER_BASE = "user"  # The base of a network that is the user's own code.
 BASES_WITH_P2 = ("yolov8", "yolo26")  # Ultralytics has a layout with a level at stride 4 for these.
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
@@ -84,6 +85,7 @@ class Network(Switches):
     """A whole architecture but for its number of classes. A bundle's manifest stores it."""
 
     size: str = "n"
+    backbone: str | None = None  # The name of a model of timm's, which takes the place of the network's own backbone.
     code: Part | None = None  # The user's own class or model YAML. In a manifest it is a name, and is never loaded.
     code_sha256: str | None = None  # In a manifest: the hash of that code, as it was trained.
 
@@ -213,7 +215,7 @@ PAPER_OF_NETWORK: dict[str, Paper] = {
 }
 
 
-def network_values(name: str | Part, size: str | None = None) -> dict[str, Any]:
+def network_values(name: str | Part, size: str | None = None, backbone: str | None = None) -> dict[str, Any]:
     """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`."""
     if isinstance(name, Part):
         return {"base": USER_BASE, "code": name, "size": size or ""}
@@ -223,4 +225,7 @@ def network_values(name: str | Part, size: str | None = None) -> dict[str, Any]:
         name, size = name[:-1], name[-1]
     if name not in NETWORKS:
         raise ValueError(f"network {name!r} is not one of {format_list(NETWORKS, most=20)}.")
-    return NETWORKS[name] | ({"size": size} if size else {})
+    values = NETWORKS[name] | ({"size": size} if size else {})
+    if not backbone:
+        return values
+    return {key: value for key, value in values.items() if key not in BACKBONE_SWITCHES} | {"backbone": backbone}

@@ -32,7 +32,10 @@ class Train(Section):
     network: Annotated[str | Part, BeforeValidator(_read_network)]
     size: str | None = None
     switches: Switches = Switches()
+    backbone: str | None = None
     weights: str | None = None
+    teacher: str | None = None
+    unlabelled: str | None = None
     augmentation: Part | None = None
     only: Annotated[dict[str, str], AfterValidator(normalise_slice_values)] = {}
 
@@ -44,6 +47,7 @@ class Train(Section):
     minutes: Annotated[float, Field(gt=0)] | None = None
     steps: Annotated[int, Field(ge=1)] | None = None
     lr: Annotated[float, Field(gt=0, le=1)] | None = None
+    backbone_lr: Annotated[float, Field(ge=0, le=1)] | None = None
     weight_decay: Annotated[float, Field(ge=0, lt=1)] | None = None
     batch: Annotated[int, Field(ge=2)] | None = None
     image_size: Annotated[int, Field(ge=64, le=4096, multiple_of=32)] | None = None
@@ -58,13 +62,20 @@ class Train(Section):
     @property
     def architecture(self) -> Network:
         """The network that `network`, `size` and `switches` describe."""
-        values = network_values(self.network, self.size)
+        values = network_values(self.network, self.size, self.backbone)
         return Network.model_validate(values | self.switches.model_dump(exclude_unset=True))
 
     @property
     def published_weights(self) -> str | None:
         """The published file that `weights` names, or None if it names none."""
+        if self.backbone and not self.weights:
+            return f"{self.backbone}/resolve/main/model.safetensors"
         return self.architecture.published_weights_file(self.weights) if self.weights else None
+
+    @property
+    def starts_from_backbone_only(self) -> bool:
+        """Whether only the backbone is pretrained, so that the neck and the head start at random."""
+        return bool(self.backbone) and not self.weights
 
     @property
     def registered_weights(self) -> str | None:

@@ -98,6 +98,10 @@ class Model(nn.Module, ABC):
         """Return the layers whose weights have a row for each class. Pretrained rows are matched by class name."""
         return []
 
+    def backbone_parameters(self) -> list[Tensor]:
+        """Return the parameters of `Network.backbone`, which have a learning rate of their own."""
+        return []
+
     def start_boxes_small(self) -> None:
         """Make an untrained head predict small boxes, which suit threats."""
 

@@ -19,6 +19,7 @@ from threatscope.core.preprocessing import Preprocessing
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.slices import select_slices
 from threatscope.datasets.storage import Shards
+from threatscope.datasets.unlabelled import UnlabelledImages
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.models.build import traits_of
 from threatscope.models.protocol import Traits
@@ -46,6 +47,8 @@ class Job:
     label: str = "model"  # What messages call the run.
     code: str = ""  # The code's fingerprint, so that changed code never resumes an old checkpoint.
     parent_tags: dict[str, str] = field(default_factory=dict)  # They name the registered model that it starts from.
+    teacher: Path | None = None  # The folder of the bundle to learn from.
+    unlabelled: UnlabelledImages | None = None
 
     @cached_property
     def training(self) -> Dataset:
@@ -107,6 +110,8 @@ class Job:
             self.dataset.info,
             self.data_hash,
             sha256_of(self.pretrained) if self.pretrained else None,
+            Bundle.load(self.teacher).sha256 if self.teacher else None,
+            self.unlabelled.images["sha256"].to_list() if self.unlabelled else None,
         ]
         return self.checkpoints / hashlib.sha256(repr(inputs).encode()).hexdigest()[:FOLDER_NAME_LENGTH]
 

@@ -6,20 +6,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from threatscope.models.protocol import Model
 from threatscope.training.muon import Muon
 from threatscope.training.plan import Plan
 
 ADAM_LR_SHARE = 1 / 3  # Of Muon's rate, for the parameters that Muon leaves to AdamW.
+BACKBONE_LR = 2e-4
 MIN_MUON_CHANNELS = 4  # The first convolution and depthwise ones have fewer, and are hardly matrices.
 
 
-def build_optimisers(model: nn.Module, plan: Plan, dtype: torch.dtype) -> list[Optimizer]:
+def build_optimisers(model: Model, plan: Plan, dtype: torch.dtype) -> list[Optimizer]:
     """Return the optimisers that share the model's parameters, with the main one last. The network runs in `dtype`.
 
     Each parameter group keeps its full rate as `peak_lr`, and the rate that its warm-up starts from as `first_lr`.
     """
-    muon_weights = _hidden_convolution_weights(model) if plan.optimizer == "Muon" else []
-    groups = _parameter_groups(model, plan, excluded=muon_weights)
+    in_backbone = set(model.backbone_parameters())
+    muon_weights = []
+    if plan.optimizer == "Muon":
+        muon_weights = [weight for weight in _hidden_convolution_weights(model) if weight not in in_backbone]
+    groups = _parameter_groups(model, plan, set(model.parameters()) - in_backbone - set(muon_weights))
+    if in_backbone:
+        own_rate = {"lr": BACKBONE_LR if plan.backbone_lr is None else plan.backbone_lr, "first_lr": 0.0}
+        groups += [group | own_rate for group in _parameter_groups(model, plan, in_backbone)]
     # They are fused, because stepping many small tensors one by one is slow on a CPU too.
     if plan.optimizer == "SGD":
         # If float16 overflows in the first step, as it is meant to, fused SGD is left with a momentum of garbage.
@@ -46,14 +54,13 @@ def _hidden_convolution_weights(model: nn.Module) -> list[Tensor]:
     ]
 
 
-def _parameter_groups(model: nn.Module, plan: Plan, excluded: list[Tensor]) -> list[dict[str, Any]]:
-    """Sort the trainable parameters into weights, which decay, and normalisation scales and biases, which do not."""
-    excluded_ids = set(map(id, excluded))
+def _parameter_groups(model: nn.Module, plan: Plan, parameters: set[Tensor]) -> list[dict[str, Any]]:
+    """Sort trainable `parameters` into weights, which decay, and normalisation scales and biases, which do not."""
     weights = []
     scales = []
     biases = []
     for name, parameter in model.named_parameters():
-        if not parameter.requires_grad or id(parameter) in excluded_ids:
+        if not parameter.requires_grad or parameter not in parameters:
             continue
         if "bias" in name:
             biases.append(parameter)

@@ -33,6 +33,7 @@ class Plan(Section):
 
     optimizer: Literal["SGD", "AdamW", "Muon"] = "AdamW"
     lr: float
+    backbone_lr: float | None = None  # For the parameters of `train.backbone`.
     final_lr_share: float = 0.01  # The rate decays linearly to this share of `lr`.
     momentum: float = 0.9
     weight_decay: float = 5e-4

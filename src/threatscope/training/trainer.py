@@ -58,11 +58,13 @@ def initial_model(job: Job) -> tuple[Model, float | None]:
     network = job.settings.architecture
     classes = job.dataset.info.classes
     if job.pretrained:
-        return build_pretrained_model(network, classes, read_pretrained(job.pretrained))
-    model = build_model(network, len(classes))
-    if job.plan.small_first_boxes:
+        model, carried = build_pretrained_model(network, classes, read_pretrained(job.pretrained))
+    else:
+        model, carried = build_model(network, len(classes)), None
+    head_is_untrained = not job.pretrained or job.settings.starts_from_backbone_only
+    if job.plan.small_first_boxes and head_is_untrained:
         model.start_boxes_small()
-    return model, None
+    return model, carried
 
 
 class Trainer:

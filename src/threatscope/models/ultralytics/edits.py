@@ -18,11 +18,13 @@ from threatscope.models.layers.doam import DeOcclusionAttention, add_edge_channe
 from threatscope.models.layers.eod import ResidualConv, UnevenC2f
 from threatscope.models.layers.fer import WideStem
 from threatscope.models.layers.lim import LateralInhibition, Level
+from threatscope.models.layers.timm_backbone import TimmBackbone
 
 LayerKey = int | str  # A stock layer's number, or a name for a new layer.
 
 # The numbers of stock layers. YOLOv8 and YOLOv5 have the same backbone layout.
 BACKBONE_BLOCKS = (2, 4, 6, 8)
+BACKBONE_STRIDES = (4, 8, 16, 32)  # Of the blocks.
 BACKBONE_OUTPUTS = (4, 6, 9)
 BACKBONE_DOWNSAMPLERS = (0, 1, 3, 5, 7)
 
@@ -54,6 +56,8 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
     if network.base not in NECKS:
         return []
     editor = _Editor(model, network, keep_function)
+    if network.backbone:
+        editor.use_timm_backbone(network.backbone)
     if network.gelan:
         editor.use_gelan_blocks()
     if network.bottleneck_share:
@@ -69,9 +73,12 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
     if network.attention:
         editor.add_attention()
     editor.write_into(model)
-    if network.activation in ACTIVATIONS:
-        _replace_silu(model, network.activation)
-    initialize_weights(model)  # Despite its name, it only gives each BatchNorm Ultralytics' epsilon and momentum.
+    for layer in model.model:
+        if isinstance(layer, TimmBackbone):  # Its weights were learnt with its own activations and epsilons.
+            continue
+        if network.activation in ACTIVATIONS:
+            _replace_silu(layer, network.activation)
+        initialize_weights(layer)  # Despite its name, it only gives each BatchNorm Ultralytics' epsilon and momentum.
     return editor.absorbed_layers
 
 
@@ -103,6 +110,18 @@ class _Editor:
         # The channels of the layers that attention follows.
         self.neck_widths: dict[LayerKey, int] = {key: _out_channels(self.stock[key]) for key in self.neck.blocks}
         self.absorbed_layers: list[nn.Module] = []
+
+    def use_timm_backbone(self, name: str) -> None:
+        """Put a model of timm's in place of the backbone, with a 1x1 convolution from each map to the stock width."""
+        blocks = BACKBONE_BLOCKS if self.network.p2 else BACKBONE_BLOCKS[1:]
+        backbone = TimmBackbone(name, BACKBONE_STRIDES[-len(blocks) :])
+        self.layers["backbone"] = backbone
+        inputs: dict[LayerKey, list[LayerKey]] = {"backbone": [-1]}
+        for level, number in enumerate(blocks):
+            projection = Conv(backbone.channels[level], _out_channels(self.stock[number]))
+            self.layers[number] = nn.Sequential(Level(level), projection)
+            inputs[number] = ["backbone"]
+        self.inputs = inputs | {number: self.inputs[number] for number in range(blocks[-1] + 1, len(self.stock))}
 
     def use_gelan_blocks(self) -> None:
         """Put GELAN blocks in place of the backbone's four blocks, or of one of the neck's (GEMA)."""
@@ -157,7 +176,9 @@ class _Editor:
         self.layers["lim"] = module
 
         first_of_neck = BACKBONE_OUTPUTS[-1] + 1
-        inputs: dict[LayerKey, list[LayerKey]] = {number: self.inputs[number] for number in range(first_of_neck)}
+        inputs: dict[LayerKey, list[LayerKey]] = {
+            key: sources for key, sources in self.inputs.items() if key not in range(first_of_neck, len(self.stock))
+        }
         inputs["lim"] = list(BACKBONE_OUTPUTS)
         level_keys: dict[LayerKey, LayerKey] = {}  # The layer that stands in for each of the backbone's outputs.
         for level, number in enumerate(BACKBONE_OUTPUTS):

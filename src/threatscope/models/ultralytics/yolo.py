@@ -60,11 +60,17 @@ class YoloModel(UltralyticsModel):
     @classmethod
     def describe(cls, network: Network) -> Traits:
         traits = Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
+        if network.backbone:
+            traits = replace(traits, weights_url="https://huggingface.co/timm")
         return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
 
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
+        if network.backbone and pretrained.network is None:
+            model = cls(network, len(classes))
+            model.model[0].load_classifier(network.backbone, pretrained.tensors)
+            return model, pretrained.share_of(model.backbone_parameters())
         is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
         if is_stock and network.doam:  # It comes last, so that the weights of the same network without it fit whole.
             model, share = cls.from_pretrained(network.model_copy(update={"doam": False}), classes, pretrained)
@@ -80,6 +86,9 @@ class YoloModel(UltralyticsModel):
         absorbed_layers = apply_switches(model, network, keep_function=True) if is_stock else []
         in_use = {id(parameter) for module in (model, *absorbed_layers) for parameter in module.parameters()}
         return model, pretrained.share_of(parameter for parameter in copied if id(parameter) in in_use)
+
+    def backbone_parameters(self) -> list[Tensor]:
+        return list(self.model[0].parameters()) if self.network.backbone else []
 
     def class_layers(self) -> list[nn.Module]:
         return [branch[-1] for branches in levels.class_branches(self.model[-1]) for branch in branches]

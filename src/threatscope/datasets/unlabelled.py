@@ -1,0 +1,15 @@
+"""Images without labels, which a model may learn from but is never scored on."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from threatscope.datasets.storage import Shards
+
+
+class UnlabelledImages(NamedTuple):
+    """The images of `train.unlabelled` that are safe to learn from."""
+
+    # A row for each distinct image, sorted by hash: name, sha256, width, height, group, unit and fingerprint.
+    images: pl.DataFrame
+    shards: Shards  # Its `pixels` are decoded and filtered as the labelled images' are.
