@@ -6,19 +6,18 @@ A recipe decides how a network is trained. It never changes the network.
 import math
 from typing import Any
 
-import numpy as np
 import polars as pl
 import torch
 
 from threatscope.config.networks import PAPER_OF_NETWORK, Paper
 from threatscope.config.training import Kind, Train
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.letterbox import resize_longer_side, round_up_to_stride
+from threatscope.core.letterbox import round_up_to_stride
 from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.kinds import recognise_kind
 from threatscope.datasets.storage import Shards
 from threatscope.models.build import traits_of
 from threatscope.models.protocol import Traits
-from threatscope.runtime.tiling import background
 from threatscope.training.augmentation.collage import CollageSettings
 from threatscope.training.augmentation.mosaic import MosaicSettings
 from threatscope.training.plan import Plan
@@ -81,11 +80,6 @@ FINEST_LEVEL_REACH = 24  # In cells: the longest threat that the head's finest l
 DENSE_COLLAGE_BATCH = 3  # For collages that each hold a dozen threats, not one or two.
 GPU_BATCH = 16  # A step on fewer images takes a GPU just as long.
 
-KIND_SAMPLE_IMAGES = 16
-KIND_SAMPLE_SIDE = 64
-MIN_WHITE_LEVEL = 240
-MAX_GREY_SPREAD = 2  # Grey levels between a pixel's channels, on average.
-
 
 def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     """Return the plan for training on `training`. What `settings` gives overrides the recipe."""
@@ -102,17 +96,6 @@ def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     epoch_images = _count_epoch_images(values, training)
     batch = max(min(values.get("batch", DEFAULT_BATCH), epoch_images), MIN_BATCH_PER_DEVICE * settings.devices)
     return Plan.model_validate(values | {"batch": batch, "epoch_steps": max(1, epoch_images // batch)})
-
-
-def recognise_kind(training: Dataset, shards: Shards) -> Kind:
-    """Tell the kind of image from a sample. Baggage lies on white, body scans are grey, and the rest are photos."""
-    hashes = training.images["sha256"].unique().sort().head(KIND_SAMPLE_IMAGES)
-    thumbnails = [resize_longer_side(shards.pixels(sha256), KIND_SAMPLE_SIDE) for sha256 in hashes]
-    if np.median([background(rgb) for rgb in thumbnails]) >= MIN_WHITE_LEVEL:
-        return "xray"
-    if np.median([np.ptp(rgb, axis=2).mean() for rgb in thumbnails]) < MAX_GREY_SPREAD:
-        return "body"
-    return "photos"
 
 
 def _with_fixed_image_size(settings: Train, image_size: int) -> Train:
