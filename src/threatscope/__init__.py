@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from threatscope.core.environment import stay_offline
+from threatscope.core.environment import limit_threads, stay_offline
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.core.logs import logging_to_stderr
 
@@ -79,6 +79,7 @@ _NAMES_BY_MODULE = {
 
 # The libraries read these switches when they are imported, and any of our modules may be the first to do so.
 stay_offline()
+limit_threads()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,11 @@
 """The process's surroundings: what keeps libraries off the network, and how many cores there are."""
 
+import math
 import os
+from functools import cache
 from pathlib import Path
+
+from threatscope.core.cpu_quota import cpu_quota
 
 OFFLINE = {
     "DO_NOT_TRACK": "1",
@@ -22,9 +26,11 @@ OFFLINE = {
 }
 
 
+@cache
 def cores() -> int:
-    """Return how many cores this process may use. In a container, that can be fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process was given: those that it may run on, or its CPU quota, rounded up."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, cpu_quota()))
 
 
 def cache_folder() -> Path:
@@ -40,5 +46,13 @@ def stay_offline() -> None:
     # Without a server Prefect starts one of its own, which takes longer than its default allows on a busy machine.
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
     os.environ.setdefault("YOLO_VERBOSE", "false")
-    # Ultralytics sets this to 1 when it finds it unset, which would leave torch on one core.
+
+
+def limit_threads() -> None:
+    """Give our libraries a thread for each core, unless the user has chosen. Call it before they are imported.
+
+    Polars reads the CPU quota by itself, and OpenVINO is told when a model is loaded.
+    """
+    # For torch and NumPy's BLAS. Ultralytics sets it to 1 when it finds it unset, which would leave torch on one core.
     os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(cores()))

@@ -13,7 +13,6 @@ from queue import Empty
 import torch
 from torch import distributed, multiprocessing
 
-from threatscope.core.environment import cores
 from threatscope.core.errors import ThreatscopeError
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Job
@@ -78,7 +77,7 @@ def _train_as_rank(
 def _join_process_group(rank: int, count: int, scratch: Path) -> None:
     for library in ("GLOO", "NCCL"):  # All processes are on this machine, so none listens beyond it.
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.set_num_threads(max(1, cores() // count))
+    torch.set_num_threads(max(1, torch.get_num_threads() // count))
     if torch.cuda.is_available():
         torch.cuda.set_device(rank)
     store = distributed.FileStore(str(scratch / "rendezvous"), count)
