@@ -1,6 +1,7 @@
 # The project's settings. Change a value and run `dvc repro`: only the stages that it affects run again.
 # Each dataset and each model has a section for each of its stages; `{}` takes the defaults.
 # To bring your own images: threatscope add xray PATH
+# The models below are the papers'. Where another start is better for your images, `add` puts it beside them.
 
 datasets:
   xray:

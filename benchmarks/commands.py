@@ -63,7 +63,7 @@ def _time_commands(folder, scans):
     threatscope("convert", scans, "coco", "--to", "coco")
     threatscope("diff", scans, "./coco")
     threatscope("init", project, "--only", "xray")
-    threatscope("add", "xray", scans)
+    threatscope("add", "xray", scans, "--no-best-start")
     params = read_editable_yaml(project / "params.yaml")
     params["models"] = {"m": {"train": TRAIN, "package": {}, "evaluate": {}, "gate": {}}}
     (project / "params.yaml").write_bytes(dump_yaml(params))

@@ -35,7 +35,7 @@ def prepare_project(dataset):
     project = ProjectPaths(folder) if (folder / "params.yaml").exists() else create(folder, 50)
     if not project.raw(dataset).exists() or is_untouched_sample(project.raw(dataset)):
         source = _write_enlarged_set(project) if dataset == "xray-full-size" else real_data() / dataset
-        time_command(project.root, "threatscope", "add", dataset, source, *_OPTIONS.get(dataset, []))
+        time_command(project.root, "threatscope", "add", dataset, source, "--no-best-start", *_OPTIONS.get(dataset, []))
     if not project.derived(dataset, "denoised").exists():
         for stage in ("ingest", "validate", "split", "balance", "bootstrap", "denoise"):
             run_stage(project, stage, dataset)

@@ -22,7 +22,7 @@ if not checked.passed:
 
 # %% Make a project with one dataset, `xray`, and one model, `gema`. Your images replace its generated sample.
 project = threatscope.Project.create(project_folder, only=["xray"], images=50)
-print(project.add("xray", folder))
+print(project.add("xray", folder, best_start=False))  # By default, `add` may put a better model beside `gema`.
 project.configure(settings)
 
 # %% Split, train, package, evaluate and register. The new version is the challenger.

@@ -7,6 +7,7 @@ from threatscope.datasets.sample.folders import write_sample
 from threatscope.flows import Inbox, Pipeline, take_in
 from threatscope.orchestration.processes import CommandRunner
 from threatscope.orchestration.stage_runner import StageRunner
+from threatscope.pipeline.project.best_start import BEST_START
 from threatscope.pipeline.project.inbox import inbox_fingerprint
 
 from builders import write
@@ -23,6 +24,7 @@ def test_an_inbox_is_known_by_its_listing(tmp_path):
 
 
 def test_an_inbox_is_added_once_and_only_when_it_has_files_with_the_projects_table(tmp_path, monkeypatch):
+    monkeypatch.setitem(BEST_START, "xray", {"network": "yolov8"})
     project = small_project(tmp_path / "project")
     monkeypatch.chdir(tmp_path)  # A deployment's current folder is not the worker's clone.
     pipeline = Pipeline(StageRunner(project, None, CommandRunner(project.root)))
@@ -38,5 +40,6 @@ def test_an_inbox_is_added_once_and_only_when_it_has_files_with_the_projects_tab
     assert "Added 12 images to xray" in str(take_in(pipeline, inbox))
     assert len(list((project.raw("xray") / "images").iterdir())) == 12
     assert (project.raw("xray") / "side-lanes.csv").read_text() == table
+    assert list(pipeline.project.params.models) == ["gema"]  # No model is added while nobody watches.
     assert Path.cwd() == tmp_path
     assert take_in(pipeline, inbox) is None

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 from threatscope.api.display import Block, Displayable
 from threatscope.config.params import Params
+from threatscope.config.training import Kind
 from threatscope.datasets.ingestion.model_labels import is_from_model
+from threatscope.datasets.kinds import KIND_NAMES
 from threatscope.pipeline.project.adding import Added
 
 
@@ -25,12 +27,20 @@ class Delivery(Displayable):
     errors: list[str] = field(default_factory=list)  # Faults in the labels, which will stop the `validate` stage.
     retuned_models: list[str] = field(default_factory=list)  # Those that changed from the sample's recipe to `tuned`.
     has_model: bool = True  # Whether any model trains on the dataset.
+    models: list[str] = field(default_factory=list)  # All that train on the dataset.
+    # The rest is told only of a dataset's first delivery, and only with `best_start`.
+    kind: Kind | None = None
+    best_model: str | None = None  # The model that has the best start for that kind of image.
+    best_model_is_new: bool = False  # Whether `add` wrote its entry.
+    download: str | None = None  # The pretrained weights that its training will download.
 
     @classmethod
     def from_added(cls, dataset: str, added: Added, labels: str | None, params: Params) -> Self:
         """Summarise what the pipeline's `add` returned."""
+        models = [name for name, model in params.models.items() if model.train.dataset == dataset]
         if added.reading is None:
-            return cls(dataset, 0, labels)
+            return cls(dataset, 0, labels, has_model=bool(models), models=models)
+        best = added.best_model
         entries = added.reading.entries
         return cls(
             dataset,
@@ -44,7 +54,12 @@ class Delivery(Displayable):
             images_from_a_model=sum(labels == "model" or is_from_model(*image) for image in entries.items()),
             errors=[str(finding) for finding in added.reading.findings if finding.severity == "error"],
             retuned_models=added.retuned,
-            has_model=any(model.train.dataset == dataset for model in params.models.values()),
+            has_model=bool(models),
+            models=models,
+            kind=best.kind if best else None,
+            best_model=best.name if best else None,
+            best_model_is_new=bool(best and best.is_new),
+            download=best.download if best else None,
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -74,11 +89,23 @@ class Delivery(Displayable):
             lines.append(
                 f"The labels have {len(self.errors):,} errors, which will stop `validate`. The first: {self.errors[0]}"
             )
+        return lines + self._lines_about_models()
+
+    def _lines_about_models(self) -> list[Block]:
+        lines: list[Block] = []
         if self.retuned_models:
             lines.append(
                 f"{', '.join(self.retuned_models)}: the recipe is now `tuned`. "
                 "Set train.minutes in params.yaml for a time budget."
             )
+        if self.kind:
+            start = f"the best start that we know for {KIND_NAMES[self.kind]}"
+            if self.best_model_is_new:
+                lines.append(f"{self.best_model}: a new model in params.yaml, with {start}.")
+            else:
+                lines.append(f"{self.best_model} has {start}.")
+        if self.download:
+            lines.append(f"Its first training will download the pretrained weights {self.download}.")
         if not self.has_model:
             lines.append(
                 f"No model trains on it yet. In params.yaml, set a model's train.dataset to {self.dataset}, "

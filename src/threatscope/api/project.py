@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from threatscope.api.options import ReadOptions, Source, ingest_settings
-from threatscope.config.params import Params
+from threatscope.config.params import Params, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
 from threatscope.pipeline.project.opening import prepare_for_work
@@ -76,18 +76,22 @@ class Project:
 
         set_params(self._paths, changes)
 
-    def add(self, dataset: str, source: Source, **options: Unpack[ReadOptions]) -> "Delivery":
+    def add(
+        self, dataset: str, source: Source, *, best_start: bool = True, **options: Unpack[ReadOptions]
+    ) -> "Delivery":
         """Copy labelled images into the project, track them with DVC, and write their entry in params.yaml.
 
         `source` is a folder, a zip or an s3:// prefix. It replaces the sample called `dataset`, or extends your data.
+        A dataset's first delivery also gets a model with the best start for its kind of image, which may name
+        pretrained weights to download. With `best_start=False`, no model is added.
         """
         from threatscope.api.deliveries import Delivery
         from threatscope.pipeline.project.adding import add
 
         settings = ingest_settings(options)
-        params = self.params
-        added = add(self._paths, dataset, os.fspath(source), settings)
-        return Delivery.from_added(dataset, added, settings.get("labels"), params)
+        prepare_for_work(self._paths)
+        added = add(self._paths, dataset, os.fspath(source), settings, best_start)
+        return Delivery.from_added(dataset, added, settings.get("labels"), load_params(self._paths.params))
 
     def reproduce(self, *stages: str) -> None:
         """Run `dvc repro`: every stale stage, or only those that `stages` need, such as `evaluate@gema`.

@@ -44,14 +44,27 @@ def add(
         str, typer.Argument(help="The dataset. It replaces the sample of that name, or extends your data.")
     ],
     source: Source,
+    best_start: Annotated[
+        bool, typer.Option(help="Give a dataset's first delivery a model with the best start for its kind of image.")
+    ] = True,
+    as_json: Json = False,
     **options: Any,
 ) -> None:
     """Copy a dataset in, track it with DVC and write its entry in params.yaml."""
     read_options = parse_read_options(options)
-    delivery = current_project().add(name, source, **read_options)
-    print(delivery)
-    if delivery.images:
-        print("Next: dvc repro")
+    delivery = current_project().add(name, source, best_start=best_start, **read_options)
+    print_result(delivery, as_json)
+    if delivery.images and not as_json:
+        print(_next_steps(delivery.models, delivery.best_model))
+
+
+def _next_steps(models: list[str], best_model: str | None) -> str:
+    lines = ["Next: dvc repro"]
+    if len(models) > 1:
+        lines[0] += f", which trains {', '.join(models[:-1])} and {models[-1]}. To train fewer, delete their entries."
+    if best_model:
+        lines.append(f"Then: threatscope promote {best_model}")
+    return "\n".join(lines)
 
 
 def status(as_json: Json = False) -> None:

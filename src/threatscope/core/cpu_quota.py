@@ -6,9 +6,11 @@ cgroup namespace of its own.
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 
+@cache
 def cpu_quota(root: Path = Path("/")) -> float:
     """Return the quota in cores: the least of the process's group and the groups above it. Infinity if there is none.
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-from functools import cache
 from pathlib import Path
 
 from threatscope.core.cpu_quota import cpu_quota
@@ -24,9 +23,9 @@ OFFLINE = {
     "ORT_DISABLE_TELEMETRY": "1",
     "NO_ALBUMENTATIONS_UPDATE": "1",
 }
+_OUR_THREAD_COUNT = "THREATSCOPE_DEFAULT_THREADS"  # It tells child processes that we set OMP_NUM_THREADS.
 
 
-@cache
 def cores() -> int:
     """Return how many cores this process was given: those that it may run on, or its CPU quota, rounded up."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -54,5 +53,11 @@ def limit_threads() -> None:
     Polars reads the CPU quota by itself, and OpenVINO is told when a model is loaded.
     """
     # For torch and NumPy's BLAS. Ultralytics sets it to 1 when it finds it unset, which would leave torch on one core.
-    os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
+    if not user_chose_threads():
+        os.environ["OMP_NUM_THREADS"] = os.environ[_OUR_THREAD_COUNT] = str(cores())
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(cores()))
+
+
+def user_chose_threads() -> bool:
+    """Say whether OMP_NUM_THREADS is the user's own setting, and not what this process or a parent has set."""
+    return os.environ.get("OMP_NUM_THREADS", "") not in ("", os.environ.get(_OUR_THREAD_COUNT))

@@ -40,7 +40,12 @@ def take_in(pipeline: Pipeline, inbox: Inbox) -> "Delivery | None":
     refuse_replacing_sample(paths, inbox.dataset)
     with chdir(paths.root):  # `add` looks for `table` in the current folder, which need not be the project's.
         delivery = pipeline.project.add(
-            inbox.dataset, inbox.source, format=inbox.format, table=inbox.table, unlabelled=inbox.unlabelled
+            inbox.dataset,
+            inbox.source,
+            best_start=False,  # Nobody is there to agree to another model, or to a download.
+            format=inbox.format,
+            table=inbox.table,
+            unlabelled=inbox.unlabelled,
         )
     record_added(paths, inbox.dataset, fingerprint)
     logger.info(str(delivery))

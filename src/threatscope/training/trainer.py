@@ -30,6 +30,7 @@ from threatscope.training.batches import Batches, LoadedBatch
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Epoch, Job
 from threatscope.training.learner import Learner
+from threatscope.training.threads import ThreadTuner
 from threatscope.user_code.loading import explain_errors
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,9 @@ def run_trainer(job: Job, cache: ImageCache, on_epoch: Callable[[Epoch], None] |
     """Run this process's `Trainer` to its end. A full GPU becomes an error that says what to do."""
     try:
         with explain_errors(job.settings.architecture.code, only_in_its_files=True, unless=torch.OutOfMemoryError):
-            Trainer(job, cache, rank).train(on_epoch)
+            trainer = Trainer(job, cache, rank)
+            with trainer.threads:
+                trainer.train(on_epoch)
     except torch.OutOfMemoryError:
         raise ThreatscopeError(
             f"{job.label}: the GPU's memory is full. Lower train.batch or train.image_size."
@@ -80,6 +83,8 @@ class Trainer:
         self.best: dict[str, Any] = {"map50": -1.0}  # The best epoch's validation mAP50, number and weights.
         self.progress = 0.0  # The share of the budget that is spent.
         self.epoch_steps = self.plan.epoch_steps
+        # A run by the clock cannot be repeated exactly anyway, so only there may the number of threads change.
+        self.threads = ThreadTuner(self.device, may_drop_threads=self.plan.max_steps == math.inf)
 
         _seed_everything(job.settings.seed, on_gpu=self.device.type == "cuda")
         model, self.carried = initial_model(job)
@@ -121,7 +126,7 @@ class Trainer:
         sums: dict[str, float] = defaultdict(float)
         good_steps = 0
         bad_steps_in_a_row = 0
-        for _ in self._steps_of_epoch():
+        for _ in self.threads.paced(self._steps_of_epoch()):
             parts = self.learner.step(next(batches), self.progress, self._warmup_progress())
             values = torch.stack(list(parts.values())).tolist()  # One transfer from the GPU for all parts.
             if math.isfinite(sum(values)):

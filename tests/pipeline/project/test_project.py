@@ -100,7 +100,7 @@ def test_a_refused_add_changes_nothing_and_a_new_name_gets_an_entry(project, tmp
     assert project.params.read_text() == params
     assert (project.raw("xray") / "SYNTHETIC.md").exists()
     assert (project.raw("photos") / "mine.jpg").exists()
-    assert "No model trains on it yet" in cli("add", "gate-2", source).out
+    assert "No model trains on it yet" in cli("add", "gate-2", source, "--no-best-start").out
     assert load_params(project.params).datasets["gate-2"].ingest.classes == ["GA", "HUMAN"]
     assert project.raw("gate-2.dvc").exists()
     assert cli("init", project.root).status == 1

@@ -59,6 +59,7 @@ NOT_COMPUTING = {
     *("mlflow", "dvc", "prefect", "safetensors", "filelock", "sqlalchemy", "psycopg", "pydantic_core"),
     *("rich", "typer", "jinja2", "markupsafe", "matplotlib"),
     *("boto3", "botocore", "s3fs", "httpx", "requests", "urllib3"),
+    "psutil",  # It measures the machine's load.
 }
 # These decide how users' label files are read. After `ingest` they only read back what we wrote ourselves.
 LABEL_PARSERS = {"orjson", "pydantic", "ruamel", "bs4", "defusedxml"}

@@ -17,11 +17,13 @@ from threatscope.core.settings import Name, Section
 from threatscope.datasets.formats.file_tree import list_files
 from threatscope.datasets.ingestion.raw_dataset import RawDataset, delivery_number, read_folder
 from threatscope.datasets.ingestion.sources import open_source
+from threatscope.datasets.kinds import recognise_kind_of_files
 from threatscope.datasets.sample.marker import MARKER, is_untouched_sample
 from threatscope.pipeline.dvc import track
 from threatscope.pipeline.project.dataset_entry import params_with_dataset
 from threatscope.pipeline.project.delivery_settings import read_delivery, refuse_changed_meaning
 from threatscope.pipeline.project.gitignore import untrack_outputs
+from threatscope.pipeline.project.model_entry import BestModel
 from threatscope.pipeline.project.replacing import (
     Deliveries,
     deliveries_after,
@@ -49,12 +51,14 @@ class Added:
     settings: Ingest
     new_classes: list[str]
     retuned: list[str]  # The models that left the sample's recipe.
+    best_model: BestModel | None = None
 
 
-def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) -> Added:
+def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any], best_start: bool) -> Added:
     """Add the folder, archive or S3 prefix `source` to the dataset `name`. `options` are `ingest` settings.
 
     Real data takes the place of a sample. The data, its DVC file and params.yaml change together, or not at all.
+    With `best_start`, a dataset's first delivery also brings a model with the best start for its kind of image.
     """
     _Named.parse({"name": name}, "add")
     with transaction(project) as work:
@@ -88,11 +92,15 @@ def add(project: ProjectPaths, name: str, source: str, options: dict[str, Any]) 
             )
         earlier_deliveries = deliveries if has_entry else {}
         batch, labels, settings = _place_delivery(raw, earlier_deliveries, work.draft, source, before, options)
-        edit_params = partial(params_with_dataset, project, name, settings, is_sample)
-        retuned = edit_params().retuned
+        kind = None
+        if best_start and not earlier_deliveries:
+            images = [labels.root / image for image, entry in labels.entries.items() if not entry.set_aside]
+            kind = recognise_kind_of_files(images, settings.window)
+        edit_params = partial(params_with_dataset, project, name, settings, is_sample, kind)
+        edited = edit_params()
         work.commit(name, batch, lambda: edit_params().content, drop_ledger=is_sample)
     new_classes = (settings.classes or [])[len(before.classes or []) :]
-    return Added(labels, settings, new_classes, retuned)
+    return Added(labels, settings, new_classes, edited.retuned, edited.best_model)
 
 
 def _corrects_later_delivery(raw: Path, deliveries: Deliveries, batch: str, settings: Ingest, shown_as: str) -> bool:

@@ -8,20 +8,28 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from threatscope.config.datasets import Ingest
 from threatscope.config.params import Params, dump_yaml, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
+from threatscope.config.training import Kind
+from threatscope.pipeline.project.model_entry import BestModel, with_best_start
 
 _OTHER_SECTIONS = ("validate", "split", "balance", "bootstrap", "denoise")
 _SAMPLE_BUDGET = ("epochs", "lr", "image_size")  # Settings that only suit the sample.
 
 
 class EditedParams(NamedTuple):
-    """The new content of params.yaml, and the models that it moves from the sample's recipe to `tuned`."""
+    """The new content of params.yaml, the models that it moves from the sample's recipe to `tuned`, and the best."""
 
     content: bytes
     retuned: list[str]
+    best_model: BestModel | None
 
 
-def params_with_dataset(project: ProjectPaths, name: str, ingest: Ingest, replaces_sample: bool) -> EditedParams:
-    """Return params.yaml with `ingest` as the settings of the dataset `name`. The result is checked, not written."""
+def params_with_dataset(
+    project: ProjectPaths, name: str, ingest: Ingest, replaces_sample: bool, kind: Kind | None = None
+) -> EditedParams:
+    """Return params.yaml with `ingest` as the settings of the dataset `name`. The result is checked, not written.
+
+    With a `kind`, the dataset also gets a model with the best start for that kind of image, unless it has one.
+    """
     document = read_editable_yaml(project.params)
     empty_entry = CommentedMap(ingest=CommentedMap(), **{key: {} for key in _OTHER_SECTIONS})
     entry = document["datasets"].setdefault(name, empty_entry)
@@ -36,9 +44,12 @@ def params_with_dataset(project: ProjectPaths, name: str, ingest: Ingest, replac
     if replaces_sample:
         entry.pop("terms", None)
         retuned = _leave_quick_recipe(document["models"], name)
-    content = dump_yaml(document)
+    if kind:
+        content, best_model = with_best_start(project, document, name, kind, retuned)
+    else:
+        content, best_model = dump_yaml(document), None
     Params.parse(YAML(typ="safe").load(content), "params.yaml, with this data added")
-    return EditedParams(content, retuned)
+    return EditedParams(content, retuned, best_model)
 
 
 def _leave_quick_recipe(models: dict[str, Any], dataset: str) -> list[str]:
