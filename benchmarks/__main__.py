@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 
 NAMES = (
-    "sample wiener check copies pull scale metrics train long ablation loader scan referrals serve overload"
-    " commands orchestration gate heat_maps"
+    "sample wiener check copies pull scale metrics train long ablation unlabelled loader scan referrals serve"
+    " overload commands orchestration gate heat_maps"
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -35,6 +35,8 @@ commands["long"].add_argument("--minutes", type=float, help="90 by default")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")
 commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
 commands["train"].add_argument("--seeds", nargs="+", type=int)
+commands["unlabelled"].add_argument("--minutes", type=float, help="of each side; 10 by default")
+commands["unlabelled"].add_argument("--seeds", nargs="+", type=int)
 
 options = vars(parser.parse_args())
 name = options.pop("name")

@@ -190,7 +190,9 @@ def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
     assert on_threats[taught].any()
 
     # Without their labels, the threats are false alarms whose places are known.
-    _, x, y = worst_false_alarm(batch._replace(targets=Targets(*(field[:0] for field in batch.targets))), on_threats)
+    _, x, y = worst_false_alarm(
+        batch._replace(targets=Targets(*(field[:0] for field in batch.targets[:3]))), on_threats
+    )
     assert SMALL[0] <= 2 * x <= SMALL[2]
     assert SMALL[1] <= 2 * y <= SMALL[3]
     scores = np.zeros_like(on_threats)

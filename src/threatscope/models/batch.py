@@ -15,6 +15,9 @@ class Targets(NamedTuple):
     boxes_cxcywh: Tensor  # (N, 4) float32: centres and sizes, as shares of the image's width and height
     # (B, H/4, W/4) int32, for a model with masks: k + 1 where the image's kth object lies, and 0 elsewhere.
     masks: Tensor | None = None
+    # These two come with a model's labels, and only to a network with the trait `soft_labels`.
+    scores: Tensor | None = None  # (N,) float32: how sure each label is, from 0 to 1. None means 1 for all.
+    known_classes: Tensor | None = None  # (B, classes) bool: False where an image may show a class without its label
 
     def to(self, device: torch.device) -> "Targets":
         """Return the targets on `device`, without waiting for the copy."""

@@ -35,6 +35,7 @@ class Traits:
     half_precision: bool = False  # `forward` bears float16 and bfloat16 in training.
     # In training, `forward` takes the images alone and always does the same work, so a CUDA graph can replay it.
     cuda_graphs: bool = False
+    soft_labels: bool = False  # `loss` reads the `scores` and the `known_classes` of its targets.
     # Fields of a training plan that stand in for the `tuned` recipe, for a network that this recipe does not suit.
     tuned_recipe: Mapping[str, Any] | None = None
     # By a recipe's name, the fields of a training plan that this network needs changed, such as a lower rate.

@@ -199,6 +199,10 @@ class Detector:
                 refused,
             )
 
+    def predict_prepared(self, images: Sequence[PreparedImage], min_score: float) -> list[Detections]:
+        """Return the detections down to `min_score` in images that are at the network's scale, using all cores."""
+        return [detections for detections, _ in self._detect(images, min_score, alone=True)]
+
     def warm_up(self) -> None:
         """Compile the network for each of its input shapes, so that no image has to wait for that."""
         for height, width in self.manifest.variant.shapes:

@@ -1,19 +1,21 @@
 """The data loader. A batch follows from the seed and the run's state, so any worker process can make it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from threatscope.models.batch import Targets
 from threatscope.training.augmentation.pipeline import Augmentation
-from threatscope.training.augmentation.training_image import RunState, TrainingImage
+from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Job
+from threatscope.training.scored_boxes import as_targets
 
 
 class LoadedBatch(NamedTuple):
@@ -27,8 +29,17 @@ class LoadedBatch(NamedTuple):
 class Batches(Dataset):
     """One process's share of each batch of a run, indexed by the run's state."""
 
-    def __init__(self, job: Job, cache: ImageCache, rank: int = 0) -> None:
-        self.augmentation = Augmentation(job, cache)
+    def __init__(
+        self,
+        job: Job,
+        cache: ImageCache,
+        rank: int = 0,
+        model_labelled: Sequence[SourceImage] = (),
+        known_classes: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """`known_classes` is False for a class that the `model_labelled` images have no labels of."""
+        self.augmentation = Augmentation(job, cache, model_labelled)
+        self.known_classes = known_classes
         self.with_masks = job.traits.interface.has_masks
         self.batch_size = job.plan.batch
         self.places = range(rank, job.plan.batch, job.settings.devices)  # This process's images of the whole batch.
@@ -60,16 +71,13 @@ class Batches(Dataset):
         )
 
     def _collate_targets(self, images: list[TrainingImage]) -> Targets:
-        boxes_xyxy = np.concatenate([image.boxes_xyxy for image in images]) / self.augmentation.side
-        top_left, bottom_right = np.hsplit(boxes_xyxy, 2)
-        boxes_cxcywh = np.hstack([(top_left + bottom_right) / 2, bottom_right - top_left])
-        image_indices = np.repeat(np.arange(len(images)), [len(image.classes) for image in images])
-        return Targets(
-            image_indices=torch.from_numpy(image_indices),
-            class_ids=torch.from_numpy(np.concatenate([image.classes for image in images])),
-            boxes_cxcywh=torch.from_numpy(boxes_cxcywh).float(),
-            masks=torch.from_numpy(np.stack([image.masks() for image in images])) if self.with_masks else None,
-        )
+        targets = as_targets([image.labels() for image in images], self.augmentation.side)
+        if self.with_masks:
+            targets = targets._replace(masks=torch.from_numpy(np.stack([image.masks() for image in images])))
+        if self.known_classes is not None and not self.known_classes.all():
+            is_by_people = np.array([[not image.is_model_labelled] for image in images])
+            targets = targets._replace(known_classes=torch.from_numpy(is_by_people | self.known_classes))
+        return targets
 
 
 def _use_one_core(_worker_id: int) -> None:

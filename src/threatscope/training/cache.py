@@ -1,5 +1,6 @@
 """The image cache: a run's images, decoded and resized once, in a file that all its processes map into memory."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,21 @@ class ImageCache:
         """Write the images to `path`, each with a longer side of `image_size` pixels."""
         self._path = path
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}  # Each image's first byte and its shape.
+        self._image_size = image_size
+        path.write_bytes(b"")
+        self.add(shards, hashes, "Resizing")
+
+    def add(self, shards: Shards, hashes: Iterable[str], description: str = "") -> None:
+        """Append the images that the cache does not hold yet. With a `description`, a progress bar shows."""
+        new_hashes = [sha256 for sha256 in hashes if sha256 not in self._places]
         images = map_in_threads(
-            lambda sha256: resize_longer_side(shards.pixels(sha256), image_size), hashes, "Resizing"
+            lambda sha256: resize_longer_side(shards.pixels(sha256), self._image_size), new_hashes, description
         )
-        with path.open("wb") as file:
-            for sha256, rgb in zip(hashes, images, strict=True):
+        with self._path.open("ab") as file:
+            for sha256, rgb in zip(new_hashes, images, strict=True):
                 self._places[sha256] = file.tell(), rgb.shape
                 file.write(rgb.tobytes())
+        vars(self).pop("_bytes", None)  # The file has outgrown its map.
 
     @cached_property
     def _bytes(self) -> Pixels:
@@ -37,4 +46,4 @@ class ImageCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the mapped file out, so that a worker process maps it anew instead of being sent its pixels."""
-        return {"_path": self._path, "_places": self._places}
+        return {"_path": self._path, "_places": self._places, "_image_size": self._image_size}

@@ -2,14 +2,17 @@
 
 import gc
 from copy import deepcopy
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from threatscope.models.batch import Batch, Loss
+from threatscope.models.batch import Batch, Loss, Targets
 from threatscope.models.protocol import Model
+
+TEACHER_SHARE = 0.5  # Of the loss. The labels have the rest.
 
 
 class LossModule(nn.Module):
@@ -23,8 +26,18 @@ class LossModule(nn.Module):
         self.model = model
         self.run_network = _Autocast(model, dtype)
 
-    def forward(self, batch: Batch) -> Loss:
-        return self.model.loss(batch, self.run_network)
+    def forward(self, batch: Batch, teacher_targets: Targets | None = None) -> Loss:
+        """Return the loss on the batch's labels, blended with that on a teacher's labels for the same images."""
+        if teacher_targets is None:
+            return self.model.loss(batch, self.run_network)
+        # A network with this trait takes the images alone, so one pass serves both losses.
+        run_network = cache(self.run_network.__call__) if self.model.traits.cuda_graphs else self.run_network
+        loss = self.model.loss(batch, run_network)
+        teacher_loss = self.model.loss(Batch(batch.images, teacher_targets), run_network)
+        return loss._replace(
+            total=(1 - TEACHER_SHARE) * loss.total + TEACHER_SHARE * teacher_loss.total,
+            parts=loss.parts | {"teacher_loss": torch.stack(list(teacher_loss.parts.values())).sum()},
+        )
 
     def record_cuda_graphs(self, batch_size: int, side: int) -> None:
         """Record the network's forward and backward passes, for batches of square images of `side` pixels.

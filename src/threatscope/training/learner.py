@@ -1,6 +1,7 @@
 """One training step, and all that it changes: the model, its optimisers and its averaged weights."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from threatscope.training.forward import LossModule, fastest_dtype
 from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
 from threatscope.training.optimisers import build_optimisers
+from threatscope.training.teaching.teacher import Teacher
 from threatscope.training.weight_average import WeightAverage
 
 MAX_GRADIENT_NORM = 10.0
@@ -48,6 +50,8 @@ class Learner:
         self.optimisers = build_optimisers(model, plan, dtype)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
+        self.teacher = Teacher.from_bundle(job) if job.teacher else None
+
         self.recent_images: deque[Tensor] = deque(maxlen=BATCH_NORM_BATCHES)
         self.mines_false_alarms = isinstance(plan.augmentation, CollageSettings) and plan.augmentation.mined > 0
         self.false_alarms: deque[SourcePoint] = deque(maxlen=KEPT_FALSE_ALARMS)
@@ -57,7 +61,10 @@ class Learner:
         self._follow_schedule(progress, warmup_progress)
         rgb = batch.rgb.to(self.device, non_blocking=True)
         self.recent_images.append(rgb)
-        loss = self.loss_module(Batch(self.model.normalise(rgb), batch.targets.to(self.device)))
+        teacher_targets = self.teacher.label_batch(batch.rgb) if self.teacher else None
+        if teacher_targets:
+            teacher_targets = teacher_targets.to(self.device)
+        loss = self.loss_module(Batch(self.model.normalise(rgb), batch.targets.to(self.device)), teacher_targets)
         if self.mines_false_alarms and loss.cell_scores is not None:
             false_alarm = worst_false_alarm(batch, loss.cell_scores.cpu().numpy())
             if false_alarm:
@@ -73,11 +80,15 @@ class Learner:
             self._update_weights()
         return loss.parts
 
-    def averaged_model(self) -> Model:
-        """Return the model with the averaged weights, ready to predict. Do not change it."""
+    def averaged_model(self, batches: Iterable[Tensor] | None = None) -> Model:
+        """Return the model with the averaged weights, ready to predict. Do not change it.
+
+        If BatchNorm's statistics must be measured again, that is done on `batches` of RGB bytes, or on the latest.
+        """
         has_dropout = any(isinstance(layer, nn.Dropout) and layer.p > 0 for layer in self.model.modules())
         if has_dropout or self.steps < SETTLED_STEPS:
-            return recalibrate_batch_norm(self.average.model, map(self.model.normalise, self.recent_images))
+            images = (self.model.normalise(rgb.to(self.device)) for rgb in batches or self.recent_images)
+            return recalibrate_batch_norm(self.average.model, images)
         return self.average.model
 
     def complete_weights(self, averaged_model: Model) -> dict[str, Tensor]:

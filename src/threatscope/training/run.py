@@ -9,6 +9,7 @@ from torch import Tensor
 from threatscope.training.cache import ImageCache
 from threatscope.training.distributed import train_in_processes
 from threatscope.training.job import Epoch, Job
+from threatscope.training.teaching.checks import check_teaching
 from threatscope.training.trainer import run_trainer
 
 
@@ -30,6 +31,7 @@ def train(job: Job, on_epoch: Callable[[Epoch], None] | None = None) -> Training
     `on_epoch` gets each epoch's figures, and may raise to end the run. It is called only if one process trains.
     """
     if not _is_finished(job):
+        check_teaching(job)
         _train_to_the_end(job, on_epoch)
     checkpoint = job.load_checkpoint()
     assert checkpoint is not None

@@ -29,7 +29,9 @@ from threatscope.training.augmentation.training_image import RunState
 from threatscope.training.batches import Batches, LoadedBatch
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Epoch, Job
-from threatscope.training.learner import Learner
+from threatscope.training.learner import BATCH_NORM_BATCHES, Learner
+from threatscope.training.teaching.teacher import Teacher
+from threatscope.training.teaching.unlabelled import ModelLabels
 from threatscope.user_code.loading import explain_errors
 
 logger = logging.getLogger(__name__)
@@ -86,7 +88,11 @@ class Trainer:
         if self.carried:
             self._log(f"carried {self.carried:.0%} of the parameters of {job.settings.weights}")
         self.learner = Learner(model, job, self.device)
+        self.model_labels = ModelLabels(job) if job.unlabelled else None
         if checkpoint := job.load_checkpoint():
+            if self.model_labels:
+                self.model_labels.load_state_dict(checkpoint["model_labels"])
+                self._share_model_labels(self.model_labels)
             self.learner.load_state_dict(checkpoint["learner"])
             self.history = checkpoint["history"]
             self.best = checkpoint["best"]
@@ -96,10 +102,10 @@ class Trainer:
         """Train until the budget is spent. The result is in the job's checkpoint."""
         self.started = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
         self.progress = self._measure_progress()
-        batches = self._load_batches()
+        self.batches = self._load_batches()
         while True:
             epoch_started = time.monotonic()
-            losses = self._train_epoch(batches)
+            losses = self._train_epoch()
             if self.rank == 0:
                 self._finish_epoch(losses, training_seconds=time.monotonic() - epoch_started)
                 if on_epoch:
@@ -112,9 +118,35 @@ class Trainer:
         workers = min(MAX_LOADER_WORKERS, cores() // self.job.settings.devices) if self.device.type == "cuda" else 0
         # The generator is lazy, so each state has the progress and the false alarms of the moment when it is asked for.
         states = (RunState(step, self.progress, list(self.learner.false_alarms)) for step in count(self.learner.steps))
-        return iter(Batches(self.job, self.cache, self.rank).load(states, workers))
+        model_labelled = self.model_labels.source_images(self.cache) if self.model_labels else []
+        known_classes = self.learner.teacher.known_classes if self.learner.teacher else None
+        return iter(Batches(self.job, self.cache, self.rank, model_labelled, known_classes).load(states, workers))
 
-    def _train_epoch(self, batches: Iterator[LoadedBatch]) -> dict[str, float]:
+    def _label_images(self, model_labels: ModelLabels) -> None:
+        """Label the unlabelled images in the first process, and load batches with their labels from now on."""
+        if self.rank == 0:
+            model_labels.renew(self.learner.teacher or self._student_as_teacher(), self.progress, self._share_of_time)
+        self._share_model_labels(model_labels)
+        self.progress = self._measure_progress()
+        self.batches = self._load_batches()
+
+    def _student_as_teacher(self) -> Teacher:
+        # A checkpoint does not hold the latest batches, so BatchNorm gets some that a resumed run can make too.
+        batches = Batches(self.job, self.cache)
+        images = (batches[RunState(step)].rgb for step in range(BATCH_NORM_BATCHES))
+        return Teacher.from_student(self.learner.averaged_model(images), self.job)
+
+    def _share_model_labels(self, model_labels: ModelLabels) -> None:
+        """Cache the model-labelled images, and give every process the first one's labels and cache."""
+        if self.rank == 0:
+            model_labels.add_to_cache(self.cache)
+        if distributed.is_initialized():
+            shared: list[Any] = [model_labels.state_dict(), self.cache]
+            distributed.broadcast_object_list(shared, 0)
+            model_labels.load_state_dict(shared[0])
+            self.cache = shared[1]
+
+    def _train_epoch(self) -> dict[str, float]:
         """Run one epoch's steps, and return the mean of each part of the loss."""
         # Dropout is seeded by the step, so that a resumed run draws what an unbroken one would.
         torch.manual_seed(hash((self.job.settings.seed, self.learner.steps, self.rank)))
@@ -122,7 +154,9 @@ class Trainer:
         good_steps = 0
         bad_steps_in_a_row = 0
         for _ in self._steps_of_epoch():
-            parts = self.learner.step(next(batches), self.progress, self._warmup_progress())
+            if self.model_labels and self.model_labels.are_due(self.progress):
+                self._label_images(self.model_labels)
+            parts = self.learner.step(next(self.batches), self.progress, self._warmup_progress())
             values = torch.stack(list(parts.values())).tolist()  # One transfer from the GPU for all parts.
             if math.isfinite(sum(values)):
                 for name, value in zip(parts, values, strict=True):
@@ -154,19 +188,24 @@ class Trainer:
 
     def _measure_progress(self) -> float:
         """Return the share that is spent of the steps or of the minutes, whichever is greater."""
-        minutes = (time.monotonic() - self.started) / 60
-        progress = max(self.learner.steps / self.plan.max_steps, minutes / (self.plan.minutes or math.inf))
+        progress = max(self.learner.steps / self.plan.max_steps, self._share_of_time())
         if distributed.is_initialized():  # Clocks differ, and all processes must stop at the same step.
             shared = torch.tensor(progress, dtype=torch.float64, device=self.device)
             distributed.broadcast(shared, 0)
             progress = shared.item()
         return min(1.0, progress)
 
+    def _share_of_time(self) -> float:
+        """Return the share that is spent of the minutes, or 0 if the budget has none."""
+        return (time.monotonic() - self.started) / 60 / (self.plan.minutes or math.inf)
+
     def _finish_epoch(self, losses: dict[str, float], training_seconds: float) -> None:
         """Validate, add the epoch to the history, and save a checkpoint."""
         pause_started = time.monotonic()
         epoch = {"epoch": len(self.history) + 1, "lr": self.learner.lr, **losses, **self._validate()}
         epoch["seconds"] = time.monotonic() - self.started
+        if self.model_labels:
+            epoch["model_labelled_images"] = len(self.model_labels.labels)
         self.history.append(epoch)
         self.job.save_checkpoint(
             {
@@ -175,6 +214,7 @@ class Trainer:
                 "best": self.best,
                 "finished": self.progress >= 1,
                 "learner": self.learner.state_dict(),
+                "model_labels": self.model_labels.state_dict() if self.model_labels else None,
             }
         )
         self._log(

@@ -1,12 +1,16 @@
-"""Parts for Ultralytics' loss: GEMA's Inner-CIoU, EOD's Varifocal loss, and an assigner that prefers threats."""
+"""Parts for Ultralytics' loss: Inner-CIoU, the Varifocal loss, an assigner that prefers threats, soft labels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from ultralytics.utils.loss import BboxLoss
+from ultralytics.utils.loss import BboxLoss, v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
+
+from threatscope.models.batch import Targets
 
 
 def scaled_iou(first_xyxy: Tensor, second_xyxy: Tensor, ratio: float) -> Tensor:
@@ -78,3 +82,24 @@ class ThreatsFirstAssigner(TaskAlignedAssigner):
         wanted_by_a_threat = (wanted.bool() & ~is_context).any(1, keepdim=True)
         is_allowed = ~(is_context & wanted_by_a_threat)
         return wanted * is_allowed, alignment, overlaps * is_allowed
+
+
+@contextmanager
+def soft_labels(head_loss: v8DetectionLoss, targets: Targets) -> Iterator[None]:
+    """Make a head's loss read the `scores` and the `known_classes` of `targets`, for the length of the block.
+
+    The assigner's target score is an anchor's class target, and also the weight of its box loss. Both are scaled by the
+    score of the anchor's object.
+    """
+
+    def scale_target_scores(_assigner: nn.Module, _inputs: Any, assigned: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if targets.scores is None or not len(targets.scores):
+            return assigned
+        labels, boxes, target_scores, is_assigned, objects = assigned  # `objects` counts within each image.
+        first_rows = torch.searchsorted(targets.image_indices, torch.arange(len(objects), device=objects.device))
+        rows = (first_rows[:, None] + objects) * is_assigned
+        return labels, boxes, target_scores * targets.scores[rows, None], is_assigned, objects
+
+    head_loss.class_weights = None if targets.known_classes is None else targets.known_classes[:, None]
+    with head_loss.assigner.register_forward_hook(scale_target_scores):
+        yield

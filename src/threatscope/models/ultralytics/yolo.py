@@ -1,6 +1,7 @@
 """The YOLOs as models, and with them the papers' networks, which are edits of YOLOv8 and YOLOv5."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
@@ -9,7 +10,7 @@ import thop
 import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import yaml_model_load
-from ultralytics.utils.loss import E2ELoss, v8SegmentationLoss
+from ultralytics.utils.loss import E2ELoss, v8DetectionLoss, v8SegmentationLoss
 from ultralytics.utils.ops import xywh2xyxy
 
 from threatscope.config.networks import Network
@@ -23,7 +24,7 @@ from threatscope.models.ultralytics import levels
 from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
 from threatscope.models.ultralytics.edits import add_doam, apply_switches
 from threatscope.models.ultralytics.export import export_yolo
-from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
+from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal, soft_labels
 from threatscope.models.ultralytics.p2 import P2_STRIDE, move_weights_to_p2_layout
 
 # Ultralytics' defaults.
@@ -59,7 +60,9 @@ class YoloModel(UltralyticsModel):
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
-        traits = Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
+        traits = Traits(
+            network.interface, half_precision=True, cuda_graphs=True, soft_labels=True, weights_url=WEIGHTS_URL
+        )
         if network.backbone:
             traits = replace(traits, weights_url="https://huggingface.co/timm")
         return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
@@ -109,8 +112,7 @@ class YoloModel(UltralyticsModel):
             criterion.bbox_loss = InnerBoxLoss(criterion.reg_max, self.network.inner_ratio)
         if self.network.class_loss == "varifocal":
             criterion.bce = Varifocal()
-        head_losses = [criterion.one2many, criterion.one2one] if isinstance(criterion, E2ELoss) else [criterion]
-        for head_loss in head_losses:
+        for head_loss in _head_losses(criterion):
             head_loss.assigner.beta = settings.overlap_power
             if settings.context_ids:
                 head_loss.assigner = ThreatsFirstAssigner(head_loss.assigner, list(settings.context_ids))
@@ -129,7 +131,10 @@ class YoloModel(UltralyticsModel):
         finest_grid = dense_outputs["feats"][0].shape[2:]
         finest_logits = dense_outputs["scores"].detach()[..., : finest_grid.numel()]  # (B, classes, cells)
         cell_scores = finest_logits.amax(1).unflatten(1, finest_grid).sigmoid()
-        terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
+        with ExitStack() as stack:
+            for head_loss in _head_losses(self.criterion):
+                stack.enter_context(soft_labels(head_loss, batch.targets))
+            terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
         return Loss(terms.sum(), parts, cell_scores)
 
     def candidates(self, images: Tensor) -> CandidateBatch:
@@ -173,6 +178,11 @@ class YoloModel(UltralyticsModel):
             level += 1
         feature_map = features[level].clone().requires_grad_()
         return feature_map, self.model[-1].cv3[level](feature_map)[0, class_id].flatten()[cell]
+
+
+def _head_losses(criterion: Any) -> list[v8DetectionLoss]:
+    """Return the loss of each head. YOLOv10 and YOLO26 have two."""
+    return [criterion.one2many, criterion.one2one] if isinstance(criterion, E2ELoss) else [criterion]
 
 
 def _have_same_weights(first: Network, second: Network) -> bool:

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.boxes import areas
+from threatscope.core.detections import NO_DETECTIONS, Detections
 from threatscope.core.letterbox import PADDING
 from threatscope.datasets.coco_masks import mask_to_polygons
 from threatscope.datasets.dataset import CORNERS, Dataset
 from threatscope.training.cache import ImageCache
+from threatscope.training.scored_boxes import join_detections, select_detections
 
 Region = tuple[int, int, int, int]  # Left, top, right and bottom, in a training image.
 SourcePoint = tuple[int, float, float]  # A source image's number, and an x and a y in it.
@@ -30,6 +32,8 @@ class SourceImage(NamedTuple):
     classes: NDArray[np.int64]
     boxes_xyxy: Floats
     outlines: list[Outline]  # One for each box if masks are learnt, and none otherwise.
+    # Where a model made the labels: the boxes that it was not sure of, each with the score to teach for it.
+    doubtful: Detections = NO_DETECTIONS
 
 
 class RunState(NamedTuple):
@@ -82,6 +86,8 @@ class TrainingImage:
         self.min_visible_share = min_visible_share
         self.classes = np.empty(0, np.int64)
         self.boxes_xyxy = np.empty((0, 4))
+        self.doubtful = NO_DETECTIONS  # As in `SourceImage`.
+        self.is_model_labelled = False
         # Each placement is the source image's number, the 4 corners of its region, and the 6 values of its affine map.
         self.placements: list[list[float]] = []
         self.moved_instances: NDArray[np.int32] | None = None  # `instances`, once a user's augmentation has moved them.
@@ -98,7 +104,22 @@ class TrainingImage:
         self.placements.append([source.number, *region, *affine.flat])
         if len(source.classes):
             self._add_labels(source, affine, region)
+        if len(source.doubtful.scores):
+            self._add_doubtful(source.doubtful, affine, region)
         return window
+
+    def labels(self) -> Detections:
+        """Return the labelled boxes with a score of 1, and after them the doubtful ones."""
+        return join_detections([Detections(self.boxes_xyxy, np.ones(len(self.classes)), self.classes), self.doubtful])
+
+    def erase_doubtful(self) -> None:
+        """Paint the doubtful boxes grey, so that what they hold is not taught as background. Labelled objects stay."""
+        is_erased = np.zeros(self.rgb.shape[:2], bool)
+        for boxes_xyxy, value in ((self.doubtful.boxes_xyxy, True), (self.boxes_xyxy, False)):
+            for x1, y1, x2, y2 in boxes_xyxy.round().astype(int).tolist():
+                is_erased[y1:y2, x1:x2] = value
+        self.rgb[is_erased] = PADDING
+        self.doubtful = NO_DETECTIONS
 
     def masks(self) -> NDArray[np.int32]:
         """Return `instances` at the stride at which masks are learnt, as (H/4, W/4)."""
@@ -118,17 +139,25 @@ class TrainingImage:
 
     def _add_labels(self, source: SourceImage, affine: Floats, region: Region) -> None:
         """Add the source's boxes and outlines, cut to the region, unless too little of them is left."""
-        x1, y1, x2, y2 = region
         linear, shift = affine[:, :2], affine[:, 2]
-        whole = transform_boxes(source.boxes_xyxy, linear) + np.tile(shift, 2)
-        cut = np.minimum(np.maximum(whole, (x1, y1, x1, y1)), (x2, y2, x2, y2))
-        shorter_sides = (cut[:, 2:] - cut[:, :2]).min(1)
-        is_kept = (areas(cut) > self.min_visible_share * areas(whole)) & (shorter_sides > MIN_BOX_SIDE)
+        cut, is_kept = self._move_boxes(source.boxes_xyxy, affine, region)
         self.classes = np.concatenate([self.classes, source.classes[is_kept]])
         self.boxes_xyxy = np.concatenate([self.boxes_xyxy, cut[is_kept]])
         for outline, is_shown in zip(source.outlines, is_kept, strict=False):
             if is_shown:
                 self._outlines.append(([points @ linear.T + shift for points in outline], region))
+
+    def _add_doubtful(self, doubtful: Detections, affine: Floats, region: Region) -> None:
+        cut, is_kept = self._move_boxes(doubtful.boxes_xyxy, affine, region)
+        self.doubtful = join_detections([self.doubtful, select_detections(doubtful._replace(boxes_xyxy=cut), is_kept)])
+
+    def _move_boxes(self, boxes_xyxy: Floats, affine: Floats, region: Region) -> tuple[Floats, NDArray[np.bool_]]:
+        """Return a source's (N, 4) boxes in this image, cut to the region, and whether enough of each is left."""
+        x1, y1, x2, y2 = region
+        whole = transform_boxes(boxes_xyxy, affine[:, :2]) + np.tile(affine[:, 2], 2)
+        cut = np.minimum(np.maximum(whole, (x1, y1, x1, y1)), (x2, y2, x2, y2))
+        shorter_sides = (cut[:, 2:] - cut[:, :2]).min(1)
+        return cut, (areas(cut) > self.min_visible_share * areas(whole)) & (shorter_sides > MIN_BOX_SIDE)
 
 
 def _warp_into(window: Pixels, pixels: Pixels, affine: Floats, region: Region, fill: int) -> None:

@@ -1,0 +1,1 @@
+"""Learning from a model's labels: distillation from a teacher, and unlabelled images."""
