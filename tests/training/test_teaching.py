@@ -200,19 +200,20 @@ def test_a_pile_is_labelled_only_as_far_as_the_budget_goes(job, caplog):
 
 
 @pytest.mark.parametrize("with_teacher", [True, False])
-def test_an_interrupted_run_ends_with_the_very_weights_of_a_whole_one(job, trained, tmp_path, with_teacher, caplog):
+def test_an_interrupted_run_ends_with_the_very_weights_of_a_whole_one(job, with_teacher, caplog, monkeypatch):
     def interrupt(epoch):
         raise KeyboardInterrupt
 
     caplog.set_level(logging.INFO, "threatscope")
     if with_teacher:
         run = job(teacher=True, unlabelled=True, steps=8)
-    else:  # It starts from trained weights, so that it has boxes to be sure of.
-        run = job(unlabelled=True, network="gema", switches={"gelan": "neck"}, lr=1e-4)
-        run = replace(run, pretrained=trained.model("gema").bundle)
+    else:  # So short a run is sure of nothing, unless every box counts.
+        monkeypatch.setattr("threatscope.training.teaching.teacher.MIN_SCORE", 0.0)
+        monkeypatch.setattr("threatscope.training.teaching.teacher.confident_score", lambda _: 0.0)
+        run = job(unlabelled=True, steps=8, image_size=64)
     with pytest.raises(KeyboardInterrupt):
         train(run, interrupt)
-    whole = replace(run, checkpoints=tmp_path / "whole")
+    whole = replace(run, checkpoints=run.checkpoints / "whole")
     train(run)
     last_epoch = train(whole).history[-1]
     assert "boxes have a score of" in caplog.text
@@ -237,7 +238,7 @@ def test_what_cannot_be_taught_is_refused(job, tmp_path):
         train(with_classes(run, [*run.dataset.info.classes, "axe"]))
     bundle = Bundle.load(run.teacher)
     bundle.with_changes(bundle.files, classes=["cat", "dog", "hen"]).save(tmp_path / "pets")
-    with pytest.raises(ThreatscopeError, match="finds cat, dog.*matched by name"):
+    with pytest.raises(ThreatscopeError, match=r"finds cat, dog.*matched by name"):
         train(replace(run, teacher=tmp_path / "pets"))
 
 
