@@ -51,9 +51,19 @@ SMALL_TORCHVISION = {
     "small fcos with doam and lim": Network(base="fcos", doam=True, lim="replace"),
     "small faster-rcnn": Network(base="faster-rcnn"),
 }
+ON_TIMM = {"yolov8 on convnext": Network(backbone="test_convnext")}
+MORE_ON_TIMM = {
+    "gema-seg on a vit": Network(**network_values("gema-seg", "n", "test_vit")),
+    "lim with doam on a channels-last model": Network(lim="replace", doam=True, backbone="test_mambaout"),
+    "fer with p2 on resnet": Network(**network_values("fer", "n", "test_resnet"), p2=True),
+    "eod on yolov5 on mobileone": Network(**network_values("eod", "n", "mobileone_s0"), base="yolov5"),
+    "yolo26 on efficientnet": Network(base="yolo26", backbone="test_efficientnet"),
+    "fcos with doam on resnet": Network(base="fcos", doam=True, backbone="test_resnet"),
+    "faster-rcnn on convnext": Network(base="faster-rcnn", backbone="test_convnext"),
+}
 ALL = [
-    *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION).items()),
-    *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in STOCK.items()),
+    *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION | ON_TIMM).items()),
+    *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in (STOCK | MORE_ON_TIMM).items()),
 ]
 RATES = {"rtdetr": 1e-4, "ssd": 3e-4, "fcos": 5e-4, "faster-rcnn": 5e-4, "qaga": 2e-4}
 BOXES = np.array([[4, 6, 52, 44], [14, 20, 60, 60], [10, 2, 50, 56], [2, 16, 48, 62]], np.float32)

@@ -1,8 +1,5 @@
 import errno
-import functools
-import http.server
 import pickle
-import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +18,6 @@ from threatscope.datasets.storage import Shards
 from threatscope.models.build import build_pretrained_model
 from threatscope.models.pretrained import read_pretrained
 from threatscope.training.cache import ImageCache
-from threatscope.training.downloads import download_weights
 from threatscope.training.job import Job
 from threatscope.training.run import train
 from threatscope.training.trainer import Trainer
@@ -224,21 +220,6 @@ def test_a_level_that_the_parent_left_silent_can_learn_again(job, tmp_path):
     )
     assert read_pretrained(path).tensors["model.22.cv3.2.2.bias"].max() == -20
     assert build_pretrained_model(Network(), CLASSES, read_pretrained(path))[0].model[-1].cv3[2][-1].bias.min() > -10
-
-
-def test_named_weights_are_downloaded_once(tmp_path, monkeypatch):
-    (tmp_path / "yolov8n.pt").write_bytes(b"weights")
-    with http.server.HTTPServer(
-        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    ) as mirror:
-        threading.Thread(target=mirror.serve_forever, daemon=True).start()
-        monkeypatch.setenv("THREATSCOPE_WEIGHTS_URL", f"http://127.0.0.1:{mirror.server_port}")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-        assert download_weights("yolov8n.pt", Network()).read_bytes() == b"weights"
-        with pytest.raises(ThreatscopeError, match="put it at"):
-            download_weights("yolov8s.pt", Network())
-        mirror.shutdown()
-    assert download_weights("yolov8n.pt", Network()).read_bytes() == b"weights"
 
 
 @pytest.mark.long

@@ -23,7 +23,8 @@ def model(
         typer.Option(
             "--set",
             metavar="SWITCH=VALUE",
-            help="Change a part of the network, such as attention=false, or give an argument to your own.",
+            help="Change a part of the network, such as attention=false or backbone=resnet18, or give an "
+            "argument to your own.",
         ),
     ] = None,
     image_size: Annotated[
@@ -45,7 +46,8 @@ def model(
             part.locate(project.root if project else Path.cwd(), "NETWORK")
             described = Network.parse(network_values(part, size), network)
         else:
-            described = Network.parse(network_values(network, size) | changes, network)
+            backbone = str(changes.pop("backbone", None) or "")
+            described = Network.parse(network_values(network, size, backbone) | changes, network)
     except (ValueError, ThreatscopeError) as error:
         raise UsageError(str(error)) from None
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from threatscope.config.backbones import HUB_PATH, TIMM_NAME, backbone_name
 from threatscope.config.parts import Part
 from threatscope.core.errors import format_list
 from threatscope.core.model_interface import ModelInterface
@@ -49,8 +50,8 @@ BASES_OF_SWITCH = {
     "lim": (*EDITABLE_BASES, "ssd", "fcos"),
     "lim_steps": (*EDITABLE_BASES, "ssd", "fcos"),
     "pyramid": ("ssd",),
+    "backbone": (*EDITABLE_BASES, "yolov9", "yolov10", "yolo11", "yolo26", "fcos", "faster-rcnn"),
 }
-BACKBONE_SWITCHES = ("gelan", "bottleneck_share", "fer_stem")  # The papers' changes to a YOLO's own backbone.
 USER_BASE = "user"  # The base of a network that is the user's own code.
 BASES_WITH_P2 = ("yolov8", "yolo26")  # Ultralytics has a layout with a level at stride 4 for these.
 BASES_WITHOUT_NMS = ("yolov10", "yolo26", "rtdetr")
@@ -85,7 +86,8 @@ class Network(Switches):
     """A whole architecture but for its number of classes. A bundle's manifest stores it."""
 
     size: str = "n"
-    backbone: str | None = None  # The name of a model of timm's, which takes the place of the network's own backbone.
+    # The name of a model of timm's, which takes the place of the network's own backbone.
+    backbone: Annotated[str, Field(pattern=f"^{TIMM_NAME}$")] | None = None
     code: Part | None = None  # The user's own class or model YAML. In a manifest it is a name, and is never loaded.
     code_sha256: str | None = None  # In a manifest: the hash of that code, as it was trained.
 
@@ -99,9 +101,12 @@ class Network(Switches):
         """A sentence for the model card, on whose code the network is and under which licence."""
         if self.code and not self.code.is_layout:
             return "The network is the project's own code, whose licence is not known to threatscope."
-        if self.base in IMAGENET_BACKBONES:
-            return "The network is built on torchvision, under BSD-3-Clause."
-        return "The network is built on Ultralytics, under AGPL-3.0."
+        library = (
+            "torchvision, under BSD-3-Clause" if self.base in IMAGENET_BACKBONES else "Ultralytics, under AGPL-3.0"
+        )
+        if self.backbone:
+            return f"The network is built on {library}, and its backbone `{self.backbone}` on timm, under Apache-2.0."
+        return f"The network is built on {library}."
 
     @property
     def stock_name(self) -> str:
@@ -130,11 +135,16 @@ class Network(Switches):
         """Return the published file that a value of `train.weights` names, or None if it names none."""
         if self.code and weights in ("coco", "imagenet"):
             raise ValueError(f"weights: {weights} is for the built-in networks. Name a file for {self.code.path}.")
+        if self.backbone and (weights in ("coco", "imagenet") or PUBLISHED_WEIGHTS.fullmatch(weights)):
+            raise ValueError(
+                f"weights: {weights} is for the network's own backbone, which backbone: {self.backbone} replaces. "
+                "Remove one of them. A backbone starts from its published weights by itself."
+            )
         if self.base in IMAGENET_BACKBONES:
             if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
                 raise ValueError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")
             backbone = IMAGENET_BACKBONES[self.base][self.size]
-            return f"{backbone}/resolve/main/model.safetensors" if weights == "imagenet" else None
+            return backbone + HUB_PATH if weights == "imagenet" else None
         if weights == "imagenet":
             raise ValueError(f"weights: imagenet is for {format_list(IMAGENET_BACKBONES)}. Use coco for {self.base}.")
         if weights != "coco":
@@ -154,6 +164,7 @@ class Network(Switches):
         if self.size not in list(SIZES[self.base]):
             raise ValueError(f"{self.base} has no size {self.size!r}. Use {format_list(SIZES[self.base])}.")
         self._check_base_takes_switches()
+        self._check_backbone()
         if self.gelan == "backbone" and self.bottleneck_share:
             raise ValueError("gelan: backbone and bottleneck_share replace the same blocks. Use gelan: neck.")
         if self.gelan == "neck" and self.lim == "replace":
@@ -172,7 +183,20 @@ class Network(Switches):
         if self.pyramid and self.lim:
             raise ValueError(f"pyramid: {self.pyramid} and lim take the same place. Use one of them.")
 
+    def _check_backbone(self) -> None:
+        if not self.backbone:
+            return
+        if self.stock_name == "yolov9e":
+            raise ValueError("backbone replaces one backbone, and yolov9e has two. Use another size.")
+        if switches := _backbone_switches(self.model_dump()):
+            raise ValueError(
+                f"{switches[0]}: {getattr(self, switches[0])} edits the network's own backbone, "
+                f"which backbone: {self.backbone} replaces. Remove one of them."
+            )
+
     def _check_user_network(self, code: Part) -> Self:
+        if self.backbone:
+            raise ValueError(f"backbone is for the built-in networks, and not {code.path}. Remove it.")
         if self.base != USER_BASE or self.model_dump(
             exclude_defaults=True, include=set(Switches.model_fields) - {"base"}
         ):
@@ -216,7 +240,15 @@ PAPER_OF_NETWORK: dict[str, Paper] = {
 
 
 def network_values(name: str | Part, size: str | None = None, backbone: str | None = None) -> dict[str, Any]:
-    """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`."""
+    """Return the fields of the `Network` that a name stands for. A stock name may end in its size: `yolov8s`.
+
+    With a value of `train.backbone`, the paper's changes to the network's own backbone are left out.
+    """
+    if backbone:
+        values = network_values(name, size)
+        replaced = _backbone_switches(values)
+        kept = {key: value for key, value in values.items() if key not in replaced}
+        return kept | {"backbone": backbone_name(backbone)}
     if isinstance(name, Part):
         return {"base": USER_BASE, "code": name, "size": size or ""}
     if name not in NETWORKS and name[:-1] in SIZES:
@@ -225,7 +257,10 @@ def network_values(name: str | Part, size: str | None = None, backbone: str | No
         name, size = name[:-1], name[-1]
     if name not in NETWORKS:
         raise ValueError(f"network {name!r} is not one of {format_list(NETWORKS, most=20)}.")
-    values = NETWORKS[name] | ({"size": size} if size else {})
-    if not backbone:
-        return values
-    return {key: value for key, value in values.items() if key not in BACKBONE_SWITCHES} | {"backbone": backbone}
+    return NETWORKS[name] | ({"size": size} if size else {})
+
+
+def _backbone_switches(values: dict[str, Any]) -> list[str]:
+    """Return the switches among a network's fields that edit a YOLO's own backbone."""
+    switches = [switch for switch in ("bottleneck_share", "fer_stem") if values.get(switch)]
+    return ["gelan", *switches] if values.get("gelan") == "backbone" else switches

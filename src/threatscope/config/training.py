@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
+from threatscope.config.backbones import HUB_PATH, backbone_name, is_backbone_path
 from threatscope.config.names import normalise_slice_values
 from threatscope.config.networks import Network, Paper, Switches, network_values
 from threatscope.config.parts import Part, looks_like_part
@@ -66,15 +67,24 @@ class Train(Section):
         return Network.model_validate(values | self.switches.model_dump(exclude_unset=True))
 
     @property
+    def backbone_path(self) -> str | None:
+        """`backbone` if it is a path, and otherwise None."""
+        return self.backbone if self.backbone and is_backbone_path(self.backbone) else None
+
+    @property
     def published_weights(self) -> str | None:
-        """The published file that `weights` names, or None if it names none."""
-        if self.backbone and not self.weights:
-            return f"{self.backbone}/resolve/main/model.safetensors"
-        return self.architecture.published_weights_file(self.weights) if self.weights else None
+        """The published file that `weights` or else `backbone` names, as a mirror holds it, or None."""
+        if self.weights:
+            return self.architecture.published_weights_file(self.weights)
+        return backbone_name(self.backbone) + HUB_PATH if self.backbone and not self.backbone_path else None
 
     @property
     def starts_from_backbone_only(self) -> bool:
-        """Whether only the backbone is pretrained, so that the neck and the head start at random."""
+        """Whether only the backbone is pretrained, so that the neck and the head start at random.
+
+        `weights` may turn out to be a classifier's file, or a champion that does not exist yet. `find_starting_point`
+        then takes it out of a job's settings.
+        """
         return bool(self.backbone) and not self.weights
 
     @property
@@ -89,6 +99,8 @@ class Train(Section):
             self.published_weights  # noqa: B018
         except ValidationError as error:  # The network's own message is clear without pydantic's wrapping.
             raise error.errors()[0]["ctx"]["error"] from None
+        if self.backbone_lr is not None and not self.backbone:
+            raise ValueError("backbone_lr is the learning rate of backbone, which is not set. Remove it.")
         if self.batch and self.batch < 2 * self.devices:
             raise ValueError(f"a batch of {self.batch} is too small to share among {self.devices} devices.")
         return self

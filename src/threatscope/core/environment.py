@@ -18,6 +18,7 @@ OFFLINE = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "NNCF_CI": "1",
     "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_ALBUMENTATIONS_UPDATE": "1",
 }
 
@@ -39,6 +40,8 @@ def stay_offline() -> None:
     os.environ["YOLO_CONFIG_DIR"] = str(cache_folder())
     # Without a server Prefect starts one of its own, which takes longer than its default allows on a busy machine.
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+    # timm then fetches nothing through huggingface_hub. A program that imports us may want that library for itself.
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     os.environ.setdefault("YOLO_VERBOSE", "false")
     # Ultralytics sets this to 1 when it finds it unset, which would leave torch on one core.
     os.environ.setdefault("OMP_NUM_THREADS", str(cores()))

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from threatscope.config.networks import Network
 from threatscope.core.errors import ThreatscopeError, format_list
-from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle
+from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle, Manifest
 
 # What a checkpoint may pickle beside its tensors. None of it is imported: each loads as an `_InertObject`.
 ALLOWED_PICKLES = ("ultralytics.", "torch.nn.", "numpy.", "pathlib.", "types.SimpleNamespace", "argparse.Namespace")
 # The share of parameters that must match. The rest may be a head for other classes or another task.
 MIN_MATCHING_SHARE = 0.7
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # How the names of BatchNorm's buffers end.
+CHECKPOINT_KEYS = ("ema", "state_dict_ema", "model", "state_dict")  # Ultralytics' and timm's, the better ones first.
+# How the names of BatchNorm's buffers end, and those of a timm backbone's normalisation.
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked", ".mean", ".std")
 
 
 @dataclass(frozen=True)
@@ -41,20 +43,25 @@ class PretrainedWeights:
         return sum(parameter.numel() for parameter in parameters) / self.parameter_count
 
 
+def manifest_beside(path: Path) -> Manifest | None:
+    """Return the manifest of the bundle whose weights are at `path`, or None if they are no bundle's."""
+    is_in_bundle = path.name == WEIGHTS and (path.parent / MANIFEST).is_file()
+    return Bundle.load(path.parent).manifest if is_in_bundle else None
+
+
 def read_pretrained(path: Path) -> PretrainedWeights:
     """Read a bundle's weights, a safetensors file, a checkpoint with a pickled model, or a saved state dict."""
     try:
-        if path.name == WEIGHTS and (path.parent / MANIFEST).is_file():
-            manifest = Bundle.load(path.parent).manifest
+        if manifest := manifest_beside(path):
             return PretrainedWeights(path, load_file(path), manifest.classes, manifest.network)
         if path.suffix == ".safetensors":
             return PretrainedWeights(path, load_file(path), [])
         stored = _unpickle_inertly(path)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, ValueError) as error:
+    except (pickle.UnpicklingError, SafetensorError, RuntimeError, ValueError, EOFError) as error:
         raise ThreatscopeError(f"{path} cannot be read as weights: {str(error).splitlines()[0]}") from None
 
     if isinstance(stored, dict):  # A trainer's checkpoint holds the model, or better its moving average.
-        stored = stored.get("ema") or stored.get("model") or stored
+        stored = next((stored[key] for key in CHECKPOINT_KEYS if stored.get(key)), stored)
     if isinstance(stored, dict):
         tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
         return PretrainedWeights(path, tensors, [])

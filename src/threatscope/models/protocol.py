@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from threatscope.config.networks import Network
@@ -19,6 +20,7 @@ from threatscope.core.arrays import Pixels
 from threatscope.core.model_interface import ModelInterface
 from threatscope.models.batch import Batch, Loss, LossSettings
 from threatscope.models.candidates import CandidateBatch
+from threatscope.models.layers.timm_backbone import TimmBackbone
 from threatscope.models.onnx_export import ExportedModel, export_main_graph
 from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
 
@@ -39,7 +41,7 @@ class Traits:
     tuned_recipe: Mapping[str, Any] | None = None
     # By a recipe's name, the fields of a training plan that this network needs changed, such as a lower rate.
     recipe_changes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    weights_url: str | None = None  # The folder that holds the family's published weights.
+    weights_url: str | None = None  # The folder that holds the family's published weights, unless they are timm's.
 
 
 class NumberedLayer(NamedTuple):
@@ -98,9 +100,14 @@ class Model(nn.Module, ABC):
         """Return the layers whose weights have a row for each class. Pretrained rows are matched by class name."""
         return []
 
+    def timm_backbone(self) -> TimmBackbone | None:
+        """Return the layer that `Network.backbone` names, if there is one."""
+        return next((layer for layer in self.modules() if isinstance(layer, TimmBackbone)), None)
+
     def backbone_parameters(self) -> list[Tensor]:
-        """Return the parameters of `Network.backbone`, which have a learning rate of their own."""
-        return []
+        """Return the pretrained parameters of `Network.backbone`, which have a learning rate of their own."""
+        backbone = self.timm_backbone()
+        return list(backbone.body.parameters()) if backbone else []
 
     def start_boxes_small(self) -> None:
         """Make an untrained head predict small boxes, which suit threats."""
@@ -120,6 +127,8 @@ class Model(nn.Module, ABC):
 
     def fuse_for_inference(self) -> None:
         """Merge layers, such as a convolution and its BatchNorm. The model cannot be trained or saved afterwards."""
+        if backbone := self.timm_backbone():
+            backbone.fuse_branches()
 
     def export(self, image_size: int, sample: Sequence[Pixels] = (), single_graph: bool = True) -> ExportedModel:
         """Return the fused model as ONNX, for inputs of at most `image_size` pixels a side.
@@ -139,7 +148,8 @@ class Model(nn.Module, ABC):
     def count_flops(self, image_size: int) -> float:
         """Return the operations for one square image, with two for each multiply-add."""
         model = self.copy_for_export().eval().requires_grad_(False)
-        with FlopCounterMode(display=False) as counter:
+        # The counter does not see into a CPU's fused attention.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             model.candidates(torch.zeros(1, 3, image_size, image_size))
         return counter.get_total_flops()
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from threatscope.config.backbones import HUB_FILES
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
@@ -10,14 +11,28 @@ from threatscope.pipeline.links import write_link
 
 
 def pretrained_weights_file(project: ProjectPaths, settings: Train) -> Path | None:
+    """Return the user's file that a training may start from: that of `train.weights`, or else of `train.backbone`."""
+    return weights_file(project, settings) or backbone_file(project, settings)
+
+
+def backbone_file(project: ProjectPaths, settings: Train) -> Path | None:
+    """Return the file that `train.backbone` names. Return None if it is unset or a name."""
+    if not settings.backbone_path:
+        return None
+    if file := _find_file(project, settings.backbone_path):
+        return file
+    raise ThreatscopeError(
+        f"train.backbone is the path {settings.backbone}, where there are no weights. Give a file, a folder with "
+        f"{HUB_FILES[0]}, or timm's name alone, such as {settings.architecture.backbone}."
+    )
+
+
+def weights_file(project: ProjectPaths, settings: Train) -> Path | None:
     """Return the file that `train.weights` names. Return None if it is unset, a download or a registered version."""
     if not settings.weights:
         return None
-    path = project.main_root / Path(settings.weights).expanduser()
-    if path.is_dir():
-        path = path / "model.safetensors"
-    if path.is_file():
-        return path
+    if file := _find_file(project, settings.weights):
+        return file
     if settings.published_weights or settings.registered_weights:
         return None
     raise ThreatscopeError(
@@ -38,3 +53,9 @@ def link_pretrained_weights(project: ProjectPaths, models: Mapping[str, Train]) 
             link.unlink()
     for name, settings in models.items():
         write_link(folder / name, pretrained_weights_file(project, settings))
+
+
+def _find_file(project: ProjectPaths, setting: str) -> Path | None:
+    """Return the file at a path, or the weights in the folder there, which is a bundle or a model from Hugging Face."""
+    path = project.main_root / Path(setting).expanduser()
+    return next(filter(Path.is_file, [path, *(path / name for name in HUB_FILES)]), None)

@@ -7,6 +7,7 @@ from typing import Any
 from threatscope.config.params import read_yaml
 from threatscope.core.files import read_json
 from threatscope.core.pages import render
+from threatscope.core.pretrained_source import PretrainedSource
 from threatscope.datasets.splitting.seen_images import read_seen
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
@@ -88,6 +89,7 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
         "raw_data": read_yaml(dvc_file)["outs"][0] if dvc_file else None,
         "data_sha256": tags.get("data_sha256"),
         "only": train.get("only"),
-        "started_from": tags.get(PARENT_TAG) or train.get("weights"),
+        "started_from": tags.get(PARENT_TAG) or train.get("weights") or train.get("backbone"),
+        "pretrained": PretrainedSource.from_tags(tags),
         "terms": params["datasets"].get(dataset_name, {}).get("terms"),
     }

@@ -21,6 +21,7 @@ from threatscope.core.errors import ThreatscopeError, refuse_newer
 from threatscope.core.files import sha256_of, write_atomically, write_json
 from threatscope.core.model_interface import ModelInterface
 from threatscope.core.preprocessing import Preprocessing
+from threatscope.core.pretrained_source import PretrainedSource
 from threatscope.core.settings import Section
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.runtime.tiling import Tile, split_into_tiles
@@ -47,6 +48,7 @@ class Manifest(Section):
     preprocessing: Preprocessing
     variant: Variant = Variant()
     synthetic: bool  # The model was trained on generated data.
+    pretrained: PretrainedSource | None = None  # The weights that it, or its first ancestor, started from.
     files: dict[Annotated[str, StringConstraints(pattern=r"^\w+\.\w+$")], str]  # The SHA-256 of each file.
     package: Package = Package()  # What the thresholds were chosen for.
     alarm: OperatingPoint | None = None

@@ -16,6 +16,7 @@ from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, sha256_of, write_atomically, write_json
 from threatscope.core.preprocessing import Preprocessing
+from threatscope.core.pretrained_source import PretrainedSource
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.slices import select_slices
 from threatscope.datasets.storage import Shards
@@ -49,6 +50,7 @@ class Job:
     parent_tags: dict[str, str] = field(default_factory=dict)  # They name the registered model that it starts from.
     teacher: Path | None = None  # The folder of the bundle to learn from.
     unlabelled: UnlabelledImages | None = None
+    pretrained_source: PretrainedSource | None = None  # What the bundle and the record say of `pretrained`.
 
     @cached_property
     def training(self) -> Dataset:
@@ -131,6 +133,7 @@ class Job:
             context=info.context,
             preprocessing=self.preprocessing,
             synthetic=info.synthetic,
+            pretrained=self.pretrained_source,
         )
 
     def history(self) -> list[Epoch]:

@@ -84,7 +84,9 @@ class Trainer:
         _seed_everything(job.settings.seed, on_gpu=self.device.type == "cuda")
         model, self.carried = initial_model(job)
         if self.carried:
-            self._log(f"carried {self.carried:.0%} of the parameters of {job.settings.weights}")
+            self._log(
+                f"carried {self.carried:.0%} of the parameters of {job.settings.weights or job.settings.backbone}"
+            )
         self.learner = Learner(model, job, self.device)
         if checkpoint := job.load_checkpoint():
             self.learner.load_state_dict(checkpoint["learner"])

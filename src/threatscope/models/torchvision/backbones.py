@@ -1,13 +1,16 @@
 """The ImageNet backbones, each as a module that turns images into a list of feature maps, from fine to coarse."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torchvision.models import resnet18, resnet50, swin_t, vgg
 from torchvision.models.detection.ssd import SSDFeatureExtractorVGG
 
+from threatscope.config.networks import Network
 from threatscope.models.layers.doam import DeOcclusionAttention, add_edge_channel
+from threatscope.models.layers.timm_backbone import TimmBackbone
 
 IMAGENET_MEAN_AND_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 CAFFE_MEAN_AND_STD = ((0.48235, 0.45882, 0.40784), (1 / 255,) * 3)  # What torchvision's SSD was trained with.
@@ -128,13 +131,24 @@ class SwinBody(Body):
         return renamed
 
 
+class TimmBody(TimmBackbone, Body):
+    """The model of timm's that `Network.backbone` names."""
+
+
+def resnet_or_timm_body(network: Network, strides: Sequence[int]) -> Body:
+    """Return the body of FCOS or Faster R-CNN, which gives a map at each of `strides`. The last is 32."""
+    return TimmBody(network.backbone, strides) if network.backbone else ResNetBody(network.size, len(strides))
+
+
 class Backbone(nn.Sequential):
     """All that comes before a detector's head. Its parts have the names that torchvision gives them."""
 
     def __init__(self, body: Body, pyramid: nn.Module | None, out_channels: int | list[int], doam: bool) -> None:
         """`out_channels` is the width of the maps that come out, which torchvision's detectors read."""
         super().__init__()
-        if doam:
+        if doam and isinstance(body, TimmBody):
+            body.add_doam()
+        elif doam:
             self.add_module("doam", DeOcclusionAttention(IMAGENET_MEAN_AND_STD))
             add_edge_channel(body.first_convolution)
         self.add_module("body", body)

@@ -17,7 +17,6 @@ from threatscope.models.protocol import Model, NumberedLayer, Traits
 from threatscope.models.torchvision.backbones import IMAGENET_MEAN_AND_STD, Backbone
 from threatscope.models.torchvision.weights import ClassRows, load_pretrained
 
-WEIGHTS_URL = "https://huggingface.co/timm"
 # torchvision's losses are means, but the trainer adds up the losses of several devices. So each image counts for a
 # fixed share, which gives exactly the mean at the batch size of LIM's paper.
 NOMINAL_BATCH = 32
@@ -40,10 +39,9 @@ class TorchvisionModel(Model):
         plain_sgd = {"accumulate_to": None, "warmup_epochs": 0.0, "first_bias_lr": 0.0}
         return Traits(
             network.interface,
-            pixel_mean_and_std=IMAGENET_MEAN_AND_STD,
+            pixel_mean_and_std=None if network.backbone else IMAGENET_MEAN_AND_STD,  # timm's standardises by itself.
             half_precision=True,
             recipe_changes={"quick": adamw, "tuned": adamw, "paper": plain_sgd},
-            weights_url=WEIGHTS_URL,
         )
 
     @classmethod

@@ -14,7 +14,7 @@ from torchvision.ops.poolers import LevelMapper
 from threatscope.config.networks import Network
 from threatscope.models.batch import Batch, Loss
 from threatscope.models.candidates import CandidateBatch
-from threatscope.models.torchvision.backbones import Backbone, ResNetBody, SwinBody
+from threatscope.models.torchvision.backbones import Backbone, SwinBody, resnet_or_timm_body
 from threatscope.models.torchvision.base import TorchvisionModel, grid_anchors, targets_by_image, total_loss
 from threatscope.models.torchvision.proposals import (
     ASPECT_RATIOS,
@@ -149,5 +149,5 @@ def _backbone(network: Network, width: int) -> Backbone:
     if network.base == "qaga":
         swin = SwinBody()
         return Backbone(swin, QagaPyramid(swin.channels, width, LastLevelMaxPool()), width, network.doam)
-    resnet = ResNetBody(network.size, POOLED_LEVELS)
-    return Backbone(resnet, FeaturePyramid(resnet.channels, width, LastLevelMaxPool()), width, network.doam)
+    body = resnet_or_timm_body(network, STRIDES[:POOLED_LEVELS])
+    return Backbone(body, FeaturePyramid(body.channels, width, LastLevelMaxPool()), width, network.doam)

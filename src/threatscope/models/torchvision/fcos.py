@@ -12,7 +12,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from threatscope.config.networks import Network
 from threatscope.models.batch import Batch, Loss
 from threatscope.models.candidates import CandidateBatch, best_classes
-from threatscope.models.torchvision.backbones import Backbone, ResNetBody
+from threatscope.models.torchvision.backbones import Backbone, resnet_or_timm_body
 from threatscope.models.torchvision.base import (
     TorchvisionModel,
     grid_anchors,
@@ -36,7 +36,7 @@ class FcosModel(TorchvisionModel, FCOS):
 
     def __init__(self, network: Network, class_count: int) -> None:
         width = WIDTHS[network.size]
-        body = ResNetBody(network.size, levels=3)
+        body = resnet_or_timm_body(network, STRIDES[:3])
         coarse_levels = LastLevelP6P7(width, width)
         if network.lim:
             pyramid = LimPyramid(body.channels, width, network.lim_steps, coarse_levels)

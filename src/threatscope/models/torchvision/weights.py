@@ -46,12 +46,13 @@ def load_pretrained(
     """
     tensors = _by_our_names(model, pretrained.tensors)
     rows_of_parameter = {id(parameter): rows for rows in class_rows for parameter in rows.layer.parameters()}
+    has_edge_channel = network.doam and not network.backbone
     copied = {}
     for name, target in model.state_dict(keep_vars=True).items():
         if name not in tensors:
             continue
         source = tensors[name]
-        if network.doam and target is model.backbone.body.first_convolution.weight and source.shape[1] == 3:
+        if has_edge_channel and target is model.backbone.body.first_convolution.weight and source.shape[1] == 3:
             source = with_edge_channel(source)
         rows = rows_of_parameter.get(id(target))
         if rows and rows.may_be_shared and not pretrained.classes and len(source) == rows.anchors:
@@ -63,7 +64,8 @@ def load_pretrained(
             target.copy_(source)
             copied[name] = tensors[name]
 
-    _check_backbone_fits(model, network, pretrained, tensors, copied)
+    if not network.backbone:  # A bundle names its timm backbone, and that has been compared.
+        _check_backbone_fits(model, network, pretrained, tensors, copied)
     return pretrained.share_of(copied[name] for name, _ in model.named_parameters() if name in copied)
 
 

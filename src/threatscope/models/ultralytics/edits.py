@@ -7,6 +7,7 @@ of the pretrained weights. Editing a network that is already built and loaded av
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from ultralytics.nn.modules import Conv, RepNCSPELAN4
 from ultralytics.nn.tasks import DetectionModel
@@ -22,7 +23,7 @@ from threatscope.models.layers.timm_backbone import TimmBackbone
 
 LayerKey = int | str  # A stock layer's number, or a name for a new layer.
 
-# The numbers of stock layers. YOLOv8 and YOLOv5 have the same backbone layout.
+# The numbers of stock layers. The YOLOs since v5 have the same backbone layout, but for YOLOv9e.
 BACKBONE_BLOCKS = (2, 4, 6, 8)
 BACKBONE_STRIDES = (4, 8, 16, 32)  # Of the blocks.
 BACKBONE_OUTPUTS = (4, 6, 9)
@@ -56,8 +57,6 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
     if network.base not in NECKS:
         return []
     editor = _Editor(model, network, keep_function)
-    if network.backbone:
-        editor.use_timm_backbone(network.backbone)
     if network.gelan:
         editor.use_gelan_blocks()
     if network.bottleneck_share:
@@ -82,9 +81,32 @@ def apply_switches(model: DetectionModel, network: Network, keep_function: bool)
     return editor.absorbed_layers
 
 
+def use_timm_backbone(model: DetectionModel, name: str, with_p2: bool) -> None:
+    """Put a model of timm's in place of a stock backbone, up to its pooling layer. No layer changes its number.
+
+    Layer 0 gives all maps. Each stage's downsampler then picks one, and its block is a 1x1 convolution to the width
+    that the neck expects.
+    """
+    stages = slice(0 if with_p2 else 1, None)
+    widths = _output_widths(model.model[: BACKBONE_BLOCKS[-1] + 1])
+    backbone = TimmBackbone(name, BACKBONE_STRIDES[stages])
+    layers: dict[int, nn.Module] = {0: backbone, 1: nn.Identity(), 2: nn.Identity()}
+    for level, number in enumerate(BACKBONE_BLOCKS[stages]):
+        layers[number - 1] = Level(level)
+        layers[number] = Conv(backbone.channels[level], widths[number])
+        initialize_weights(layers[number])
+    for number, layer in layers.items():
+        _place_layer(layer, number, 0 if isinstance(layer, Level) else -1)
+        model.model[number] = layer
+    model.save = sorted({0, *model.save})
+
+
 def add_doam(model: DetectionModel) -> None:
     """Put DOAM before any YOLO's first layer, as a part of that layer. The model computes what it did before."""
     stem = model.model[0]
+    if isinstance(stem, TimmBackbone):
+        stem.add_doam()
+        return
     add_edge_channel(next(layer for layer in stem.modules() if isinstance(layer, nn.Conv2d)))
     # The name becomes a scope in the exported graph, by which these operations are kept out of INT8.
     layer = nn.Sequential(OrderedDict(doam=DeOcclusionAttention(), stem=stem))
@@ -110,18 +132,6 @@ class _Editor:
         # The channels of the layers that attention follows.
         self.neck_widths: dict[LayerKey, int] = {key: _out_channels(self.stock[key]) for key in self.neck.blocks}
         self.absorbed_layers: list[nn.Module] = []
-
-    def use_timm_backbone(self, name: str) -> None:
-        """Put a model of timm's in place of the backbone, with a 1x1 convolution from each map to the stock width."""
-        blocks = BACKBONE_BLOCKS if self.network.p2 else BACKBONE_BLOCKS[1:]
-        backbone = TimmBackbone(name, BACKBONE_STRIDES[-len(blocks) :])
-        self.layers["backbone"] = backbone
-        inputs: dict[LayerKey, list[LayerKey]] = {"backbone": [-1]}
-        for level, number in enumerate(blocks):
-            projection = Conv(backbone.channels[level], _out_channels(self.stock[number]))
-            self.layers[number] = nn.Sequential(Level(level), projection)
-            inputs[number] = ["backbone"]
-        self.inputs = inputs | {number: self.inputs[number] for number in range(blocks[-1] + 1, len(self.stock))}
 
     def use_gelan_blocks(self) -> None:
         """Put GELAN blocks in place of the backbone's four blocks, or of one of the neck's (GEMA)."""
@@ -157,7 +167,8 @@ class _Editor:
 
     def add_dropout(self) -> None:
         """Add dropout after each stride-2 convolution (FER)."""
-        for number in BACKBONE_DOWNSAMPLERS + self.neck.downsamplers:
+        in_backbone = () if self.network.backbone else BACKBONE_DOWNSAMPLERS
+        for number in in_backbone + self.neck.downsamplers:
             self.layers[number] = nn.Sequential(self.layers[number], nn.Dropout(self.network.dropout))
 
     def deepen_head(self) -> None:
@@ -176,9 +187,7 @@ class _Editor:
         self.layers["lim"] = module
 
         first_of_neck = BACKBONE_OUTPUTS[-1] + 1
-        inputs: dict[LayerKey, list[LayerKey]] = {
-            key: sources for key, sources in self.inputs.items() if key not in range(first_of_neck, len(self.stock))
-        }
+        inputs: dict[LayerKey, list[LayerKey]] = {number: self.inputs[number] for number in range(first_of_neck)}
         inputs["lim"] = list(BACKBONE_OUTPUTS)
         level_keys: dict[LayerKey, LayerKey] = {}  # The layer that stands in for each of the backbone's outputs.
         for level, number in enumerate(BACKBONE_OUTPUTS):
@@ -204,25 +213,40 @@ class _Editor:
             self.layers[key] = nn.Sequential(self.layers[key], attention)
 
     def write_into(self, model: DetectionModel) -> None:
-        """Number the layers in their order, and set the attributes that Ultralytics' forward pass reads."""
+        """Number the layers in their order, and make them the model's."""
         numbers = {key: number for number, key in enumerate(self.inputs)}
         read_layers = set()
         for key, number in numbers.items():
             sources = [numbers.get(source, -1) for source in self.inputs[key]]  # The first layer reads the image.
             read_layers.update(sources)
             relative = [-1 if source == number - 1 else source for source in sources]
-            layer = self.layers[key]
-            layer.i = number
-            layer.f = relative[0] if len(relative) == 1 else relative
-            layer.type = type(layer).__name__
-            layer.np = sum(parameter.numel() for parameter in layer.parameters())
+            _place_layer(self.layers[key], number, relative[0] if len(relative) == 1 else relative)
         model.model = nn.Sequential(*(self.layers[key] for key in numbers))
         model.save = sorted(read_layers - {-1})  # The forward pass keeps these layers' outputs.
 
 
+def _place_layer(layer: nn.Module, number: int, reads: int | list[int]) -> None:
+    """Set the attributes that Ultralytics' forward pass reads. In `reads`, -1 is the layer before."""
+    layer.i = number
+    layer.f = reads
+    layer.type = type(layer).__name__
+    layer.np = sum(parameter.numel() for parameter in layer.parameters())
+
+
+@torch.no_grad()
+def _output_widths(layers: nn.Sequential) -> list[int]:
+    """Return the channels that each of a chain of layers gives, from the image on."""
+    x = torch.zeros(1, 3, 64, 64)
+    widths = []
+    for layer in layers:
+        x = layer(x)
+        widths.append(x.shape[1])
+    return widths
+
+
 def _out_channels(block: nn.Module) -> int:
-    """Return the channels of a stock block's last convolution, which is `cv3` in YOLOv5's and `cv2` in the others."""
-    last: Conv = getattr(block, "cv3", block.cv2)
+    """Return the channels of a block's last convolution, which is `cv3` in YOLOv5's and `cv2` in the other YOLOs'."""
+    last: Conv = block if isinstance(block, Conv) else getattr(block, "cv3", block.cv2)
     return last.conv.out_channels
 
 

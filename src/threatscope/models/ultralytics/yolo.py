@@ -18,10 +18,10 @@ from threatscope.models.batch import Batch, Loss, LossSettings
 from threatscope.models.candidates import CandidateBatch, best_classes
 from threatscope.models.onnx_export import ExportedModel
 from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
-from threatscope.models.protocol import Traits
+from threatscope.models.protocol import Model, Traits
 from threatscope.models.ultralytics import levels
 from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
-from threatscope.models.ultralytics.edits import add_doam, apply_switches
+from threatscope.models.ultralytics.edits import add_doam, apply_switches, use_timm_backbone
 from threatscope.models.ultralytics.export import export_yolo
 from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
 from threatscope.models.ultralytics.p2 import P2_STRIDE, move_weights_to_p2_layout
@@ -31,7 +31,10 @@ BOX_GAIN = 7.5
 DFL_GAIN = 1.5
 MASK_PROTOTYPES = 32
 PROTOTYPE_WIDTH = 256
-SWITCHES_WITHOUT_WEIGHTS = {"box_loss", "inner_ratio", "class_loss", "activation"}
+# A parent's backbone is known to be the same but for its tag.
+SWITCHES_WITHOUT_WEIGHTS = {"box_loss", "inner_ratio", "class_loss", "activation", "backbone"}
+# Plain chains of layers. Others of timm's may make tensors on the CPU as they run, which a CUDA graph cannot record.
+BACKBONES_FOR_CUDA_GRAPHS = ("convnext", "efficientnet", "mobilenet", "regnet", "resnet", "resnext")
 
 
 class YoloModel(UltralyticsModel):
@@ -44,6 +47,8 @@ class YoloModel(UltralyticsModel):
         self.nc = class_count
         if not network.interface.needs_nms:
             self.end2end = True  # YOLOv10 and YOLO26 are designed to be served through their one-to-one head.
+        if network.backbone:
+            use_timm_backbone(self, network.backbone, network.p2)
         if not stock_layers:
             apply_switches(self, network, keep_function=False)
             if network.doam:
@@ -60,17 +65,13 @@ class YoloModel(UltralyticsModel):
     @classmethod
     def describe(cls, network: Network) -> Traits:
         traits = Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
-        if network.backbone:
-            traits = replace(traits, weights_url="https://huggingface.co/timm")
+        if network.backbone and not network.backbone.startswith(BACKBONES_FOR_CUDA_GRAPHS):
+            traits = replace(traits, cuda_graphs=False)
         return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
 
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
-        if network.backbone and pretrained.network is None:
-            model = cls(network, len(classes))
-            model.model[0].load_classifier(network.backbone, pretrained.tensors)
-            return model, pretrained.share_of(model.backbone_parameters())
         is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
         if is_stock and network.doam:  # It comes last, so that the weights of the same network without it fit whole.
             model, share = cls.from_pretrained(network.model_copy(update={"doam": False}), classes, pretrained)
@@ -87,8 +88,9 @@ class YoloModel(UltralyticsModel):
         in_use = {id(parameter) for module in (model, *absorbed_layers) for parameter in module.parameters()}
         return model, pretrained.share_of(parameter for parameter in copied if id(parameter) in in_use)
 
-    def backbone_parameters(self) -> list[Tensor]:
-        return list(self.model[0].parameters()) if self.network.backbone else []
+    def fuse_for_inference(self) -> None:
+        super().fuse_for_inference()
+        Model.fuse_for_inference(self)
 
     def class_layers(self) -> list[nn.Module]:
         return [branch[-1] for branches in levels.class_branches(self.model[-1]) for branch in branches]
@@ -151,6 +153,8 @@ class YoloModel(UltralyticsModel):
         return export_yolo(self, image_size, levels.find_silent_strides(self, sample), single_graph)
 
     def count_flops(self, image_size: int) -> float:
+        if self.network.backbone:  # Ultralytics' counter knows few of timm's layers, and extrapolates from tiny images.
+            return Model.count_flops(self, image_size)
         if not self.network.doam:
             return super().count_flops(image_size)
         # Ultralytics would take the image's channels from the first parameter, which is DOAM's.

@@ -12,6 +12,7 @@ from pathlib import Path
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
 from threatscope.core.files import read_json
+from threatscope.core.pretrained_source import PRETRAINED_TAGS
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset
 from threatscope.pipeline.dvc import stale_stages
@@ -84,7 +85,7 @@ def _training_run(folders: ModelFolders) -> RunRecord:
 
 def _version_tags(folders: ModelFolders, bundle: Bundle, training: RunRecord, dataset: str) -> dict[str, str]:
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
-    copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS)
+    copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS, *PRETRAINED_TAGS)
     tags |= {key: training.tags[key] for key in copied if key in training.tags}
     return tags | {
         "registered_as": folders.name,  # MLflow's UI can copy a version to another model.

@@ -22,7 +22,7 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, read_seen
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
-from threatscope.pipeline.pretrained_links import pretrained_weights_file
+from threatscope.pipeline.pretrained_links import backbone_file, weights_file
 from threatscope.pipeline.user_parts import parts_fingerprint
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
@@ -32,9 +32,9 @@ from threatscope.release.registry.names import Reference
 from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, log_in_background
 from threatscope.release.registry.store import Store
 from threatscope.runtime.bundle import WEIGHTS
-from threatscope.training.downloads import download_weights
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
+from threatscope.training.starting_point import find_starting_point
 
 logger = logging.getLogger(__name__)
 
@@ -65,9 +65,13 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
     # Training never holds a test image, so no choice can depend on one.
     dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
     shards = Shards(project.derived(settings.dataset, settings.pixels))
-    pretrained, tags = _pretrained_weights(store, name, settings)
+    weights, tags = _pretrained_weights(store, name, settings)
+    backbone = None if weights else backbone_file(project, settings)
+    settings, pretrained, source = find_starting_point(settings, weights, backbone)
     fingerprint = project.fingerprint("train").read_text(encoding="utf-8") + parts_fingerprint(settings).decode()
-    return Job(settings, dataset, shards, project.checkpoints, pretrained, name, fingerprint, tags)
+    return Job(
+        settings, dataset, shards, project.checkpoints, pretrained, name, fingerprint, tags, pretrained_source=source
+    )
 
 
 def run_job(
@@ -98,21 +102,19 @@ def run_job(
 
 
 def _pretrained_weights(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
-    """Return the file of the weights to start from, and the tags that name them if they are a registered version.
+    """Return the file of `train.weights` unless it is a download, and its tags if it is a registered version.
 
     A registered name is looked up here, and is no dependency of the stage. Otherwise each promotion would retrain.
     """
-    if file := pretrained_weights_file(store.project, settings):
+    if file := weights_file(store.project, settings):
         return file, {}
-    if settings.published_weights:
-        return download_weights(settings.published_weights, settings.architecture), {}
     if not settings.registered_weights:
         return None, {}
     reference = Reference.parse(settings.registered_weights)
     record = Record(store.project, store.settings, reference.name, store.uri)
     entries = record.entries()
     if reference.name == name and reference.is_champion and history.champion(entries) is None:
-        logger.info(f"{name}: it has no champion yet, so it starts from scratch")
+        logger.info(f"{name}: it has no champion yet, so it starts from {settings.backbone or 'scratch'}")
         return None, {}
     version = record.versions.resolve(reference, entries)
     folder = store.project.parent_models / str(version)
@@ -170,6 +172,7 @@ def _new_run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) ->
         "mlflow.source.git.commit": project.commit,
         "mlflow.source.name": "threatscope",
         **job.parent_tags,
+        **(job.pretrained_source.tags if job.pretrained_source else {}),
         **tags,
     }
     # A study's runs differ by their labels. A model's run gets its version's name when it is registered.

@@ -21,7 +21,7 @@ from threatscope.pipeline.dvc import dvc
 from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
-from threatscope.pipeline.studies.tables import TABLES, Changes, Table, with_published_weights
+from threatscope.pipeline.studies.tables import TABLES, Changes, Table, with_published_weights, without_backbone
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
@@ -92,6 +92,7 @@ def data_stages(trainings: Iterable[Train]) -> list[str]:
 
 def _fit_paper_table(baseline: _Baseline, table: Table, changes: Changes) -> tuple[_Baseline, Table]:
     """Let a paper's rows, which name their networks, keep the model's size and only the switches in `changes`."""
+    baseline = replace(baseline, train=without_backbone(baseline.train, changes))
     size = baseline.settings({}).train.architecture.size or None
     switches = apply_overrides({}, changes).get("switches", {})
     rows = {row: row_changes | {"switches": switches | row_changes["switches"]} for row, row_changes in table.items()}

@@ -1,5 +1,6 @@
 """The papers' tables, each as rows of changes to a model's `train` settings."""
 
+import logging
 import re
 from collections.abc import Container
 from itertools import product
@@ -7,6 +8,8 @@ from typing import Any
 
 from threatscope.config.networks import IMAGENET_BACKBONES
 from threatscope.core.errors import UsageError, format_list
+
+logger = logging.getLogger(__name__)
 
 Changes = dict[str, Any]  # Values of `train` settings, by dotted key.
 Table = dict[str, Changes]  # Each row's changes, by the row's name.
@@ -96,6 +99,18 @@ TABLES: dict[str, Table] = {
     # EOD's settings are a YOLO's, and its paper's QAGA-Net failed to train.
     | {"qaga": _sized("qaga", "m") | {"paper": "qaga"}, "eod": _sized("eod", "m")},
 }
+
+
+def without_backbone(train: Changes, changes: Changes) -> Changes:
+    """Return a model's `train` settings as a paper's table starts from them: on the networks' own backbones.
+
+    The tables compare those very backbones. What the study's own `changes` set is kept, as it was asked for.
+    """
+    if not train.get("backbone") or "backbone" in changes:
+        return train
+    left_out = [key for key in ("backbone", "backbone_lr", "weights") if key in train and key not in changes]
+    logger.warning(f"A paper's table trains the networks' own backbones, so it leaves out {format_list(left_out)}.")
+    return {key: value for key, value in train.items() if key not in left_out}
 
 
 def with_published_weights(table: Table) -> Table:

@@ -54,6 +54,8 @@ def model_card(
         "\n### Terms\n",
         f"{bundle.manifest.network.origin} Data: {data_terms}",
     ]
+    if pretrained := bundle.manifest.pretrained:
+        lines.append(f"\n{_escape(pretrained.description)}")
     return "\n".join(lines) + "\n"
 
 
