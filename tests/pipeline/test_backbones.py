@@ -102,7 +102,7 @@ def test_the_card_the_tags_and_the_audit_name_the_weights_and_a_child_keeps_them
     record = record_of(project)
     version = record.versions.resolve(Reference("gema", number=1), record.entries())
     assert (version.tags["pretrained_weights"], version.tags["pretrained_sha256"]) == (f"timm/{NAME}", sha256)
-    write_audit(record, Reference("gema", number=1), tmp_path / "audit")
+    write_audit(tmp_path / "audit", "gema/1", record.versions.files(version), record.entries())
     card = (record.versions.files(version) / "provenance" / "card.md").read_text()
     for text in (card, next((tmp_path / "audit").glob("*.html")).read_text()):
         for fact in ("timm/test", sha256, "apache-2.0", "ImageNet"):
