@@ -30,8 +30,12 @@ class LossModule(nn.Module):
         """Return the loss on the batch's labels, blended with that on a teacher's labels for the same images."""
         if teacher_targets is None:
             return self.model.loss(batch, self.run_network)
-        # A network with this trait takes the images alone, so one pass serves both losses.
-        run_network = cache(self.run_network.__call__) if self.model.traits.cuda_graphs else self.run_network
+        run_once = cache(self.run_network.__call__)
+
+        def run_network(images: Tensor, *other_inputs: Any) -> Any:
+            """Let one pass serve both losses, unless it takes more than the images, such as the labels."""
+            return self.run_network(images, *other_inputs) if other_inputs else run_once(images)
+
         loss = self.model.loss(batch, run_network)
         teacher_loss = self.model.loss(Batch(batch.images, teacher_targets), run_network)
         return loss._replace(
