@@ -1,6 +1,7 @@
 """The YOLOs as models, and with them the papers' networks, which are edits of YOLOv8 and YOLOv5."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
@@ -9,7 +10,7 @@ import thop
 import torch
 from torch import Tensor, nn
 from ultralytics.nn.tasks import yaml_model_load
-from ultralytics.utils.loss import E2ELoss, v8SegmentationLoss
+from ultralytics.utils.loss import E2ELoss, v8DetectionLoss, v8SegmentationLoss
 from ultralytics.utils.ops import xywh2xyxy
 
 from threatscope.config.networks import Network
@@ -18,12 +19,12 @@ from threatscope.models.batch import Batch, Loss, LossSettings
 from threatscope.models.candidates import CandidateBatch, best_classes
 from threatscope.models.onnx_export import ExportedModel
 from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
-from threatscope.models.protocol import Traits
+from threatscope.models.protocol import Model, Traits
 from threatscope.models.ultralytics import levels
 from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
-from threatscope.models.ultralytics.edits import add_doam, apply_switches
+from threatscope.models.ultralytics.edits import add_doam, apply_switches, use_timm_backbone
 from threatscope.models.ultralytics.export import export_yolo
-from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal
+from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal, soft_labels
 from threatscope.models.ultralytics.p2 import P2_STRIDE, move_weights_to_p2_layout
 
 # Ultralytics' defaults.
@@ -31,7 +32,10 @@ BOX_GAIN = 7.5
 DFL_GAIN = 1.5
 MASK_PROTOTYPES = 32
 PROTOTYPE_WIDTH = 256
-SWITCHES_WITHOUT_WEIGHTS = {"box_loss", "inner_ratio", "class_loss", "activation"}
+# A parent's backbone is known to be the same but for its tag.
+SWITCHES_WITHOUT_WEIGHTS = {"box_loss", "inner_ratio", "class_loss", "activation", "backbone"}
+# Plain chains of layers. Others of timm's may make tensors on the CPU as they run, which a CUDA graph cannot record.
+BACKBONES_FOR_CUDA_GRAPHS = ("convnext", "efficientnet", "mobilenet", "regnet", "resnet", "resnext")
 
 
 class YoloModel(UltralyticsModel):
@@ -44,6 +48,8 @@ class YoloModel(UltralyticsModel):
         self.nc = class_count
         if not network.interface.needs_nms:
             self.end2end = True  # YOLOv10 and YOLO26 are designed to be served through their one-to-one head.
+        if network.backbone:
+            use_timm_backbone(self, network.backbone, network.p2)
         if not stock_layers:
             apply_switches(self, network, keep_function=False)
             if network.doam:
@@ -59,18 +65,16 @@ class YoloModel(UltralyticsModel):
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
-        traits = Traits(network.interface, half_precision=True, cuda_graphs=True, weights_url=WEIGHTS_URL)
-        if network.backbone:
-            traits = replace(traits, weights_url="https://huggingface.co/timm")
+        traits = Traits(
+            network.interface, half_precision=True, cuda_graphs=True, soft_labels=True, weights_url=WEIGHTS_URL
+        )
+        if network.backbone and not network.backbone.startswith(BACKBONES_FOR_CUDA_GRAPHS):
+            traits = replace(traits, cuda_graphs=False)
         return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
 
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:
         """Load a stock network's weights first, and edit it afterwards. Weights of this very network load directly."""
-        if network.backbone and pretrained.network is None:
-            model = cls(network, len(classes))
-            model.model[0].load_classifier(network.backbone, pretrained.tensors)
-            return model, pretrained.share_of(model.backbone_parameters())
         is_stock = pretrained.network is None or not _have_same_weights(pretrained.network, network)
         if is_stock and network.doam:  # It comes last, so that the weights of the same network without it fit whole.
             model, share = cls.from_pretrained(network.model_copy(update={"doam": False}), classes, pretrained)
@@ -87,8 +91,9 @@ class YoloModel(UltralyticsModel):
         in_use = {id(parameter) for module in (model, *absorbed_layers) for parameter in module.parameters()}
         return model, pretrained.share_of(parameter for parameter in copied if id(parameter) in in_use)
 
-    def backbone_parameters(self) -> list[Tensor]:
-        return list(self.model[0].parameters()) if self.network.backbone else []
+    def fuse_for_inference(self) -> None:
+        super().fuse_for_inference()
+        Model.fuse_for_inference(self)
 
     def class_layers(self) -> list[nn.Module]:
         return [branch[-1] for branches in levels.class_branches(self.model[-1]) for branch in branches]
@@ -109,8 +114,7 @@ class YoloModel(UltralyticsModel):
             criterion.bbox_loss = InnerBoxLoss(criterion.reg_max, self.network.inner_ratio)
         if self.network.class_loss == "varifocal":
             criterion.bce = Varifocal()
-        head_losses = [criterion.one2many, criterion.one2one] if isinstance(criterion, E2ELoss) else [criterion]
-        for head_loss in head_losses:
+        for head_loss in _head_losses(criterion):
             head_loss.assigner.beta = settings.overlap_power
             if settings.context_ids:
                 head_loss.assigner = ThreatsFirstAssigner(head_loss.assigner, list(settings.context_ids))
@@ -129,7 +133,10 @@ class YoloModel(UltralyticsModel):
         finest_grid = dense_outputs["feats"][0].shape[2:]
         finest_logits = dense_outputs["scores"].detach()[..., : finest_grid.numel()]  # (B, classes, cells)
         cell_scores = finest_logits.amax(1).unflatten(1, finest_grid).sigmoid()
-        terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
+        with ExitStack() as stack:
+            for head_loss in _head_losses(self.criterion):
+                stack.enter_context(soft_labels(head_loss, batch.targets))
+            terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
         return Loss(terms.sum(), parts, cell_scores)
 
     def candidates(self, images: Tensor) -> CandidateBatch:
@@ -151,6 +158,8 @@ class YoloModel(UltralyticsModel):
         return export_yolo(self, image_size, levels.find_silent_strides(self, sample), single_graph)
 
     def count_flops(self, image_size: int) -> float:
+        if self.network.backbone:  # Ultralytics' counter knows few of timm's layers, and extrapolates from tiny images.
+            return Model.count_flops(self, image_size)
         if not self.network.doam:
             return super().count_flops(image_size)
         # Ultralytics would take the image's channels from the first parameter, which is DOAM's.
@@ -173,6 +182,11 @@ class YoloModel(UltralyticsModel):
             level += 1
         feature_map = features[level].clone().requires_grad_()
         return feature_map, self.model[-1].cv3[level](feature_map)[0, class_id].flatten()[cell]
+
+
+def _head_losses(criterion: Any) -> list[v8DetectionLoss]:
+    """Return the loss of each head. YOLOv10 and YOLO26 have two."""
+    return [criterion.one2many, criterion.one2one] if isinstance(criterion, E2ELoss) else [criterion]
 
 
 def _have_same_weights(first: Network, second: Network) -> bool:
