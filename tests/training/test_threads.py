@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import torch
 from threatscope.training import threads
 from threatscope.training.threads import ThreadTuner, Trials, sleeping_waits
 
-from projects import wait_for
+from projects import command, wait_for
 
 CPU = torch.device("cpu")
 CORES = os.sched_getaffinity(0)
@@ -59,7 +60,7 @@ def test_openmp_sleeps_only_inside_the_block_although_torch_was_loaded_first():
         "with t.sleeping_waits(len(t.CORES)): assert t.waits_asleep()\n"
         "t.wait_for(lambda: not t.waits_asleep(), seconds=20)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": ":".join(sys.path)})
+    command(Path(__file__).parent, sys.executable, "-c", script, PYTHONPATH=os.pathsep.join(sys.path))
 
 
 def test_sleeping_changes_no_gradient():
@@ -86,7 +87,7 @@ def test_the_tuner_follows_the_load_and_leaves_no_thread_behind(load):
     wait_for(lambda: thread_ids() <= before, seconds=20)
 
 
-def test_another_process_counts_as_load_and_our_own_work_does_not(monkeypatch):
+def test_another_process_counts_as_load_and_our_own_work_does_not():
     before = threads._seconds_used_by_others(CORES)
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"], check=True)
     assert threads._seconds_used_by_others(CORES) - before > 0.2
