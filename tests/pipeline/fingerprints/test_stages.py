@@ -348,6 +348,7 @@ SCORING = {"package", "evaluate", "trial"}
     [
         ("torch", {"train", *SCORING}),
         ("torchvision", {"train", *SCORING}),
+        ("timm", {"train", *SCORING}),
         ("openvino", SCORING),
         ("nncf", {"package", "trial"}),
         ("pillow", {"ingest", "denoise", "report", "train", *SCORING}),
