@@ -45,4 +45,5 @@ def _run_exported(backbone: TimmBackbone, images: torch.Tensor) -> tuple[np.ndar
     core = openvino.Core()
     graph = core.read_model(io.BytesIO(onnx))
     graph.reshape(list(images.shape))
-    return core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(images.numpy()).to_tuple()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    return core.compile_model(graph, "CPU", settings)(images.numpy()).to_tuple()

@@ -22,6 +22,7 @@ AROUND_STAGES: Boundaries = {
         "pipeline.project.gitignore",
         "pipeline.project.transaction",
     ),
+    "training.starting_point": ("models.backbone_check.check_backbone_exports",),
 }
 # These hold for every stage but `register`, whose work the registry is.
 REGISTRY: Boundaries = {
