@@ -127,6 +127,10 @@ stages:
         - data/derived/${item.train.dataset}/${item.train.data}
         - data/derived/${item.train.dataset}/${item.train.pixels}
         - .threatscope/code/models/${key}.train.parts.json
+        # `prepare` writes these. They are placeholders unless the model has a teacher or unlabelled images.
+        - .threatscope/local/inputs/${key}/teacher
+        - .threatscope/local/inputs/${key}/unlabelled
+        - .threatscope/local/inputs/${key}/grouping
       params:
         - models.${key}.train
       outs:

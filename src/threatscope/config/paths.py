@@ -102,6 +102,11 @@ class ProjectPaths:
         """The folder of the registered versions that trainings start from, as NAME/VERSION."""
         return self.local / "donors"
 
+    @property
+    def teachers(self) -> Path:
+        """The folder of the registered versions that trainings learn from, as NAME/VERSION."""
+        return self.local / "teachers"
+
     def drop_checkpoint(self, folders: ModelFolders) -> None:
         """Delete the checkpoint of a finished training.
 

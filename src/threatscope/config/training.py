@@ -1,6 +1,7 @@
 """How a model is trained: its data, its network and its recipe."""
 
 import re
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
@@ -12,6 +13,12 @@ from threatscope.core.settings import Name, Section, Seed
 
 Kind = Literal["xray", "body", "photos"]
 REGISTERED_MODEL = re.compile(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)")  # NAME@ALIAS or NAME/VERSION
+
+
+def model_in_folder(folder: str) -> str | None:
+    """Return NAME for the path `models/NAME`, which is the bundle of one of the project's models, and else None."""
+    parts = PurePosixPath(folder).parts
+    return parts[1] if len(parts) == 2 and parts[0] == "models" else None
 
 
 def _read_network(setting: Any) -> str | Part:
@@ -81,6 +88,11 @@ class Train(Section):
     def registered_weights(self) -> str | None:
         """`weights` if it names a registered model, and otherwise None."""
         return self.weights if REGISTERED_MODEL.fullmatch(self.weights or "") else None
+
+    @property
+    def registered_teacher(self) -> str | None:
+        """`teacher` if it names a registered model, and otherwise None."""
+        return self.teacher if REGISTERED_MODEL.fullmatch(self.teacher or "") else None
 
     @model_validator(mode="after")
     def _check_can_be_trained(self) -> Self:

@@ -6,7 +6,7 @@ label moves no pixels.
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -14,7 +14,8 @@ import polars as pl
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import read_json, write_json
-from threatscope.io.images import decode
+from threatscope.core.wiener import wiener as wiener_filter
+from threatscope.io.images import decode, read_image_file
 
 MEAN_SHARD_BYTES = 64 << 20
 _INDEX = {"sha256": pl.String, "shard": pl.String, "offset": pl.Int64, "length": pl.Int64}
@@ -93,6 +94,32 @@ class Shards:
     def pixels(self, sha256: str) -> Pixels:
         """Return the image, decoded to 8 bits with the dataset's window."""
         return decode(self.read_bytes(sha256), self.window, strict=False)
+
+
+class FilesInPlace(Shards):
+    """Reads images from the user's own files, by their hashes. Nothing is copied, so `pixels` filters as it reads."""
+
+    def __init__(self, paths: Mapping[str, Path], window: list[float] | None, wiener: int | None) -> None:
+        self._paths = paths
+        self.window = window
+        self.wiener = wiener
+
+    def hashes(self) -> list[str]:
+        """Return the SHA-256 of each image."""
+        return list(self._paths)
+
+    def read_bytes(self, sha256: str) -> bytes:
+        """Return the bytes of the file. One that has changed is refused, as it is not the one that was checked."""
+        path = self._paths[sha256]
+        content = read_image_file(path) if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != sha256:
+            raise ThreatscopeError(f"{path} was changed or deleted while in use. Run again, and leave it alone.")
+        return content
+
+    def pixels(self, sha256: str) -> Pixels:
+        """Return the image, decoded to 8 bits with the window, and filtered if `wiener` is set."""
+        rgb = super().pixels(sha256)
+        return wiener_filter(rgb, self.wiener) if self.wiener else rgb
 
 
 def shards_in_place(images: pl.DataFrame, folder: Path, scratch: Path) -> Shards:

@@ -16,7 +16,7 @@ from threatscope.datasets.dataset import MODEL_CHOSEN, MODEL_LABELLED, Dataset
 from threatscope.datasets.external import check_folder, parse_ingest_options, refuse_errors
 from threatscope.datasets.ingestion.raw_dataset import RawDataset, read_folder
 from threatscope.datasets.ingestion.sources import open_source
-from threatscope.datasets.splitting.seen_images import find_test_leakage
+from threatscope.datasets.splitting.seen_images import find_test_leakage, unlisted_models
 from threatscope.datasets.storage import shards_in_place
 from threatscope.datasets.summary import count_values
 from threatscope.evaluation.metrics import Metrics, compute_metrics
@@ -139,4 +139,6 @@ def _leakage_notes(truth: Dataset, seen: pl.DataFrame | None) -> list[str]:
             f"The model was trained or tuned on {len(leaked):,} of the {len(truth.images):,} images, or on copies of "
             f"them, so the figures flatter it: {format_list(leaked, 3)}."
         ]
+    if unknown := unlisted_models(seen):
+        return [f"The images of {format_list(unknown)} are not known. Any of them here flatter the figures."]
     return []

@@ -6,8 +6,10 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+from threatscope.config.params import Params, read_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.pipeline.dvc import dvc_target, repository
+from threatscope.pipeline.teaching_inputs import teachers_in_pipeline
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def stages_in_order(project: ProjectPaths, targets: Sequence[str] = ()) -> list[
     """Return the targets, by default all of dvc.yaml, and all that they need. Each comes after those that it reads."""
     stages = {}
     with repository(project) as repo:
-        graph = repo.index.graph
+        graph = _with_teachers(project, repo.index.graph)
         for target in targets or ["dvc.yaml"]:
             for node in repo.stage.collect(dvc_target(project, target), with_deps=True, graph=graph):
                 meta = node.meta or {}
@@ -43,6 +45,16 @@ def stages_in_order(project: ProjectPaths, targets: Sequence[str] = ()) -> list[
                 stages[stage.address] = stage
     order = TopologicalSorter({address: stage.upstream for address, stage in stages.items()}).static_order()
     return [stages[address] for address in order]
+
+
+def _with_teachers(project: ProjectPaths, graph: Any) -> Any:
+    """Return the graph with an edge from each student's training to its teacher's packaging, which dvc.yaml lacks."""
+    params = Params.parse(read_yaml(project.params), project.params.name)
+    graph = graph.copy()
+    nodes = {_address(project, node): node for node in graph}
+    for student, teacher in teachers_in_pipeline(params).items():
+        graph.add_edge(nodes[f"train@{student}"], nodes[f"package@{teacher}"])
+    return graph
 
 
 def _address(project: ProjectPaths, node: Any) -> str:

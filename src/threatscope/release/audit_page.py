@@ -7,14 +7,21 @@ from typing import Any
 from threatscope.config.params import read_yaml
 from threatscope.core.files import read_json
 from threatscope.core.pages import render
-from threatscope.datasets.splitting.seen_images import read_seen
+from threatscope.datasets.splitting.seen_images import count_seen, read_seen, unlisted_models
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.result import GateResult
 from threatscope.release.lineage.parent_models import PARENT_TAG
+from threatscope.release.lineage.teachers import (
+    TEACHER_SHA256_TAG,
+    TEACHER_SYNTHETIC_TAG,
+    TEACHER_TAG,
+    UNLABELLED_IMAGES_TAG,
+    UNLABELLED_TAG,
+)
 from threatscope.release.lineage.training_data import describe_training_data
-from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE
+from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE, TEACHING_FILE
 from threatscope.runtime.bundle import Bundle
 
 _ACTIONS = {
@@ -80,10 +87,19 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
     trained_on = tags.get("trained_on")
     if train and not trained_on:
         trained_on = describe_training_data(train)
+    seen = read_seen(provenance / SEEN_FILE)
+    # A version that has never been judged has no entry to hold its tags.
+    teaching = read_json(provenance / TEACHING_FILE) if (provenance / TEACHING_FILE).is_file() else {}
     return {
         "trained_on": trained_on,
         "has_settings": bool(train),
-        "images_seen": len(read_seen(provenance / SEEN_FILE)),
+        "images_seen": count_seen(seen),
+        "unlisted_models": unlisted_models(seen),
+        "teacher": teaching.get(TEACHER_TAG),
+        "teacher_sha256": teaching.get(TEACHER_SHA256_TAG),
+        "has_synthetic_teacher": teaching.get(TEACHER_SYNTHETIC_TAG) == "true",
+        "unlabelled": teaching.get(UNLABELLED_TAG),
+        "unlabelled_images": int(teaching.get(UNLABELLED_IMAGES_TAG, 0)),
         "dataset_name": dataset_name,
         "raw_data": read_yaml(dvc_file)["outs"][0] if dvc_file else None,
         "data_sha256": tags.get("data_sha256"),

@@ -10,6 +10,7 @@ PROVENANCE = "provenance"
 
 USER_CODE = "user-code"  # In the provenance: the files of the user's own parts, by their paths in the project.
 SEEN_FILE = "seen.parquet"  # In the provenance: the images that the version was trained and tuned on.
+TEACHING_FILE = "teaching.json"  # In the provenance: the tags that name its teacher and its unlabelled images, if any.
 SHORT_HASH_LENGTH = 12  # The hex digits of a hash that folders' names, tags and messages use.
 
 

@@ -46,7 +46,7 @@ class Job:
     pretrained: Path | None = None  # The weights file to start from.
     label: str = "model"  # What messages call the run.
     code: str = ""  # The code's fingerprint, so that changed code never resumes an old checkpoint.
-    parent_tags: dict[str, str] = field(default_factory=dict)  # They name the registered model that it starts from.
+    parent_tags: dict[str, str] = field(default_factory=dict)  # They name its parent model and its teacher.
     teacher: Path | None = None  # The folder of the bundle to learn from.
     unlabelled: UnlabelledImages | None = None
 
@@ -130,7 +130,7 @@ class Job:
             classes=info.classes,
             context=info.context,
             preprocessing=self.preprocessing,
-            synthetic=info.synthetic,
+            synthetic=info.synthetic or bool(self.teacher and Bundle.load(self.teacher).manifest.synthetic),
         )
 
     def history(self) -> list[Epoch]:

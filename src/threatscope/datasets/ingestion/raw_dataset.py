@@ -79,7 +79,7 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
         tree = FileTree(root / folder, files_by_delivery.get(folder, []), raw.show(folder).rstrip("/"))
         labels_by_delivery[folder] = _add_delivery(raw, tree, folder, settings)
     if settings.pattern:
-        _add_attributes_from_names(raw, settings.pattern)
+        add_attributes_from_names(raw.entries, settings.pattern)
     _normalise_classes(raw, settings, whole)
     # This needs the classes' final names, which tell threats from context.
     for folder, labels in labels_by_delivery.items():
@@ -120,11 +120,11 @@ def _add_delivery(raw: RawDataset, tree: FileTree, folder: str, settings: Ingest
     return labels
 
 
-def _add_attributes_from_names(raw: RawDataset, pattern: str) -> None:
+def add_attributes_from_names(entries: dict[str, ImageLabels], pattern: str) -> None:
     """Give each image an attribute for each named group of `pattern` that its file's name matches."""
     compiled = re.compile(pattern)
     is_for_whole_path = "/" in pattern.replace("[^/]", "")
-    for name, entry in raw.entries.items():
+    for name, entry in entries.items():
         subject = name if is_for_whole_path else name.rpartition("/")[2]
         if match := compiled.search(remove_tag(subject)):
             entry.add_attributes((attribute_name(key), value) for key, value in match.groupdict().items())

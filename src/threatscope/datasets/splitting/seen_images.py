@@ -11,6 +11,10 @@ from threatscope.datasets.splitting.duplicates.fingerprint import match_fingerpr
 from threatscope.datasets.splitting.ledger import LEDGER, file_hash, name_without_suffix, read_ledger
 
 SEEN = pl.Schema(dict.fromkeys(["sha256", "group", "unit", "fingerprint"], pl.String))
+# A stored list has two more columns. `split` is how the image was used: train, val or UNLABELLED. A row with `unlisted`
+# is no image: it names a teacher or a parent model whose images are not known.
+STORED_SEEN = pl.Schema(SEEN | dict.fromkeys(["split", "unlisted"], pl.String))
+UNLABELLED = "unlabelled"
 
 
 class Leakage(NamedTuple):
@@ -33,11 +37,32 @@ class Leakage(NamedTuple):
 
 
 def read_seen(path: Path) -> pl.DataFrame:
-    """Read a model's stored list of the images that it was trained and tuned on, with the schema SEEN.
+    """Read a model's stored list of the images that it was trained and tuned on, with the schema STORED_SEEN.
 
-    Release 0.1.0 stored no fingerprints, so those may be null.
+    Release 0.1.0 stored no fingerprints and no splits, so those may be null.
     """
-    return with_all_columns(pl.read_parquet(path, glob=False), SEEN)
+    return with_all_columns(pl.read_parquet(path, glob=False), STORED_SEEN)
+
+
+def unlisted(model: str) -> pl.DataFrame:
+    """Return a list of seen images which says only that those of `model`, as a reader would call it, are not known."""
+    return with_all_columns(pl.DataFrame({"unlisted": [model]}), STORED_SEEN)
+
+
+def unlisted_models(seen: pl.DataFrame) -> list[str]:
+    """Return the teachers and parent models whose images are missing from a list of seen images."""
+    return with_all_columns(seen, STORED_SEEN)["unlisted"].drop_nulls().unique(maintain_order=True).to_list()
+
+
+def count_seen(seen: pl.DataFrame) -> int:
+    """Return the number of images in a list of seen images. One that was used in two ways counts once."""
+    return len(seen.drop_nulls("sha256").unique(SEEN.names()))
+
+
+def learnt_from(seen: pl.DataFrame, ledger: pl.DataFrame) -> pl.DataFrame:
+    """Return the seen images without those that were only tuned on. Where the list has no split, the ledger tells."""
+    is_validation_in_ledger = file_hash().is_in(ledger.filter(split="val")["hash"].implode())
+    return seen.filter(~(pl.col("split") == "val").fill_null(is_validation_in_ledger))
 
 
 def ledger_of_version(provenance: Path) -> pl.DataFrame:
@@ -50,15 +75,16 @@ def find_test_leakage(
     dataset: Dataset,
     ledger_now: pl.DataFrame | None = None,
     ledger_then: pl.DataFrame | None = None,
+    split: str = "test",
 ) -> Leakage:
-    """Return the test images of `dataset` that the model has seen. `seen` has the schema SEEN.
+    """Return the test images of `dataset`, or those of another `split`, that the model has seen.
 
     A seen image that is no longer in the dataset is traced by its fingerprint. If `seen` has none for it, it is looked
     up in the project's ledger, `ledger_now`, and in the version's, `ledger_then`. Only `ledger_then` can tell which
     test images are newer than the model, so without it none is `unverified`.
     """
     ledgers = pl.concat([LEDGER.to_frame(), *(ledger for ledger in (ledger_now, ledger_then) if ledger is not None)])
-    seen = with_all_columns(seen, SEEN).select(*SEEN.names(), hash=file_hash())
+    seen = with_all_columns(seen, SEEN).drop_nulls("sha256").select(*SEEN.names(), hash=file_hash())
     gone = seen.join(dataset.images, "sha256", how="anti")
     gone = gone.update(ledgers.drop_nulls("fingerprint").unique("hash").select("hash", "fingerprint"), on="hash")
     # With no fingerprint, a file of the same name is taken to be the same picture. With neither, the image is lost.
@@ -78,7 +104,7 @@ def find_test_leakage(
         _is_among("group", seen),
         _is_among("unit", seen),
     )
-    test = dataset.in_split("test").images
+    test = dataset.in_split(split).images
     leaked = test.filter(is_leaked)["name"].to_list()
     if ledger_then is None or lost.is_empty():
         return Leakage(leaked, [])

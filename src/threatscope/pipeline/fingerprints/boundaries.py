@@ -19,6 +19,7 @@ AROUND_STAGES: Boundaries = {
         "pipeline.stages.dispatch._check_gate_names",
         "pipeline.installation.write_fingerprints",
         "pipeline.user_parts.write_parts_fingerprint",
+        "pipeline.teaching_inputs",
         "pipeline.project.gitignore",
         "pipeline.project.transaction",
     ),

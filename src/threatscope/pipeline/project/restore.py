@@ -16,6 +16,7 @@ from threatscope.pipeline.project.create import copy_template
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_page import audit_page
 from threatscope.release.lineage.parent_models import PARENT_TAG, find_parent, save_parent_weights
+from threatscope.release.lineage.teachers import TEACHER_TAG, UNLABELLED_TAG, find_teacher, save_teacher
 from threatscope.release.registry.names import Version
 from threatscope.release.version_files import PROVENANCE, USER_CODE, copy_version
 from threatscope.runtime.bundle import Bundle
@@ -23,6 +24,7 @@ from threatscope.runtime.bundle import Bundle
 logger = logging.getLogger(__name__)
 
 PARENT_FOLDER = "donor"  # In the restored project: the bundle of the version that the training started from.
+TEACHER_FOLDER = "teacher"
 
 
 def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
@@ -44,6 +46,14 @@ def restore(record: Record, version: Version, folder: Path) -> ProjectPaths:
         if PARENT_TAG in version.tags:  # The alias that named the parent has moved on, and the store stays behind.
             params["models"][version.name]["train"]["weights"] = PARENT_FOLDER
             _copy_parent_model(record, version, draft)
+        if TEACHER_TAG in version.tags:
+            params["models"][version.name]["train"]["teacher"] = TEACHER_FOLDER
+            _copy_teacher(record, version, draft)
+        if UNLABELLED_TAG in version.tags:
+            logger.warning(
+                f"{version} also learnt from the images in {version.tags[UNLABELLED_TAG]}, which no version keeps. "
+                "To retrain, give train.unlabelled that folder."
+            )
         draft.params.write_bytes(dump_yaml(params))
 
         _fetch_outputs(record.project, draft, version)
@@ -75,6 +85,14 @@ def _copy_parent_model(record: Record, version: Version, draft: ProjectPaths) ->
         )
         return
     save_parent_weights(parent.versions, parent.version, draft.root / PARENT_FOLDER)
+
+
+def _copy_teacher(record: Record, version: Version, draft: ProjectPaths) -> None:
+    teacher = find_teacher(record.versions, version)
+    if teacher is None:
+        logger.warning(f"This store lacks the teacher of {version}. To retrain, put its bundle in {TEACHER_FOLDER}/.")
+        return
+    save_teacher(teacher.versions, teacher.version, draft.root / TEACHER_FOLDER)
 
 
 def _fetch_outputs(source: ProjectPaths, draft: ProjectPaths, version: Version) -> None:

@@ -184,8 +184,11 @@ class Assessment:
         seen = read_seen(provenance / SEEN_FILE)
         ledger_now = read_ledger(self._project.ledger(self._dataset_name))
         # A doubt counts only against the candidate: a champion that has seen test images is just harder to beat.
-        ledger_then = ledger_of_version(provenance) if version is self.candidate else None
-        return preconditions.check_no_leak(description, seen, self._dataset, ledger_now, ledger_then)
+        is_candidate = version is self.candidate
+        ledger_then = ledger_of_version(provenance) if is_candidate else None
+        return preconditions.check_no_leak(
+            description, seen, self._dataset, ledger_now, ledger_then, is_candidate=is_candidate
+        )
 
     def _check_packaging(self, detector: Detector) -> list[Check]:
         """Return the checks on the candidate's false-alarm budgets, its device and its speed."""

@@ -9,6 +9,7 @@ from threatscope.pipeline.fingerprints.stages import STAGES
 from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.pipeline.project.transaction import stage_running
+from threatscope.pipeline.teaching_inputs import require_current_teacher, watch_inputs
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 
 ALL_STAGES = ("prepare", *STAGES)
@@ -29,6 +30,9 @@ def run_stage(project: ProjectPaths, stage: str, target: str = "") -> None:
             section = model.train if stage == "train" else model.evaluate
             write_parts_fingerprint(project.parts_fingerprint(target, stage), section)
             _check_gate_names(project, params, stage, target)
+        if stage == "train":
+            require_current_teacher(project, params, target)
+            watch_inputs(project, params, target, params.model(target).train)
         # Imported by name, because each stage's libraries take seconds to load.
         import_module(f"threatscope.pipeline.stages.{stage}").run(project, params, target)
 

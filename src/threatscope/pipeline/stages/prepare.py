@@ -9,6 +9,7 @@ from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
+from threatscope.pipeline.teaching_inputs import check_all_inputs, watch_all_inputs
 from threatscope.pipeline.upgrade.project_files import needs_upgrade
 from threatscope.pipeline.upgrade.settings import implied_settings
 from threatscope.pipeline.user_parts import watch_parts
@@ -18,9 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 def run(project: ProjectPaths, params: Params, _target: str) -> None:
-    """Link each model's pretrained weights, and check the user's own parts and expectations of the data."""
+    """Link each model's pretrained weights, teacher and unlabelled images, and check the user's own additions."""
     _check_upgraded(project, params)
     link_pretrained_weights(project, {name: model.train for name, model in params.models.items()})
+    check_all_inputs(project, params)
+    watch_all_inputs(project, params)
     watch_parts(project, params)  # This finds every wrong path without importing anything.
     for model in params.models.values():
         _load_parts(model)

@@ -11,16 +11,19 @@ from pathlib import Path
 
 from threatscope.config.params import Params
 from threatscope.config.paths import ModelFolders, ProjectPaths
-from threatscope.core.files import read_json
+from threatscope.core.errors import ThreatscopeError
+from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
+from threatscope.pipeline.teaching_inputs import teaching_model, watch_all_inputs
 from threatscope.pipeline.user_parts import project_files_of
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.git_state import commit_matches
 from threatscope.release.lineage.parent_models import PARENT_TAGS
+from threatscope.release.lineage.teachers import TEACHER_SHA256_TAG, TEACHING_TAGS
 from threatscope.release.lineage.training_data import describe_training_data
 from threatscope.release.registry.champion_alias import ChampionAlias
 from threatscope.release.registry.mlflow_versions import (
@@ -35,7 +38,7 @@ from threatscope.release.registry.names import CHALLENGER, Version
 from threatscope.release.registry.runs import RunRecord, find_run, sync_run, with_test_figures
 from threatscope.release.registry.store import Store
 from threatscope.release.registry.store_identity import write_store_identity
-from threatscope.release.version_files import BUNDLE, PROVENANCE, USER_CODE
+from threatscope.release.version_files import BUNDLE, PROVENANCE, TEACHING_FILE, USER_CODE
 from threatscope.runtime.bundle import Bundle
 
 logger = logging.getLogger(__name__)
@@ -45,6 +48,8 @@ SETTINGS = (Params,)
 
 def run(project: ProjectPaths, params: Params, _target: str) -> None:
     """Register every model of params.yaml, and record which store has been filled."""
+    for name in params.models:
+        _refuse_former_teacher(project, params, name)
     for name in params.models:
         _register(Record(project, params.tracking, name), params)
     store = Store(project, params.tracking)
@@ -60,6 +65,7 @@ def register_in_new_store(record: Record, params: Params) -> None:
         return
     if (project.model(name).report / "metrics.json").is_file():
         link_pretrained_weights(project, {key: model.train for key, model in params.models.items()})
+        watch_all_inputs(project, params)
         # `prepare`, which has no @ in its name, is stale in every fresh clone.
         if not any("@" in stage for stage in stale_stages(project, f"evaluate@{name}")):
             _register(record, params)
@@ -78,13 +84,23 @@ def log_run(
     return run_id
 
 
+def _refuse_former_teacher(project: ProjectPaths, params: Params, name: str) -> None:
+    """Refuse a model whose teacher DVC packaged again after it had found that model's training up to date."""
+    teacher = teaching_model(params, params.models[name].train)
+    taught_by = _training_run(project.model(name)).tags.get(TEACHER_SHA256_TAG)
+    if teacher and taught_by != Bundle.load(project.model(teacher).bundle).sha256:
+        raise ThreatscopeError(
+            f"{name}: its teacher, models/{teacher}, has changed since it was trained. Run `dvc repro` again."
+        )
+
+
 def _training_run(folders: ModelFolders) -> RunRecord:
     return RunRecord.parse(read_json(folders.run / "run.json"), folders.run)
 
 
 def _version_tags(folders: ModelFolders, bundle: Bundle, training: RunRecord, dataset: str) -> dict[str, str]:
     tags = {key: str(value) for key, value in read_json(folders.bundle / "validation.json").items()}
-    copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS)
+    copied = ("data_sha256", "synthetic_data", "trained_on", *PARENT_TAGS, *TEACHING_TAGS)
     tags |= {key: training.tags[key] for key in copied if key in training.tags}
     return tags | {
         "registered_as": folders.name,  # MLflow's UI can copy a version to another model.
@@ -163,6 +179,8 @@ def _gather_files(project: ProjectPaths, params: Params, name: str, bundle: Bund
         (provenance / USER_CODE / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(project.root / file, provenance / USER_CODE / file)
     training = _training_run(folders)
+    if teaching := {key: training.tags[key] for key in TEACHING_TAGS if key in training.tags}:
+        write_json(provenance / TEACHING_FILE, teaching)
     card = model_card(
         training,
         bundle,

@@ -11,6 +11,7 @@ from typing import Any
 import polars as pl
 from filelock import FileLock, Timeout
 
+from threatscope.config.datasets import Ingest
 from threatscope.config.params import Params
 from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ModelFolders, ProjectPaths
@@ -19,26 +20,41 @@ from threatscope.config.training import Train
 from threatscope.core.errors import format_list
 from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.splitting.seen_images import SEEN, read_seen
+from threatscope.datasets.splitting.seen_images import SEEN, STORED_SEEN, UNLABELLED, unlisted_models
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
 from threatscope.pipeline.pretrained_links import pretrained_weights_file
+from threatscope.pipeline.teaching_checks import check_teacher, load_unlabelled
+from threatscope.pipeline.teaching_inputs import check_teacher_folder, teacher_folder
 from threatscope.pipeline.user_parts import parts_fingerprint
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
-from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
+from threatscope.release.lineage.parent_models import LocatedVersion, parent_tags, save_parent_weights
+from threatscope.release.lineage.seen_lists import seen_by_bundle
+from threatscope.release.lineage.teachers import (
+    TEACHER_SHA256_TAG,
+    TEACHER_SYNTHETIC_TAG,
+    TEACHER_TAG,
+    UNLISTED_TAG,
+    save_teacher,
+    teacher_tags,
+    unlabelled_tags,
+)
 from threatscope.release.lineage.training_data import describe_training_data
 from threatscope.release.registry.names import Reference
 from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, log_in_background
 from threatscope.release.registry.store import Store
-from threatscope.runtime.bundle import WEIGHTS
+from threatscope.release.version_files import SEEN_FILE
+from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle
 from threatscope.training.downloads import download_weights
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = (Train,)
+SETTINGS = (Train, Ingest)  # Unlabelled images get their groups as the dataset's images do.
+
+LEFT_OUT_FILE = "unlabelled-left-out.csv"
 
 
 def run(project: ProjectPaths, params: Params, name: str) -> None:
@@ -59,15 +75,32 @@ def train_model(
 
 
 def job_for(store: Store, name: str, settings: Train) -> Job:
-    """Gather all that a training needs: its data without the test split, its pretrained weights and its fingerprint."""
+    """Gather all that a training needs: its data without the test split, what else it learns from, its fingerprint."""
     project = store.project
     locate_parts(settings, project.root, f"{name}: train")
-    # Training never holds a test image, so no choice can depend on one.
-    dataset = Dataset.load(project.derived(settings.dataset, settings.data)).where(pl.col("split") != "test")
+    whole_dataset = Dataset.load(project.derived(settings.dataset, settings.data))
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     pretrained, tags = _pretrained_weights(store, name, settings)
+    teacher, tags_of_teacher = _teacher(store, name, settings)
+    if teacher:
+        check_teacher(project, name, settings, teacher, whole_dataset, shards)
+    unlabelled = load_unlabelled(project, name, settings, whole_dataset, shards)
+    # Training never holds a test image, so no choice can depend on one.
+    dataset = whole_dataset.where(pl.col("split") != "test")
     fingerprint = project.fingerprint("train").read_text(encoding="utf-8") + parts_fingerprint(settings).decode()
-    return Job(settings, dataset, shards, project.checkpoints, pretrained, name, fingerprint, tags)
+    tags |= tags_of_teacher
+    return Job(
+        settings,
+        dataset,
+        shards,
+        project.checkpoints,
+        pretrained,
+        name,
+        fingerprint,
+        tags,
+        teacher=teacher,
+        unlabelled=unlabelled,
+    )
 
 
 def run_job(
@@ -78,7 +111,8 @@ def run_job(
     `on_epoch` gets each epoch's figures, and may raise to stop the training.
     """
     with _training_lock(job):
-        record = _run_record(store.project, job, tags)
+        seen = _seen_images(store.project, job)  # Now, as a teacher's folder may be replaced during a long training.
+        record = _run_record(store.project, job, {**_data_tags(job, seen), **tags})
         with log_in_background(store, record, job.history):
             trained = train(job, on_epoch)
 
@@ -93,31 +127,56 @@ def run_job(
         record = record.model_copy(update={"results": results})
         write_json(out / "run.json", record.model_dump())
         write_json(out / "history.json", trained.history)
-        _seen_images(store.project, job).write_parquet(out / "seen.parquet")
+        seen.write_parquet(out / SEEN_FILE)
+        if job.unlabelled:
+            job.unlabelled.left_out.write_csv(out / LEFT_OUT_FILE)
         return record
 
 
 def _pretrained_weights(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
-    """Return the file of the weights to start from, and the tags that name them if they are a registered version.
-
-    A registered name is looked up here, and is no dependency of the stage. Otherwise each promotion would retrain.
-    """
+    """Return the file of the weights to start from, and the tags that name them if they are a registered version."""
     if file := pretrained_weights_file(store.project, settings):
         return file, {}
     if settings.published_weights:
         return download_weights(settings.published_weights, settings.architecture), {}
     if not settings.registered_weights:
         return None, {}
-    reference = Reference.parse(settings.registered_weights)
+    parent = _look_up(store, name, settings.registered_weights)
+    if parent is None:
+        logger.info(f"{name}: it has no champion yet, so it starts from scratch")
+        return None, {}
+    folder = store.project.parent_models / str(parent.version)
+    save_parent_weights(parent.versions, parent.version, folder)
+    return folder / WEIGHTS, parent_tags(parent.version)
+
+
+def _teacher(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
+    """Return the folder of the teacher's bundle, and the tags that name it."""
+    if not settings.teacher:
+        return None, {}
+    check_teacher_folder(store.project, name, settings)
+    if folder := teacher_folder(store.project, settings):
+        return folder, teacher_tags(settings.teacher, Bundle.load(folder))
+    teacher = _look_up(store, name, settings.teacher)
+    if teacher is None:
+        logger.info(f"{name}: it has no champion yet, so it has no teacher")
+        return None, {}
+    folder = store.project.teachers / str(teacher.version)
+    save_teacher(teacher.versions, teacher.version, folder)
+    return folder, teacher_tags(str(teacher.version), Bundle.load(folder))
+
+
+def _look_up(store: Store, name: str, registered_name: str) -> LocatedVersion | None:
+    """Return the version that a name stands for. None if it is the champion of the model `name`, which has none yet.
+
+    A name is looked up as training starts, and is no dependency of the stage. Otherwise each promotion would retrain.
+    """
+    reference = Reference.parse(registered_name)
     record = Record(store.project, store.settings, reference.name, store.uri)
     entries = record.entries()
     if reference.name == name and reference.is_champion and history.champion(entries) is None:
-        logger.info(f"{name}: it has no champion yet, so it starts from scratch")
-        return None, {}
-    version = record.versions.resolve(reference, entries)
-    folder = store.project.parent_models / str(version)
-    save_parent_weights(record.versions, version, folder)
-    return folder / WEIGHTS, parent_tags(version)
+        return None
+    return LocatedVersion(record.versions, record.versions.resolve(reference, entries))
 
 
 @contextmanager
@@ -134,15 +193,24 @@ def _training_lock(job: Job) -> Iterator[None]:
 
 
 def _seen_images(project: ProjectPaths, job: Job) -> pl.DataFrame:
-    """Return the images that the model has seen, with those that its parent model saw if that is known."""
-    tables = [pl.concat([job.training.images, job.validation.images]).select(SEEN.names())]
-    if job.pretrained:
-        # The list lies beside the weights, or else in the run of the model whose bundle holds them.
-        parent_folder = job.pretrained.parent
-        for folder in (parent_folder, project.model(parent_folder.name).run):
-            if (folder / "seen.parquet").is_file():
-                tables.append(read_seen(folder / "seen.parquet"))
-    return pl.concat(tables).unique(maintain_order=True)
+    """Return the images that the model has seen, with those that its parent model and its teacher saw."""
+    tables = [pl.concat([job.training.images, job.validation.images]).select(*SEEN.names(), "split")]
+    if job.unlabelled:
+        tables.append(job.unlabelled.images.select(*SEEN.names(), split=pl.lit(UNLABELLED)))
+    # Of a file of weights that is no bundle's, such as a published one, no list is expected.
+    if job.pretrained and any(job.pretrained.with_name(file).is_file() for file in (MANIFEST, SEEN_FILE)):
+        tables.append(seen_by_bundle(project, job.pretrained.parent, f"the parent model {job.settings.weights}"))
+    if job.teacher:
+        tables.append(seen_by_bundle(project, job.teacher, f"the teacher {job.settings.teacher}"))
+    return pl.concat([STORED_SEEN.to_frame(), *tables], how="diagonal").unique(maintain_order=True)
+
+
+def _data_tags(job: Job, seen: pl.DataFrame) -> dict[str, str]:
+    """Return the tags on the unlabelled images, and on the models whose images are missing from `seen`."""
+    tags = unlabelled_tags(str(job.settings.unlabelled), job.unlabelled.images) if job.unlabelled else {}
+    if unknown := unlisted_models(seen):
+        tags[UNLISTED_TAG] = format_list(unknown)[:MOST_TAG_CHARACTERS]
+    return tags
 
 
 def _trained_on(job: Job) -> str:
@@ -162,9 +230,10 @@ def _run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> Run
 
 def _new_run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) -> RunRecord:
     """Return the id, name, parameters and tags of a new MLflow run for this training."""
+    has_synthetic_teacher = job.parent_tags.get(TEACHER_SYNTHETIC_TAG) == "true"
     all_tags = {
         "data_sha256": job.data_hash,
-        "synthetic_data": str(job.dataset.info.synthetic).lower(),
+        "synthetic_data": str(job.dataset.info.synthetic or has_synthetic_teacher).lower(),
         "trained_on": _trained_on(job),
         "checkpoint": job.folder.name,
         "mlflow.source.git.commit": project.commit,
@@ -193,6 +262,8 @@ def _run_parameters(job: Job) -> dict[str, str]:
         "network": job.settings.network_name,
         "network_arguments": job.settings.architecture.arguments,
         **{f"{key}_sha256": sha256 for key, sha256 in job.part_hashes.items()},
+        "teacher": job.parent_tags.get(TEACHER_TAG),
+        "teacher_sha256": job.parent_tags.get(TEACHER_SHA256_TAG),
         **augmentation,
         **plan,
         **job.preprocessing.model_dump(),

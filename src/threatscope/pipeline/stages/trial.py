@@ -1,5 +1,6 @@
 """The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
+from threatscope.config.datasets import Ingest
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.package import Package
 from threatscope.config.params import ModelSettings, Params
@@ -13,11 +14,12 @@ from threatscope.evaluation.scoring import measure_latency
 from threatscope.models.build import build_model
 from threatscope.models.cost import count_gflops, count_parameters
 from threatscope.pipeline.stages import evaluate, package, train
+from threatscope.pipeline.teaching_inputs import watch_inputs
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
-SETTINGS = (Train, Package, Evaluate)
+SETTINGS = (Train, Package, Evaluate, Ingest)
 
 
 def run(project: ProjectPaths, params: Params, target: str) -> None:
@@ -27,6 +29,7 @@ def run(project: ProjectPaths, params: Params, target: str) -> None:
     settings = ModelSettings.parse(read_json(path), path)
     locate_parts(settings, project.root)
     write_parts_fingerprint(project.trial_parts_fingerprint(target), settings)
+    watch_inputs(project, params, target, settings.train)
     dataset = settings.train.dataset
     train.train_model(project, folders, settings.train, params.tracking, {"study": target.partition("/")[0]})
     # A study compares networks, so all rows run in one way. INT8 might pass for one row and not for the next.

@@ -18,7 +18,7 @@ from threatscope.core.files import read_json, write_json
 from threatscope.pipeline.dvc import dvc
 from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.stages import train
-from threatscope.pipeline.studies.study import data_stages
+from threatscope.pipeline.studies.study import input_stages
 from threatscope.pipeline.studies.tables import Changes
 from threatscope.release.registry.runs import RunRecord, parent_run, sync_run
 from threatscope.release.registry.store import Store
@@ -64,7 +64,7 @@ def run_search(
         raise UsageError(
             "A search prunes trials from inside their process, so it needs one device. Pass --set devices=1."
         )
-    dvc(project, "repro", *data_stages([settings]))
+    dvc(project, "repro", *input_stages(params, [settings]))
     folder = project.study(f"search-{model}")
     store = Store(project, params.tracking)
     write_fingerprints(project)  # Trials run in this process, and their checkpoints are named by its code.

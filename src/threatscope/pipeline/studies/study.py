@@ -22,6 +22,7 @@ from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
 from threatscope.pipeline.studies.tables import TABLES, Changes, Table, with_published_weights
+from threatscope.pipeline.teaching_inputs import teaching_model, watch_inputs
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
@@ -75,7 +76,7 @@ def run_study(
     trainings = {row: baseline.settings(row_changes).train for row, row_changes in table.items()}
     _refuse_steps_that_are_off(params, trainings)
 
-    reproduce(data_stages([baseline.settings({}).train, *trainings.values()]))
+    reproduce(input_stages(params, [baseline.settings({}).train, *trainings.values()]))
     pipeline = _write_pipeline(project, baseline, table, trials)
     reproduce([project.relative(pipeline)])
 
@@ -85,9 +86,14 @@ def run_study(
     return results
 
 
-def data_stages(trainings: Iterable[Train]) -> list[str]:
-    """Return the DVC stages that make the tables and the pixels which the trainings need."""
-    return sorted({f"{stage}@{training.dataset}" for training in trainings for stage in (training.data, "denoise")})
+def input_stages(params: Params, trainings: Iterable[Train]) -> list[str]:
+    """Return the DVC stages that make the tables, the pixels and the teachers which the trainings need."""
+    stages = set()
+    for training in trainings:
+        stages.update(f"{stage}@{training.dataset}" for stage in (training.data, "denoise"))
+        if teacher := teaching_model(params, training):
+            stages.add(f"package@{teacher}")
+    return sorted(stages)
 
 
 def _fit_paper_table(baseline: _Baseline, table: Table, changes: Changes) -> tuple[_Baseline, Table]:
@@ -133,7 +139,7 @@ def _write_pipeline(project: ProjectPaths, baseline: _Baseline, table: Table, tr
                 values["package"]["runtime"] = "openvino"
             write_json(project.trial_settings(target), values)
             write_parts_fingerprint(project.trial_parts_fingerprint(target), trial)
-            stages[_stage_name(target.partition("/")[2])] = _trial_stage(project, target, trial.train)
+            stages[_stage_name(target.partition("/")[2])] = _trial_stage(project, baseline.params, target, trial.train)
     pipeline = project.study(baseline.study) / "dvc.yaml"
     YAML().dump({"stages": stages}, pipeline)
     return pipeline
@@ -177,13 +183,15 @@ def _equal_steps(project: ProjectPaths, base: Train) -> Changes:
     return {"epochs": None, "steps": planned.epochs * planned.epoch_steps}
 
 
-def _trial_stage(project: ProjectPaths, target: str, train: Train) -> dict[str, Any]:
+def _trial_stage(project: ProjectPaths, params: Params, target: str, train: Train) -> dict[str, Any]:
     """Return one trial's entry in the study's dvc.yaml."""
     data = sorted({project.derived(train.dataset, step) for step in (train.data, train.pixels, "split", "original")})
     dependencies = [project.fingerprint("trial"), project.trial_settings(target), *data]
     dependencies.append(project.trial_parts_fingerprint(target))
     if pretrained := pretrained_weights_file(project, train):
         dependencies.append(pretrained)
+    if train.teacher or train.unlabelled:
+        dependencies += watch_inputs(project, params, target, train)
     return {
         "cmd": f"threatscope stage trial {target}",
         "wdir": "../..",

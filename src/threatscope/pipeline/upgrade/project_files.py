@@ -10,6 +10,7 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.core.files import rewrite_text_file, write_atomically
 from threatscope.pipeline.installation import PACKAGE_FOLDER
 from threatscope.pipeline.project.create import TEMPLATE
+from threatscope.pipeline.teaching_inputs import INPUTS_FOLDER
 from threatscope.pipeline.upgrade.flow_faults import find_faults
 from threatscope.pipeline.upgrade.flow_merge import FlowMerge
 from threatscope.pipeline.upgrade.flow_source import is_from_old_release, rewrite_imports
@@ -82,7 +83,7 @@ def _current_template(name: str) -> str:
 
 
 def _upgrade_pipeline(users: str) -> tuple[str, list[str]]:
-    if not _is_old_pipeline(users):
+    if not _is_old_pipeline(users) and INPUTS_FOLDER in users:
         return users, []
     return merge_yaml(users, _released_template("dvc.yaml"), _current_template("dvc.yaml"))
 

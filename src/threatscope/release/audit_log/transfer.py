@@ -5,6 +5,7 @@ from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.mlflow_copy import MlflowCopy
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import LocatedVersion, find_parent
+from threatscope.release.lineage.teachers import find_teacher
 from threatscope.release.registry.mlflow_versions import create_version, find_by_bundle
 from threatscope.release.registry.model_versions import ModelVersions, all_champions
 from threatscope.release.registry.names import Version
@@ -12,7 +13,7 @@ from threatscope.release.registry.runs import placeholder_run
 
 
 def transfer_record(local: Record, server: Record) -> Version | None:
-    """Copy one model's record, every champion and their parent models from the store of `local` to that of `server`.
+    """Copy one model's record, every champion, and their parents and teachers from the store of `local` to `server`.
 
     Returns the champion, if there is one. If the server has a record of the model already, nothing is done, and the
     result is None.
@@ -34,12 +35,15 @@ def transfer_record(local: Record, server: Record) -> Version | None:
 def _champions_and_their_parents(versions: ModelVersions, entries: list[Entry]) -> list[LocatedVersion]:
     """Return the champions whose files can be had, and the versions that it takes to train them again."""
     hashes_in_store = {version.sha256 for version in versions.in_store()}
-    located = []
+    located: dict[tuple[str, str | None], LocatedVersion] = {}
     for champion in all_champions(entries):
         if champion.sha256 not in hashes_in_store and not versions.has_local_copy(champion):
             continue
-        ancestor: LocatedVersion | None = LocatedVersion(versions, champion)
-        while ancestor:
-            located.append(ancestor)
-            ancestor = find_parent(ancestor.versions, ancestor.version)
-    return located
+        waiting = [LocatedVersion(versions, champion)]
+        while waiting:
+            ancestor = waiting.pop()
+            key = (ancestor.version.name, ancestor.version.sha256)
+            if key not in located:  # A version may be both the parent and the teacher of the next.
+                located[key] = ancestor
+                waiting += filter(None, (find_parent(*ancestor), find_teacher(*ancestor)))
+    return list(located.values())

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import polars as pl
 
 from threatscope.config.package import Package
+from threatscope.core.errors import format_list
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.splitting.seen_images import find_test_leakage
+from threatscope.datasets.splitting.seen_images import find_test_leakage, unlisted_models
 from threatscope.release.gate.result import Check
 
 _SUM_TOLERANCE = 1e-12  # A budget is a floating-point sum of its classes' budgets.
@@ -18,11 +19,13 @@ def check_data_validation(problem: str | None) -> Check:
     return Check.from_condition("data validation", problem is None, problem or "today's data passed")
 
 
-def check_no_leak(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None) -> Check:
+def check_no_leak(
+    who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.DataFrame | None, is_candidate: bool = True
+) -> Check:
     """Check that a model has not seen the test split of `dataset`. It is inconclusive if that cannot be verified.
 
     `who` names the model, and `seen` lists the images that it was trained and tuned on. `ledgers` go to
-    `find_test_leakage`.
+    `find_test_leakage`. A teacher or a parent whose images are not known counts only against the candidate.
     """
     name = f"{who} has not seen the test set"
     leakage = find_test_leakage(seen, dataset, *ledgers)
@@ -30,6 +33,12 @@ def check_no_leak(who: str, seen: pl.DataFrame, dataset: Dataset, *ledgers: pl.D
         return Check(name, "fail", leakage.describe())
     if leakage.unverified:
         return Check(name, "inconclusive", leakage.describe())
+    if unknown := unlisted_models(seen):
+        reason = (
+            f"it has learnt from {format_list(unknown)}, which came without a list of the images that it has seen, "
+            "so those may include test images. Name it by its registered version, or by the bundle/ of its audit"
+        )
+        return Check(name, "inconclusive" if is_candidate else "unjudged", reason)
     return Check(name, "pass", leakage.describe())
 
 

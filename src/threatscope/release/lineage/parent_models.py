@@ -38,7 +38,12 @@ def find_parent(versions: ModelVersions, child: Version) -> LocatedVersion | Non
     sha256 = child.tags.get(PARENT_SHA256_TAG)
     if not (label and sha256):
         return None
-    record = Record(versions.project, versions.settings, Reference.parse(label).name, versions.uri)
+    return find_version(versions, Reference.parse(label).name, sha256)
+
+
+def find_version(versions: ModelVersions, name: str, sha256: str) -> LocatedVersion | None:
+    """Return the version of the model `name` that has this bundle, from the project and the store of `versions`."""
+    record = Record(versions.project, versions.settings, name, versions.uri)
     champions = all_champions(record.entries(with_store=False))
     for version in record.versions.in_store():
         if version.sha256 == sha256:

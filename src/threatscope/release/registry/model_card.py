@@ -5,6 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from threatscope.core.errors import format_list
+from threatscope.release.lineage.teachers import (
+    TEACHER_SHA256_TAG,
+    TEACHER_SYNTHETIC_TAG,
+    TEACHER_TAG,
+    UNLABELLED_IMAGES_TAG,
+    UNLABELLED_SHA256_TAG,
+    UNLABELLED_TAG,
+    UNLISTED_TAG,
+)
 from threatscope.release.registry.runs import RunRecord
 from threatscope.release.version_files import short_hash
 from threatscope.runtime.bundle import Bundle
@@ -45,6 +54,7 @@ def model_card(
         _summary(record, bundle),
         "\n### Data\n",
         f"Trained on {_escape(trained_on)}.\n",
+        *_teaching(record.tags),
         f"The whole of {_escape(record.params['dataset'])}: {_escape(dataset)}.\n",
         _hashes(record, bundle, commit_matches),
         f"\n### Figures on {figures['images']:,} test images, with 95% intervals\n",
@@ -76,6 +86,25 @@ def _summary(record: RunRecord, bundle: Bundle) -> str:
     if parent_sha256 := record.tags.get("donor_sha256"):
         summary += f" It started from {_escape(record.tags['donor'])}, bundle `{short_hash(parent_sha256)}`."
     return summary
+
+
+def _teaching(tags: Mapping[str, str]) -> list[str]:
+    """Return a paragraph on the teacher and one on the unlabelled images, for a model that had them."""
+    paragraphs = []
+    if TEACHER_SHA256_TAG in tags:
+        text = f"Its teacher was {_escape(tags[TEACHER_TAG])}, bundle `{short_hash(tags[TEACHER_SHA256_TAG])}`."
+        if tags[TEACHER_SYNTHETIC_TAG] == "true":
+            text += " That teacher was trained on **synthetic** images."
+        paragraphs.append(f"{text}\n")
+    if UNLABELLED_IMAGES_TAG in tags:
+        paragraphs.append(
+            f"It also learnt from {int(tags[UNLABELLED_IMAGES_TAG]):,} model-labelled images of "
+            f"{_escape(tags[UNLABELLED_TAG])}, data `{short_hash(tags[UNLABELLED_SHA256_TAG])}`. "
+            "No person checked those labels.\n"
+        )
+    if unknown := tags.get(UNLISTED_TAG):
+        paragraphs.append(f"The images that {_escape(unknown)} had seen are not known, and may include test images.\n")
+    return paragraphs
 
 
 def _hashes(record: RunRecord, bundle: Bundle, commit_matches: bool | None) -> str:

@@ -30,3 +30,17 @@ def same_upload(rows: pl.DataFrame) -> Indexes:
     # An export makes equally many duplicates of each training image. Far more files than that are several uploads.
     usual = pl.col("files").filter(pl.col("upload").is_first_distinct()).quantile(0.75, "lower").over("delivery")
     return links_by_value(named.filter(pl.col("files") <= pl.max_horizontal(_USUAL_DUPLICATES, 2 * usual)), "upload")
+
+
+def with_uploaded_originals(rows: pl.DataFrame) -> pl.DataFrame:
+    """Give each file that was uploaded, such as `a.jpg`, the `name` of its exports, so that `same_upload` links it.
+
+    The names must have no folders.
+    """
+    name = pl.col("name")
+    ending = r"(?i)\.rf\.[0-9a-z]+\.\w+$"
+    uploads = rows.filter(name.str.contains(ROBOFLOW))["name"].str.replace(ending, "")
+    as_uploaded = name.str.replace(r"\.(\w+)$", "_$1").str.replace_all(r"[^A-Za-z0-9_]+", "-")
+    return rows.with_columns(
+        name=pl.when(as_uploaded.is_in(uploads.implode())).then(as_uploaded + ".rf.0.jpg").otherwise(name)
+    )

@@ -1,0 +1,94 @@
+"""Checks a teacher and unlabelled images against the whole dataset, before a training that never holds test data."""
+
+import logging
+from pathlib import Path
+
+import polars as pl
+
+from threatscope.config.names import fold
+from threatscope.config.params import load_params
+from threatscope.config.paths import ProjectPaths
+from threatscope.config.training import Train
+from threatscope.core.errors import ThreatscopeError, format_list
+from threatscope.datasets.dataset import Dataset
+from threatscope.datasets.ingestion.unlabelled_folder import NOT_AN_IMAGE, describe_left_out, read_unlabelled
+from threatscope.datasets.splitting.ledger import read_ledger
+from threatscope.datasets.splitting.seen_images import find_test_leakage, learnt_from, unlisted_models
+from threatscope.datasets.storage import Shards
+from threatscope.datasets.unlabelled import UnlabelledImages
+from threatscope.pipeline.teaching_inputs import check_unlabelled_folder, unlabelled_folder
+from threatscope.release.lineage.seen_lists import seen_by_bundle
+from threatscope.runtime.bundle import Bundle, Manifest
+
+logger = logging.getLogger(__name__)
+
+
+def load_unlabelled(
+    project: ProjectPaths, name: str, settings: Train, dataset: Dataset, shards: Shards
+) -> UnlabelledImages | None:
+    """Return the images of `train.unlabelled` that the model may learn from, and log what was left out."""
+    folder = unlabelled_folder(project, settings)
+    if folder is None:
+        return None
+    check_unlabelled_folder(project, name, settings)
+    ingest = load_params(project.params).dataset(settings.dataset).ingest
+    ledger = read_ledger(project.ledger(settings.dataset))
+    unlabelled = read_unlabelled(folder, str(settings.unlabelled), ingest, dataset, shards, ledger)
+    logger.info(
+        f"{name}: {len(unlabelled.images):,} unlabelled images of {settings.unlabelled} are used. "
+        f"Files left out: {describe_left_out(unlabelled.left_out)}."
+    )
+    if NOT_AN_IMAGE in unlabelled.left_out["rule"]:
+        logger.info(f"{name}: any labels in {settings.unlabelled} are ignored. To use them, `add` that folder instead.")
+    return unlabelled
+
+
+def check_teacher(
+    project: ProjectPaths, name: str, settings: Train, folder: Path, dataset: Dataset, shards: Shards
+) -> None:
+    """Refuse the teacher in `folder` if it cannot teach the model `name`, or would spoil its validation data."""
+    teacher = f"the teacher {settings.teacher}"
+    subject = f"{name}: {teacher}"
+    _check_teacher_fits(subject, Bundle.load(folder).manifest, dataset, shards)
+    ledger = read_ledger(project.ledger(settings.dataset))
+    _check_teacher_data(subject, seen_by_bundle(project, folder, teacher), dataset, ledger)
+
+
+def _check_teacher_fits(subject: str, teacher: Manifest, dataset: Dataset, shards: Shards) -> None:
+    """Refuse a teacher with other threats or another window. `subject` begins each message, and names the teacher."""
+    threats = [name for name in teacher.classes if name not in teacher.context]
+    if set(map(fold, threats)).isdisjoint(map(fold, dataset.info.threats)):
+        raise ThreatscopeError(
+            f"{subject} detects {format_list(threats)}, but the dataset's threats are "
+            f"{format_list(dataset.info.threats)}. Choose another teacher, or match the names with ingest.rename."
+        )
+    if teacher.preprocessing.window != shards.window:
+        raise ThreatscopeError(
+            f"{subject} reads images with the window {teacher.preprocessing.window or 'none'}, but the dataset's is "
+            f"{shards.window or 'none'}, so it would be shown other grey levels than it knows. "
+            "Choose another teacher, or give both the same ingest.window."
+        )
+
+
+def _check_teacher_data(subject: str, seen: pl.DataFrame, dataset: Dataset, ledger: pl.DataFrame) -> None:
+    """Refuse a teacher that has learnt from validation images, and warn of what the gate will hold against it.
+
+    `seen` lists the teacher's images, and `dataset` has all its splits. A teacher that was only tuned on the validation
+    images passes, as its student is tuned on them too.
+    """
+    if leaked := find_test_leakage(learnt_from(seen, ledger), dataset, ledger, split="val").leaked:
+        raise ThreatscopeError(
+            f"{subject} has learnt from {len(leaked):,} validation images, their copies or their groups: "
+            f"{format_list(leaked, 3)}. Its student's thresholds would be chosen on scores that are too good. "
+            "Train the teacher without them, or name them in validate.set_aside.files."
+        )
+    if leaked := find_test_leakage(seen, dataset, ledger).leaked:
+        logger.warning(
+            f"{subject} has seen {len(leaked):,} test images, their copies or their groups, so its student will fail "
+            f"the gate: {format_list(leaked, 3)}."
+        )
+    if unknown := unlisted_models(seen):
+        logger.warning(
+            f"{subject} may have seen test images, so its student can go into service only by an override. "
+            f"There is no list of the images of {format_list(unknown)}."
+        )
