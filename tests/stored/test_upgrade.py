@@ -13,6 +13,7 @@ import mlflow
 import pytest
 
 from threatscope import Project
+from threatscope.config.params import read_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.files import read_json
 from threatscope.datasets.dataset import Dataset
@@ -90,9 +91,11 @@ def test_it_keeps_its_champion_record_and_splits_and_runs_its_pipeline_and_flows
     assert_champion_is_what_it_was(project, cli)
 
 
-def test_a_project_of_this_release_needs_no_upgrade(tmp_path):
+def test_the_stored_project_of_this_release_gains_only_the_stages_new_dependencies(tmp_path):
     with tarfile.open(Path(__file__).with_name("0.2.0.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
+    assert str(Project.open(tmp_path).upgrade()).startswith("dvc.yaml: upgraded")
+    assert read_yaml(tmp_path / "dvc.yaml") == read_yaml(Path(__file__).parents[2] / "dvc.yaml")
     assert str(Project.open(tmp_path).upgrade()) == "The project is up to date."
 
 
