@@ -39,7 +39,8 @@ class WatchedFiles(NamedTuple):
     @classmethod
     def of(cls, project: ProjectPaths, name: str) -> "WatchedFiles":
         """Return those of a model, or of a study's run, whose `name` is STUDY/RUN."""
-        return cls(*(project.root / INPUTS_FOLDER / name / file for file in cls._fields))
+        folder = project.root / INPUTS_FOLDER / name
+        return cls(folder / "teacher", folder / "unlabelled", folder / "grouping")
 
 
 def teacher_folder(project: ProjectPaths, settings: Train) -> Path | None:

@@ -103,7 +103,8 @@ def _leave_out(files: pl.DataFrame, condition: pl.Expr, rule: str, why: str | pl
 def _list_with_groups(tree: FileTree, settings: Ingest) -> pl.DataFrame:
     """Return the table of files, with each image's `group` and `unit`. An image that lacks one could leak."""
     labels = Labels(tree.without(find_masks(tree)))
-    wanted = {column: attribute_name(name) for column in ("group", "unit") if (name := getattr(settings, column))}
+    ties = {"group": settings.group, "unit": settings.unit}
+    wanted = {column: attribute_name(name) for column, name in ties.items() if name}
     if wanted:
         _add_attributes(labels, settings, set(wanted.values()))
 

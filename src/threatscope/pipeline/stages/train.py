@@ -11,7 +11,6 @@ from typing import Any
 import polars as pl
 from filelock import FileLock, Timeout
 
-from threatscope.config.datasets import Ingest
 from threatscope.config.params import Params
 from threatscope.config.parts import locate_parts
 from threatscope.config.paths import ModelFolders, ProjectPaths
@@ -23,13 +22,13 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, STORED_SEEN, UNLABELLED, unlisted_models
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
-from threatscope.pipeline.pretrained_links import pretrained_weights_file
+from threatscope.pipeline.pretrained_links import backbone_file, weights_file
 from threatscope.pipeline.teaching_checks import check_teacher, load_unlabelled
 from threatscope.pipeline.teaching_inputs import check_teacher_folder, teacher_folder
 from threatscope.pipeline.user_parts import parts_fingerprint
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
-from threatscope.release.lineage.parent_models import LocatedVersion, parent_tags, save_parent_weights
+from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
 from threatscope.release.lineage.seen_lists import seen_by_bundle
 from threatscope.release.lineage.teachers import (
     TEACHER_SHA256_TAG,
@@ -41,18 +40,19 @@ from threatscope.release.lineage.teachers import (
     unlabelled_tags,
 )
 from threatscope.release.lineage.training_data import describe_training_data
-from threatscope.release.registry.names import Reference
+from threatscope.release.registry.model_versions import ModelVersions
+from threatscope.release.registry.names import Reference, Version
 from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, log_in_background
 from threatscope.release.registry.store import Store
 from threatscope.release.version_files import SEEN_FILE
 from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle
-from threatscope.training.downloads import download_weights
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
+from threatscope.training.starting_point import find_starting_point
 
 logger = logging.getLogger(__name__)
 
-SETTINGS = (Train, Ingest)  # Unlabelled images get their groups as the dataset's images do.
+SETTINGS = (Train,)  # What it reads of `ingest` is watched by value, in `teaching_inputs`.
 
 LEFT_OUT_FILE = "unlabelled-left-out.csv"
 
@@ -80,7 +80,9 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
     locate_parts(settings, project.root, f"{name}: train")
     whole_dataset = Dataset.load(project.derived(settings.dataset, settings.data))
     shards = Shards(project.derived(settings.dataset, settings.pixels))
-    pretrained, tags = _pretrained_weights(store, name, settings)
+    weights, tags = _pretrained_weights(store, name, settings)
+    backbone = None if weights else backbone_file(project, settings)
+    settings, pretrained, source = find_starting_point(settings, weights, backbone)
     teacher, tags_of_teacher = _teacher(store, name, settings)
     if teacher:
         check_teacher(project, name, settings, teacher, whole_dataset, shards)
@@ -100,6 +102,7 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
         tags,
         teacher=teacher,
         unlabelled=unlabelled,
+        pretrained_source=source,
     )
 
 
@@ -134,20 +137,19 @@ def run_job(
 
 
 def _pretrained_weights(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
-    """Return the file of the weights to start from, and the tags that name them if they are a registered version."""
-    if file := pretrained_weights_file(store.project, settings):
+    """Return the file of `train.weights` unless it is a download, and its tags if it is a registered version."""
+    if file := weights_file(store.project, settings):
         return file, {}
-    if settings.published_weights:
-        return download_weights(settings.published_weights, settings.architecture), {}
     if not settings.registered_weights:
         return None, {}
     parent = _look_up(store, name, settings.registered_weights)
     if parent is None:
-        logger.info(f"{name}: it has no champion yet, so it starts from scratch")
+        logger.info(f"{name}: it has no champion yet, so it starts from {settings.backbone or 'scratch'}")
         return None, {}
-    folder = store.project.parent_models / str(parent.version)
-    save_parent_weights(parent.versions, parent.version, folder)
-    return folder / WEIGHTS, parent_tags(parent.version)
+    versions, version = parent
+    folder = store.project.parent_models / str(version)
+    save_parent_weights(versions, version, folder)
+    return folder / WEIGHTS, parent_tags(version)
 
 
 def _teacher(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
@@ -161,12 +163,13 @@ def _teacher(store: Store, name: str, settings: Train) -> tuple[Path | None, dic
     if teacher is None:
         logger.info(f"{name}: it has no champion yet, so it has no teacher")
         return None, {}
-    folder = store.project.teachers / str(teacher.version)
-    save_teacher(teacher.versions, teacher.version, folder)
-    return folder, teacher_tags(str(teacher.version), Bundle.load(folder))
+    versions, version = teacher
+    folder = store.project.teachers / str(version)
+    save_teacher(versions, version, folder)
+    return folder, teacher_tags(str(version), Bundle.load(folder))
 
 
-def _look_up(store: Store, name: str, registered_name: str) -> LocatedVersion | None:
+def _look_up(store: Store, name: str, registered_name: str) -> tuple[ModelVersions, Version] | None:
     """Return the version that a name stands for. None if it is the champion of the model `name`, which has none yet.
 
     A name is looked up as training starts, and is no dependency of the stage. Otherwise each promotion would retrain.
@@ -176,7 +179,7 @@ def _look_up(store: Store, name: str, registered_name: str) -> LocatedVersion | 
     entries = record.entries()
     if reference.name == name and reference.is_champion and history.champion(entries) is None:
         return None
-    return LocatedVersion(record.versions, record.versions.resolve(reference, entries))
+    return record.versions, record.versions.resolve(reference, entries)
 
 
 @contextmanager
@@ -239,6 +242,7 @@ def _new_run_record(project: ProjectPaths, job: Job, tags: Mapping[str, str]) ->
         "mlflow.source.git.commit": project.commit,
         "mlflow.source.name": "threatscope",
         **job.parent_tags,
+        **(job.pretrained_source.tags if job.pretrained_source else {}),
         **tags,
     }
     # A study's runs differ by their labels. A model's run gets its version's name when it is registered.

@@ -1,6 +1,5 @@
 """The `trial` stage is one run of a study. It trains, packages and evaluates in one process, and registers nothing."""
 
-from threatscope.config.datasets import Ingest
 from threatscope.config.evaluation import Evaluate
 from threatscope.config.package import Package
 from threatscope.config.params import ModelSettings, Params
@@ -19,7 +18,7 @@ from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 
-SETTINGS = (Train, Package, Evaluate, Ingest)
+SETTINGS = (Train, Package, Evaluate)
 
 
 def run(project: ProjectPaths, params: Params, target: str) -> None:
