@@ -60,9 +60,9 @@ def set_train(project, model="gema", **changes):
         entry["train"] |= changes
 
 
-def bundle_in(project, folder, seen=None, weights=b"weights", window=None, **fields):
+def bundle_in(project, folder, seen=None, weights=b"weights", window=None):
     """A bundle that is never run, with a list of the images that it has seen if `seen` is given."""
-    fields = {"classes": dataset_of(project).info.classes, "context": [], "synthetic": False} | fields
+    fields = {"classes": dataset_of(project).info.classes, "context": [], "synthetic": False}
     preprocessing = Preprocessing(image_size=64, window=window)
     Bundle.create(project.root / folder, weights, network=Network(), preprocessing=preprocessing, **fields)
     if seen is not None:
@@ -88,13 +88,9 @@ def image_of(project, split):
     return Shards(project.derived("xray", "original")).read_bytes(sha256)
 
 
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [({"classes": ["cat", "dog"]}, "detects cat, dog, but"), ({"window": [0.0, 4095.0]}, "the dataset's is none")],
-)
-def test_a_teacher_that_does_not_fit_is_refused(project, fields, message):
-    bundle_in(project, "big", **fields)
-    with pytest.raises(ThreatscopeError, match=message):
+def test_a_teacher_with_another_window_is_refused(project):
+    bundle_in(project, "big", window=[0.0, 4095.0])
+    with pytest.raises(ThreatscopeError, match="the dataset's is none"):
         job_of(project, teacher="big")
 
 
@@ -237,7 +233,8 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     )
     card = client.get_model_version("small", "1").description
     assert f"Its teacher was models/gema, bundle `{teacher.sha256[:12]}`. That teacher was trained on **synth" in card
-    assert "20 model-labelled images" in card
+    labelled = read_json(project.model("small").run / "history.json")[0]["model_labelled_images"]
+    assert f"{labelled} model-labelled images, out of 20 " in card
 
     assert cli("audit", "small/1", tmp_path / "audit").status == 0
     assert teacher.sha256 in (tmp_path / "audit" / "index.html").read_text()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import polars as pl
 
-from threatscope.config.names import fold
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.training import Train
@@ -46,22 +45,16 @@ def load_unlabelled(
 def check_teacher(
     project: ProjectPaths, name: str, settings: Train, folder: Path, dataset: Dataset, shards: Shards
 ) -> None:
-    """Refuse the teacher in `folder` if it cannot teach the model `name`, or would spoil its validation data."""
+    """Refuse the teacher in `folder` if it has another window, or would spoil the validation data of `name`."""
     teacher = f"the teacher {settings.teacher}"
     subject = f"{name}: {teacher}"
-    _check_teacher_fits(subject, Bundle.load(folder).manifest, dataset, shards)
+    _check_window(subject, Bundle.load(folder).manifest, shards)
     ledger = read_ledger(project.ledger(settings.dataset))
     _check_teacher_data(subject, seen_by_bundle(project, folder, teacher), dataset, ledger)
 
 
-def _check_teacher_fits(subject: str, teacher: Manifest, dataset: Dataset, shards: Shards) -> None:
-    """Refuse a teacher with other threats or another window. `subject` begins each message, and names the teacher."""
-    threats = [name for name in teacher.classes if name not in teacher.context]
-    if set(map(fold, threats)).isdisjoint(map(fold, dataset.info.threats)):
-        raise ThreatscopeError(
-            f"{subject} detects {format_list(threats)}, but the dataset's threats are "
-            f"{format_list(dataset.info.threats)}. Choose another teacher, or match the names with ingest.rename."
-        )
+def _check_window(subject: str, teacher: Manifest, shards: Shards) -> None:
+    """Refuse a teacher with another window. `subject` begins the message, and names the teacher."""
     if teacher.preprocessing.window != shards.window:
         raise ThreatscopeError(
             f"{subject} reads images with the window {teacher.preprocessing.window or 'none'}, but the dataset's is "

@@ -15,10 +15,10 @@ from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.result import GateResult
 from threatscope.release.lineage.parent_models import PARENT_TAG
 from threatscope.release.lineage.teachers import (
+    MODEL_LABELLED_TAG,
     TEACHER_SHA256_TAG,
     TEACHER_SYNTHETIC_TAG,
     TEACHER_TAG,
-    UNLABELLED_IMAGES_TAG,
     UNLABELLED_TAG,
 )
 from threatscope.release.lineage.training_data import describe_training_data
@@ -100,7 +100,7 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
         "teacher_sha256": teaching.get(TEACHER_SHA256_TAG),
         "has_synthetic_teacher": teaching.get(TEACHER_SYNTHETIC_TAG) == "true",
         "unlabelled": teaching.get(UNLABELLED_TAG),
-        "unlabelled_images": int(teaching.get(UNLABELLED_IMAGES_TAG, 0)),
+        "model_labelled_images": int(teaching.get(MODEL_LABELLED_TAG, 0)),
         "dataset_name": dataset_name,
         "raw_data": read_yaml(dvc_file)["outs"][0] if dvc_file else None,
         "data_sha256": tags.get("data_sha256"),

@@ -31,6 +31,7 @@ from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
 from threatscope.release.lineage.seen_lists import seen_by_bundle
 from threatscope.release.lineage.teachers import (
+    MODEL_LABELLED_TAG,
     TEACHER_SHA256_TAG,
     TEACHER_SYNTHETIC_TAG,
     TEACHER_TAG,
@@ -127,6 +128,9 @@ def run_job(
         }
         if trained.carried:
             results["carried"] = trained.carried
+        if job.unlabelled:  # The budget may not reach them all, and the best epoch may come before the first labels.
+            count = max(epoch["model_labelled_images"] for epoch in trained.history[: trained.best_epoch])
+            record = record.model_copy(update={"tags": record.tags | {MODEL_LABELLED_TAG: str(int(count))}})
         record = record.model_copy(update={"results": results})
         write_json(out / "run.json", record.model_dump())
         write_json(out / "history.json", trained.history)

@@ -19,6 +19,7 @@ TEACHER_SHA256_TAG = "teacher_sha256"
 TEACHER_SYNTHETIC_TAG = "teacher_synthetic_data"
 UNLABELLED_TAG = "unlabelled"  # The folder, as params.yaml gives it.
 UNLABELLED_IMAGES_TAG = "unlabelled_images"  # How many of its images training was given.
+MODEL_LABELLED_TAG = "model_labelled_images"  # How many of those had a model's labels when the kept weights were saved.
 UNLABELLED_SHA256_TAG = "unlabelled_sha256"
 UNLISTED_TAG = "unlisted_models"  # The teachers and parent models whose images are not known.
 TEACHING_TAGS = (
@@ -28,6 +29,7 @@ TEACHING_TAGS = (
     UNLABELLED_TAG,
     UNLABELLED_IMAGES_TAG,
     UNLABELLED_SHA256_TAG,
+    MODEL_LABELLED_TAG,
     UNLISTED_TAG,
 )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from threatscope.core.errors import format_list
 from threatscope.release.lineage.teachers import (
+    MODEL_LABELLED_TAG,
     TEACHER_SHA256_TAG,
     TEACHER_SYNTHETIC_TAG,
     TEACHER_TAG,
@@ -100,7 +101,8 @@ def _teaching(tags: Mapping[str, str]) -> list[str]:
         paragraphs.append(f"{text}\n")
     if UNLABELLED_IMAGES_TAG in tags:
         paragraphs.append(
-            f"It also learnt from {int(tags[UNLABELLED_IMAGES_TAG]):,} model-labelled images of "
+            f"It also learnt from {int(tags[MODEL_LABELLED_TAG]):,} model-labelled images, out of "
+            f"{int(tags[UNLABELLED_IMAGES_TAG]):,} that were taken from "
             f"{_escape(tags[UNLABELLED_TAG])}, data `{short_hash(tags[UNLABELLED_SHA256_TAG])}`. "
             "No person checked those labels.\n"
         )
