@@ -202,10 +202,10 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     pile = shutil.copytree(tmp_path / "more", project.root / "scans" / "unlabelled")
     with editing(project) as params:
         params["models"]["gema"]["package"] = {"runtime": "torch"}
-    set_train(project, "small", teacher="models/gema", unlabelled="scans/unlabelled")
+    set_train(project, "small", seed=5, teacher="models/gema", unlabelled="scans/unlabelled")
 
     def stale():
-        return {stage for stage in stale_stages(project) if "@" in stage}
+        return {stage for stage in stale_stages(project) if stage.endswith(("@gema", "@small"))}
 
     def tags_of_run():
         return read_json(project.model("small").run / "run.json")["tags"]
