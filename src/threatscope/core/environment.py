@@ -1,7 +1,10 @@
 """The process's surroundings: what keeps libraries off the network, and how many cores there are."""
 
+import math
 import os
 from pathlib import Path
+
+from threatscope.core.cpu_quota import cpu_quota
 
 OFFLINE = {
     "DO_NOT_TRACK": "1",
@@ -21,11 +24,13 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_ALBUMENTATIONS_UPDATE": "1",
 }
+_OUR_THREAD_COUNT = "THREATSCOPE_DEFAULT_THREADS"  # It tells child processes that we set OMP_NUM_THREADS.
 
 
 def cores() -> int:
-    """Return how many cores this process may use. In a container, that can be fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process was given: those that it may run on, or its CPU quota, rounded up."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(allowed, cpu_quota()))
 
 
 def cache_folder() -> Path:
@@ -43,5 +48,19 @@ def stay_offline() -> None:
     # timm then fetches nothing through huggingface_hub. A program that imports us may want that library for itself.
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     os.environ.setdefault("YOLO_VERBOSE", "false")
-    # Ultralytics sets this to 1 when it finds it unset, which would leave torch on one core.
-    os.environ.setdefault("OMP_NUM_THREADS", str(cores()))
+
+
+def limit_threads() -> None:
+    """Give our libraries a thread for each core, unless the user has chosen. Call it before they are imported.
+
+    Polars reads the CPU quota by itself, and OpenVINO is told when a model is loaded.
+    """
+    # For torch and NumPy's BLAS. Ultralytics sets it to 1 when it finds it unset, which would leave torch on one core.
+    if not user_chose_threads():
+        os.environ["OMP_NUM_THREADS"] = os.environ[_OUR_THREAD_COUNT] = str(cores())
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(cores()))
+
+
+def user_chose_threads() -> bool:
+    """Say whether OMP_NUM_THREADS is the user's own setting, and not what this process or a parent has set."""
+    return os.environ.get("OMP_NUM_THREADS", "") not in ("", os.environ.get(_OUR_THREAD_COUNT))
