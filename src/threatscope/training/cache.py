@@ -1,6 +1,7 @@
 """The image cache: a run's images, decoded and resized once, in a file that all its processes map into memory."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ class ImageCache:
             for sha256, rgb in zip(new_hashes, images, strict=True):
                 self._places[sha256] = file.tell(), rgb.shape
                 file.write(rgb.tobytes())
-        vars(self).pop("_bytes", None)  # The file has outgrown its map.
+        with suppress(AttributeError):  # It may not be mapped yet.
+            del self._bytes  # The file has outgrown its map.
 
     @cached_property
     def _bytes(self) -> Pixels:

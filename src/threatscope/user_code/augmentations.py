@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from inspect import getmembers_static
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ def _box_settings(transform: Any) -> Any:
     if processor := getattr(transform, "processors", {}).get("bboxes"):
         return processor.params
     inner_settings = [settings for step in getattr(transform, "transforms", []) if (settings := _box_settings(step))]
-    if any(vars(settings) != vars(inner_settings[0]) for settings in inner_settings):
+    if any(getmembers_static(settings) != getmembers_static(inner_settings[0]) for settings in inner_settings):
         raise ValueError(
             "its pipelines differ in their bbox_params. Put them in one Compose, and give it the ones to use."
         )

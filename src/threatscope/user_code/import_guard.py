@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from inspect import getattr_static, getmembers_static
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -44,7 +45,7 @@ class ImportGuard:
             elif (spec := find_module(library, self.part.folder)) and spec.has_location and spec.origin:
                 self.check_file(Path(spec.origin))
         for name in self.sources.files.keys() & sys.modules.keys():
-            for value in list(vars(sys.modules[name]).values()):
+            for _, value in getmembers_static(sys.modules[name]):
                 self._check_module(value)
 
     def check_file(self, file: Path, importer: FrameType | None = None) -> None:
@@ -66,8 +67,8 @@ class ImportGuard:
         raise self.refusal
 
     def _check_module(self, value: Any) -> None:
-        # `vars`, because some of torch's modules make up an answer for any attribute.
-        filename = vars(value).get("__file__") if isinstance(value, ModuleType) else None
+        # Statically, because some of torch's modules make up an answer for any attribute.
+        filename = getattr_static(value, "__file__", None) if isinstance(value, ModuleType) else None
         if filename and Path(filename).is_file():
             self.check_file(Path(filename))
 

@@ -349,7 +349,7 @@ SCORING = {"package", "evaluate", "trial"}
         ("torch", {"train", *SCORING}),
         ("torchvision", {"train", *SCORING}),
         ("timm", {"train", *SCORING}),
-        ("openvino", SCORING),
+        ("openvino", {"train", *SCORING}),  # It may run a teacher.
         ("nncf", {"package", "trial"}),
         ("pillow", {"ingest", "denoise", "report", "train", *SCORING}),
         ("imagecodecs", {"ingest", "denoise", "report", "train", *SCORING}),
