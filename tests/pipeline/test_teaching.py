@@ -259,6 +259,7 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     assert (tags["unlabelled_images"], "unlisted_models" in tags) == ("21", False)
     with repository(project) as repo:
         hashes = {dep.def_path: dep.get_hash().value for dep in stage_at(repo, project, "train@small").deps}
+    del hashes["params.yaml"]
     assert {dep["path"]: dep["md5"] for dep in read_lock_entry(worker, "train@small")["deps"]} == hashes
     (pile / "one-more.png").unlink()
 

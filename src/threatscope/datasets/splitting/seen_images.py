@@ -75,6 +75,7 @@ def find_test_leakage(
     dataset: Dataset,
     ledger_now: pl.DataFrame | None = None,
     ledger_then: pl.DataFrame | None = None,
+    *,
     split: str = "test",
 ) -> Leakage:
     """Return the test images of `dataset`, or those of another `split`, that the model has seen.

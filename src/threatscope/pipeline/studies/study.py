@@ -88,7 +88,7 @@ def run_study(
 
 def input_stages(params: Params, trainings: Iterable[Train]) -> list[str]:
     """Return the DVC stages that make the tables, the pixels and the teachers which the trainings need."""
-    stages = set()
+    stages: set[str] = set()
     for training in trainings:
         stages.update(f"{stage}@{training.dataset}" for stage in (training.data, "denoise"))
         if teacher := teaching_model(params, training):
