@@ -276,7 +276,7 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     assert (tags_of_run()["teacher"], tags_of_run()["teacher_sha256"]) == ("gema/1", teacher.sha256)
     assert "unlisted_models" not in tags_of_run()
     teacher.save(project.root / "bare")
-    set_train(project, "small", teacher="bare")
+    set_train(project, "small", teacher="bare", seed=6)  # Two steps alone would give the same bundle again.
     reproduce_in_process(project, "register")
     judged = cli("promote", "small/2", "--dry-run", "--json").out
     assert ("the teacher bare, which came without a list" in judged, "in common" in judged) == (True, False)
