@@ -27,10 +27,11 @@ from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Job
 from threatscope.training.run import train
-from threatscope.training.teaching.confidence import confident_score
+from threatscope.training.teaching.confidence import confident_scores, soften
 from threatscope.training.teaching.flips import Flip, fuse_boxes
 from threatscope.training.teaching.teacher import Teacher
 from threatscope.training.teaching.unlabelled import ModelLabels
+from threatscope.training.weight_average import LongAverage
 
 from builders import in_memory, predicted
 
@@ -102,7 +103,16 @@ def test_fusion_averages_the_views_and_gives_an_object_one_class():
 def test_confidence_ends_where_boxes_begin_to_be_wrong(hits, expected):
     truth = in_memory([{"name": str(n)} for n in range(10)], [(str(n), "gun", 0, 0, 9, 9) for n in range(10)])
     rows = [(str(n), "gun", 1 - n / 10, 0, 0, 9, 9 if hit == "1" else 90) for n, hit in enumerate(hits)]
-    assert confident_score(match_coco(truth, predicted(rows))) == pytest.approx(expected)
+    assert confident_scores(match_coco(truth, predicted(rows)), ["gun"]) == pytest.approx([expected])
+
+
+def test_each_class_has_its_own_confidence_or_else_that_of_all():
+    classes = ("gun", "knife", "axe")
+    truth = in_memory([{"name": "a"}], [("a", "gun", 0, 0, 9, 9), ("a", "knife", 20, 0, 29, 9)], classes)
+    rows = [("a", "gun", 0.8, 0, 0, 9, 9), ("a", "knife", 0.4, 20, 0, 29, 9), ("a", "gun", 0.3, 50, 0, 59, 9)]
+    scores = confident_scores(match_coco(truth, predicted(rows)), classes)
+    assert scores.tolist() == [0.8, 0.4, 0.4]
+    assert soften(detections((0, 0, 1, 1, 0.4, 0), (0, 0, 1, 1, 0.5, 1)), scores).scores.tolist() == [0.25, 1]
 
 
 @pytest.mark.parametrize("network", ["yolov8", "yolo26"])
@@ -166,7 +176,7 @@ def test_a_doubtful_box_is_taught_softly_or_erased(job, network, recipe):
     cache = cache_for(run)
     doubtful = detections((44, 20, 64, 40, 0.25, 1))
     source = SourceImage(
-        0, run.dataset.images["sha256"][0], np.array([2]), np.array([[20.0, 20, 40, 40]]), [], doubtful
+        0, run.dataset.images["sha256"][0], np.array([2]), np.array([[20.0, 20, 40, 40]]), [], doubtful=doubtful
     )
     batches = Batches(run, cache, model_labelled=[source] * 100, known_classes=np.array([False, True, True]))
     batch = batches[RunState(0)]
@@ -209,18 +219,27 @@ def test_an_interrupted_run_ends_with_the_very_weights_of_a_whole_one(job, with_
         run = job(teacher=True, unlabelled=True, steps=8)
     else:  # So short a run is sure of nothing, unless every box counts.
         monkeypatch.setattr("threatscope.training.teaching.teacher.MIN_SCORE", 0.0)
-        monkeypatch.setattr("threatscope.training.teaching.teacher.confident_score", lambda _: 0.0)
-        run = job(unlabelled=True, steps=8, image_size=64)
+        monkeypatch.setattr("threatscope.training.teaching.teacher.confident_scores", lambda *_: np.full(3, 1e-6))
+        run = job(unlabelled=True, steps=8, image_size=64, batch=6)
     with pytest.raises(KeyboardInterrupt):
         train(run, interrupt)
     whole = replace(run, checkpoints=run.checkpoints / "whole")
     train(run)
     last_epoch = train(whole).history[-1]
-    assert "boxes have a score of" in caplog.text
+    assert "confident boxes" in caplog.text
     assert last_epoch["model_labelled_images"] > 0
     assert ("teacher_loss" in last_epoch) == with_teacher
     ours, expected = (each.load_checkpoint()["learner"]["average"] for each in (run, whole))
     assert all(torch.equal(ours[name], expected[name]) for name in expected)
+
+
+def test_the_long_average_spans_the_last_tenth_of_the_updates():
+    layer = torch.nn.Linear(1, 1).requires_grad_(False)
+    average = LongAverage(layer, decay=0.999)
+    for update in range(1, 1001):
+        layer.bias.fill_(update)
+        average.update()
+    assert average.model.bias.item() == pytest.approx(910, abs=2)
 
 
 def test_a_model_that_is_sure_of_nothing_goes_on_with_the_labels_alone(job, caplog):

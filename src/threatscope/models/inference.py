@@ -46,7 +46,10 @@ def to_input_batch(model: Model, inputs: Sequence[Pixels]) -> Tensor:
 
 @torch.no_grad()
 def find_candidates(model: Model, inputs: Sequence[Pixels], half: bool = False) -> list[Candidates]:
-    """Return the candidates for each (H, W, 3) RGB input, in order. With `half`, the model runs in float16."""
+    """Return the candidates for each (H, W, 3) RGB input, in order.
+
+    With `half`, the model runs in float16 on a GPU, and in bfloat16 on a CPU.
+    """
     on_gpu = next(model.parameters()).is_cuda
     candidates: dict[int, Candidates] = {}
     for indices in _batches_by_shape(inputs, CUDA_BATCH if on_gpu else CPU_BATCH):
@@ -55,7 +58,7 @@ def find_candidates(model: Model, inputs: Sequence[Pixels], half: bool = False) 
         if on_gpu:  # cuDNN plans each new size of batch, which takes far longer than running a few images twice.
             next_power_of_two = 1 << (count - 1).bit_length()
             images = images[torch.arange(next_power_of_two) % count]
-        with torch.autocast(images.device.type, torch.float16, enabled=half):
+        with torch.autocast(images.device.type, enabled=half):
             tensors = [tensor[:count] for tensor in model.candidates(images) if tensor is not None]
         arrays = [(tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy() for tensor in tensors]
         for index, *fields in zip(indices, *arrays, strict=True):

@@ -19,7 +19,7 @@ from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
 from threatscope.training.optimisers import build_optimisers
 from threatscope.training.teaching.teacher import Teacher
-from threatscope.training.weight_average import WeightAverage
+from threatscope.training.weight_average import LongAverage, WeightAverage
 
 MAX_GRADIENT_NORM = 10.0
 FIRST_MOMENTUM = 0.8  # SGD's momentum as its warm-up starts.
@@ -41,6 +41,8 @@ class Learner:
         self.untrained_weights = model.keep_finest_level() if plan.finest_level_only else {}
         self.model = model.to(device, memory_format=torch.channels_last).train()
         self.average = WeightAverage(model, plan.average)
+        # It labels the unlabelled images if no teacher does.
+        self.long_average = LongAverage(model, plan.average) if job.unlabelled and not job.teacher else None
 
         info = job.dataset.info
         context_ids = [info.classes.index(name) for name in info.context]
@@ -80,16 +82,18 @@ class Learner:
             self._update_weights()
         return loss.parts
 
-    def averaged_model(self, batches: Iterable[Tensor] | None = None) -> Model:
-        """Return the model with the averaged weights, ready to predict. Do not change it.
-
-        If BatchNorm's statistics must be measured again, that is done on `batches` of RGB bytes, or on the latest.
-        """
+    def averaged_model(self) -> Model:
+        """Return the model with the averaged weights, ready to predict. Do not change it."""
         has_dropout = any(isinstance(layer, nn.Dropout) and layer.p > 0 for layer in self.model.modules())
         if has_dropout or self.steps < SETTLED_STEPS:
-            images = (self.model.normalise(rgb.to(self.device)) for rgb in batches or self.recent_images)
-            return recalibrate_batch_norm(self.average.model, images)
+            return recalibrate_batch_norm(self.average.model, map(self.model.normalise, self.recent_images))
         return self.average.model
+
+    def labelling_model(self, batches: Iterable[Tensor]) -> Model:
+        """Return a copy of the long average, with BatchNorm's statistics measured on `batches` of RGB bytes."""
+        assert self.long_average is not None
+        images = (self.model.normalise(rgb.to(self.device)) for rgb in batches)
+        return recalibrate_batch_norm(self.long_average.model, images)
 
     def complete_weights(self, averaged_model: Model) -> dict[str, Tensor]:
         """Return a CPU copy of a model's weights, together with those of the levels that are left out of training."""
@@ -102,6 +106,7 @@ class Learner:
             "steps": self.steps,
             "model": self.model.state_dict(),
             "average": self.average.model.state_dict(),
+            "long_average": self.long_average.model.state_dict() if self.long_average else None,
             "updates": self.average.updates,
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
             "scaler": self.scaler.state_dict(),
@@ -115,6 +120,9 @@ class Learner:
         self.model.load_state_dict(state["model"])
         self.average.model.load_state_dict(state["average"])
         self.average.updates = state["updates"]
+        if self.long_average:
+            self.long_average.model.load_state_dict(state["long_average"])
+            self.long_average.updates = state["updates"]
         for optimiser, optimiser_state in zip(self.optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(optimiser_state)
         if state["scaler"]:
@@ -154,4 +162,6 @@ class Learner:
             optimiser.zero_grad()
         self.scaler.update()
         self.average.update()
+        if self.long_average:
+            self.long_average.update()
         self.accumulated_steps = 0

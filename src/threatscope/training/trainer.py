@@ -136,7 +136,7 @@ class Trainer:
         # A checkpoint does not hold the latest batches, so BatchNorm gets some that a resumed run can make too.
         batches = Batches(self.job, self.cache)
         images = (batches[RunState(step)].rgb for step in range(BATCH_NORM_BATCHES))
-        return Teacher.from_student(self.learner.averaged_model(images), self.job)
+        return Teacher.from_student(self.learner.labelling_model(images), self.job)
 
     def _share_model_labels(self, model_labels: ModelLabels) -> None:
         """Cache the model-labelled images, and give every process the first one's labels and cache."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from threatscope.models.protocol import Model
 
 RAMP_UPDATES = 2000  # The decay rises from 0 with this time constant, so that the initial weights are soon forgotten.
+LONG_AVERAGE_PARTS = 10
 
 
 class WeightAverage:
@@ -25,8 +26,20 @@ class WeightAverage:
     def update(self) -> None:
         """Move the average towards the model's present weights."""
         self.updates += 1
-        decay = self.decay * (1 - math.exp(-self.updates / RAMP_UPDATES))
-        torch._foreach_lerp_(self._averages, self._current, 1 - decay)
+        torch._foreach_lerp_(self._averages, self._current, 1 - self._present_decay())
+
+    def _present_decay(self) -> float:
+        return self.decay * (1 - math.exp(-self.updates / RAMP_UPDATES))
+
+
+class LongAverage(WeightAverage):
+    """An average over about the last tenth of the updates, however few there have been.
+
+    In the middle of a run, the learning rate is high and the weights are noisy. This average is far more accurate then.
+    """
+
+    def _present_decay(self) -> float:
+        return min(self.decay, self.updates / (self.updates + LONG_AVERAGE_PARTS))
 
 
 def _float_tensors(model: Model) -> list[Tensor]:

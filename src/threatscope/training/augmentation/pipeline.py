@@ -29,8 +29,7 @@ class Augmentation:
         with_masks = job.traits.interface.has_masks
         part = job.settings.augmentation
         self.user_step = UserStep(part, job.dataset.info.classes, with_masks) if part else None
-        # A user's step would not move the doubtful boxes.
-        self.keeps_doubtful = job.traits.soft_labels and not self.user_step
+        self.keeps_doubtful = takes_soft_labels(job)
 
         sources = list_source_images(job.training, cache, teaches_context(job), with_masks)
         self.composer = self._build_composer(sources, cache)
@@ -69,6 +68,11 @@ class Augmentation:
 def teaches_context(job: Job) -> bool:
     """Return whether context classes are learnt. A collage's window shows too little of a person to learn one from."""
     return not isinstance(job.plan.augmentation, CollageSettings)
+
+
+def takes_soft_labels(job: Job) -> bool:
+    """Return whether a training image's labels may have scores. A user's augmentation would lose track of them."""
+    return job.traits.soft_labels and not job.settings.augmentation
 
 
 def _model_labelled_share(labelled: Sequence[SourceImage], model_labelled: Sequence[SourceImage]) -> float:

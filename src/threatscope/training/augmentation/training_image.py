@@ -32,7 +32,9 @@ class SourceImage(NamedTuple):
     classes: NDArray[np.int64]
     boxes_xyxy: Floats
     outlines: list[Outline]  # One for each box if masks are learnt, and none otherwise.
-    # Where a model made the labels: the boxes that it was not sure of, each with the score to teach for it.
+    # The last two are for a model's labels. A score is what is taught for a box, and is 1 for a person's label.
+    scores: Floats | None = None
+    # These boxes are too unlikely for a window to centre on, but what they hold may not be background.
     doubtful: Detections = NO_DETECTIONS
 
 
@@ -86,6 +88,7 @@ class TrainingImage:
         self.min_visible_share = min_visible_share
         self.classes = np.empty(0, np.int64)
         self.boxes_xyxy = np.empty((0, 4))
+        self.scores = np.empty(0)
         self.doubtful = NO_DETECTIONS  # As in `SourceImage`.
         self.is_model_labelled = False
         # Each placement is the source image's number, the 4 corners of its region, and the 6 values of its affine map.
@@ -109,8 +112,8 @@ class TrainingImage:
         return window
 
     def labels(self) -> Detections:
-        """Return the labelled boxes with a score of 1, and after them the doubtful ones."""
-        return join_detections([Detections(self.boxes_xyxy, np.ones(len(self.classes)), self.classes), self.doubtful])
+        """Return the labelled boxes, and after them the doubtful ones."""
+        return join_detections([Detections(self.boxes_xyxy, self.scores, self.classes), self.doubtful])
 
     def erase_doubtful(self) -> None:
         """Paint the doubtful boxes grey, so that what they hold is not taught as background. Labelled objects stay."""
@@ -143,6 +146,8 @@ class TrainingImage:
         cut, is_kept = self._move_boxes(source.boxes_xyxy, affine, region)
         self.classes = np.concatenate([self.classes, source.classes[is_kept]])
         self.boxes_xyxy = np.concatenate([self.boxes_xyxy, cut[is_kept]])
+        scores = np.ones(len(cut)) if source.scores is None else source.scores
+        self.scores = np.concatenate([self.scores, scores[is_kept]])
         for outline, is_shown in zip(source.outlines, is_kept, strict=False):
             if is_shown:
                 self._outlines.append(([points @ linear.T + shift for points in outline], region))

@@ -64,6 +64,7 @@ class UserStep:
         image.rgb[:height, :width] = fitted
         image.boxes_xyxy = boxes_xyxy[is_kept]
         image.classes = class_ids[is_kept]
+        image.scores = np.ones(len(image.classes))
         if result.instances is not None:
             new_numbers = np.concatenate([[0], np.cumsum(is_kept) * is_kept])
             resized = cv2.resize(result.instances, (width, height), interpolation=cv2.INTER_NEAREST)

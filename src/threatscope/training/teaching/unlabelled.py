@@ -13,6 +13,7 @@ import torch
 
 from threatscope.core.detections import NO_DETECTIONS, Detections
 from threatscope.core.progress import with_progress
+from threatscope.training.augmentation.pipeline import takes_soft_labels
 from threatscope.training.augmentation.training_image import SourceImage
 from threatscope.training.cache import ImageCache
 from threatscope.training.job import Job
@@ -31,8 +32,9 @@ class Schedule(NamedTuple):
 
 
 WITH_TEACHER = Schedule(starts=(0.02,), max_cost=0.3)  # The wait keeps the warm-up's share of a budget of minutes.
-SELF_TRAINING = Schedule(starts=(0.3, 0.65), max_cost=0.15)
+SELF_TRAINING = Schedule(starts=(0.35, 0.65), max_cost=0.15)
 TRAINING_COST = 4  # Learning from a pixel takes about as long as labelling this many.
+MIN_SOFT_LABEL = 0.4  # A soft label below this is doubtful.
 CHUNK_IMAGES = 32  # The clock is read after each chunk.
 XRAY_FLIPS = (Flip(), Flip(mirror_x=True, transpose=True))
 OTHER_FLIPS = (Flip(), Flip(mirror_x=True))
@@ -69,7 +71,7 @@ class ModelLabels:
             self.labels += teacher.label_images(self.shards, hashes[start : start + CHUNK_IMAGES], self.flips)
             if share_of_time() >= deadline:
                 break
-        self._log_round(teacher)
+        self._log_round()
 
     def add_to_cache(self, cache: ImageCache) -> None:
         """Put the images that have labels into the cache."""
@@ -79,14 +81,15 @@ class ModelLabels:
         """Return the model-labelled images. There are none if the model is sure of no box in any of them."""
         if not self._count_confident():
             return []
+        min_score = MIN_SOFT_LABEL if takes_soft_labels(self.job) else 1
         sources = []
         for number, labels in enumerate(self.labels):
             sha256 = self.hashes[number]
             height, width = cache[sha256].shape[:2]
             labels = scale_boxes(labels, (width, height))
-            confident = select_detections(labels, labels.scores == 1)
-            doubtful = select_detections(labels, labels.scores < 1)
-            sources.append(SourceImage(number, sha256, confident.class_ids, confident.boxes_xyxy, [], doubtful))
+            boxes_xyxy, scores, class_ids = select_detections(labels, labels.scores >= min_score)[:3]
+            doubtful = select_detections(labels, labels.scores < min_score)
+            sources.append(SourceImage(number, sha256, class_ids, boxes_xyxy, [], scores, doubtful))
         return sources
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,12 +119,12 @@ class ModelLabels:
     def _count_confident(self) -> int:
         return sum(int((labels.scores == 1).sum()) for labels in self.labels)
 
-    def _log_round(self, teacher: Teacher) -> None:
+    def _log_round(self) -> None:
         label = self.job.label
         message = f"{label}: labelled {len(self.labels):,} of {len(self.hashes):,} unlabelled images"
         if len(self.labels) < len(self.hashes):
             message += ", which is all that the budget can use"
         if confident := self._count_confident():
-            logger.info(f"{message}: {confident:,} boxes have a score of {teacher.confident_score:.2f} or more")
+            logger.info(f"{message}, with {confident:,} confident boxes")
         else:
             logger.warning(f"{message}. No box in them can be trusted, so training goes on without them.")
