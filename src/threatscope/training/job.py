@@ -47,7 +47,7 @@ class Job:
     pretrained: Path | None = None  # The weights file to start from.
     label: str = "model"  # What messages call the run.
     code: str = ""  # The code's fingerprint, so that changed code never resumes an old checkpoint.
-    parent_tags: dict[str, str] = field(default_factory=dict)  # They name the registered model that it starts from.
+    parent_tags: dict[str, str] = field(default_factory=dict)  # They name its parent model and its teacher.
     teacher: Path | None = None  # The folder of the bundle to learn from.
     unlabelled: UnlabelledImages | None = None
     pretrained_source: PretrainedSource | None = None  # What the bundle and the record say of `pretrained`.
@@ -132,7 +132,7 @@ class Job:
             classes=info.classes,
             context=info.context,
             preprocessing=self.preprocessing,
-            synthetic=info.synthetic,
+            synthetic=info.synthetic or bool(self.teacher and Bundle.load(self.teacher).manifest.synthetic),
             pretrained=self.pretrained_source,
         )
 

@@ -348,7 +348,8 @@ SCORING = {"package", "evaluate", "trial"}
     [
         ("torch", {"train", *SCORING}),
         ("torchvision", {"train", *SCORING}),
-        ("openvino", SCORING),
+        ("timm", {"train", *SCORING}),
+        ("openvino", {"train", *SCORING}),  # It may run a teacher.
         ("nncf", {"package", "trial"}),
         ("pillow", {"ingest", "denoise", "report", "train", *SCORING}),
         ("imagecodecs", {"ingest", "denoise", "report", "train", *SCORING}),

@@ -19,9 +19,11 @@ AROUND_STAGES: Boundaries = {
         "pipeline.stages.dispatch._check_gate_names",
         "pipeline.installation.write_fingerprints",
         "pipeline.user_parts.write_parts_fingerprint",
+        "pipeline.teaching_inputs",
         "pipeline.project.gitignore",
         "pipeline.project.transaction",
     ),
+    "training.starting_point": ("models.backbone_check.check_backbone_exports",),
 }
 # These hold for every stage but `register`, whose work the registry is.
 REGISTRY: Boundaries = {
