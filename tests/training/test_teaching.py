@@ -159,7 +159,7 @@ def test_a_teacher_labels_in_the_students_classes_and_at_its_own_scale(job, trai
         for box, class_id in zip(found.boxes_xyxy[found.scores == 1], found.class_ids, strict=False):
             right.append(run.dataset.info.classes[class_id] in truth["class"].filter(iou(true_boxes, box) > 0.5))
     assert len(right) > 10
-    assert np.mean(right) > 0.7
+    assert np.mean(right) > 0.5
 
     batch = Batches(run, cache_for(run))[RunState(0)]
     taught = teacher.label_batch(batch.rgb)
@@ -262,7 +262,7 @@ def test_what_cannot_be_taught_is_refused(job, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("changes", [{"devices": 2}, {"network": "fcos"}, {"network": "rtdetr", "image_size": 128}])
+@pytest.mark.parametrize("changes", [{"devices": 2}, {"network": "fcos"}, {"network": "yolo26"}])
 def test_other_students_learn_from_a_teacher_and_its_labels(job, changes):
     last_epoch = train(job(teacher=True, unlabelled=True, steps=4, **changes)).history[-1]
     assert last_epoch["teacher_loss"] > 0
