@@ -146,7 +146,8 @@ def test_every_trainable_parameter_moves(network):
     criterion = getattr(model, "criterion", model)  # Only Ultralytics' networks have one.
     for part in (criterion, *vars(criterion).values()):
         if hasattr(part, "assigner"):  # Train all anchors, so that no level of the head goes without.
-            part.assigner.topk = part.assigner.topk2 = 20 if network.base == "yolov3-tiny" else 84
+            cells = 20 if network.base == "yolov3-tiny" else 84
+            part.assigner.topk = part.assigner.topk2 = cells + 256 if network.p2 else cells
     for _ in range(3):
         optimiser.zero_grad()
         model.loss(batch, model).total.backward()

@@ -10,11 +10,13 @@ import torch
 from threatscope.config.tracking import Tracking
 from threatscope.config.training import Train
 from threatscope.core.errors import ThreatscopeError
+from threatscope.models.inference import load_model
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.stages.train import job_for
 from threatscope.release.audit import write_audit
 from threatscope.release.registry.names import Reference
 from threatscope.release.registry.store import Store
+from threatscope.training.run import train
 from threatscope.training.trainer import initial_model
 
 from projects import DATA_STAGES, editing, put_in_service, record_of, run_stages, small_project
@@ -75,6 +77,13 @@ def test_a_new_head_starts_on_the_classifier_however_that_is_named(project, clas
     assert job.pretrained_source.licence.startswith("unknown" if linked else "apache-2.0")
 
 
+def test_tuned_trains_the_finest_level_and_keeps_a_backbone_whose_rate_is_0(project, classifier, tmp_path):
+    job = job_of(project, backbone="test_resnet", backbone_lr=0, recipe="tuned", steps=2, batch=2, image_size=64)
+    assert job.plan.finest_level_only
+    model = load_model(job.save_bundle(tmp_path / "bundle", train(job).weights))
+    torch.testing.assert_close(model.timm_backbone().body.conv1[0].weight.cpu(), classifier["conv1.0.weight"])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -107,6 +116,7 @@ def test_the_card_the_tags_and_the_audit_name_the_weights_and_a_child_keeps_them
     for text in (card, next((tmp_path / "audit").glob("*.html")).read_text()):
         for fact in ("timm/test", sha256, "apache-2.0", "ImageNet"):
             assert fact in text
+        assert "The weights gema@champion" not in text
 
     child = job_of(project, backbone="test_resnet", weights="gema@champion")
     assert not child.settings.starts_from_backbone_only

@@ -85,6 +85,9 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
         dataset_name = dvc_file.stem if dvc_file else train.get("dataset")
     if train.get("dataset") != dataset_name:  # These are the settings of another model.
         train = {}
+    weights = train.get("weights")
+    if tags and weights == f"{model}@champion":  # The tags name the parent, unless there was no champion yet.
+        weights = None
     trained_on = tags.get("trained_on")
     if train and not trained_on:
         trained_on = describe_training_data(train)
@@ -105,7 +108,7 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
         "raw_data": read_yaml(dvc_file)["outs"][0] if dvc_file else None,
         "data_sha256": tags.get("data_sha256"),
         "only": train.get("only"),
-        "started_from": tags.get(PARENT_TAG) or train.get("weights") or train.get("backbone"),
+        "started_from": tags.get(PARENT_TAG) or weights or train.get("backbone"),
         "pretrained": PretrainedSource.from_tags(tags),
         "terms": params["datasets"].get(dataset_name, {}).get("terms"),
     }

@@ -112,6 +112,7 @@ class Job:
             self.dataset.info,
             self.data_hash,
             sha256_of(self.pretrained) if self.pretrained else None,
+            self.pretrained_source,
             Bundle.load(self.teacher).sha256 if self.teacher else None,
             self.unlabelled.images["sha256"].to_list() if self.unlabelled else None,
         ]

@@ -39,11 +39,10 @@ def find_starting_point(settings: Train, weights_file: Path | None, backbone_fil
         if settings.backbone_path and weights_file and not parent:
             raise ThreatscopeError(f"train.backbone and train.weights both name a file. Write backbone: {name}.")
         if parent:
-            changes = {"backbone": _continued_backbone(name, parent.network.backbone)}
+            settings = settings.model_copy(update={"backbone": _continued_backbone(name, parent.network.backbone)})
         else:
-            changes = {"backbone": tagged_name(name), "weights": None}
+            settings = settings.model_copy(update={"backbone": tagged_name(name), "weights": None})
             check_backbone_exports(name)
-        settings = settings.model_copy(update=changes)
 
     if parent:
         return StartingPoint(settings, weights_file, parent.pretrained)

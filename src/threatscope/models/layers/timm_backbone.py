@@ -68,7 +68,7 @@ class TimmBackbone(nn.Module):
 
     def fuse_branches(self) -> None:
         """Merge the parallel branches that models such as RepVGG and FastViT have for training only."""
-        from timm.utils import reparameterize_model
+        from timm.utils.model import reparameterize_model
 
         reparameterize_model(self.body, inplace=True)
 

@@ -87,11 +87,11 @@ def use_timm_backbone(model: DetectionModel, name: str, with_p2: bool) -> None:
     Layer 0 gives all maps. Each stage's downsampler then picks one, and its block is a 1x1 convolution to the width
     that the neck expects.
     """
-    stages = slice(0 if with_p2 else 1, None)
+    first_stage = 0 if with_p2 else 1
     widths = _output_widths(model.model[: BACKBONE_BLOCKS[-1] + 1])
-    backbone = TimmBackbone(name, BACKBONE_STRIDES[stages])
+    backbone = TimmBackbone(name, BACKBONE_STRIDES[first_stage:])
     layers: dict[int, nn.Module] = {0: backbone, 1: nn.Identity(), 2: nn.Identity()}
-    for level, number in enumerate(BACKBONE_BLOCKS[stages]):
+    for level, number in enumerate(BACKBONE_BLOCKS[first_stage:]):
         layers[number - 1] = Level(level)
         layers[number] = Conv(backbone.channels[level], widths[number])
         initialize_weights(layers[number])
