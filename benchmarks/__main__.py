@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 NAMES = (
-    "sample wiener check copies pull scale metrics train long ablation unlabelled loader scan referrals serve"
+    "sample wiener check copies pull scale metrics train accuracy ablation unlabelled loader scan referrals serve"
     " overload commands orchestration gate heat_maps busy"
 )
 
@@ -31,8 +31,8 @@ commands["heat_maps"].add_argument(
 )
 commands["heat_maps"].add_argument("--split", choices=("val", "test"), help="test by default")
 commands["heat_maps"].add_argument("--images", type=int, help="of the real scans; all by default")
-commands["long"].add_argument("side", choices=("ours", "stock"))
-commands["long"].add_argument("--minutes", type=float, help="90 by default")
+commands["accuracy"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
+commands["accuracy"].add_argument("--minutes", type=float, help="of each run; by default its target's own")
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")
 commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
 commands["train"].add_argument("--seeds", nargs="+", type=int)

@@ -6,7 +6,7 @@ Each row gets the same time. With `long`, each gets the recipe's own epochs, so 
 import tempfile
 from pathlib import Path
 
-from benchmarks.train import Race
+from benchmarks.contest import Contest
 from threatscope.training.augmentation.mosaic import MosaicSettings
 from threatscope.training.recipes import COLLAGES
 from threatscope.training.run import train
@@ -39,10 +39,10 @@ def run(minutes=1.0, long=False):
     budget = {} if long else {"epochs": None, "minutes": minutes}
     for row, changes in (LONG_ROWS if long else ROWS).items():
         with tempfile.TemporaryDirectory() as scratch:
-            race = Race("xray", 0, Path(scratch))
+            contest = Contest("xray", 0, Path(scratch), backbone=None)
             # The job is frozen, so its cached plan is replaced directly.
-            vars(race.job)["plan"] = race.job.plan.model_copy(update=changes | budget)
-            trained = train(race.job)
-            test = race.score(row, trained.history[-1]["seconds"], trained.weights)
+            vars(contest.job)["plan"] = contest.job.plan.model_copy(update=changes | budget)
+            trained = train(contest.job)
+            test = contest.score(row, trained.history[-1]["seconds"], trained.weights)
         scores[row] = {"val_map50": round(trained.val_map50, 3), "test_map50": test["map50"], "steps": trained.steps}
     return {"met": max(scores, key=lambda row: scores[row]["val_map50"]) == "tuned", "rows": scores}

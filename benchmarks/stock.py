@@ -41,15 +41,18 @@ def write_yolo(folder, job):
 
 
 class Stock(DetectionTrainer):
-    """Ultralytics' trainer with a budget of minutes. It starts from `weights`, and spends no time on validation.
+    """Ultralytics' trainer with a budget of minutes. It trains the layers of `start`, and does no validation.
 
+    A pretrained backbone gets its own learning rate from `plan`, though Ultralytics has no such option.
     Its learning rate decays by the clock here, because its own schedule counts whole epochs.
     """
 
-    def __init__(self, data, weights, image_size, minutes, seed):
-        self.weights = weights
+    def __init__(self, data, start, plan, minutes, seed):
+        self.start = start
+        self.backbone_lr = plan.backbone_lr
         self.seconds = 60 * minutes
-        settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": image_size, "time": minutes / 60, "seed": seed}
+        settings = {"model": "yolov8n.yaml", "data": str(data), "imgsz": plan.image_size}
+        settings |= {"time": minutes / 60, "seed": seed}
         settings |= {"optimizer": "AdamW", "lr0": 0.002, "momentum": 0.9, "warmup_bias_lr": 0.0}
         settings |= {"cache": "ram", "val": False, "plots": False, "deterministic": False}
         settings |= ON_GPU if torch.cuda.is_available() else ON_CPU
@@ -59,8 +62,19 @@ class Stock(DetectionTrainer):
 
     def get_model(self, cfg=None, weights=None, verbose=False):
         model = DetectionModel(cfg, nc=self.data["nc"], verbose=False)
-        model.load_state_dict(self.weights)
+        model.model = self.start.model
+        model.save = self.start.save
         return model
+
+    def build_optimizer(self, *args, **kwargs):
+        optimiser = super().build_optimizer(*args, **kwargs)
+        in_backbone = set(self.start.backbone_parameters())
+        for group in list(optimiser.param_groups):
+            pretrained = [parameter for parameter in group["params"] if parameter in in_backbone]
+            group["params"] = [parameter for parameter in group["params"] if parameter not in in_backbone]
+            if pretrained:
+                optimiser.add_param_group(group | {"params": pretrained, "lr": self.backbone_lr})
+        return optimiser
 
     def get_dataloader(self, path, batch_size, rank, mode):
         self.args.cache = "ram" if mode == "train" else False

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
-from benchmarks.train import Race
+from benchmarks.contest import Contest
 from threatscope.core.environment import cores
 from threatscope.datasets.unlabelled import UnlabelledImages
 
@@ -28,9 +28,11 @@ def run(minutes=10.0, seeds=(0,)):
 def compare(minutes, seed):
     """Train each side for `minutes`, and return their scores."""
     with tempfile.TemporaryDirectory() as scratch:
-        race = Race("xray", seed, Path(scratch))
-        others = race.job.training.images.sort("sha256")[LABELLED_IMAGES:]
-        race.job = replace(race.job, dataset=race.job.dataset.where(~pl.col("name").is_in(others["name"].to_list())))
-        labels_alone = race.train_ours(minutes)
-        race.job = replace(race.job, unlabelled=UnlabelledImages(others, race.job.shards))
-        return {"seed": seed, "labels_alone": labels_alone, "with_unlabelled": race.train_ours(minutes)}
+        contest = Contest("xray", seed, Path(scratch))
+        others = contest.job.training.images.sort("sha256")[LABELLED_IMAGES:]
+        contest.job = replace(
+            contest.job, dataset=contest.job.dataset.where(~pl.col("name").is_in(others["name"].to_list()))
+        )
+        labels_alone = contest.train_ours(minutes)
+        contest.job = replace(contest.job, unlabelled=UnlabelledImages(others, contest.job.shards))
+        return {"seed": seed, "labels_alone": labels_alone, "with_unlabelled": contest.train_ours(minutes)}

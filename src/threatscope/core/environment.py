@@ -45,8 +45,6 @@ def stay_offline() -> None:
     os.environ["YOLO_CONFIG_DIR"] = str(cache_folder())
     # Without a server Prefect starts one of its own, which takes longer than its default allows on a busy machine.
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
-    # timm then fetches nothing through huggingface_hub. A program that imports us may want that library for itself.
-    os.environ.setdefault("HF_HUB_OFFLINE", "1")
     os.environ.setdefault("YOLO_VERBOSE", "false")
 
 

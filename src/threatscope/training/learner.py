@@ -17,7 +17,7 @@ from threatscope.training.batches import LoadedBatch
 from threatscope.training.forward import LossModule, fastest_dtype
 from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
-from threatscope.training.optimisers import build_optimisers
+from threatscope.training.optimisers import build_optimisers, freeze_backbone_parts
 from threatscope.training.teaching.teacher import Teacher
 from threatscope.training.weight_average import LongAverage, WeightAverage
 
@@ -39,6 +39,7 @@ class Learner:
         self.accumulated_steps = 0  # The steps whose gradients wait for an update.
 
         self.untrained_weights = model.keep_finest_level() if plan.finest_level_only else {}
+        freeze_backbone_parts(model, plan)
         self.model = model.to(device, memory_format=torch.channels_last).train()
         self.average = WeightAverage(model, plan.average)
         # It labels the unlabelled images if no teacher does.

@@ -11,8 +11,17 @@ from threatscope.training.muon import Muon
 from threatscope.training.plan import Plan
 
 ADAM_LR_SHARE = 1 / 3  # Of Muon's rate, for the parameters that Muon leaves to AdamW.
-BACKBONE_LR = 2e-4
 MIN_MUON_CHANNELS = 4  # The first convolution and depthwise ones have fewer, and are hardly matrices.
+MAX_FAST_DEPTHWISE_SIDE = 3  # A CPU has no fast code for the gradient of a wider depthwise kernel.
+
+
+def freeze_backbone_parts(model: Model, plan: Plan) -> None:
+    """Stop the gradients of the pretrained parameters that the plan leaves as they are."""
+    for parameter in model.backbone_parameters():
+        is_depthwise = parameter.ndim == 4 and parameter.shape[1] == 1
+        is_slow = is_depthwise and parameter.shape[-1] > MAX_FAST_DEPTHWISE_SIDE
+        if plan.backbone_lr == 0 or (plan.frozen_wide_kernels and is_slow):
+            parameter.requires_grad_(False)
 
 
 def build_optimisers(model: Model, plan: Plan, dtype: torch.dtype) -> list[Optimizer]:
@@ -26,7 +35,7 @@ def build_optimisers(model: Model, plan: Plan, dtype: torch.dtype) -> list[Optim
         muon_weights = [weight for weight in _hidden_convolution_weights(model) if weight not in in_backbone]
     groups = _parameter_groups(model, plan, set(model.parameters()) - in_backbone - set(muon_weights))
     if in_backbone:
-        own_rate = {"lr": BACKBONE_LR if plan.backbone_lr is None else plan.backbone_lr, "first_lr": 0.0}
+        own_rate = {"lr": plan.backbone_lr, "first_lr": 0.0}
         groups += [group | own_rate for group in _parameter_groups(model, plan, in_backbone)]
     # They are fused, because stepping many small tensors one by one is slow on a CPU too.
     if plan.optimizer == "SGD":

@@ -34,6 +34,7 @@ class Plan(Section):
     optimizer: Literal["SGD", "AdamW", "Muon"] = "AdamW"
     lr: float
     backbone_lr: float | None = None  # For the parameters of `train.backbone`.
+    frozen_wide_kernels: bool = False  # That backbone's depthwise kernels of over 3x3 keep their pretrained values.
     final_lr_share: float = 0.01  # The rate decays linearly to this share of `lr`.
     momentum: float = 0.9
     weight_decay: float = 5e-4

@@ -25,6 +25,8 @@ from threatscope.training.plan import Plan
 Recipe = dict[str, Any]  # Some fields of a `Plan`.
 
 DEFAULT_BATCH = 16
+BACKBONE_LR = 2e-4  # With AdamW.
+SGD_BACKBONE_LR_SHARE = 0.1  # Of the other layers' rate.
 MIN_BATCH_PER_DEVICE = 2  # BatchNorm needs as many.
 
 # What a paper does not give is Ultralytics' default, with SGD named.
@@ -90,12 +92,21 @@ def make_plan(settings: Train, training: Dataset, shards: Shards) -> Plan:
     if settings.minutes or settings.steps:
         values = values | {"epochs": None}
     values = values | settings.model_dump(include=set(Plan.model_fields) - {"augmentation"}, exclude_none=True)
+    if settings.backbone:
+        values.setdefault("backbone_lr", _backbone_lr(values))
     _check_stride(settings, traits, values["image_size"])
     values.setdefault("training_image_size", values["image_size"])
 
     epoch_images = _count_epoch_images(values, training)
     batch = max(min(values.get("batch", DEFAULT_BATCH), epoch_images), MIN_BATCH_PER_DEVICE * settings.devices)
     return Plan.model_validate(values | {"batch": batch, "epoch_steps": max(1, epoch_images // batch)})
+
+
+def _backbone_lr(values: Recipe) -> float:
+    """Return the rate of a pretrained backbone, which the rate for untrained layers would soon make forget."""
+    if values.get("optimizer") == "SGD":
+        return float(SGD_BACKBONE_LR_SHARE * values["lr"])
+    return float(min(BACKBONE_LR, values["lr"]))
 
 
 def _with_fixed_image_size(settings: Train, image_size: int) -> Train:
@@ -136,6 +147,8 @@ def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Sh
     longest_threat = _longest_threat(training, image_size)
     threats_are_small = longest_threat <= FINEST_LEVEL_REACH * traits.finest_stride
     values = TUNED | {"kind": kind, "image_size": image_size, "finest_level_only": threats_are_small}
+    if settings.backbone:
+        values["frozen_wide_kernels"] = True
     if kind in COLLAGES:
         needed_size = max(MIN_COLLAGE_SIZE, round_up_to_stride(COLLAGES[kind].room * longest_threat, stride))
         collage_size = image_size if traits.interface.square_input else min(image_size, needed_size)

@@ -9,8 +9,8 @@ from threatscope.config.training import Kind, Train
 
 # Each value holds `train` settings. docs/training.md shows this table, and a test keeps the two alike.
 BEST_START: dict[Kind, dict[str, Any]] = {
-    "xray": {"network": "yolov8", "size": "n"},
-    "body": {"network": "yolov8", "size": "n"},
+    "xray": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k"},
+    "body": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k"},
     "photos": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k", "image_size": 320},
 }
 
