@@ -36,7 +36,7 @@ commands["accuracy"].add_argument("--minutes", type=float, help="of each run; by
 commands["train"].add_argument("--minutes", type=float, help="stock Ultralytics' budget; 20 by default")
 commands["train"].add_argument("--sets", nargs="+", choices=("xray", "body", "photos"))
 commands["train"].add_argument("--seeds", nargs="+", type=int)
-commands["unlabelled"].add_argument("--minutes", type=float, help="of each side; 10 by default")
+commands["unlabelled"].add_argument("--minutes", type=float, help="of each side; 20 by default")
 commands["unlabelled"].add_argument("--seeds", nargs="+", type=int)
 
 options = vars(parser.parse_args())

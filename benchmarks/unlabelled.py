@@ -18,7 +18,7 @@ LABELLED_IMAGES = 300
 TARGET = 0.05
 
 
-def run(minutes=10.0, seeds=(0,)):
+def run(minutes=20.0, seeds=(0,)):
     """Return both sides' test scores for each seed, and the mean gain in mAP50."""
     rows = [compare(minutes, seed) for seed in seeds]
     gain = round(statistics.mean(row["with_unlabelled"]["map50"] - row["labels_alone"]["map50"] for row in rows), 3)
