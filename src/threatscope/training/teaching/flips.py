@@ -64,4 +64,5 @@ def fuse_boxes(views: Sequence[Detections]) -> Detections:
     if not objects:
         return NO_DETECTIONS
     objects.sort(key=lambda fused: -fused[1])
-    return Detections(*map(np.array, zip(*objects, strict=True)))
+    fused_boxes, fused_scores, fused_classes = map(np.array, zip(*objects, strict=True))
+    return Detections(fused_boxes, fused_scores, fused_classes)
