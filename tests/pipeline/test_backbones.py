@@ -14,6 +14,7 @@ from threatscope.models.inference import load_model
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.stages.train import job_for
 from threatscope.release.audit import write_audit
+from threatscope.release.audit_page import audit_page
 from threatscope.release.registry.names import Reference
 from threatscope.release.registry.store import Store
 from threatscope.training.run import train
@@ -117,6 +118,7 @@ def test_the_card_the_tags_and_the_audit_name_the_weights_and_a_child_keeps_them
         for fact in ("timm/test", sha256, "apache-2.0", "ImageNet"):
             assert fact in text
         assert "The weights gema@champion" not in text
+    assert sha256 in audit_page("gema/1", record.versions.files(version), [], "today"), "also before it is judged"
 
     child = job_of(project, backbone="test_resnet", weights="gema@champion")
     assert not child.settings.starts_from_backbone_only

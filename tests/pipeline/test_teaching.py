@@ -14,7 +14,7 @@ from threatscope.config.params import load_params
 from threatscope.config.paths import COMMIT_VARIABLE, ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError
-from threatscope.core.files import read_json
+from threatscope.core.files import read_json, write_json
 from threatscope.core.preprocessing import Preprocessing
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.sample.folders import write_sample
@@ -26,14 +26,16 @@ from threatscope.orchestration.job_archive import JobArchive
 from threatscope.orchestration.lock_entries import read_lock_entry
 from threatscope.pipeline.dvc import repository, stage_at, stale_stages
 from threatscope.pipeline.project.restore import restore
-from threatscope.pipeline.stages import train
+from threatscope.pipeline.stages import register, train
 from threatscope.pipeline.stages.dispatch import run_stage
 from threatscope.release.gate.preconditions import check_no_leak
+from threatscope.release.lineage.teachers import MODEL_LABELLED_TAG
+from threatscope.release.registry import model_card
 from threatscope.release.registry.names import Reference
 from threatscope.release.registry.store import Store
 from threatscope.runtime.bundle import Bundle
 
-from builders import write
+from builders import in_memory, write
 from projects import command, editing, record_of, reproduce_in_process, run_stages, small_project
 
 
@@ -94,15 +96,16 @@ def test_a_teacher_with_another_window_is_refused(project):
         job_of(project, teacher="big")
 
 
-def test_a_teacher_may_be_tuned_on_validation_images_but_not_trained_on_them(project):
+@pytest.mark.parametrize("setting", ["teacher", "weights"])
+def test_a_teacher_or_a_parent_may_be_tuned_on_validation_images_but_not_trained_on_them(project, setting):
     bundle_in(project, "tuned", seen_in(project, "train", "val"))
-    assert leak_check(project, teacher="tuned").result == "pass"
+    assert leak_check(project, **{setting: "tuned"}).result == "pass"
     bundle_in(project, "earlier", seen_in(project, "train", "val").drop("split"))
-    assert leak_check(project, teacher="earlier").result == "pass"
+    assert leak_check(project, **{setting: "earlier"}).result == "pass"
     for used_as in ("train", "unlabelled"):
         bundle_in(project, "spoilt", seen_in(project, "val", used_as=used_as))
         with pytest.raises(ThreatscopeError, match=r"has learnt from \d+ validation images"):
-            job_of(project, teacher="spoilt")
+            job_of(project, **{setting: "spoilt"})
 
 
 @pytest.mark.parametrize("setting", ["teacher", "weights"])
@@ -156,8 +159,56 @@ def test_prepare_refuses_a_wrong_setting(project, changes, message):
         run_stage(project, "prepare")
 
 
-def test_a_flow_packages_a_teacher_before_it_trains_the_student(project):
-    set_train(project, "small", teacher="./models/gema/")
+def test_the_gate_says_whose_groups_it_could_not_compare():
+    dataset = in_memory([{"name": "1", "group": "ann"}, {"name": "2", "group": "bob", "split": "test", "uses": 1}])
+    seen = pl.DataFrame({"sha256": [dataset.images["sha256"][0], "another dataset's"]})
+    assert check_no_leak("it", seen.head(1), dataset).reason == "no image, copy or group in common"
+    assert "the groups of 1 images that it has seen are not known" in check_no_leak("it", seen, dataset).reason
+
+
+@pytest.mark.parametrize(
+    ("count", "said"), [("0", "from none of"), ("1200", "1,200 model-labelled images, out of 2,000")]
+)
+def test_the_card_counts_the_images_that_were_learnt_from(count, said):
+    tags = {"unlabelled": "pile", "unlabelled_images": "2000", "unlabelled_sha256": "0" * 64, MODEL_LABELLED_TAG: count}
+    assert said in "".join(model_card._teaching(tags))
+
+
+def test_git_takes_no_unlabelled_image(project):
+    write(project.root / "data" / "unlabelled", {"secret.png": 1})
+    set_train(project, unlabelled="data/unlabelled")
+    run_stage(project, "prepare")
+    added = command(project.root, "git", "add", "--all", "--dry-run").said
+    assert ("params.yaml" in added, "secret.png" in added) == (True, False)
+
+
+def test_a_model_waits_for_its_parent_and_is_not_registered_once_that_has_other_weights(project, monkeypatch):
+    set_train(project, "small", weights="models/gema")
+    params = load_params(project.params)
+    run_stage(project, "prepare")  # The parent is not made yet.
+    with monkeypatch.context() as under_dvc:
+        under_dvc.setenv("DVC_STAGE", "train@small")
+        with pytest.raises(ThreatscopeError, match="its parent model, gema, is not up to date"):
+            run_stage(project, "train", "small")
+
+    bundle_in(project, "models/gema", seen_in(project, "train"))
+    assert "models/gema/model.safetensors" in JobArchive.for_stage(project, "train@small").files
+    job = train.job_for(Store(project, Tracking()), "small", params.model("small").train)
+    record = train._new_run_record(project, job, {})
+    assert record.tags["donor"] == "models/gema"
+    write_json(project.model("small").run / "run.json", record.model_dump())
+    bundle_in(project, "models/gema", window=[0.0, 255.0])  # Another bundle of the same weights.
+    register._refuse_former_sources(project, params, "small")
+    bundle_in(project, "models/gema", weights=b"better weights")
+    with pytest.raises(ThreatscopeError, match="its parent model, gema, has changed"):
+        register._refuse_former_sources(project, params, "small")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"teacher": "./models/gema/"}, {"teacher": "runs/gema"}, {"weights": "models/gema/model.safetensors"}]
+)
+def test_a_flow_packages_a_teacher_or_a_parent_before_it_trains_from_it(project, changes):
+    set_train(project, "small", **changes)
     stages = {stage.address: stage for stage in stages_in_order(project, ["train@small"])}
     assert "package@gema" in stages["train@small"].upstream
     assert "train@gema" in stages
@@ -233,8 +284,7 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     )
     card = client.get_model_version("small", "1").description
     assert f"Its teacher was models/gema, bundle `{teacher.sha256[:12]}`. That teacher was trained on **synth" in card
-    labelled = read_json(project.model("small").run / "history.json")[0]["model_labelled_images"]
-    assert f"{labelled} model-labelled images, out of 20 " in card
+    assert "It learnt from none of the unlabelled images in scans/unlabelled." in card  # Two steps make no teacher.
 
     assert cli("audit", "small/1", tmp_path / "audit").status == 0
     assert teacher.sha256 in (tmp_path / "audit" / "index.html").read_text()
@@ -280,3 +330,13 @@ def test_a_student_goes_through_dvc_a_worker_the_gate_and_an_audit(tmp_path, cli
     reproduce_in_process(project, "register")
     judged = cli("promote", "small/2", "--dry-run", "--json").out
     assert ("the teacher bare, which came without a list" in judged, "in common" in judged) == (True, False)
+
+    # A parent in the project is watched as a teacher is, and named on the card.
+    set_train(project, "small", teacher=None, weights="models/gema")
+    reproduce_in_process(project, "register")
+    assert "It started from models/gema" in client.get_model_version("small", "3").description
+    set_train(project, seed=2)
+    reproduce_in_process(project, "evaluate@gema")
+    assert stale() == {"train@small"}
+    with pytest.raises(ThreatscopeError, match="its parent model, gema, has changed"):
+        run_stage(project, "register")

@@ -244,7 +244,9 @@ def test_the_long_average_spans_the_last_tenth_of_the_updates():
 
 def test_a_model_that_is_sure_of_nothing_goes_on_with_the_labels_alone(job, caplog):
     alone = train(job(steps=3, image_size=64)).weights
-    weights = train(job(unlabelled=True, steps=3, image_size=64)).weights
+    trained = train(job(unlabelled=True, steps=3, image_size=64))
+    weights = trained.weights
+    assert trained.history[-1]["model_labelled_images"] == 0
     assert "No box in them can be trusted" in caplog.text
     assert all(torch.equal(weights[name], alone[name]) for name in alone)
 

@@ -16,10 +16,10 @@ Kind = Literal["xray", "body", "photos"]
 REGISTERED_MODEL = re.compile(r"[A-Za-z0-9][\w-]*(@[\w-]+|/\d+)")  # NAME@ALIAS or NAME/VERSION
 
 
-def model_in_folder(folder: str) -> str | None:
-    """Return NAME for the path `models/NAME`, which is the bundle of one of the project's models, and else None."""
-    parts = PurePosixPath(folder).parts
-    return parts[1] if len(parts) == 2 and parts[0] == "models" else None
+def model_in_folder(path: str) -> str | None:
+    """Return NAME for `models/NAME` or `runs/NAME`, the bundles of a project's model, or for the weights in one."""
+    parts = PurePosixPath(path.removesuffix("/model.safetensors")).parts
+    return parts[1] if len(parts) == 2 and parts[0] in ("models", "runs") else None
 
 
 def _read_network(setting: Any) -> str | Part:

@@ -9,7 +9,7 @@ from typing import Any
 from threatscope.config.params import Params, read_yaml
 from threatscope.config.paths import ProjectPaths
 from threatscope.pipeline.dvc import dvc_target, repository
-from threatscope.pipeline.teaching_inputs import teachers_in_pipeline
+from threatscope.pipeline.teaching_inputs import sources_in_pipeline
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def stages_in_order(project: ProjectPaths, targets: Sequence[str] = ()) -> list[
     """Return the targets, by default all of dvc.yaml, and all that they need. Each comes after those that it reads."""
     stages = {}
     with repository(project) as repo:
-        graph = _with_teachers(project, repo.index.graph)
+        graph = _with_source_models(project, repo.index.graph)
         for target in targets or ["dvc.yaml"]:
             for node in repo.stage.collect(dvc_target(project, target), with_deps=True, graph=graph):
                 meta = node.meta or {}
@@ -47,13 +47,13 @@ def stages_in_order(project: ProjectPaths, targets: Sequence[str] = ()) -> list[
     return [stages[address] for address in order]
 
 
-def _with_teachers(project: ProjectPaths, graph: Any) -> Any:
-    """Return the graph with an edge from each student's training to its teacher's packaging, which dvc.yaml lacks."""
+def _with_source_models(project: ProjectPaths, graph: Any) -> Any:
+    """Return the graph with the edges that dvc.yaml lacks: from a training to its teacher's or parent's packaging."""
     params = Params.parse(read_yaml(project.params), project.params.name)
     graph = graph.copy()
     nodes = {_address(project, node): node for node in graph}
-    for student, teacher in teachers_in_pipeline(params).items():
-        graph.add_edge(nodes[f"train@{student}"], nodes[f"package@{teacher}"])
+    for name, sources in sources_in_pipeline(params).items():
+        graph.add_edges_from((nodes[f"train@{name}"], nodes[f"package@{source}"]) for source in sources)
     return graph
 
 

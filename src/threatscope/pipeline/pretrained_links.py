@@ -5,7 +5,7 @@ from pathlib import Path
 
 from threatscope.config.backbones import HUB_FILES
 from threatscope.config.paths import ProjectPaths
-from threatscope.config.training import Train
+from threatscope.config.training import Train, model_in_folder
 from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.links import write_link
 
@@ -44,7 +44,8 @@ def weights_file(project: ProjectPaths, settings: Train) -> Path | None:
 def link_pretrained_weights(project: ProjectPaths, models: Mapping[str, Train]) -> None:
     """Write a link to each model's pretrained weights, and delete the links of models that are gone.
 
-    DVC has no optional dependencies, so a model without such weights gets a placeholder file.
+    DVC has no optional dependencies, so a model without such weights gets a placeholder file. So does one that starts
+    from another of the `models`, until that is made.
     """
     folder = project.local / "weights"
     folder.mkdir(parents=True, exist_ok=True)
@@ -52,10 +53,20 @@ def link_pretrained_weights(project: ProjectPaths, models: Mapping[str, Train]) 
         if link.name not in models:
             link.unlink()
     for name, settings in models.items():
-        write_link(folder / name, pretrained_weights_file(project, settings))
+        if model_in_folder(settings.weights or "") in models.keys() - {name}:
+            link_parent_model(project, name, settings)
+        else:
+            write_link(folder / name, pretrained_weights_file(project, settings))
+
+
+def link_parent_model(project: ProjectPaths, name: str, settings: Train) -> None:
+    """Link the weights of a model that starts from another model of the project, if those exist by now."""
+    write_link(project.local / "weights" / name, _find_file(project, str(settings.weights)))
 
 
 def _find_file(project: ProjectPaths, setting: str) -> Path | None:
     """Return the file at a path, or the weights in the folder there, which is a bundle or a model from Hugging Face."""
     path = project.main_root / Path(setting).expanduser()
+    if model_in_folder(setting) and (project.root / setting).exists():  # A copy by `dvc exp` has its own models.
+        path = project.root / setting
     return next(filter(Path.is_file, [path, *(path / name for name in HUB_FILES)]), None)

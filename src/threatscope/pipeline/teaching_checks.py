@@ -1,9 +1,7 @@
-"""Checks a teacher and unlabelled images against the whole dataset, before a training that never holds test data."""
+"""Checks a teacher, a parent model and unlabelled images against the whole dataset, which training never holds."""
 
 import logging
 from pathlib import Path
-
-import polars as pl
 
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
@@ -47,10 +45,8 @@ def check_teacher(
 ) -> None:
     """Refuse the teacher in `folder` if it has another window, or would spoil the validation data of `name`."""
     teacher = f"the teacher {settings.teacher}"
-    subject = f"{name}: {teacher}"
-    _check_window(subject, Bundle.load(folder).manifest, shards)
-    ledger = read_ledger(project.ledger(settings.dataset))
-    _check_teacher_data(subject, seen_by_bundle(project, folder, teacher), dataset, ledger)
+    _check_window(f"{name}: {teacher}", Bundle.load(folder).manifest, shards)
+    check_seen_images(project, name, settings, teacher, folder, dataset)
 
 
 def _check_window(subject: str, teacher: Manifest, shards: Shards) -> None:
@@ -63,25 +59,30 @@ def _check_window(subject: str, teacher: Manifest, shards: Shards) -> None:
         )
 
 
-def _check_teacher_data(subject: str, seen: pl.DataFrame, dataset: Dataset, ledger: pl.DataFrame) -> None:
-    """Refuse a teacher that has learnt from validation images, and warn of what the gate will hold against it.
+def check_seen_images(
+    project: ProjectPaths, name: str, settings: Train, description: str, folder: Path, dataset: Dataset
+) -> None:
+    """Refuse a teacher or a parent model that has learnt from validation images, and warn of what the gate will find.
 
-    `seen` lists the teacher's images, and `dataset` has all its splits. A teacher that was only tuned on the validation
-    images passes, as its student is tuned on them too.
+    Its bundle is in `folder`, and `dataset` has all its splits. One that was only tuned on the validation images
+    passes, as the model `name` is tuned on them too.
     """
+    subject = f"{name}: {description}"
+    seen = seen_by_bundle(project, folder, description)
+    ledger = read_ledger(project.ledger(settings.dataset))
     if leaked := find_test_leakage(learnt_from(seen, ledger), dataset, ledger, split="val").leaked:
         raise ThreatscopeError(
             f"{subject} has learnt from {len(leaked):,} validation images, their copies or their groups: "
-            f"{format_list(leaked, 3)}. Its student's thresholds would be chosen on scores that are too good. "
-            "Train the teacher without them, or name them in validate.set_aside.files."
+            f"{format_list(leaked, 3)}. The thresholds of {name} would be chosen on scores that are too good. "
+            "Train that model without them, or name them in validate.set_aside.files."
         )
     if leaked := find_test_leakage(seen, dataset, ledger).leaked:
         logger.warning(
-            f"{subject} has seen {len(leaked):,} test images, their copies or their groups, so its student will fail "
+            f"{subject} has seen {len(leaked):,} test images, their copies or their groups, so {name} will fail "
             f"the gate: {format_list(leaked, 3)}."
         )
     if unknown := unlisted_models(seen):
         logger.warning(
-            f"{subject} may have seen test images, so its student can go into service only by an override. "
+            f"{subject} may have seen test images, so {name} can go into service only by an override. "
             f"There is no list of the images of {format_list(unknown)}."
         )

@@ -8,6 +8,8 @@ is a placeholder unless its setting is given:
     grouping      the dataset's settings that give those images their groups and units
 
 They are no outputs of `prepare`, because DVC crashes on an output that holds a broken link.
+
+A model whose teacher or parent is another model of the project must wait for it. That order is kept here too.
 """
 
 import os
@@ -24,9 +26,12 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.links import write_link
+from threatscope.pipeline.pretrained_links import link_parent_model
 from threatscope.runtime.bundle import MANIFEST
 
 INPUTS_FOLDER = ".threatscope/local/inputs"  # dvc.yaml names it too.
+TEACHER = "teacher"
+PARENT = "parent model"
 
 
 class WatchedFiles(NamedTuple):
@@ -47,8 +52,8 @@ def teacher_folder(project: ProjectPaths, settings: Train) -> Path | None:
     """Return the folder that `train.teacher` names, which may not exist. None if it is unset or names a version."""
     if not settings.teacher:
         return None
-    if other_model := model_in_folder(settings.teacher):
-        return project.model(other_model).bundle
+    if model_in_folder(settings.teacher):
+        return project.root / settings.teacher
     folder = project.main_root / Path(settings.teacher).expanduser()
     return None if settings.registered_teacher and not (folder / MANIFEST).is_file() else folder
 
@@ -58,25 +63,30 @@ def unlabelled_folder(project: ProjectPaths, settings: Train) -> Path | None:
     return project.main_root / Path(settings.unlabelled).expanduser() if settings.unlabelled else None
 
 
-def teaching_model(params: Params, settings: Train) -> str | None:
-    """Return the model of params.yaml whose bundle `train.teacher` names, if it names one."""
-    name = model_in_folder(settings.teacher or "")
-    return name if name in params.models else None
+def source_models(params: Params, settings: Train, name: str | None = None) -> dict[str, str]:
+    """Return the models of params.yaml that a training learns from, by their role: `teacher` or `parent model`.
+
+    The model `name` may continue from its own last weights, and does not wait for those.
+    """
+    sources = {}
+    if (teacher := model_in_folder(settings.teacher or "")) and teacher in params.models:
+        sources[TEACHER] = teacher
+    if (parent := model_in_folder(settings.weights or "")) and parent in params.models and parent != name:
+        sources[PARENT] = parent
+    return sources
 
 
-def teachers_in_pipeline(params: Params) -> dict[str, str]:
-    """Return the teacher of each model that another model of params.yaml teaches. A circle of them is refused."""
-    teachers = {
-        name: teacher for name, model in params.models.items() if (teacher := teaching_model(params, model.train))
-    }
+def sources_in_pipeline(params: Params) -> dict[str, list[str]]:
+    """Return for each model of params.yaml the models that it must wait for. A circle of them is refused."""
+    sources = {name: list(source_models(params, model.train, name).values()) for name, model in params.models.items()}
     try:
-        TopologicalSorter({student: [teacher] for student, teacher in teachers.items()}).prepare()
+        TopologicalSorter(sources).prepare()
     except CycleError as error:
         raise ThreatscopeError(
-            f"A model cannot wait for its own bundle, but train.teacher has {' teach '.join(error.args[1])}. "
-            "Name a registered version instead, such as NAME@champion."
+            "A model cannot wait for its own bundle, but train.teacher or train.weights has "
+            f"{' teach '.join(error.args[1])}. Name a registered version instead, such as NAME@champion."
         ) from None
-    return teachers
+    return sources
 
 
 def watch_inputs(project: ProjectPaths, params: Params, name: str, settings: Train) -> WatchedFiles:
@@ -91,15 +101,23 @@ def watch_inputs(project: ProjectPaths, params: Params, name: str, settings: Tra
     return watched
 
 
+def watch_model(project: ProjectPaths, params: Params, name: str) -> None:
+    """Write the files that DVC watches for a model. Its teacher or its parent may have been made since `prepare`."""
+    settings = params.model(name).train
+    watch_inputs(project, params, name, settings)
+    if PARENT in source_models(params, settings, name):
+        link_parent_model(project, name, settings)
+
+
 def watch_all_inputs(project: ProjectPaths, params: Params) -> None:
     """Write the files that DVC watches for every model."""
-    for name, model in params.models.items():
-        watch_inputs(project, params, name, model.train)
+    for name in params.models:
+        watch_model(project, params, name)
 
 
 def check_all_inputs(project: ProjectPaths, params: Params) -> None:
     """Refuse a wrong path, and models that teach each other. A teacher in this pipeline need not exist yet."""
-    teachers = teachers_in_pipeline(params)
+    sources_in_pipeline(params)
     for name, model in params.models.items():
         settings = model.train
         if (settings.teacher or settings.unlabelled) and not is_watched(project):
@@ -108,7 +126,7 @@ def check_all_inputs(project: ProjectPaths, params: Params) -> None:
                 "Run `threatscope upgrade`."
             )
         check_unlabelled_folder(project, name, settings)
-        if name not in teachers:
+        if TEACHER not in source_models(params, settings):
             check_teacher_folder(project, name, settings)
 
 
@@ -139,20 +157,20 @@ def check_unlabelled_folder(project: ProjectPaths, name: str, settings: Train) -
         raise ThreatscopeError(f"{problem} holds the pipeline's own outputs. Give the images a folder of their own.")
 
 
-def require_current_teacher(project: ProjectPaths, params: Params, name: str) -> None:
-    """Refuse to train under DVC while the teacher, another model of the project, is still to be trained or packaged.
+def require_current_sources(project: ProjectPaths, params: Params, name: str) -> None:
+    """Refuse to train under DVC while a teacher or a parent model in the project is still to be trained or packaged.
 
-    DVC cannot order the two, because dvc.yaml cannot name a dependency that only some models have.
+    DVC cannot order them, because dvc.yaml cannot name a dependency that only some models have.
     """
-    teacher = teaching_model(params, params.model(name).train)
-    # A worker has only the teacher's bundle. The flow that sent it has brought that up to date.
-    if teacher is None or "DVC_STAGE" not in os.environ or COMMIT_VARIABLE in os.environ:
+    # A worker has only their bundles. The flow that sent it has brought those up to date.
+    if "DVC_STAGE" not in os.environ or COMMIT_VARIABLE in os.environ:
         return
-    if any("@" in stage or stage.endswith(".dvc") for stage in stale_stages(project, f"package@{teacher}")):
-        raise ThreatscopeError(
-            f"{name}: its teacher, models/{teacher}, is not up to date. "
-            f"Run `dvc repro package@{teacher}` first, and then `dvc repro`."
-        )
+    for role, source in source_models(params, params.model(name).train, name).items():
+        if any("@" in stage or stage.endswith(".dvc") for stage in stale_stages(project, f"package@{source}")):
+            raise ThreatscopeError(
+                f"{name}: its {role}, {source}, is not up to date. "
+                f"Run `dvc repro package@{source}` first, and then `dvc repro`."
+            )
 
 
 def _link(project: ProjectPaths, link: Path, target: Path | None) -> None:

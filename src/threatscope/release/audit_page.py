@@ -7,7 +7,6 @@ from typing import Any
 from threatscope.config.params import read_yaml
 from threatscope.core.files import read_json
 from threatscope.core.pages import render
-from threatscope.core.pretrained_source import PretrainedSource
 from threatscope.datasets.splitting.seen_images import count_seen, read_seen, unlisted_models
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.entries import Entry
@@ -109,6 +108,5 @@ def _training_facts(model: str, provenance: Path, tags: Mapping[str, str]) -> di
         "data_sha256": tags.get("data_sha256"),
         "only": train.get("only"),
         "started_from": tags.get(PARENT_TAG) or weights or train.get("backbone"),
-        "pretrained": PretrainedSource.from_tags(tags),
         "terms": params["datasets"].get(dataset_name, {}).get("terms"),
     }

@@ -212,7 +212,7 @@ class Trainer:
         epoch = {"epoch": len(self.history) + 1, "lr": self.learner.lr, **losses, **self._validate()}
         epoch["seconds"] = time.monotonic() - self.started
         if self.model_labels:
-            epoch["model_labelled_images"] = len(self.model_labels.labels)
+            epoch["model_labelled_images"] = self.model_labels.images_used
         self.history.append(epoch)
         self.job.save_checkpoint(
             {

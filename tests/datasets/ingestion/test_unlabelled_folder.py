@@ -104,6 +104,16 @@ def test_a_copy_takes_its_group_and_that_groups_copies_with_it(tmp_path):
     assert rules_of(unlabelled) == dict.fromkeys(list(files)[:5], "leak") | {"nobody.png": "no-group"}
 
 
+def test_a_spreadsheets_spelling_hides_no_test_person(tmp_path):
+    images = {name.replace("/p", "/0"): seed for name, seed in PICTURES.items()}
+    labelled = Labelled(tmp_path, images, group="person", pattern=r"(?P<person>\d+)_")
+    people = {"a.png": "10", "b.png": "11.0", "c.png": "N/A", "d.png": "Unknown", "e.png": "3", "f.png": "100"}
+    table = "filename,person\n" + "".join(f"{name},{person}\n" for name, person in people.items())
+    unlabelled = labelled.read({name: seed for seed, name in enumerate(people, 100)} | {"people.csv": table})
+    assert dict(unlabelled.images["name", "group"].rows()) == {"e.png": "03", "f.png": "100"}
+    assert [rules_of(unlabelled)[name] for name in list(people)[:4]] == ["leak", "leak", "no-group", "no-group"]
+
+
 @pytest.mark.parametrize("tie", ["group", "unit"])
 def test_a_table_can_supply_groups_and_units_and_without_one_they_are_refused(tmp_path, tie):
     labelled = Labelled(tmp_path, pattern=r"(?P<person>p\d+)_", **{tie: "person"})

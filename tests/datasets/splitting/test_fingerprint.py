@@ -152,6 +152,13 @@ def test_a_lost_image_casts_no_doubt_on_another_group(group, unverified):
     assert find_test_leakage(seen, dataset, NO_LEDGER, NO_LEDGER) == ([], unverified)
 
 
+@pytest.mark.parametrize("tie", ["group", "unit"])
+def test_a_seen_image_exposes_the_group_that_it_got_later(tie):
+    dataset = in_memory([{"name": "1", tie: "ann"}, {"name": "2", tie: "ann", "split": "test", "uses": 1}])
+    seen = dataset.images.head(1).drop(tie)
+    assert find_test_leakage(seen, dataset).leaked == ["2"]
+
+
 def test_a_seen_frame_exposes_its_video():
     dataset = in_memory([{"name": "1", "sequence": "v"}, {"name": "2", "sequence": "v", "split": "test", "uses": 1}])
     assert find_test_leakage(dataset.images.head(1), dataset).leaked == ["2"]

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from mlflow import MlflowClient
@@ -45,11 +46,13 @@ def test_rows_that_would_share_one_run_are_refused(project, cli, monkeypatch):
     assert "The rows old/best.pt and old_best.pt would share one run" in refusal.err
 
 
-def test_a_search_prunes_continues_and_never_sees_test_data(project, trained, cli, monkeypatch):
+def test_a_search_prunes_continues_and_never_sees_test_data(project, trained, cli, monkeypatch, tmp_path):
     monkeypatch.chdir(project.root)
     monkeypatch.setattr("threatscope.pipeline.studies.search.UNPRUNED_TRIALS", 1)
     # From weights that are good already, so that a large learning rate is soon seen to do harm.
-    start = ["network=gema-seg", "switches.gelan=neck", f"weights={trained.model('gema').bundle}", "epochs=2"]
+    # They have learnt from this project's validation images, so they come without the list that would say so.
+    parent = shutil.copytree(trained.model("gema").bundle, tmp_path / "parent")
+    start = ["network=gema-seg", "switches.gelan=neck", f"weights={parent}", "epochs=2"]
     search = [
         "search",
         "gema",

@@ -5,6 +5,7 @@ The steps pass on a table with a row for each file. A row's `rule` and `why` are
 
 import hashlib
 import heapq
+import re
 from pathlib import Path
 
 import polars as pl
@@ -30,6 +31,9 @@ NOT_AN_IMAGE = "not-an-image"
 NOT_SAMPLED = "not-sampled"
 
 _COLUMNS = ["name", "sha256", "width", "height", "group", "unit", "fingerprint"]
+# What people and spreadsheets write for a group that nobody knows.
+_UNKNOWN = {"-", "--", "?", "#n/a", "n/a", "na", "nan", "none", "null", "unknown"}
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 _IN_USE = pl.col("rule").is_null()
 
 
@@ -50,6 +54,8 @@ def read_unlabelled(
     tree = FileTree(folder, list_files(folder), shown_as)
     _check_folder(tree)
     files = _list_with_groups(tree, settings)
+    for tie in ("group", "unit"):
+        files = files.with_columns(_spelt_like(files[tie], pl.concat([dataset.images[tie], ledger[tie]])))
     files = _sample(files, most_images)
     files, thumbnails = _read_images(files, folder)
     files = _leave_out(files, pl.col("fingerprint").is_null(), "blank", "it shows nothing")
@@ -116,6 +122,7 @@ def _list_with_groups(tree: FileTree, settings: Ingest) -> pl.DataFrame:
     for column, attribute in wanted.items():
         given = {name: entry.attributes.get(attribute) for name, entry in labels.entries.items()}
         values = {name: fold(value) for name, value in given.items() if value and value != CONFLICT}
+        values = {name: value for name, value in values.items() if value not in _UNKNOWN}
         if not values:
             raise ThreatscopeError(
                 f"The dataset's {column} is {attribute}, but no image in {tree.shown_as} has one, so any of them may "
@@ -125,6 +132,18 @@ def _list_with_groups(tree: FileTree, settings: Ingest) -> pl.DataFrame:
         files = files.with_columns(pl.Series(column, map(values.get, tree.files), pl.String))
         files = _leave_out(files, pl.col(column).is_null(), f"no-{column}", f"it has no {attribute}, or several")
     return files
+
+
+def _spelt_like(values: pl.Series, known: pl.Series) -> pl.Series:
+    """Write each whole number as the dataset does. A spreadsheet turns the person 017 into 17 or 17.0."""
+    spellings = set(known.drop_nulls())
+    by_number = {match[1]: value for value in sorted(spellings) if (match := _WHOLE_NUMBER.fullmatch(value))}
+    respelt = {
+        value: by_number.get(match[1], value)
+        for value in set(values.drop_nulls()) - spellings
+        if (match := _WHOLE_NUMBER.fullmatch(value))
+    }
+    return values.replace(respelt)
 
 
 def _add_attributes(labels: Labels, settings: Ingest, attributes: set[str]) -> None:

@@ -59,6 +59,15 @@ def count_seen(seen: pl.DataFrame) -> int:
     return len(seen.drop_nulls("sha256").unique(SEEN.names()))
 
 
+def count_without_group(seen: pl.DataFrame, dataset: Dataset) -> int:
+    """Return how many seen images cannot be compared with the groups of `dataset`. It is 0 if that has none."""
+    if not dataset.images["group"].count():
+        return 0
+    seen = with_all_columns(seen, SEEN)
+    with_group = pl.concat([seen.select("sha256", "group"), dataset.images.select("sha256", "group")]).drop_nulls()
+    return seen.drop_nulls("sha256").join(with_group, "sha256", how="anti")["sha256"].n_unique()
+
+
 def learnt_from(seen: pl.DataFrame, ledger: pl.DataFrame) -> pl.DataFrame:
     """Return the seen images without those that were only tuned on. Where the list has no split, the ledger tells."""
     is_validation_in_ledger = file_hash().is_in(ledger.filter(split="val")["hash"].implode())
@@ -100,10 +109,9 @@ def find_test_leakage(
         | name_without_suffix().is_in(resaved["stem"].implode())
     )
     is_leaked = pl.any_horizontal(
-        _is_among("copies", recognised),
-        _is_among("sequence", recognised),
-        _is_among("group", seen),
-        _is_among("unit", seen),
+        # An image may have got its group or its unit after the model saw it.
+        *(_is_among(tie, recognised) for tie in ("copies", "sequence", "group", "unit")),
+        *(_is_among(tie, seen) for tie in ("group", "unit")),
     )
     test = dataset.in_split(split).images
     leaked = test.filter(is_leaked)["name"].to_list()

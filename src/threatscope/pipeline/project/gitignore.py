@@ -31,6 +31,14 @@ def ignore_outputs(project: ProjectPaths) -> None:
             file.write("\n".join(["", HEADING, *missing, ""]))
 
 
+def ignore_folder(project: ProjectPaths, folder: Path) -> None:
+    """Have git ignore a folder of the user's scans, if it lies inside the project."""
+    root = project.root.resolve()
+    if (root / ".git").exists() and root in folder.resolve().parents:
+        with repository(project) as repo:
+            ignore_in_git(repo, project.root / folder.resolve().relative_to(root))
+
+
 def untrack_outputs(project: ProjectPaths) -> None:
     """Take the files that DVC should hold out of git's index, or DVC refuses to record those. They stay on disk."""
     if not (project.root / ".git").exists():

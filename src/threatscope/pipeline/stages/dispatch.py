@@ -9,7 +9,7 @@ from threatscope.pipeline.fingerprints.stages import STAGES
 from threatscope.pipeline.installation import write_fingerprints
 from threatscope.pipeline.project.gitignore import ignore_outputs, untrack_outputs
 from threatscope.pipeline.project.transaction import stage_running
-from threatscope.pipeline.teaching_inputs import require_current_teacher, watch_inputs
+from threatscope.pipeline.teaching_inputs import require_current_sources, watch_model
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 
 ALL_STAGES = ("prepare", *STAGES)
@@ -31,8 +31,8 @@ def run_stage(project: ProjectPaths, stage: str, target: str = "") -> None:
             write_parts_fingerprint(project.parts_fingerprint(target, stage), section)
             _check_gate_names(project, params, stage, target)
         if stage == "train":
-            require_current_teacher(project, params, target)
-            watch_inputs(project, params, target, params.model(target).train)
+            require_current_sources(project, params, target)
+            watch_model(project, params, target)
         # Imported by name, because each stage's libraries take seconds to load.
         import_module(f"threatscope.pipeline.stages.{stage}").run(project, params, target)
 

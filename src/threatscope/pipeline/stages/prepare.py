@@ -9,7 +9,8 @@ from threatscope.config.params import ModelSettings, Params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import ThreatscopeError, format_list
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
-from threatscope.pipeline.teaching_inputs import check_all_inputs, watch_all_inputs
+from threatscope.pipeline.project.gitignore import ignore_folder
+from threatscope.pipeline.teaching_inputs import check_all_inputs, unlabelled_folder, watch_all_inputs
 from threatscope.pipeline.upgrade.project_files import needs_upgrade
 from threatscope.pipeline.upgrade.settings import implied_settings
 from threatscope.pipeline.user_parts import watch_parts
@@ -27,6 +28,8 @@ def run(project: ProjectPaths, params: Params, _target: str) -> None:
     watch_parts(project, params)  # This finds every wrong path without importing anything.
     for model in params.models.values():
         _load_parts(model)
+        if folder := unlabelled_folder(project, model.train):
+            ignore_folder(project, folder)
     for dataset in params.datasets.values():
         for expectation in dataset.validation.expectations + dataset.split.expectations:
             # Imported only for a project that has expectations, because their library takes seconds to load.

@@ -18,12 +18,12 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset
 from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
-from threatscope.pipeline.teaching_inputs import teaching_model, watch_all_inputs
+from threatscope.pipeline.teaching_inputs import TEACHER, source_models, watch_all_inputs
 from threatscope.pipeline.user_parts import project_files_of
 from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.git_state import commit_matches
-from threatscope.release.lineage.parent_models import PARENT_TAGS
+from threatscope.release.lineage.parent_models import PARENT_TAGS, PARENT_WEIGHTS_TAG
 from threatscope.release.lineage.teachers import TEACHER_SHA256_TAG, TEACHING_TAGS
 from threatscope.release.lineage.training_data import describe_training_data
 from threatscope.release.registry.champion_alias import ChampionAlias
@@ -40,7 +40,7 @@ from threatscope.release.registry.runs import RunRecord, find_run, sync_run, wit
 from threatscope.release.registry.store import Store
 from threatscope.release.registry.store_identity import write_store_identity
 from threatscope.release.version_files import BUNDLE, PROVENANCE, TEACHING_FILE, USER_CODE
-from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.bundle import WEIGHTS, Bundle
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ SETTINGS = (Params,)
 def run(project: ProjectPaths, params: Params, _target: str) -> None:
     """Register every model of params.yaml, and record which store has been filled."""
     for name in params.models:
-        _refuse_former_teacher(project, params, name)
+        _refuse_former_sources(project, params, name)
     for name in params.models:
         _register(Record(project, params.tracking, name), params)
     store = Store(project, params.tracking)
@@ -85,14 +85,20 @@ def log_run(
     return run_id
 
 
-def _refuse_former_teacher(project: ProjectPaths, params: Params, name: str) -> None:
-    """Refuse a model whose teacher DVC packaged again after it had found that model's training up to date."""
-    teacher = teaching_model(params, params.models[name].train)
-    taught_by = _training_run(project.model(name)).tags.get(TEACHER_SHA256_TAG)
-    if teacher and taught_by != Bundle.load(project.model(teacher).bundle).sha256:
-        raise ThreatscopeError(
-            f"{name}: its teacher, models/{teacher}, has changed since it was trained. Run `dvc repro` again."
-        )
+def _refuse_former_sources(project: ProjectPaths, params: Params, name: str) -> None:
+    """Refuse a model whose teacher or parent DVC made again after it had found that model's training up to date."""
+    settings = params.models[name].train
+    tags = _training_run(project.model(name)).tags
+    for role, source in source_models(params, settings, name).items():
+        if role == TEACHER:
+            is_current = tags.get(TEACHER_SHA256_TAG) == Bundle.load(project.root / str(settings.teacher)).sha256
+        else:
+            parent = Bundle.load(project.root / str(settings.weights).removesuffix(WEIGHTS))
+            is_current = tags.get(PARENT_WEIGHTS_TAG) == parent.manifest.files[WEIGHTS]
+        if not is_current:
+            raise ThreatscopeError(
+                f"{name}: its {role}, {source}, has changed since it was trained. Run `dvc repro` again."
+            )
 
 
 def _training_run(folders: ModelFolders) -> RunRecord:

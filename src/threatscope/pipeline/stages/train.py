@@ -22,13 +22,14 @@ from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.splitting.seen_images import SEEN, STORED_SEEN, UNLABELLED, unlisted_models
 from threatscope.datasets.storage import Shards
 from threatscope.datasets.summary import count_values
+from threatscope.models.pretrained import manifest_beside
 from threatscope.pipeline.pretrained_links import backbone_file, weights_file
-from threatscope.pipeline.teaching_checks import check_teacher, load_unlabelled
+from threatscope.pipeline.teaching_checks import check_seen_images, check_teacher, load_unlabelled
 from threatscope.pipeline.teaching_inputs import check_teacher_folder, teacher_folder
 from threatscope.pipeline.user_parts import parts_fingerprint
 from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
-from threatscope.release.lineage.parent_models import parent_tags, save_parent_weights
+from threatscope.release.lineage.parent_models import PARENT_TAG, parent_folder_tags, parent_tags, save_parent_weights
 from threatscope.release.lineage.seen_lists import seen_by_bundle
 from threatscope.release.lineage.teachers import (
     MODEL_LABELLED_TAG,
@@ -82,6 +83,10 @@ def job_for(store: Store, name: str, settings: Train) -> Job:
     whole_dataset = Dataset.load(project.derived(settings.dataset, settings.data))
     shards = Shards(project.derived(settings.dataset, settings.pixels))
     weights, tags = _pretrained_weights(store, name, settings)
+    if weights and PARENT_TAG in tags:
+        check_seen_images(
+            project, name, settings, f"the parent model {settings.weights}", weights.parent, whole_dataset
+        )
     backbone = None if weights else backbone_file(project, settings)
     settings, pretrained, source = find_starting_point(settings, weights, backbone)
     teacher, tags_of_teacher = _teacher(store, name, settings)
@@ -129,7 +134,7 @@ def run_job(
         if trained.carried:
             results["carried"] = trained.carried
         if job.unlabelled:  # The budget may not reach them all, and the best epoch may come before the first labels.
-            count = max(epoch["model_labelled_images"] for epoch in trained.history[: trained.best_epoch])
+            count = trained.history[trained.best_epoch - 1]["model_labelled_images"]
             record = record.model_copy(update={"tags": record.tags | {MODEL_LABELLED_TAG: str(int(count))}})
         record = record.model_copy(update={"results": results})
         write_json(out / "run.json", record.model_dump())
@@ -141,9 +146,11 @@ def run_job(
 
 
 def _pretrained_weights(store: Store, name: str, settings: Train) -> tuple[Path | None, dict[str, str]]:
-    """Return the file of `train.weights` unless it is a download, and its tags if it is a registered version."""
+    """Return the file of `train.weights` unless it is a download, and its tags if it is a parent model's."""
     if file := weights_file(store.project, settings):
-        return file, {}
+        if not manifest_beside(file):
+            return file, {}
+        return file, parent_folder_tags(str(settings.weights), Bundle.load(file.parent))
     if not settings.registered_weights:
         return None, {}
     parent = _look_up(store, name, settings.registered_weights)

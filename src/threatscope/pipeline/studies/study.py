@@ -22,7 +22,7 @@ from threatscope.pipeline.pretrained_links import pretrained_weights_file
 from threatscope.pipeline.stages.register import log_run
 from threatscope.pipeline.studies.results import Row, summarise, write_results
 from threatscope.pipeline.studies.tables import TABLES, Changes, Table, with_published_weights, without_backbone
-from threatscope.pipeline.teaching_inputs import teaching_model, watch_inputs
+from threatscope.pipeline.teaching_inputs import source_models, watch_inputs
 from threatscope.pipeline.user_parts import write_parts_fingerprint
 from threatscope.release.registry.runs import parent_run
 from threatscope.release.registry.store import Store
@@ -87,12 +87,11 @@ def run_study(
 
 
 def input_stages(params: Params, trainings: Iterable[Train]) -> list[str]:
-    """Return the DVC stages that make the tables, the pixels and the teachers which the trainings need."""
+    """Return the DVC stages that make the tables, pixels, teachers and parent models which the trainings need."""
     stages: set[str] = set()
     for training in trainings:
         stages.update(f"{stage}@{training.dataset}" for stage in (training.data, "denoise"))
-        if teacher := teaching_model(params, training):
-            stages.add(f"package@{teacher}")
+        stages.update(f"package@{source}" for source in source_models(params, training).values())
     return sorted(stages)
 
 

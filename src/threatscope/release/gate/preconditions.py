@@ -8,7 +8,7 @@ from threatscope.config.package import Package
 from threatscope.core.errors import format_list
 from threatscope.core.thresholds import OperatingPoint
 from threatscope.datasets.dataset import Dataset
-from threatscope.datasets.splitting.seen_images import find_test_leakage, unlisted_models
+from threatscope.datasets.splitting.seen_images import count_without_group, find_test_leakage, unlisted_models
 from threatscope.release.gate.result import Check
 
 _SUM_TOLERANCE = 1e-12  # A budget is a floating-point sum of its classes' budgets.
@@ -36,9 +36,13 @@ def check_no_leak(
     if unknown := unlisted_models(seen):
         reason = (
             f"it has learnt from {format_list(unknown)}, which came without a list of the images that it has seen, "
-            "so those may include test images. Name it by its registered version, or by the bundle/ of its audit"
+            "so those may include test images. Name it by its registered version, or by the bundle/ of its audit, "
+            "and train again with another train.seed"
         )
         return Check(name, "inconclusive" if is_candidate else "unjudged", reason)
+    if count := count_without_group(seen, dataset):
+        reason = f"{leakage.describe()}, but the groups of {count:,} images that it has seen are not known"
+        return Check(name, "pass", reason)
     return Check(name, "pass", leakage.describe())
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import polars as pl
 
-from threatscope.config.training import REGISTERED_MODEL, model_in_folder
 from threatscope.release.lineage.parent_models import LocatedVersion, find_version
 from threatscope.release.registry.model_versions import ModelVersions
-from threatscope.release.registry.names import Reference, Version
+from threatscope.release.registry.names import Version
 from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE
 from threatscope.runtime.bundle import Bundle
 
@@ -19,7 +18,7 @@ TEACHER_SHA256_TAG = "teacher_sha256"
 TEACHER_SYNTHETIC_TAG = "teacher_synthetic_data"
 UNLABELLED_TAG = "unlabelled"  # The folder, as params.yaml gives it.
 UNLABELLED_IMAGES_TAG = "unlabelled_images"  # How many of its images training was given.
-MODEL_LABELLED_TAG = "model_labelled_images"  # How many of those had a model's labels when the kept weights were saved.
+MODEL_LABELLED_TAG = "model_labelled_images"  # How many of those the kept weights had learnt from.
 UNLABELLED_SHA256_TAG = "unlabelled_sha256"
 UNLISTED_TAG = "unlisted_models"  # The teachers and parent models whose images are not known.
 TEACHING_TAGS = (
@@ -54,10 +53,7 @@ def unlabelled_tags(folder: str, images: pl.DataFrame) -> dict[str, str]:
 
 def find_teacher(versions: ModelVersions, student: Version) -> LocatedVersion | None:
     """Return the version that taught `student`, or None if it had no teacher or that is no version in this store."""
-    label = student.tags.get(TEACHER_TAG, "")
-    name = Reference.parse(label).name if REGISTERED_MODEL.fullmatch(label) else model_in_folder(label)
-    sha256 = student.tags.get(TEACHER_SHA256_TAG)
-    return find_version(versions, name, sha256) if name and sha256 else None
+    return find_version(versions, student.tags.get(TEACHER_TAG, ""), student.tags.get(TEACHER_SHA256_TAG))
 
 
 def save_teacher(versions: ModelVersions, teacher: Version, folder: Path) -> None:

@@ -99,7 +99,9 @@ def _teaching(tags: Mapping[str, str]) -> list[str]:
         if tags[TEACHER_SYNTHETIC_TAG] == "true":
             text += " That teacher was trained on **synthetic** images."
         paragraphs.append(f"{text}\n")
-    if UNLABELLED_IMAGES_TAG in tags:
+    if tags.get(MODEL_LABELLED_TAG) == "0":
+        paragraphs.append(f"It learnt from none of the unlabelled images in {_escape(tags[UNLABELLED_TAG])}.\n")
+    elif UNLABELLED_IMAGES_TAG in tags:
         paragraphs.append(
             f"It also learnt from {int(tags[MODEL_LABELLED_TAG]):,} model-labelled images, out of "
             f"{int(tags[UNLABELLED_IMAGES_TAG]):,} that were taken from "

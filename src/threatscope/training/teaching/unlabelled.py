@@ -52,6 +52,7 @@ class ModelLabels:
         self.flips = XRAY_FLIPS if job.plan.kind == "xray" else OTHER_FLIPS
         self.labelled_at = -1.0  # The run's progress when the last round began.
         self.labels: list[Detections] = []  # In shares of each image's sides.
+        self.images_used = 0  # The most that a round has given to training. A round with no confident box gives none.
 
     def are_due(self, progress: float) -> bool:
         """Return whether a round of labelling should begin, now that this share of the budget is spent."""
@@ -71,6 +72,8 @@ class ModelLabels:
             self.labels += teacher.label_images(self.shards, hashes[start : start + CHUNK_IMAGES], self.flips)
             if share_of_time() >= deadline:
                 break
+        if self._count_confident():
+            self.images_used = max(self.images_used, len(self.labels))
         self._log_round()
 
     def add_to_cache(self, cache: ImageCache) -> None:
@@ -97,6 +100,7 @@ class ModelLabels:
         joined = join_detections([NO_DETECTIONS, *self.labels])
         return {
             "labelled_at": self.labelled_at,
+            "images_used": self.images_used,
             "box_counts": [len(labels.scores) for labels in self.labels],
             "columns": [torch.from_numpy(column) for column in joined[:3]],
         }
@@ -104,6 +108,7 @@ class ModelLabels:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from what `state_dict` returned."""
         self.labelled_at = state["labelled_at"]
+        self.images_used = state["images_used"]
         columns = [column.numpy() for column in state["columns"]]
         spans = pairwise(accumulate(state["box_counts"], initial=0))
         self.labels = [Detections(*(column[start:end] for column in columns)) for start, end in spans]
