@@ -213,7 +213,9 @@ def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):
     made = draw_dataset(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
     moments = [RunState(step) for step in range(4)]
     for alone, shared in zip(made.batches.load(moments), made.batches.load(moments, workers=2), strict=True):
-        assert all(map(torch.equal, tree_leaves(alone), tree_leaves(shared)))
+        torch.testing.assert_close(
+            *([leaf for leaf in tree_leaves(side) if leaf is not None] for side in (alone, shared)), rtol=0, atol=0
+        )
     whole = Batches(replace(made.job, settings=made.job.settings.model_copy(update={"devices": 1})), made.cache)
     assert torch.equal(whole[RunState(3)].rgb[1::2], Batches(made.job, made.cache, rank=1)[RunState(3)].rgb)
     assert len(pickle.dumps(made.batches)) < (tmp_path / "cache").stat().st_size / 100, "a worker gets no pixels"
