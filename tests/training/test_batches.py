@@ -6,7 +6,6 @@ from dataclasses import replace
 from operator import itemgetter
 from types import SimpleNamespace
 
-import cv2
 import numpy as np
 import polars as pl
 import pytest
@@ -81,32 +80,6 @@ def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, rig
     assert (training_image.masks() != shown[2::4, 2::4]).sum() <= 16 * scale + 2  # At most a row along an edge.
 
 
-@given(st.floats(0, 360), st.floats(0.7, 1.3))
-def test_a_tilted_round_object_keeps_a_tight_box_and_all_its_pixels(degrees, scale):
-    pixels = cv2.ellipse(np.zeros((200, 200, 3), np.uint8), (100, 100), (30, 10), 0, 0, 360, (255, 255, 255), -1)
-    pixels[..., 2] = 255
-    image = SourceImage(0, "", np.array([0]), np.array([[70.0, 90, 131, 111]]), [])
-    affine = cv2.getRotationMatrix2D((100, 100), degrees, scale) - [[0, 0, 52], [0, 0, 52]]
-    training_image = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
-    training_image.place(image, pixels, affine, (0, 0, 96, 96), 0)
-    rows, columns = np.nonzero(training_image.rgb[..., 0] > 127)
-    assert training_image.boxes_xyxy[0] == pytest.approx(
-        [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=2
-    )
-    assert training_image.rgb[..., 2].min() == 255
-
-
-def test_windows_get_hard_once_the_threats_are_well_known_and_not_at_the_end(tmp_path):
-    batches = draw_dataset(tmp_path, [SMALL] * 32).batches
-
-    def tilted(step, progress):
-        parts = torch.cat([batches[RunState(step + more, progress)].placements for more in range(4)])
-        return (parts[:, 6] * parts[:, 7] != 0).float().mean().item()
-
-    assert tilted(0, 0.5) == tilted(100, 0.95) == 0
-    assert tilted(100, 0.5) == pytest.approx(0.7, abs=0.1)
-
-
 def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
     batches = draw_dataset(tmp_path, [SMALL] * 128).batches
 
@@ -118,21 +91,11 @@ def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
     assert whole(1000, 0.5) == pytest.approx(0.3, abs=0.1)
 
 
-def test_another_bag_darkens_a_window_and_brings_no_unlabelled_threat(tmp_path):
-    made = draw_dataset(tmp_path, [SMALL] * 4, (250, 250, 200))
-    windows = np.full((40, 64, 64, 3), 200, np.uint8)
-    for seed, window in enumerate(windows):
-        made.batches.augmentation.composer._overlay(window, np.eye(2), np.random.default_rng(seed))
-    blue = windows[..., 2].min((1, 2))
-    assert np.median(blue[blue < 200]) == pytest.approx(200 * (200 / 255) ** 0.4, abs=6)
-    assert (windows[..., 1] < 100).sum((1, 2)).max() <= 0.3 * 30 * 20, "at most a sliver of the red gun"
-
-
 @pytest.mark.parametrize("recipe", ["tuned", "quick", "paper"])
 def test_labels_lie_on_their_objects(tmp_path, recipe):
     batches = draw_dataset(tmp_path, [SMALL, SMALL, LARGE, LARGE], recipe=recipe, paper="eod").batches
     checked = 0
-    for batch in (batches[RunState(step, 0.95 * (recipe == "tuned"))] for step in range(8)):
+    for batch in (batches[RunState(step)] for step in range(8)):
         numbers = {}
         for at, kind, box in zip(
             batch.targets.image_indices.int().tolist(), batch.targets.class_ids.int(), corners(batch), strict=True
@@ -243,3 +206,23 @@ def test_recolouring_is_ultralytics_to_rounding(seed):
     np.random.seed(seed)
     shift_hsv(rgb, *np.random.uniform(-1, 1, 3) * (0.1, 0.7, 0.4))
     assert np.abs(rgb.astype(int) - theirs).max() <= 17  # Two steps of hue, on a pure colour.
+
+
+@pytest.mark.parametrize(
+    ("ground", "changes", "image_size", "backbone_lr"),
+    [
+        ((255, 255, 255), {}, 416, 8e-4),
+        ((255, 255, 255), {"backbone": None}, 320, None),
+        ((255, 255, 255), {"image_size": 320, "backbone_lr": 0.01}, 320, 0.01),
+        ((20, 20, 20), {}, 320, 3e-4),
+        ((90, 120, 200), {}, 320, 2e-4),
+        ((90, 120, 200), {"lr": 1e-5}, 320, 1e-5),
+        ((255, 255, 255), {"recipe": "paper"}, 640, 1e-3),
+    ],
+)
+def test_a_backbones_rate_and_input_follow_the_kind_of_image(tmp_path, ground, changes, image_size, backbone_lr):
+    job = draw_dataset(tmp_path, [SMALL] * 4, ground).job
+    dataset = replace(job.dataset, images=job.dataset.images.with_columns(width=320, height=240))
+    settings = job.settings.model_copy(update={"backbone": "test_resnet", "image_size": None} | changes)
+    plan = replace(job, settings=settings, dataset=dataset).plan
+    assert (plan.image_size, plan.backbone_lr) == (image_size, pytest.approx(backbone_lr))

@@ -9,7 +9,7 @@ from ultralytics.engine.trainer import BaseTrainer
 from threatscope.config.networks import SIZES, Network, network_values
 from threatscope.models.build import build_model
 from threatscope.training.muon import Muon, orthogonalise
-from threatscope.training.optimisers import build_optimisers
+from threatscope.training.optimisers import build_optimisers, freeze_backbone_parts
 from threatscope.training.plan import Plan
 
 
@@ -76,3 +76,19 @@ def test_the_finest_level_alone_predicts_what_the_whole_network_does_with_its_we
         for weight in g["params"]
     ]
     assert sorted(map(id, taught)) == sorted(id(weight) for weight in lean.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_backbone_steps_at_its_own_rate_and_only_its_wide_kernels_are_frozen(frozen):
+    model = build_model(Network(backbone="test_convnext"), 2)
+    settings = plan("Muon").model_copy(update={"backbone_lr": 1e-4, "frozen_wide_kernels": frozen})
+    freeze_backbone_parts(model, settings)
+    optimisers = build_optimisers(model, settings, torch.float32)
+    before = {name: weight.clone() for name, weight in model.timm_backbone().body.named_parameters()}
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight) if weight.requires_grad else None
+    for optimiser in optimisers:
+        optimiser.step()
+    for name, weight in model.timm_backbone().body.named_parameters():
+        expected = 0 if frozen and name.endswith("conv_dw.weight") else 1e-4  # AdamW's first step is its rate.
+        assert (before[name] - weight).mean().item() == pytest.approx(expected, abs=1e-6), name

@@ -25,7 +25,8 @@ from threatscope.training.plan import Plan
 Recipe = dict[str, Any]  # Some fields of a `Plan`.
 
 DEFAULT_BATCH = 16
-BACKBONE_LR = 2e-4  # With AdamW.
+# With AdamW. The less the images are like the photos that a backbone has learnt from, the more it has to change.
+BACKBONE_LRS: dict[Kind, float] = {"xray": 8e-4, "body": 3e-4, "photos": 2e-4}
 SGD_BACKBONE_LR_SHARE = 0.1  # Of the other layers' rate.
 MIN_BATCH_PER_DEVICE = 2  # BatchNorm needs as many.
 
@@ -71,9 +72,10 @@ TUNED: Recipe = {
 }
 # Photos get mosaics. Their objects are large, so a collage would save little and vary less.
 COLLAGES: dict[Kind, CollageSettings] = {
-    "xray": CollageSettings(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True, tilted=0.7, overlaid=0.3),
+    "xray": CollageSettings(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True),
     "body": CollageSettings(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
 }
+XRAY_ENLARGEMENT = 1.3  # A pretrained backbone finds thin blades better in a scan that is enlarged.
 # These three are in pixels.
 MIN_IMAGE_SIZE = 64
 MAX_DEFAULT_IMAGE_SIZE = 640
@@ -106,7 +108,7 @@ def _backbone_lr(values: Recipe) -> float:
     """Return the rate of a pretrained backbone, which the rate for untrained layers would soon make forget."""
     if values.get("optimizer") == "SGD":
         return float(SGD_BACKBONE_LR_SHARE * values["lr"])
-    return float(min(BACKBONE_LR, values["lr"]))
+    return float(min(BACKBONE_LRS[values.get("kind") or "photos"], values["lr"]))
 
 
 def _with_fixed_image_size(settings: Train, image_size: int) -> Train:
@@ -139,11 +141,12 @@ def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) 
 def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) -> Recipe:
     """Fit `TUNED` to the kind of image, to the size of the threats and to the machine."""
     stride = traits.interface.stride
-    image_size = settings.image_size or _usual_image_size(training, stride)
     if traits.tuned_recipe is not None:
-        return {"image_size": image_size, **traits.tuned_recipe}
+        return {"image_size": settings.image_size or _usual_image_size(training, stride), **traits.tuned_recipe}
 
     kind = settings.kind or recognise_kind(training, shards)
+    enlargement = XRAY_ENLARGEMENT if settings.backbone and kind == "xray" else 1
+    image_size = settings.image_size or _usual_image_size(training, stride, enlargement)
     longest_threat = _longest_threat(training, image_size)
     threats_are_small = longest_threat <= FINEST_LEVEL_REACH * traits.finest_stride
     values = TUNED | {"kind": kind, "image_size": image_size, "finest_level_only": threats_are_small}
@@ -160,10 +163,10 @@ def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Sh
     return values
 
 
-def _usual_image_size(training: Dataset, stride: int) -> int:
-    """Return the median of the images' longer sides, within the limits for a default."""
+def _usual_image_size(training: Dataset, stride: int, enlargement: float = 1) -> int:
+    """Return the median of the images' longer sides times `enlargement`, within the limits for a default."""
     median_side = training.images.select(pl.max_horizontal("width", "height").median()).item()
-    return max(MIN_IMAGE_SIZE, min(MAX_DEFAULT_IMAGE_SIZE, round_up_to_stride(median_side, stride)))
+    return max(MIN_IMAGE_SIZE, min(MAX_DEFAULT_IMAGE_SIZE, round_up_to_stride(enlargement * median_side, stride)))
 
 
 def _longest_threat(training: Dataset, image_size: int) -> float:

@@ -36,13 +36,9 @@ LOG_GAMMA = 0.3
 CONTENT_SAMPLES = 16  # The points of an image among which one on its content is drawn.
 WHITE = 255
 
-# A long run sees each threat so often that it needs tilts, overlays and whole scans too.
-LONG_RUN_PASSES = (25, 75)  # Between these numbers of passes over all threats, the three grow to their full shares.
-TILT_DEGREES = 25
-OVERLAY_THICKNESSES = (0.1, 0.7)  # The range, as shares of the other bag's own thickness.
-HARD_UNTIL = 0.9  # The share of the run after which tilts and overlays stop.
-# The share of training images that are one large window. On collages alone, the network would come to rely on them.
+# The share of a long run's images that are one large window. On collages alone, the network would come to rely on them.
 SINGLE_WINDOW_SHARE = 0.3
+LONG_RUN_PASSES = (25, 75)  # Between these numbers of passes over all threats, that share grows from 0.
 
 _GREY_LEVELS = np.arange(256) / 255
 
@@ -56,8 +52,6 @@ class CollageSettings(Section):
     zoom: float  # The scale varies by up to e to this power.
     brightness: float = 0.0  # The brightness varies by up to e to this power.
     transmission: bool = False  # The images are X-rays: white where nothing lies, and right any way up.
-    tilted: float = 0.0  # The share of a long run's windows that are tilted.
-    overlaid: float = 0.0  # The share of a long run's windows that get another bag's clutter.
 
 
 class Collage:
@@ -84,10 +78,9 @@ class Collage:
         image = TrainingImage(rgb, MIN_VISIBLE_SHARE)
         grid_x, grid_y = rng.integers(self.side, size=2).tolist()
         maturity = float(np.interp(number / self.images_per_pass, LONG_RUN_PASSES, (0, 1)))
-        hardness = maturity if state.progress < HARD_UNTIL else 0.0
         if maturity and rng.random() < maturity * SINGLE_WINDOW_SHARE:
             source, box = self._choose_subject(range(len(self.threat_boxes)), state.false_alarms, rng)
-            self._fill_window(image, source, box, (0, 0, self.side, self.side), hardness, rng)
+            self._fill_window(image, source, box, (0, 0, self.side, self.side), rng)
             return image
 
         squares = [(grid_x, grid_y, 0)]
@@ -101,7 +94,7 @@ class Collage:
                 has_room = min(x2 - x1, y2 - y1) >= MIN_PIECE_SHARE * side
                 threats = self.threats_by_depth[depth] if has_room else []
                 source, box = self._choose_subject(threats, state.false_alarms, rng)
-                self._fill_window(image, source, box, (x1, y1, x2, y2), hardness, rng)
+                self._fill_window(image, source, box, (x1, y1, x2, y2), rng)
         return image
 
     def _group_threats_by_depth(self) -> list[list[int]]:
@@ -134,27 +127,16 @@ class Collage:
         return source, np.tile(_random_point_on_content(self.cache[source.sha256], rng), 2)
 
     def _fill_window(
-        self,
-        image: TrainingImage,
-        source: SourceImage,
-        box_xyxy: Floats,
-        region: Region,
-        hardness: float,
-        rng: Generator,
+        self, image: TrainingImage, source: SourceImage, box_xyxy: Floats, region: Region, rng: Generator
     ) -> None:
-        """Show a box of `source` in a region, varied at random. `hardness` scales the chances of tilt and overlay."""
+        """Show a box of `source` in a region, varied at random."""
         settings = self.settings
         log_ranges = (settings.zoom, LOG_STRETCH, LOG_GAMMA, settings.brightness)
         zoom, stretch, gamma, gain = np.exp(rng.uniform(-1, 1, 4) * log_ranges)
         linear = zoom * self._random_flips(stretch, rng)
-        if hardness and rng.random() < hardness * settings.tilted:
-            linear = cv2.getRotationMatrix2D((0, 0), rng.uniform(-1, 1) * TILT_DEGREES, 1)[:, :2] @ linear
-
         shift = _random_shift(transform_boxes(box_xyxy, linear), region, rng)
         fill = WHITE if settings.transmission else PADDING
         window = image.place(source, self.cache[source.sha256], np.column_stack([linear, shift]), region, fill)
-        if hardness and rng.random() < hardness * settings.overlaid:
-            self._overlay(window, linear, rng)
         cv2.LUT(window, _gamma_table(gamma, gain), window)
 
     def _random_flips(self, stretch: float, rng: Generator) -> Floats:
@@ -163,17 +145,6 @@ class Collage:
         flips_x, flips_y, transposes = rng.random(3) < (0.5, turn_chance, turn_chance)
         linear = np.diag([-stretch if flips_x else stretch, (-1 if flips_y else 1) / stretch])
         return linear[::-1] if transposes else linear
-
-    def _overlay(self, window: Pixels, linear: Floats, rng: Generator) -> None:
-        """Lay a thinned part of another bag on the window. By the Beer-Lambert law, their transmissions multiply."""
-        source, point = self._choose_subject([], (), rng)
-        height, width = window.shape[:2]
-        shift = np.divide((width, height), 2) - linear @ point[:2]
-        clutter = TrainingImage(np.empty_like(window), min_visible_share=0)
-        clutter.place(source, self.cache[source.sha256], np.column_stack([linear, shift]), (0, 0, width, height), WHITE)
-        if not len(clutter.classes):  # A threat in the clutter would have no label.
-            thinned = cv2.LUT(clutter.rgb, _gamma_table(rng.uniform(*OVERLAY_THICKNESSES)))
-            cv2.multiply(window, thinned, window, 1 / WHITE)
 
 
 def _random_shift(box_xyxy: Floats, region: Region, rng: Generator) -> Floats:
@@ -185,7 +156,7 @@ def _random_shift(box_xyxy: Floats, region: Region, rng: Generator) -> Floats:
     return (region_start + region_end - box_start - box_end) / 2 + rng.uniform(-0.5, 0.5, 2) * jitter_range
 
 
-def _gamma_table(gamma: float, gain: float = 1) -> Pixels:
+def _gamma_table(gamma: float, gain: float) -> Pixels:
     """Return the look-up table of gain * level^gamma, for levels from 0 to 1."""
     return np.minimum(255 * gain * _GREY_LEVELS**gamma + 0.5, 255).astype(np.uint8)
 

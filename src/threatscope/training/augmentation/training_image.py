@@ -69,13 +69,10 @@ def list_source_images(dataset: Dataset, cache: ImageCache, with_context: bool, 
 
 
 def transform_boxes(boxes_xyxy: Floats, linear: Floats) -> Floats:
-    """Apply a (2, 2) linear map to (..., 4) boxes, and return the box around each one's inner ellipse.
-
-    The box around the corners would be too large for a tilted object (Kalra et al. 2021).
-    """
+    """Apply a (2, 2) linear map that scales, mirrors or transposes to (..., 4) boxes."""
     top_left, bottom_right = boxes_xyxy[..., :2], boxes_xyxy[..., 2:]
     centres = (top_left + bottom_right) / 2 @ linear.T
-    half_sizes = np.sqrt((bottom_right - top_left) ** 2 @ linear.T**2) / 2
+    half_sizes = (bottom_right - top_left) @ np.abs(linear.T) / 2
     return np.concatenate([centres - half_sizes, centres + half_sizes], -1)
 
 
