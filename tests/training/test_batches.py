@@ -113,7 +113,7 @@ def test_labels_lie_on_their_objects(tmp_path, recipe):
 
 def test_threats_lie_anywhere_on_the_training_image(tmp_path):
     batches = draw_dataset(tmp_path, [SMALL] * 4).batches
-    centres = torch.cat([batches[RunState(step)].targets.boxes_cxcywh[:, :2] for step in range(30)])
+    centres = torch.cat([batches[RunState(step)].targets.boxes_cxcywh[:, :2] for step in range(60)])
     counts = torch.histc(centres, 16, 0.15, 0.85)
     assert counts.min() > 0.6 * counts.max()
 
@@ -176,7 +176,8 @@ def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):
     made = draw_dataset(tmp_path, [SMALL, LARGE] * 4, devices=2, batch=4)
     moments = [RunState(step) for step in range(4)]
     for alone, shared in zip(made.batches.load(moments), made.batches.load(moments, workers=2), strict=True):
-        assert all(map(torch.equal, tree_leaves(alone), tree_leaves(shared)))
+        for first, second in zip(tree_leaves(alone), tree_leaves(shared), strict=True):
+            assert first is second is None or torch.equal(first, second)
     whole = Batches(replace(made.job, settings=made.job.settings.model_copy(update={"devices": 1})), made.cache)
     assert torch.equal(whole[RunState(3)].rgb[1::2], Batches(made.job, made.cache, rank=1)[RunState(3)].rgb)
     assert len(pickle.dumps(made.batches)) < (tmp_path / "cache").stat().st_size / 100, "a worker gets no pixels"
