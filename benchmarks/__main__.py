@@ -22,7 +22,6 @@ commands["overload"].add_argument("--bundle", type=Path, help="its folder; by de
 commands["overload"].add_argument("--seconds", type=float, help="the least that each load lasts; 5 by default")
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
-commands["ablation"].add_argument("--long", action="store_true", help="30 epochs of each row, for a GPU")
 commands["busy"].add_argument("--loads", nargs="+", choices=("quiet", "busy"))
 commands["gate"].add_argument("--trials", type=int, help="of each size; 200 by default")
 commands["heat_maps"].add_argument("--sample", type=Path, help="a sample project, after `dvc repro`")

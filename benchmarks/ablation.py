@@ -1,6 +1,6 @@
 """Trains `tuned` on X-ray scans without each of its parts in turn. The whole recipe should score best.
 
-Each row gets the same time. With `long`, each gets the recipe's own epochs, so that the parts for long runs begin.
+Each row is YOLOv8n from scratch, and gets the same time.
 """
 
 import tempfile
@@ -8,14 +8,7 @@ from pathlib import Path
 
 from benchmarks.contest import Contest
 from threatscope.training.augmentation.mosaic import MosaicSettings
-from threatscope.training.recipes import COLLAGES
 from threatscope.training.run import train
-
-
-def _without(share):
-    """Return the change to a plan that sets one share of the X-ray collage's settings to 0."""
-    return {"augmentation": COLLAGES["xray"].model_copy(update={share: 0.0})}
-
 
 ROWS = {
     "tuned": {},
@@ -23,21 +16,14 @@ ROWS = {
     "AdamW": {"optimizer": "AdamW", "lr": 0.002, "momentum": 0.9, "weight_decay": 5e-4},
     "all three levels": {"finest_level_only": False},
     "the stock loss and first boxes": {"class_gain": 0.5, "overlap_power": 6.0, "small_first_boxes": False},
-    "no mined false alarms": _without("mined"),
-}
-LONG_ROWS = {
-    "tuned": {},
-    "no tilt": _without("tilted"),
-    "no overlay": _without("overlaid"),
-    "no mined false alarms": _without("mined"),
 }
 
 
-def run(minutes=1.0, long=False):
+def run(minutes=1.0):
     """Return each row's mAP50 on validation and test data, and its number of steps."""
     scores = {}
-    budget = {} if long else {"epochs": None, "minutes": minutes}
-    for row, changes in (LONG_ROWS if long else ROWS).items():
+    budget = {"epochs": None, "minutes": minutes}
+    for row, changes in ROWS.items():
         with tempfile.TemporaryDirectory() as scratch:
             contest = Contest("xray", 0, Path(scratch), backbone=None)
             # The job is frozen, so its cached plan is replaced directly.

@@ -82,7 +82,8 @@ def test_stride_4_is_trained_alone_and_served_through_box_graphs(tmp_path, kind)
     model.configure_loss(LossSettings())
     targets = Targets(torch.tensor([0]), torch.tensor([1]), torch.tensor([[0.5, 0.5, 0.1, 0.1]]))
     loss = model.loss(Batch(torch.rand(2, 3, 64, 64), targets), model)
-    assert loss.cell_scores.shape == (2, 16, 16)
+    outputs = model(torch.rand(2, 3, 64, 64))
+    assert outputs.get("one2many", outputs)["scores"].shape[-1] == 16 * 16
     assert loss.parts["box_loss"] > 0
 
     served = build_model(network, 2)

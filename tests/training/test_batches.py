@@ -21,12 +21,10 @@ from ultralytics.data.augment import RandomHSV
 from benchmarks.stock import write_yolo
 from threatscope.config.training import Train
 from threatscope.datasets.storage import Shards, ShardWriter
-from threatscope.models.batch import Targets
 from threatscope.training.augmentation.mosaic import MosaicSettings, shift_hsv
 from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
 
 from builders import encoded, in_memory, picture
@@ -66,7 +64,7 @@ def test_a_box_and_its_mask_follow_their_pixels(scale, across, down, turned, rig
     pixels = np.zeros((40, 50, 3), np.uint8)
     pixels[10:22, 15:45] = 255
     image = SourceImage(
-        0, "", np.array([1]), np.array([[15.0, 10, 45, 22]]), [[np.array([[15, 10], [45, 10], [45, 22], [15, 22]])]]
+        "", np.array([1]), np.array([[15.0, 10, 45, 22]]), [[np.array([[15, 10], [45, 10], [45, 22], [15, 22]])]]
     )
     linear = np.diag([-scale if across else scale, -scale if down else scale])[:: -1 if turned else 1]
     training_image = TrainingImage(np.zeros((96, 96, 3), np.uint8), 0)
@@ -84,8 +82,9 @@ def test_a_long_run_sees_some_whole_scans_and_a_short_one_does_not(tmp_path):
     batches = draw_dataset(tmp_path, [SMALL] * 128).batches
 
     def whole(step, progress):
-        owners = [batches[RunState(step + more, progress)].placements[:, 0].int() for more in range(20)]
-        return (torch.cat([indices.bincount() for indices in owners]) == 1).float().mean().item()
+        targets = [batches[RunState(step + more, progress)].targets for more in range(20)]
+        threats_per_image = torch.cat([batch.image_indices.bincount() for batch in targets])
+        return (threats_per_image == 1).float().mean().item()
 
     assert whole(0, 0.85) == 0
     assert whole(1000, 0.5) == pytest.approx(0.3, abs=0.1)
@@ -143,33 +142,6 @@ def test_the_kind_of_image_is_recognised_and_only_baggage_is_turned(tmp_path, gr
 def test_the_coarse_levels_are_trained_only_if_a_threat_needs_them(tmp_path):
     assert draw_dataset(tmp_path / "small", [SMALL, LARGE]).plan.finest_level_only
     assert not draw_dataset(tmp_path / "large", [SMALL, LARGE], image_size=640).plan.finest_level_only
-
-
-def test_a_false_alarm_is_traced_to_its_image_and_shown_again(tmp_path):
-    made = draw_dataset(tmp_path, [SMALL] * 4, (20, 20, 20))
-    batch = made.batches[RunState(0)]
-    on_threats = (batch.rgb[:, 0] > 200)[:, 4::8, 4::8].float().numpy()
-    taught = np.isin(np.arange(len(on_threats)), batch.targets.image_indices)
-    assert on_threats[taught].any()
-
-    # Without their labels, the threats are false alarms whose places are known.
-    _, x, y = worst_false_alarm(
-        batch._replace(targets=Targets(*(field[:0] for field in batch.targets[:3]))), on_threats
-    )
-    assert SMALL[0] <= 2 * x <= SMALL[2]
-    assert SMALL[1] <= 2 * y <= SMALL[3]
-    scores = np.zeros_like(on_threats)
-    scores[
-        int(batch.targets.image_indices[0]), *(batch.targets.boxes_cxcywh[0, [1, 0]] * len(scores[0])).int().tolist()
-    ] = 0.9
-    assert worst_false_alarm(batch, scores) is None
-
-    def share_on_a_corner(moment):
-        parts = made.batches[moment].placements.numpy()
-        points = parts[:, 6:].reshape(-1, 2, 3) @ (300, 220, 1)
-        return ((parts[:, 2:4] < points) & (points < parts[:, 4:6])).all(1)[parts[:, 1] == 3].sum() / len(parts)
-
-    assert share_on_a_corner(RunState(1, 0, [(3, 300, 220)])) > 0.1 > share_on_a_corner(RunState(1))
 
 
 def test_workers_and_ranks_make_the_batches_that_one_process_would(tmp_path):

@@ -176,13 +176,12 @@ def test_a_doubtful_box_is_taught_softly_or_erased(job, network, recipe):
     cache = cache_for(run)
     doubtful = detections((44, 20, 64, 40, 0.25, 1))
     source = SourceImage(
-        0, run.dataset.images["sha256"][0], np.array([2]), np.array([[20.0, 20, 40, 40]]), [], doubtful=doubtful
+        run.dataset.images["sha256"][0], np.array([2]), np.array([[20.0, 20, 40, 40]]), [], doubtful=doubtful
     )
     batches = Batches(run, cache, model_labelled=[source] * 100, known_classes=np.array([False, True, True]))
     batch = batches[RunState(0)]
     by_people = batch.targets.known_classes[:, 0]
     assert by_people.tolist() == [True, False, False] * 2
-    assert set(batch.placements[:, 0].tolist()) == {0, 3}, "false alarms are not mined from a model's labels"
     assert torch.equal(batch.rgb[by_people], Batches(run, cache)[RunState(0)].rgb[by_people])
     (in_worker,) = batches.load([RunState(0)], workers=1)
     assert torch.equal(in_worker.rgb, batch.rgb)

@@ -28,7 +28,7 @@ def augmented(folder, code, with_masks=False, seed=0, **arguments):
         pixels[y1:y2, x1:x2, channel] = 255
     outlines = [[box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)] for box in BOXES]
     image = TrainingImage(np.empty_like(pixels), 0)
-    image.place(SourceImage(0, "", np.arange(2), BOXES, outlines), pixels, np.eye(2, 3), (0, 0, SIDE, SIDE))
+    image.place(SourceImage("", np.arange(2), BOXES, outlines), pixels, np.eye(2, 3), (0, 0, SIDE, SIDE))
     part = own_part(folder, "mine:f", {"mine.py": f"import albumentations as A, numpy as np\n{code}"}, **arguments)
     UserStep(part, ["gun", "knife"], with_masks).apply(image, np.random.default_rng(seed))
     return image
@@ -56,7 +56,6 @@ def test_boxes_and_masks_follow_a_pipeline_that_flips_crops_and_drops(tmp_path, 
     np.testing.assert_allclose(image.boxes_xyxy[0], box_of(image.rgb[..., 1] > 200), atol=1.1)
     np.testing.assert_allclose(image.boxes_xyxy[0], box_of(image.instances() == 1), atol=2)
     assert image.masks().max() == 1
-    assert image.placements == []
 
 
 @pytest.mark.parametrize(
@@ -100,12 +99,11 @@ def test_a_plain_function_is_refused_for_a_network_with_masks(tmp_path):
         augmented(tmp_path, "f = lambda a, b, c, d: (a, b, c)", with_masks=True)
 
 
-def test_the_example_function_changes_one_row_and_keeps_the_placements(tmp_path):
+def test_the_example_function_changes_one_row(tmp_path):
     example = (Path(__file__).parents[2] / "examples" / "augmentation.py").read_text()
     code = f"{example}\nf = lambda image, *rest, chance: dead_detector_row(image | 1, *rest, chance)"
     image = augmented(tmp_path, code, chance=1)
     assert (image.rgb.max((1, 2)) == 0).sum() == 1
-    assert len(image.placements) == 1
 
 
 NOISY = """

@@ -36,9 +36,6 @@ class Loss(NamedTuple):
 
     total: Tensor  # The scalar to minimise. Several devices add theirs up.
     parts: dict[str, Tensor]  # Detached scalars for the run's history, with names such as "box_loss".
-    # (B, rows, columns): the best score in each cell of an even grid over the image, detached. Hard-negative
-    # mining reads it, and is left out for a model that gives none.
-    cell_scores: Tensor | None = None
 
 
 class LossSettings(NamedTuple):

@@ -23,7 +23,6 @@ class LoadedBatch(NamedTuple):
 
     rgb: Tensor  # (B, 3, H, W) bytes, with the channels last in memory
     targets: Targets
-    placements: Tensor  # (P, 12): the index of an image in the batch, then one of its `TrainingImage.placements`
 
 
 class Batches(Dataset):
@@ -51,12 +50,7 @@ class Batches(Dataset):
             self.augmentation.make_image(rgb, state.step * self.batch_size + place, state)
             for rgb, place in zip(buffers, self.places, strict=True)
         ]
-        placements = [[index, *placement] for index, image in enumerate(images) for placement in image.placements]
-        return LoadedBatch(
-            rgb=torch.from_numpy(buffers).permute(0, 3, 1, 2),
-            targets=self._collate_targets(images),
-            placements=torch.from_numpy(np.array(placements)).float(),
-        )
+        return LoadedBatch(torch.from_numpy(buffers).permute(0, 3, 1, 2), self._collate_targets(images))
 
     def load(self, states: Iterable[RunState], workers: int = 0) -> Iterable[LoadedBatch]:
         """Return the batch for each state in turn. Worker processes run a few batches ahead, on one shared cache."""

@@ -11,11 +11,8 @@ from torch import Tensor, distributed, nn
 from threatscope.models.batch import Batch, LossSettings
 from threatscope.models.batch_norm import recalibrate_batch_norm
 from threatscope.models.protocol import Model
-from threatscope.training.augmentation.collage import CollageSettings
-from threatscope.training.augmentation.training_image import SourcePoint
 from threatscope.training.batches import LoadedBatch
 from threatscope.training.forward import LossModule, fastest_dtype
-from threatscope.training.hard_negatives import worst_false_alarm
 from threatscope.training.job import Job
 from threatscope.training.optimisers import build_optimisers, freeze_backbone_parts
 from threatscope.training.teaching.teacher import Teacher
@@ -23,7 +20,6 @@ from threatscope.training.weight_average import LongAverage, WeightAverage
 
 MAX_GRADIENT_NORM = 10.0
 FIRST_MOMENTUM = 0.8  # SGD's momentum as its warm-up starts.
-KEPT_FALSE_ALARMS = 512
 BATCH_NORM_BATCHES = 8  # BatchNorm's statistics are measured again on this many of the latest batches.
 SETTLED_STEPS = 200  # Before this, BatchNorm's running statistics still remember their initial values.
 
@@ -56,8 +52,6 @@ class Learner:
         self.teacher = Teacher.from_bundle(job) if job.teacher else None
 
         self.recent_images: deque[Tensor] = deque(maxlen=BATCH_NORM_BATCHES)
-        self.mines_false_alarms = isinstance(plan.augmentation, CollageSettings) and plan.augmentation.mined > 0
-        self.false_alarms: deque[SourcePoint] = deque(maxlen=KEPT_FALSE_ALARMS)
 
     def step(self, batch: LoadedBatch, progress: float, warmup_progress: float) -> dict[str, Tensor]:
         """Learn from a batch, and return its loss's parts. The shares done of the run and the warm-up set the rate."""
@@ -68,10 +62,6 @@ class Learner:
         if teacher_targets:
             teacher_targets = teacher_targets.to(self.device)
         loss = self.loss_module(Batch(self.model.normalise(rgb), batch.targets.to(self.device)), teacher_targets)
-        if self.mines_false_alarms and loss.cell_scores is not None:
-            false_alarm = worst_false_alarm(batch, loss.cell_scores.cpu().numpy())
-            if false_alarm:
-                self.false_alarms.append(false_alarm)
 
         # DistributedDataParallel takes the mean of the devices' gradients, and their sum is wanted.
         self.scaler.scale(loss.total * self.device_count).backward()
@@ -111,13 +101,11 @@ class Learner:
             "updates": self.average.updates,
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
             "scaler": self.scaler.state_dict(),
-            "false_alarms": list(self.false_alarms),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from what `state_dict` returned."""
         self.steps = state["steps"]
-        self.false_alarms.extend(state["false_alarms"])
         self.model.load_state_dict(state["model"])
         self.average.model.load_state_dict(state["average"])
         self.average.updates = state["updates"]

@@ -72,8 +72,8 @@ TUNED: Recipe = {
 }
 # Photos get mosaics. Their objects are large, so a collage would save little and vary less.
 COLLAGES: dict[Kind, CollageSettings] = {
-    "xray": CollageSettings(room=0.8, background=0.0, mined=0.5, zoom=0.2, transmission=True),
-    "body": CollageSettings(room=0.9, background=0.2, mined=0.5, zoom=0.2, brightness=0.15),
+    "xray": CollageSettings(room=0.8, background=0.0, zoom=0.2, transmission=True),
+    "body": CollageSettings(room=0.9, background=0.2, zoom=0.2, brightness=0.15),
 }
 XRAY_ENLARGEMENT = 1.3  # A pretrained backbone finds thin blades better in a scan that is enlarged.
 # These three are in pixels.

@@ -123,8 +123,8 @@ class Trainer:
     def _load_batches(self) -> Iterator[LoadedBatch]:
         # A CPU's cores are busy with the network, so workers would only take turns with it.
         workers = min(MAX_LOADER_WORKERS, cores() // self.job.settings.devices) if self.device.type == "cuda" else 0
-        # The generator is lazy, so each state has the progress and the false alarms of the moment when it is asked for.
-        states = (RunState(step, self.progress, list(self.learner.false_alarms)) for step in count(self.learner.steps))
+        # The generator is lazy, so each state has the progress of the moment when it is asked for.
+        states = (RunState(step, self.progress) for step in count(self.learner.steps))
         model_labelled = self.model_labels.source_images(self.cache) if self.model_labels else []
         known_classes = self.learner.teacher.known_classes if self.learner.teacher else None
         return iter(Batches(self.job, self.cache, self.rank, model_labelled, known_classes).load(states, workers))

@@ -80,10 +80,10 @@ def targets_by_image(batch: Batch, first_label: int) -> list[dict[str, Tensor]]:
     ]
 
 
-def total_loss(parts: dict[str, Tensor], batch: Batch, cell_scores: Tensor | None = None) -> Loss:
+def total_loss(parts: dict[str, Tensor], batch: Batch) -> Loss:
     """Return the sum of a batch's mean losses, in proportion to its number of images."""
     total: Any = sum(parts.values()) * len(batch.images) / NOMINAL_BATCH
-    return Loss(total, {name: part.detach() for name, part in parts.items()}, cell_scores)
+    return Loss(total, {name: part.detach() for name, part in parts.items()})
 
 
 def grid_anchors(feature_map: Tensor, stride: int, shapes_xyxy: Tensor) -> Tensor:

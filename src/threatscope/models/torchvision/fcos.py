@@ -66,8 +66,7 @@ class FcosModel(TorchvisionModel, FCOS):
             "cls_loss": losses["classification"],
             "centreness_loss": losses["bbox_ctrness"],
         }
-        finest_scores = _scores(outputs).detach()[:, : cell_counts[0]]
-        return total_loss(parts, batch, finest_scores.amax(2).unflatten(1, features[0].shape[2:]))
+        return total_loss(parts, batch)
 
     def candidates(self, images: Tensor) -> CandidateBatch:
         return self.candidates_and_features(images)[0]

@@ -65,8 +65,7 @@ class SsdModel(TorchvisionModel, SSD):
             "box_loss": losses["bbox_regression"],
             "cls_loss": losses["classification"] + _clean_image_loss(logits, torch.stack(matches)),
         }
-        finest_scores = _scores(logits.detach()[:, : self._anchor_counts()[0]]).amax(2)
-        return total_loss(parts, batch, finest_scores.unflatten(1, (MAP_SIDES[0], MAP_SIDES[0], -1)).amax(3))
+        return total_loss(parts, batch)
 
     def candidates(self, images: Tensor) -> CandidateBatch:
         return self.candidates_and_features(images)[0]

@@ -129,15 +129,11 @@ class YoloModel(UltralyticsModel):
 
     def loss(self, batch: Batch, forward: Callable[..., Any]) -> Loss:
         outputs = forward(batch.images)
-        dense_outputs = outputs.get("one2many", outputs)
-        finest_grid = dense_outputs["feats"][0].shape[2:]
-        finest_logits = dense_outputs["scores"].detach()[..., : finest_grid.numel()]  # (B, classes, cells)
-        cell_scores = finest_logits.amax(1).unflatten(1, finest_grid).sigmoid()
         with ExitStack() as stack:
             for head_loss in _head_losses(self.criterion):
                 stack.enter_context(soft_labels(head_loss, batch.targets))
             terms, parts = self.criterion(outputs, as_ultralytics_batch(batch))
-        return Loss(terms.sum(), parts, cell_scores)
+        return Loss(terms.sum(), parts)
 
     def candidates(self, images: Tensor) -> CandidateBatch:
         """Give every cell once for each group of classes, with the levels from fine to coarse within a group."""

@@ -19,7 +19,6 @@ from threatscope.training.augmentation.training_image import (
     Region,
     RunState,
     SourceImage,
-    SourcePoint,
     TrainingImage,
     transform_boxes,
 )
@@ -48,7 +47,6 @@ class CollageSettings(Section):
 
     room: float  # A window is at least this many times as long as its threat.
     background: float  # The share of windows that fall anywhere on an image's content, instead of on a threat.
-    mined: float  # The share of background windows that return to the network's recent false alarms.
     zoom: float  # The scale varies by up to e to this power.
     brightness: float = 0.0  # The brightness varies by up to e to this power.
     transmission: bool = False  # The images are X-rays: white where nothing lies, and right any way up.
@@ -79,7 +77,7 @@ class Collage:
         grid_x, grid_y = rng.integers(self.side, size=2).tolist()
         maturity = float(np.interp(number / self.images_per_pass, LONG_RUN_PASSES, (0, 1)))
         if maturity and rng.random() < maturity * SINGLE_WINDOW_SHARE:
-            source, box = self._choose_subject(range(len(self.threat_boxes)), state.false_alarms, rng)
+            source, box = self._choose_subject(range(len(self.threat_boxes)), rng)
             self._fill_window(image, source, box, (0, 0, self.side, self.side), rng)
             return image
 
@@ -93,7 +91,7 @@ class Collage:
             for (x1, x2), (y1, y2) in product(self._wrap_span(x, side), self._wrap_span(y, side)):
                 has_room = min(x2 - x1, y2 - y1) >= MIN_PIECE_SHARE * side
                 threats = self.threats_by_depth[depth] if has_room else []
-                source, box = self._choose_subject(threats, state.false_alarms, rng)
+                source, box = self._choose_subject(threats, rng)
                 self._fill_window(image, source, box, (x1, y1, x2, y2), rng)
         return image
 
@@ -113,16 +111,11 @@ class Collage:
             return [(start, self.side), (0, overhang)]
         return [(start, start + length)]
 
-    def _choose_subject(
-        self, threats: Sequence[int], false_alarms: Sequence[SourcePoint], rng: Generator
-    ) -> tuple[SourceImage, Floats]:
+    def _choose_subject(self, threats: Sequence[int], rng: Generator) -> tuple[SourceImage, Floats]:
         """Return a source and the box that a window centres on: a threat, or else a point as a box of no size."""
         if threats and rng.random() >= self.settings.background:
             threat = threats[int(rng.integers(len(threats)))]
             return self.sources[self.threat_sources[threat]], self.threat_boxes[threat]
-        if false_alarms and rng.random() < self.settings.mined:
-            number, x, y = false_alarms[int(rng.integers(len(false_alarms)))]
-            return self.sources[number], np.array([x, y, x, y])
         source = self.sources[rng.integers(len(self.sources))]
         return source, np.tile(_random_point_on_content(self.cache[source.sha256], rng), 2)
 

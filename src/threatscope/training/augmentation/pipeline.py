@@ -43,9 +43,7 @@ class Augmentation:
         """
         rng = np.random.default_rng([self.seed, number, 1])
         if self.model_labelled_composer and self._is_model_labelled(number):
-            # False alarms are mined only where people have said what is false.
-            image = self.model_labelled_composer.compose(rgb, number, state._replace(false_alarms=()), rng)
-            image.placements = []
+            image = self.model_labelled_composer.compose(rgb, number, state, rng)
             image.is_model_labelled = True
             if not self.keeps_doubtful:
                 image.erase_doubtful()

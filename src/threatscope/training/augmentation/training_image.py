@@ -1,6 +1,5 @@
 """A training image, put together from parts of labelled source images. Each part is resampled once, into its place."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -17,7 +16,6 @@ from threatscope.training.cache import ImageCache
 from threatscope.training.scored_boxes import join_detections, select_detections
 
 Region = tuple[int, int, int, int]  # Left, top, right and bottom, in a training image.
-SourcePoint = tuple[int, float, float]  # A source image's number, and an x and a y in it.
 Outline = list[Floats]  # An object's polygons, each (points, 2).
 
 MIN_BOX_SIDE = 2  # Pixels. A box that is cut to this or less is dropped.
@@ -27,7 +25,6 @@ MASK_STRIDE = 4  # Pixels of the image for each pixel of its masks.
 class SourceImage(NamedTuple):
     """The labels of one image of the dataset, in the pixels of its cached copy."""
 
-    number: int  # Its first place in the list of source images.
     sha256: str
     classes: NDArray[np.int64]
     boxes_xyxy: Floats
@@ -43,7 +40,6 @@ class RunState(NamedTuple):
 
     step: int
     progress: float = 0.0  # The share of the run that is done.
-    false_alarms: Sequence[SourcePoint] = ()  # The most recent hard negatives.
 
 
 def list_source_images(dataset: Dataset, cache: ImageCache, with_context: bool, with_masks: bool) -> list[SourceImage]:
@@ -63,7 +59,7 @@ def list_source_images(dataset: Dataset, cache: ImageCache, with_context: bool, 
             for row in rows:
                 polygons = mask_to_polygons(boxes["mask"][row], (width, height))
                 outlines.append([points * scale_xy for points in polygons])
-        source = SourceImage(len(sources), sha256, classes[rows], boxes_xyxy[rows] * np.tile(scale_xy, 2), outlines)
+        source = SourceImage(sha256, classes[rows], boxes_xyxy[rows] * np.tile(scale_xy, 2), outlines)
         sources += [source] * uses
     return sources
 
@@ -88,8 +84,6 @@ class TrainingImage:
         self.scores = np.empty(0)
         self.doubtful = NO_DETECTIONS  # As in `SourceImage`.
         self.is_model_labelled = False
-        # Each placement is the source image's number, the 4 corners of its region, and the 6 values of its affine map.
-        self.placements: list[list[float]] = []
         self.moved_instances: NDArray[np.int32] | None = None  # `instances`, once a user's augmentation has moved them.
         self._outlines: list[tuple[Outline, Region]] = []
 
@@ -101,7 +95,6 @@ class TrainingImage:
         x1, y1, x2, y2 = region
         window = self.rgb[y1:y2, x1:x2]
         _warp_into(window, pixels, affine, region, fill)
-        self.placements.append([source.number, *region, *affine.flat])
         if len(source.classes):
             self._add_labels(source, affine, region)
         if len(source.doubtful.scores):

@@ -23,8 +23,6 @@ from threatscope.user_code.augmentations import (
 )
 from threatscope.user_code.loading import definition_error, explain_errors
 
-UNMOVED_PIXELS = 0.5  # A box whose corners have moved by less than this has stayed in its place.
-
 
 class UserStep:
     """The step that `train.augmentation` adds after the recipe's own augmentation."""
@@ -56,10 +54,6 @@ class UserStep:
         boxes_xyxy = (boxes_xyxy * np.tile(scale_xy, 2)).clip(0, (width, height, width, height))
         is_kept = (boxes_xyxy[:, 2:] - boxes_xyxy[:, :2]).min(1) > MIN_BOX_SIDE
 
-        # Hard-negative mining traces a place back to its source image, which it can do only if nothing has moved.
-        has_same_boxes = len(boxes_xyxy) > 0 and boxes_xyxy.shape == image.boxes_xyxy.shape
-        if not (has_same_boxes and np.allclose(boxes_xyxy, image.boxes_xyxy, atol=UNMOVED_PIXELS)):
-            image.placements = []
         image.rgb[:] = PADDING
         image.rgb[:height, :width] = fitted
         image.boxes_xyxy = boxes_xyxy[is_kept]

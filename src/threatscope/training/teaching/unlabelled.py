@@ -92,7 +92,7 @@ class ModelLabels:
             labels = scale_boxes(labels, (width, height))
             boxes_xyxy, scores, class_ids = select_detections(labels, labels.scores >= min_score)[:3]
             doubtful = select_detections(labels, labels.scores < min_score)
-            sources.append(SourceImage(number, sha256, class_ids, boxes_xyxy, [], scores, doubtful))
+            sources.append(SourceImage(sha256, class_ids, boxes_xyxy, [], scores, doubtful))
         return sources
 
     def state_dict(self) -> dict[str, Any]:
