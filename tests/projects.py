@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 import urllib.request
 from contextlib import chdir, contextmanager
 from unittest.mock import patch
@@ -84,7 +85,11 @@ def reproduce_in_process(project, target):
     """`dvc repro`, but each stage's command runs in this process."""
 
     def run(stage, *_, **__):
-        run_stage(project, *stage.cmd.split()[2:])
+        try:
+            run_stage(project, *stage.cmd.split()[2:])
+        except Exception:
+            traceback.print_exc()  # DVC's error names only the stage.
+            raise
 
     with chdir(project.root), repository(project) as repo, patch("dvc.stage.run.cmd_run", run):
         repo.reproduce(target)

@@ -115,8 +115,8 @@ def test_a_size_that_the_network_cannot_take_is_refused(make_job):
 
 
 SOURCE = Path(threatscope.__file__).parent
-# The papers' tables are lists of networks to compare.
-MAY_NAME_NETWORKS = ("models/", "config/networks.py", "pipeline/studies/tables.py")
+# The papers' tables are lists of networks to compare, and the best starts are settings to write.
+MAY_NAME_NETWORKS = ("models/", "config/networks.py", "pipeline/studies/tables.py", "pipeline/project/best_start.py")
 # A paper and a dataset may share a name with a network, so those names tell nothing.
 NETWORK_NAME = re.compile(f"({'|'.join(NETWORKS.keys() - PAPER_OF_NETWORK.values())})-?[a-z]?")
 FAMILY_MODULE = re.compile(r"(threatscope\.models\.)?(ultralytics|torchvision|layers)\b")

@@ -121,6 +121,7 @@ def test_ctrl_c_between_the_moves_of_add_loses_nothing(project, tmp_path, cli, m
 
     assert cli("add", "body", scans(tmp_path / "inbox", range(4))).status == 0
     real = Path.rename
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", rename)
         assert cli("add", "body", scans(tmp_path / "inbox", range(6))).status == 130

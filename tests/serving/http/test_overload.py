@@ -275,7 +275,7 @@ def test_the_estimate_covers_what_comes_after_decoding(trained, shared_reloader,
     scanner.scan(pixels[:192, :192])
     tracemalloc.start()
     try:
-        scanner.scan(pixels.copy())
+        scanner.scan_named([("bag", pixels.copy())], alone=True)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
