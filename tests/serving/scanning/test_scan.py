@@ -260,7 +260,7 @@ def test_a_review_set_holds_the_most_uncertain_and_comes_back_through_add(
     assert "A model chose or labelled 12" in cli("add", "lane", tmp_path / "corrected.zip").out
     run_stages(project, "lane", "ingest")
     added = Dataset.load(project.derived("lane", "ingest"))
-    assert (len(added.in_use().images), len(added.boxes)) == (12, len(coco.anns)), added.list_findings("warning")
+    assert (len(added.in_use().images), len(added.boxes)) == (12, len(coco.anns))
     assert sorted(added.images["model_role"]) == ["chosen"] + ["labelled"] * 11
 
     assert cli("add", "lane", tmp_path / "corrected.zip", "--labels", "confirmed").status == 0

@@ -89,8 +89,11 @@ class ReviewSet:
     def _write_image(self, candidate: _Candidate, name: str, coco: CocoFile) -> None:
         """Write the image under `name` with its review tag, and the model's boxes as its labels."""
         result = candidate.result
-        rounded = map(_round_to_pixels, result.detections)
-        detections = [detection for detection in rounded if _has_area(detection)]
+        # Two detections of one object may have the same outline, and so the same box. Only the better is a label.
+        by_box: dict[tuple[object, ...], Detection] = {}
+        for detection in filter(_has_area, map(_round_to_pixels, result.detections)):
+            by_box.setdefault((detection.name, *detection.box_xyxy), detection)
+        detections = list(by_box.values())
         boxes = [(detection.name, detection.box_xyxy) for detection in detections]
         tagged_name = add_tag(name, boxes, result.size_wh, hashlib.sha256(candidate.content).hexdigest())
         with open_new_file(self._folder / "images" / "default", tagged_name) as file:
