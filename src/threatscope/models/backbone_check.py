@@ -34,7 +34,7 @@ def check_backbone_exports(name: str) -> None:
 
 def _run_exported(backbone: TimmBackbone, images: torch.Tensor) -> tuple[np.ndarray, ...]:
     """Return the maps that OpenVINO computes for (1, 3, H, W) images."""
-    import openvino
+    from threatscope.runtime.backends.openvino_runner import CORE
 
     onnx = export_onnx(
         backbone,
@@ -42,8 +42,7 @@ def _run_exported(backbone: TimmBackbone, images: torch.Tensor) -> tuple[np.ndar
         input_names=["images"],
         dynamic_axes={"images": {2: "height", 3: "width"}},
     )
-    core = openvino.Core()
-    graph = core.read_model(io.BytesIO(onnx))
+    graph = CORE.read_model(io.BytesIO(onnx))
     graph.reshape(list(images.shape))
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
-    return core.compile_model(graph, "CPU", settings)(images.numpy()).to_tuple()
+    return CORE.compile_model(graph, "CPU", settings)(images.numpy()).to_tuple()

@@ -32,22 +32,23 @@ _SETTINGS = {
 # OpenVINO fills a table of types on first use. Two threads that get there at once deadlock, over its guard and the GIL.
 openvino.Type.u8.to_dtype()
 
+# The process has one Core, and never frees it. Each Core gives its thread a stack for signal handlers, and freeing two
+# in the order of their making leaves the thread on a freed one. The next signal, such as Ctrl-C, then crashes it.
+CORE = openvino.Core()
+
 
 class OpenVinoRunner:
     """A `Runner` for the graph among a bundle's files, which is ONNX or in OpenVINO's own form."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        core = openvino.Core()
-        box_graphs = {stride: core.read_model(graph) for stride, graph in box_graphs_by_stride(files).items()}
-        graph = core.read_model(files[ONNX]) if ONNX in files else core.read_model(files[GRAPH], files[GRAPH_WEIGHTS])
+        box_graphs = {stride: CORE.read_model(graph) for stride, graph in box_graphs_by_stride(files).items()}
+        graph = CORE.read_model(files[ONNX]) if ONNX in files else CORE.read_model(files[GRAPH], files[GRAPH_WEIGHTS])
         self.worker_threads = cores()
 
         # One set of infer requests uses all cores, for a caller that is alone. The others divide the cores.
         parallel_count = min(cores(), MAX_PARALLEL_REQUESTS)
-        for_lone_caller = _InferRequests(core, graph, box_graphs, cores())
-        for_threads = [
-            _InferRequests(core, graph, box_graphs, cores() // parallel_count) for _ in range(parallel_count)
-        ]
+        for_lone_caller = _InferRequests(graph, box_graphs, cores())
+        for_threads = [_InferRequests(graph, box_graphs, cores() // parallel_count) for _ in range(parallel_count)]
         self._all_requests = [for_lone_caller, *for_threads]
         self._idle_for_lone_caller = _pool_of([for_lone_caller])
         self._idle_for_threads = _pool_of(for_threads)
@@ -73,8 +74,7 @@ class OpenVinoRunner:
 class _InferRequests:
     """An infer request for each input shape and each box graph, for one calling thread at a time."""
 
-    def __init__(self, core: Any, graph: Any, box_graphs: Mapping[int, Any], threads: int) -> None:
-        self._core = core
+    def __init__(self, graph: Any, box_graphs: Mapping[int, Any], threads: int) -> None:
         self._graph = graph
         self._box_graphs = box_graphs
         self._threads = threads
@@ -128,7 +128,7 @@ class _InferRequests:
 
     def _compile(self, graph: Any, threads: int) -> Any:
         settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
-        return self._core.compile_model(graph, "CPU", settings).create_infer_request()
+        return CORE.compile_model(graph, "CPU", settings).create_infer_request()
 
 
 class _Patches(NamedTuple):
