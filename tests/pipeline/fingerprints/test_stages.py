@@ -1,6 +1,7 @@
 """The fingerprints of the real stages, against what those stages really execute."""
 
 import ast
+import gc
 import random
 import re
 import shutil
@@ -101,6 +102,7 @@ def tracing():
             frame = frame.f_back
         return on_line
 
+    gc.collect()  # Freeing a generator that an earlier test left unfinished would run its code under the trace.
     earlier = sys.gettrace()
     threading.settrace(on_call)
     sys.settrace(on_call)
