@@ -1,7 +1,6 @@
 """The fingerprints of the real stages, against what those stages really execute."""
 
 import ast
-import gc
 import random
 import re
 import shutil
@@ -83,6 +82,8 @@ def tracing():
     """Collects the lines of our code that each function executes, unless it runs for a message or for an import."""
     executed = defaultdict(set)
 
+    parsing = threading.RLock()  # Python 3.11 cannot parse source in two threads at once.
+
     def is_ours(frame):
         path = frame.f_code.co_filename
         return path.startswith(str(PACKAGE_FOLDER)) and path.endswith(".py")  # Templates have frames too.
@@ -96,13 +97,13 @@ def tracing():
         if not is_ours(frame):
             return None
         while frame:
-            is_message = is_ours(frame) and frame.f_lineno in lines_of_messages(frame.f_code.co_filename)
+            with parsing:
+                is_message = is_ours(frame) and frame.f_lineno in lines_of_messages(frame.f_code.co_filename)
             if is_message or (is_ours(frame) and frame.f_code.co_name == "<module>"):
                 return None
             frame = frame.f_back
         return on_line
 
-    gc.collect()  # Freeing a generator that an earlier test left unfinished would run its code under the trace.
     earlier = sys.gettrace()
     threading.settrace(on_call)
     sys.settrace(on_call)
