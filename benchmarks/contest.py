@@ -15,6 +15,7 @@ from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
 from threatscope.pipeline.project.best_start import BEST_START
 from threatscope.runtime.detector import Detector
+from threatscope.runtime.variant import Variant
 from threatscope.training.run import train
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ class Contest:
     def score(self, side, seconds, weights):
         """Return a side's seconds and its scores on test data. Pd and the false boxes are read from the ROC curve."""
         bundle = self.job.save_bundle(self.scratch / "bundle", weights)
+        if side == "stock":  # It was trained without our shortcuts.
+            bundle = bundle.with_changes({}, variant=Variant())
         test = self.dataset.in_split("test")
         predictions, _ = predict_dataset(Detector(bundle), test, self.job.shards)
         evaluation = EvaluationResult(test, predictions, DecisionRule.shared(test.info.threats, 0.25))

@@ -26,7 +26,7 @@ def reference(candidates, dataset, images):
 def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(
     candidates, reference, dataset, images, name
 ):
-    detector = next(candidates.for_target(NAMED_TARGETS[name]))
+    detector = candidates.for_target(NAMED_TARGETS[name])
     if name == "cuda":  # Half precision runs on a CPU too, slowly, but the backend does not choose it there.
         assert not detector.runner.half
         detector.runner.half = True

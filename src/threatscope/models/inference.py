@@ -66,14 +66,17 @@ def find_candidates(model: Model, inputs: Sequence[Pixels], half: bool = False) 
     return [candidates[index] for index in range(len(inputs))]
 
 
-def detect(model: Model, images: Sequence[tuple[Pixels, tuple[int, int]]], image_size: int) -> list[Detections]:
+def detect(
+    model: Model, images: Sequence[tuple[Pixels, tuple[int, int]]], image_size: int, crop_margin: int | None = None
+) -> list[Detections]:
     """Return each image's detections, in its original pixels, from a model that has no bundle yet.
 
     Each image is already resized to fit `image_size`, and comes with its original width and height.
+    `crop_margin` is as in a `Variant`.
     """
     interface = model.traits.interface
     shapes = [[image_size, image_size]] if interface.square_input else []
-    tiles = [split_into_tiles(rgb, image_size, shapes=shapes, stride=interface.stride)[0] for rgb, _ in images]
+    tiles = [split_into_tiles(rgb, image_size, crop_margin, shapes, stride=interface.stride)[0] for rgb, _ in images]
     all_candidates = find_candidates(model, [tile.network_input() for tile in tiles])
     detections = []
     for candidates, tile, (rgb, original_wh) in zip(all_candidates, tiles, images, strict=True):

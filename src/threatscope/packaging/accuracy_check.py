@@ -73,16 +73,15 @@ class VariantComparison:
 def compare_variants(
     candidates: VariantCandidates, targets: Sequence[Target], dataset: Dataset, images: Shards
 ) -> VariantComparison:
-    """Score each target's variants in order, on the validation subset, until one scores as well as the reference."""
+    """Score each target's variant in order, on the validation subset, until one scores as well as the reference."""
     subset = validation_subset(dataset.in_split("val"))
     reference = score_variant(candidates.reference(), subset, images)
     refused: list[ScoredVariant] = []
     for target in targets:
-        for detector in candidates.for_target(target):
-            scored = score_variant(detector, subset, images)
-            if scored.scores_as_well_as(reference):
-                return VariantComparison(reference, refused, accepted=scored)
-            refused.append(scored)
+        scored = score_variant(candidates.for_target(target), subset, images)
+        if scored.scores_as_well_as(reference):
+            return VariantComparison(reference, refused, accepted=scored)
+        refused.append(scored)
     return VariantComparison(reference, refused, accepted=None)
 
 

@@ -49,7 +49,10 @@ def package_weights(
     targets = targets_to_try(runtime, is_quick_run)
     tiling = {"aspect": _training_aspect(dataset), "tile": settings.tile}
     preprocessing = trained.manifest.preprocessing.model_copy(update=tiling)
-    bundle = trained.with_changes({}, preprocessing=preprocessing, package=settings)
+    variant = trained.manifest.variant
+    if any(target.device == "cuda" for target in targets):  # Crops of many shapes would break a GPU's batches up.
+        variant = variant.model_copy(update={"crop_margin": None})
+    bundle = trained.with_changes({}, preprocessing=preprocessing, variant=variant, package=settings)
 
     with explain_errors(user_network):
         comparison = compare_variants(VariantCandidates(bundle, dataset, images), targets, dataset, images)

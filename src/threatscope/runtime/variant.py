@@ -37,11 +37,12 @@ NAMED_TARGETS = {
 
 
 class Variant(Section):
-    """How a bundle's network is run. The defaults are the reference, which every other variant is scored against."""
+    """How a bundle's network is run. The default target is the reference, which every other is scored against."""
 
     backend: str = "torch"
     device: Device = "any"
     precision: Precision = "fp32"
+    # Training chooses these two shortcuts, so that the network learns from what it will be served.
     crop_margin: int | None = None  # If set, the empty surroundings are cut away, but for this many pixels.
     reduced_jpeg: bool = False  # A large JPEG is decoded at a fraction of its size.
     silent_strides: list[int] = []  # The head's levels that the graph leaves out.

@@ -25,6 +25,7 @@ from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.models.build import traits_of
 from threatscope.models.protocol import Traits
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.variant import Variant
 from threatscope.training.plan import Plan
 from threatscope.training.recipes import MIN_BATCH_PER_DEVICE, make_plan
 from threatscope.user_code.sources import read_sources
@@ -88,6 +89,11 @@ class Job:
         """The steps from an image to the network's input, which serving must repeat."""
         return Preprocessing(image_size=self.plan.image_size, window=self.shards.window, wiener=self.shards.wiener)
 
+    @property
+    def variant(self) -> Variant:
+        """The shortcuts that the network is trained with, and that serving must take too."""
+        return Variant(reduced_jpeg=self.plan.reduced_jpeg, crop_margin=self.plan.crop_margin)
+
     @cached_property
     def data_hash(self) -> str:
         """The SHA-256 of the training and validation data."""
@@ -133,6 +139,7 @@ class Job:
             classes=info.classes,
             context=info.context,
             preprocessing=self.preprocessing,
+            variant=self.variant,
             synthetic=info.synthetic or bool(self.teacher and Bundle.load(self.teacher).manifest.synthetic),
             pretrained=self.pretrained_source,
         )

@@ -27,6 +27,9 @@ class Plan(Section):
     training_image_size: int = Field(serialization_alias="canvas")
     batch: int  # Training images in a step, on all devices together.
     epoch_steps: int
+    # The shortcuts that the network is trained with, and then served with. `Variant` explains them.
+    reduced_jpeg: bool = False
+    crop_margin: int | None = None
     augmentation: MosaicSettings | CollageSettings = MosaicSettings()
     finest_level_only: bool = False  # See `Model.keep_finest_level`.
     small_first_boxes: bool = False  # See `Model.start_boxes_small`.

@@ -75,6 +75,7 @@ COLLAGES: dict[Kind, CollageSettings] = {
     "xray": CollageSettings(room=0.8, background=0.0, zoom=0.2, transmission=True),
     "body": CollageSettings(room=0.9, background=0.2, zoom=0.2, brightness=0.15),
 }
+XRAY_CROP_MARGIN = 0  # Pixels. The crop is rounded outwards to the network's stride, which leaves a margin too.
 XRAY_ENLARGEMENT = 1.3  # A pretrained backbone finds thin blades better in a scan that is enlarged.
 # These three are in pixels.
 MIN_IMAGE_SIZE = 64
@@ -133,7 +134,8 @@ def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) 
     if settings.recipe == "quick":
         return QUICK
     if settings.recipe == "tuned":
-        return _tuned_recipe(settings, traits, training, shards)
+        # The Wiener filter is defined on the image at its full size.
+        return _tuned_recipe(settings, traits, training, shards) | {"reduced_jpeg": not shards.wiener}
     paper = settings.paper or PAPER_OF_NETWORK.get(settings.network_name)
     return PAPERS[paper] if paper else PAPER_DEFAULTS
 
@@ -152,6 +154,8 @@ def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Sh
     values = TUNED | {"kind": kind, "image_size": image_size, "finest_level_only": threats_are_small}
     if settings.backbone:
         values["frozen_wide_kernels"] = True
+    if kind == "xray" and not traits.interface.square_input:
+        values["crop_margin"] = XRAY_CROP_MARGIN
     if kind in COLLAGES:
         needed_size = max(MIN_COLLAGE_SIZE, round_up_to_stride(COLLAGES[kind].room * longest_threat, stride))
         collage_size = image_size if traits.interface.square_input else min(image_size, needed_size)

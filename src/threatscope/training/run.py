@@ -57,7 +57,7 @@ def _train_to_the_end(job: Job, on_epoch: Callable[[Epoch], None] | None) -> Non
     scratch.mkdir(parents=True)
     try:
         hashes = sorted({*job.training.images["sha256"], *job.validation_subset.images["sha256"]})
-        cache = ImageCache(scratch / "images.bin", job.shards, hashes, job.plan.image_size)
+        cache = ImageCache(scratch / "images.bin", job.shards, hashes, job.plan.image_size, job.plan.reduced_jpeg)
         if job.settings.devices > 1:
             train_in_processes(job, cache, scratch)
         else:

@@ -251,7 +251,7 @@ class Trainer:
         try:
             for rows in self.job.validation_subset.images.select("sha256", "width", "height").iter_slices(CUDA_BATCH):
                 images = [(self.cache[sha256], (width, height)) for sha256, width, height in rows.iter_rows()]
-                detections += detect(fused, images, self.plan.image_size)
+                detections += detect(fused, images, self.plan.image_size, self.plan.crop_margin)
         except FloatingPointError:
             raise self._divergence_error() from None
         return detections

@@ -15,6 +15,7 @@ from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.letterbox import PADDING
 from threatscope.core.settings import Section
 from threatscope.runtime.tiling import background
+from threatscope.training.augmentation.served_crops import ServedCrops
 from threatscope.training.augmentation.training_image import (
     Region,
     RunState,
@@ -55,11 +56,20 @@ class CollageSettings(Section):
 class Collage:
     """Composes training images of `side` pixels from windows. A window of depth d has a side of `side` / 2^d."""
 
-    def __init__(self, settings: CollageSettings, sources: list[SourceImage], cache: ImageCache, side: int) -> None:
+    def __init__(
+        self,
+        settings: CollageSettings,
+        sources: list[SourceImage],
+        cache: ImageCache,
+        side: int,
+        served_crops: ServedCrops | None = None,
+    ) -> None:
+        """With `served_crops`, a window stays within the part of its image that the network will be served."""
         self.settings = settings
         self.sources = sources
         self.cache = cache
         self.side = side
+        self.served_crops = served_crops
         # Threats are numbered through all the sources.
         self.threat_sources = np.repeat(np.arange(len(sources)), [len(source.classes) for source in sources])
         self.threat_boxes = np.concatenate([source.boxes_xyxy for source in sources])
@@ -128,6 +138,8 @@ class Collage:
         zoom, stretch, gamma, gain = np.exp(rng.uniform(-1, 1, 4) * log_ranges)
         linear = zoom * self._random_flips(stretch, rng)
         shift = _random_shift(transform_boxes(box_xyxy, linear), region, rng)
+        if self.served_crops:
+            shift = _keep_within_crop(shift, transform_boxes(self.served_crops[source.sha256], linear), region)
         fill = WHITE if settings.transmission else PADDING
         window = image.place(source, self.cache[source.sha256], np.column_stack([linear, shift]), region, fill)
         cv2.LUT(window, _gamma_table(gamma, gain), window)
@@ -147,6 +159,15 @@ def _random_shift(box_xyxy: Floats, region: Region, rng: Generator) -> Floats:
     region_size = region_end - region_start
     jitter_range = (region_size - (box_end - box_start)).clip(*np.outer(JITTER_SHARES, region_size))
     return (region_start + region_end - box_start - box_end) / 2 + rng.uniform(-0.5, 0.5, 2) * jitter_range
+
+
+def _keep_within_crop(shift: Floats, crop_xyxy: Floats, region: Region) -> Floats:
+    """Return the nearest x and y with which a crop covers a region or, if it is the smaller, lies inside it.
+
+    A threat at the edge of a bag then lies at the edge of its window, as it lies at the edge of the served input.
+    """
+    aligned_at_start, aligned_at_end = (region - crop_xyxy).reshape(2, 2)
+    return shift.clip(np.minimum(aligned_at_start, aligned_at_end), np.maximum(aligned_at_start, aligned_at_end))
 
 
 def _gamma_table(gamma: float, gain: float) -> Pixels:

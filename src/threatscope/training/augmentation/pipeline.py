@@ -7,6 +7,7 @@ import numpy as np
 from threatscope.core.arrays import Pixels
 from threatscope.training.augmentation.collage import Collage, CollageSettings
 from threatscope.training.augmentation.mosaic import Mosaic
+from threatscope.training.augmentation.served_crops import ServedCrops
 from threatscope.training.augmentation.training_image import RunState, SourceImage, TrainingImage, list_source_images
 from threatscope.training.augmentation.user_step import UserStep
 from threatscope.training.cache import ImageCache
@@ -30,6 +31,9 @@ class Augmentation:
         part = job.settings.augmentation
         self.user_step = UserStep(part, job.dataset.info.classes, with_masks) if part else None
         self.keeps_doubtful = takes_soft_labels(job)
+
+        margin = job.plan.crop_margin
+        self.served_crops = None if margin is None else ServedCrops(cache, margin, job.traits.interface.stride)
 
         sources = list_source_images(job.training, cache, teaches_context(job), with_masks)
         self.composer = self._build_composer(sources, cache)
@@ -55,7 +59,7 @@ class Augmentation:
 
     def _build_composer(self, sources: list[SourceImage], cache: ImageCache) -> Collage | Mosaic:
         if isinstance(self.settings, CollageSettings):
-            return Collage(self.settings, sources, cache, self.side)
+            return Collage(self.settings, sources, cache, self.side, self.served_crops)
         return Mosaic(self.settings, sources, cache, self.side, self.seed)
 
     def _is_model_labelled(self, number: int) -> bool:

@@ -71,6 +71,7 @@ class Teacher:
             classes=info.classes,
             context=info.context,
             preprocessing=job.preprocessing,
+            variant=job.variant,
             synthetic=info.synthetic,
             files={},
         )
