@@ -31,6 +31,7 @@ SIZES = {
     "fcos": "nm",
     "faster-rcnn": "nm",
     "qaga": "m",
+    "swift": "nsm",
 }
 # The bases that are built on torchvision. By size, the name of each backbone among timm's published weights.
 IMAGENET_BACKBONES = {
@@ -101,6 +102,8 @@ class Network(Switches):
         """A sentence for the model card, on whose code the network is and under which licence."""
         if self.code and not self.code.is_layout:
             return "The network is the project's own code, whose licence is not known to threatscope."
+        if self.base == "swift":
+            return "The network is threatscope's own. It is trained with Ultralytics' loss, which is under AGPL-3.0."
         library = (
             "torchvision, under BSD-3-Clause" if self.base in IMAGENET_BACKBONES else "Ultralytics, under AGPL-3.0"
         )
@@ -115,7 +118,7 @@ class Network(Switches):
             return self.code.path
         if self.base == "yolov3-tiny":
             return self.base
-        if self.base == "rtdetr" or self.base in IMAGENET_BACKBONES:
+        if self.base in ("rtdetr", "swift") or self.base in IMAGENET_BACKBONES:
             return f"{self.base}-{self.size}"
         return self.base + self.size
 
@@ -140,6 +143,8 @@ class Network(Switches):
                 f"weights: {weights} is for the network's own backbone, which backbone: {self.backbone} replaces. "
                 "Remove one of them. A backbone starts from its published weights by itself."
             )
+        if self.base == "swift" and (weights in ("coco", "imagenet") or PUBLISHED_WEIGHTS.fullmatch(weights)):
+            raise ValueError(f"weights: {weights} is not for swift, which has no published weights. Remove it.")
         if self.base in IMAGENET_BACKBONES:
             if weights == "coco" or PUBLISHED_WEIGHTS.fullmatch(weights):
                 raise ValueError(f"weights: {weights} is for Ultralytics' networks. Use imagenet for {self.base}.")

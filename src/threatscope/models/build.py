@@ -5,6 +5,7 @@ from threatscope.config.networks import IMAGENET_BACKBONES, Network
 from threatscope.core.errors import ThreatscopeError
 from threatscope.models.pretrained import PretrainedWeights
 from threatscope.models.protocol import Model, Traits
+from threatscope.models.swift import SwiftModel
 from threatscope.models.user_networks import user_model_class
 
 
@@ -53,6 +54,8 @@ def _check_same_backbone(network: Network, parent: Network, pretrained: Pretrain
 def _model_class(network: Network) -> type[Model]:
     if network.code:
         return user_model_class(network.code)
+    if network.base == "swift":
+        return SwiftModel
     # A family is imported only when it is used, because its library takes seconds to load.
     if network.base in IMAGENET_BACKBONES:
         from threatscope.models.torchvision.family import model_class

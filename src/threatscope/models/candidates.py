@@ -33,3 +33,13 @@ def best_classes(scores: Tensor, class_groups: Sequence[Sequence[int]]) -> tuple
         best_scores.append(values)
         best_ids.append(class_ids[places])
     return torch.cat(best_scores, -1), torch.cat(best_ids, -1)
+
+
+def locate_candidate(candidate: int, counts_by_level: Sequence[int]) -> tuple[int, int]:
+    """Return the level of a dense head's candidate, and its place among that level's. Each group repeats them all."""
+    place = candidate % sum(counts_by_level)
+    level = 0
+    while place >= counts_by_level[level]:
+        place -= counts_by_level[level]
+        level += 1
+    return level, place

@@ -98,13 +98,3 @@ def grid_anchors(feature_map: Tensor, stride: int, shapes_xyxy: Tensor) -> Tenso
     is_x = shapes_xyxy.new_tensor([1, 0, 1, 0])
     corners = x[None, :, None, None] * is_x + y[:, None, None, None] * (1 - is_x)
     return (corners + shapes_xyxy).reshape(-1, 4)
-
-
-def locate_candidate(candidate: int, counts_by_level: Sequence[int]) -> tuple[int, int]:
-    """Return the level of a dense head's candidate, and its place among that level's. Each group repeats them all."""
-    place = candidate % sum(counts_by_level)
-    level = 0
-    while place >= counts_by_level[level]:
-        place -= counts_by_level[level]
-        level += 1
-    return level, place

@@ -11,12 +11,11 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from threatscope.config.networks import Network
 from threatscope.models.batch import Batch, Loss
-from threatscope.models.candidates import CandidateBatch, best_classes
+from threatscope.models.candidates import CandidateBatch, best_classes, locate_candidate
 from threatscope.models.torchvision.backbones import Backbone, resnet_or_timm_body
 from threatscope.models.torchvision.base import (
     TorchvisionModel,
     grid_anchors,
-    locate_candidate,
     targets_by_image,
     total_loss,
 )

@@ -13,11 +13,11 @@ from torchvision.ops import box_iou
 
 from threatscope.config.networks import SSD_IMAGE_SIZE, Network
 from threatscope.models.batch import Batch, Loss
-from threatscope.models.candidates import CandidateBatch, best_classes
+from threatscope.models.candidates import CandidateBatch, best_classes, locate_candidate
 from threatscope.models.layers.lim import LateralInhibition
 from threatscope.models.protocol import Traits
 from threatscope.models.torchvision.backbones import Backbone, VggBody
-from threatscope.models.torchvision.base import TorchvisionModel, locate_candidate, targets_by_image, total_loss
+from threatscope.models.torchvision.base import TorchvisionModel, targets_by_image, total_loss
 from threatscope.models.torchvision.pyramids import FeaturePyramid, PathAggregation
 from threatscope.models.torchvision.weights import ClassRows
 

@@ -1,7 +1,8 @@
 """Parts for Ultralytics' loss: Inner-CIoU, the Varifocal loss, an assigner that prefers threats, soft labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,7 +11,46 @@ from torch.nn import functional
 from ultralytics.utils.loss import BboxLoss, v8DetectionLoss
 from ultralytics.utils.tal import TaskAlignedAssigner
 
-from threatscope.models.batch import Targets
+from threatscope.models.batch import Batch, Loss, LossSettings, Targets
+from threatscope.models.ultralytics.base import as_ultralytics_batch
+
+# Ultralytics' defaults.
+BOX_GAIN = 7.5
+DFL_GAIN = 1.5
+
+
+class DistanceHeadLoss:
+    """YOLOv8's loss, for a model of our own whose head gives each cell's distances to the four sides of its box."""
+
+    def __init__(self, model: nn.Module, strides: Sequence[int], class_count: int, settings: LossSettings) -> None:
+        head = SimpleNamespace(stride=torch.tensor(strides), nc=class_count, reg_max=1)
+        as_yolo = SimpleNamespace(parameters=model.parameters, args=loss_gains(settings), model=[head])
+        self.head_loss = v8DetectionLoss(as_yolo)
+        configure_assigner(self.head_loss, settings)
+
+    def __call__(self, levels: Sequence[tuple[Tensor, Tensor]], batch: Batch) -> Loss:
+        """`levels` holds (B, 4, H, W) distances in cells and (B, classes, H, W) logits, from fine to coarse."""
+        distances, logits = zip(*levels, strict=True)
+        outputs = {
+            "boxes": torch.cat([level.flatten(2) for level in distances], 2),
+            "scores": torch.cat([level.flatten(2) for level in logits], 2),
+            "feats": logits,  # Only their shapes are read.
+        }
+        with soft_labels(self.head_loss, batch.targets):
+            terms, parts = self.head_loss(outputs, as_ultralytics_batch(batch))
+        return Loss(terms.sum(), parts)
+
+
+def loss_gains(settings: LossSettings) -> SimpleNamespace:
+    """Return the weights of the loss's terms, as Ultralytics' losses read them from a model's `args`."""
+    return SimpleNamespace(box=BOX_GAIN, cls=settings.class_gain, dfl=DFL_GAIN, overlap_mask=True)
+
+
+def configure_assigner(head_loss: v8DetectionLoss, settings: LossSettings) -> None:
+    """Give a head's assigner the recipe's power of IoU, and make it prefer threats if there are context classes."""
+    head_loss.assigner.beta = settings.overlap_power
+    if settings.context_ids:
+        head_loss.assigner = ThreatsFirstAssigner(head_loss.assigner, list(settings.context_ids))
 
 
 def scaled_iou(first_xyxy: Tensor, second_xyxy: Tensor, ratio: float) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, Self
 
 import thop
@@ -16,7 +15,7 @@ from ultralytics.utils.ops import xywh2xyxy
 from threatscope.config.networks import Network
 from threatscope.core.arrays import Pixels
 from threatscope.models.batch import Batch, Loss, LossSettings
-from threatscope.models.candidates import CandidateBatch, best_classes
+from threatscope.models.candidates import CandidateBatch, best_classes, locate_candidate
 from threatscope.models.onnx_export import ExportedModel
 from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
 from threatscope.models.protocol import Model, Traits
@@ -24,12 +23,10 @@ from threatscope.models.ultralytics import levels
 from threatscope.models.ultralytics.base import WEIGHTS_URL, UltralyticsModel, as_ultralytics_batch
 from threatscope.models.ultralytics.edits import add_doam, apply_switches, use_timm_backbone
 from threatscope.models.ultralytics.export import export_yolo
-from threatscope.models.ultralytics.losses import InnerBoxLoss, ThreatsFirstAssigner, Varifocal, soft_labels
+from threatscope.models.ultralytics.losses import InnerBoxLoss, Varifocal, configure_assigner, loss_gains, soft_labels
 from threatscope.models.ultralytics.p2 import P2_STRIDE, move_weights_to_p2_layout
 
 # Ultralytics' defaults.
-BOX_GAIN = 7.5
-DFL_GAIN = 1.5
 MASK_PROTOTYPES = 32
 PROTOTYPE_WIDTH = 256
 # A parent's backbone is known to be the same but for its tag.
@@ -108,16 +105,14 @@ class YoloModel(UltralyticsModel):
         return all_weights
 
     def configure_loss(self, settings: LossSettings) -> None:
-        self.args = SimpleNamespace(box=BOX_GAIN, cls=settings.class_gain, dfl=DFL_GAIN, overlap_mask=True)
+        self.args = loss_gains(settings)
         criterion = v8SegmentationLoss(self) if self.network.segment else self.init_criterion()
         if self.network.box_loss == "inner-ciou":
             criterion.bbox_loss = InnerBoxLoss(criterion.reg_max, self.network.inner_ratio)
         if self.network.class_loss == "varifocal":
             criterion.bce = Varifocal()
         for head_loss in _head_losses(criterion):
-            head_loss.assigner.beta = settings.overlap_power
-            if settings.context_ids:
-                head_loss.assigner = ThreatsFirstAssigner(head_loss.assigner, list(settings.context_ids))
+            configure_assigner(head_loss, settings)
         self.criterion = criterion
 
     def set_progress(self, progress: float) -> None:
@@ -170,12 +165,7 @@ class YoloModel(UltralyticsModel):
             return self.candidates(images), features
 
     def class_logit(self, features: list[Tensor], candidate: int, class_id: int) -> tuple[Tensor, Tensor]:
-        cell_counts = [feature_map[0, 0].numel() for feature_map in features]
-        cell = candidate % sum(cell_counts)
-        level = 0
-        while cell >= cell_counts[level]:
-            cell -= cell_counts[level]
-            level += 1
+        level, cell = locate_candidate(candidate, [feature_map[0, 0].numel() for feature_map in features])
         feature_map = features[level].clone().requires_grad_()
         return feature_map, self.model[-1].cv3[level](feature_map)[0, class_id].flatten()[cell]
 
