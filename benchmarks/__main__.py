@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 NAMES = (
-    "sample wiener check copies pull scale metrics train accuracy ablation unlabelled loader scan referrals serve"
+    "sample wiener check copies pull scale metrics train accuracy ablation unlabelled loader scan swift referrals serve"
     " overload commands orchestration gate heat_maps busy"
 )
 
@@ -18,6 +18,9 @@ commands = {name: names.add_parser(name, argument_default=argparse.SUPPRESS) for
 for command in commands.values():
     command.add_argument("--json", action="store_true", default=False, help="print one line of JSON")
 commands["scan"].add_argument("--all", dest="everything", action="store_true", help="every model, not only YOLOv8n")
+commands["scan"].add_argument("--seeds", nargs="+", type=int, help="of training; 0 by default")
+commands["swift"].add_argument("--sets", nargs="+", choices=("xray", "full-size", "body", "photos"))
+commands["swift"].add_argument("--minutes", type=float, help="of the reference's training; 20 by default")
 commands["overload"].add_argument("--bundle", type=Path, help="its folder; by default the benchmarks' YOLOv8n")
 commands["overload"].add_argument("--seconds", type=float, help="the least that each load lasts; 5 by default")
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))

@@ -49,18 +49,22 @@ def make_job(settings):
     return job_for(Store(project, Tracking()), settings.dataset, settings)
 
 
-def package_model(name):
-    """Return the project with the model `name` packaged afresh. The model is trained first if it has no weights."""
-    project = prepare_project(MODELS[name]["dataset"])
+def package_model(name, settings=None, weights_of=None):
+    """Return the project with the model `name` packaged afresh. Its `train` settings are by default those in `MODELS`.
+
+    If it has no weights yet, it takes those of the model `weights_of`, or else is trained.
+    """
+    settings = settings or MODELS[name]
+    project = prepare_project(settings["dataset"])
     folders = project.model(name)
     yaml = YAML(typ="safe")
     params = yaml.load(project.params)
-    train = {"data": "split", "pixels": "original", "size": "n"} | MODELS[name]
+    train = {"data": "split", "pixels": "original", "size": "n"} | settings
     params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
     yaml.dump(params, project.params)
     if not (folders.run / "seen.parquet").exists():
-        if name == "full-size":
-            shutil.copytree(package_model("yolov8").model("yolov8").run, folders.run)
+        if weights_of:
+            shutil.copytree(project.model(weights_of).run, folders.run)
         else:
             run_stage(project, "train", name)
     shutil.rmtree(folders.bundle, ignore_errors=True)

@@ -51,6 +51,7 @@ SMALL_TORCHVISION = {
     "small fcos with doam and lim": Network(base="fcos", doam=True, lim="replace"),
     "small faster-rcnn": Network(base="faster-rcnn"),
 }
+SWIFT = {"swift": STOCK.pop("swift")}
 ON_TIMM = {"yolov8 on convnext": Network(backbone="test_convnext")}
 MORE_ON_TIMM = {
     "gema-seg on a vit": Network(**network_values("gema-seg", "n", "test_vit")),
@@ -62,7 +63,7 @@ MORE_ON_TIMM = {
     "faster-rcnn on convnext": Network(base="faster-rcnn", backbone="test_convnext"),
 }
 ALL = [
-    *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION | ON_TIMM).items()),
+    *(pytest.param(network, id=name) for name, network in (OURS | SMALL_TORCHVISION | SWIFT | ON_TIMM).items()),
     *(pytest.param(network, id=name, marks=pytest.mark.long) for name, network in (STOCK | MORE_ON_TIMM).items()),
 ]
 RATES = {"rtdetr": 1e-4, "ssd": 3e-4, "fcos": 5e-4, "faster-rcnn": 5e-4, "qaga": 2e-4}
