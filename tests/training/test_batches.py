@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch.utils._pytree import tree_leaves
 from ultralytics.cfg import get_cfg
 from ultralytics.data import build_yolo_dataset
@@ -45,6 +45,7 @@ def draw_dataset(folder, boxes, ground=(255, 255, 255), **settings):
     writer = ShardWriter(folder / "shards")
     for sha256, box in zip(dataset.images["sha256"], [*boxes, SMALL], strict=True):
         image = Image.new("RGB", (WIDTH, HEIGHT), ground)
+        ImageDraw.Draw(image).rectangle((8, 8, WIDTH - 8, HEIGHT - 8), outline=(128, 128, 128))  # Nothing is cropped.
         image.paste((0, 255, 0) if box == LARGE else (255, 0, 0), box)
         writer.add(sha256, encoded(image))
     writer.finish(None)

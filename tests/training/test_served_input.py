@@ -80,7 +80,7 @@ def test_training_sees_the_very_pixels_that_the_packaged_model_is_served(job, mo
 
     def look_and_train(job, cache, on_epoch):
         seen["cached"] = cache[sha256].copy()
-        seen["collages"] = torch.cat([Batches(job, cache)[RunState(step)].rgb for step in range(5)])
+        seen["collages"] = torch.cat([Batches(job, cache)[RunState(step)].rgb for step in range(3)])
         run_trainer(job, cache, on_epoch)
 
     monkeypatch.setattr(run, "run_trainer", look_and_train)

@@ -262,8 +262,17 @@ def test_what_cannot_be_taught_is_refused(job, tmp_path):
         train(replace(run, teacher=tmp_path / "pets"))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("changes", [{"devices": 2}, {"network": "fcos"}, {"network": "yolo26"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"network": "swift"},
+        *(
+            pytest.param(changes, marks=pytest.mark.long)
+            for changes in ({"devices": 2}, {"network": "fcos"}, {"network": "yolo26"})
+        ),
+    ],
+    ids=str,
+)
 def test_other_students_learn_from_a_teacher_and_its_labels(job, changes):
     last_epoch = train(job(teacher=True, unlabelled=True, steps=4, **changes)).history[-1]
     assert last_epoch["teacher_loss"] > 0

@@ -34,7 +34,7 @@ class DistanceHeadLoss:
         outputs = {
             "boxes": torch.cat([level.flatten(2) for level in distances], 2),
             "scores": torch.cat([level.flatten(2) for level in logits], 2),
-            "feats": logits,  # Only their shapes are read.
+            "feats": list(logits),  # Only their shapes are read.
         }
         with soft_labels(self.head_loss, batch.targets):
             terms, parts = self.head_loss(outputs, as_ultralytics_batch(batch))
