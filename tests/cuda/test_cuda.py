@@ -24,12 +24,12 @@ from threatscope.datasets.splitting.ledger import LEDGER
 from threatscope.datasets.splitting.split import split
 from threatscope.datasets.storage import Shards
 from threatscope.models.batch import Batch
+from threatscope.models.cuda_graphs import GraphedFunction
 from threatscope.models.heat_maps import Explainer
 from threatscope.pipeline.stages import evaluate, package
 from threatscope.training.augmentation.training_image import RunState
 from threatscope.training.batches import Batches
 from threatscope.training.cache import ImageCache
-from threatscope.training.cuda_graphs import GraphedFunction
 from threatscope.training.forward import LossModule
 from threatscope.training.job import Job
 from threatscope.training.muon import orthogonalise

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from threatscope.training.cuda_graphs import GraphedFunction
+from threatscope.models.cuda_graphs import GraphedFunction
 
 # The a, b and c of odd polynomials ax + bx³ + cx⁵. In turn, they take all singular values near to 1
 # (Amsel et al. 2025, arXiv 2505.16932).
