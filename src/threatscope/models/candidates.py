@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from threatscope.models.device_constants import device_constant
+
 
 class CandidateBatch(NamedTuple):
     """N candidates for each of B images. A model that has fewer for an image pads them with a score of 0."""
@@ -28,7 +30,7 @@ def best_classes(scores: Tensor, class_groups: Sequence[Sequence[int]]) -> tuple
     best_scores = []
     best_ids = []
     for group in class_groups:
-        class_ids = torch.tensor(group, device=scores.device)
+        class_ids = device_constant(group, torch.int64, scores.device)
         values, places = scores.index_select(-1, class_ids).max(-1)
         best_scores.append(values)
         best_ids.append(class_ids[places])

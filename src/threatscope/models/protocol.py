@@ -20,6 +20,7 @@ from threatscope.core.arrays import Pixels
 from threatscope.core.model_interface import ModelInterface
 from threatscope.models.batch import Batch, Loss, LossSettings
 from threatscope.models.candidates import CandidateBatch
+from threatscope.models.device_constants import device_constant
 from threatscope.models.layers.timm_backbone import TimmBackbone
 from threatscope.models.onnx_export import ExportedModel, export_main_graph
 from threatscope.models.pretrained import PretrainedWeights, copy_matching_weights
@@ -37,6 +38,9 @@ class Traits:
     half_precision: bool = False  # `forward` bears float16 and bfloat16 in training.
     # In training, `forward` takes the images alone and always does the same work, so a CUDA graph can replay it.
     cuda_graphs: bool = False
+    # A CUDA graph can replay `normalise` and `candidates`: once a shape has been run, they copy nothing to or from the
+    # host. A tensor that they cache for a shape must be a plain attribute of a layer, and never be written to.
+    inference_graphs: bool = False
     soft_labels: bool = False  # `loss` reads the `scores` and the `known_classes` of its targets.
     # Fields of a training plan that stand in for the `tuned` recipe, for a network that this recipe does not suit.
     tuned_recipe: Mapping[str, Any] | None = None
@@ -87,8 +91,8 @@ class Model(nn.Module, ABC):
         images = rgb.float() / 255
         if self.traits.pixel_mean_and_std is None:
             return images
-        mean, std = (images.new_tensor(values)[:, None, None] for values in self.traits.pixel_mean_and_std)
-        return (images - mean) / std
+        mean, std = (device_constant(values, images.dtype, images.device) for values in self.traits.pixel_mean_and_std)
+        return (images - mean[:, None, None]) / std[:, None, None]
 
     @classmethod
     def from_pretrained(cls, network: Network, classes: list[str], pretrained: PretrainedWeights) -> tuple[Self, float]:

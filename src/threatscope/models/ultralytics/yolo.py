@@ -63,10 +63,15 @@ class YoloModel(UltralyticsModel):
     @classmethod
     def describe(cls, network: Network) -> Traits:
         traits = Traits(
-            network.interface, half_precision=True, cuda_graphs=True, soft_labels=True, weights_url=WEIGHTS_URL
+            network.interface,
+            half_precision=True,
+            cuda_graphs=True,
+            inference_graphs=True,
+            soft_labels=True,
+            weights_url=WEIGHTS_URL,
         )
         if network.backbone and not network.backbone.startswith(BACKBONES_FOR_CUDA_GRAPHS):
-            traits = replace(traits, cuda_graphs=False)
+            traits = replace(traits, cuda_graphs=False, inference_graphs=False)
         return replace(traits, finest_stride=P2_STRIDE) if network.p2 else traits
 
     @classmethod
