@@ -46,18 +46,17 @@ def to_input_batch(model: Model, inputs: Sequence[Pixels]) -> Tensor:
 
 @torch.no_grad()
 def find_candidates(model: Model, inputs: Sequence[Pixels], half: bool = False) -> list[Candidates]:
-    """Return the candidates for each (H, W, 3) RGB input, in order.
+    """Return all candidates for each (H, W, 3) RGB input, in order.
 
     With `half`, the model runs in float16 on a GPU, and in bfloat16 on a CPU.
     """
     on_gpu = next(model.parameters()).is_cuda
     candidates: dict[int, Candidates] = {}
-    for indices in _batches_by_shape(inputs, CUDA_BATCH if on_gpu else CPU_BATCH):
+    for indices in batches_by_shape(inputs, CUDA_BATCH if on_gpu else CPU_BATCH):
         count = len(indices)
         images = to_input_batch(model, [inputs[index] for index in indices])
-        if on_gpu:  # cuDNN plans each new size of batch, which takes far longer than running a few images twice.
-            next_power_of_two = 1 << (count - 1).bit_length()
-            images = images[torch.arange(next_power_of_two) % count]
+        if on_gpu:
+            images = images[torch.arange(batch_bucket(count)) % count]
         with torch.autocast(images.device.type, enabled=half):
             tensors = [tensor[:count] for tensor in model.candidates(images) if tensor is not None]
         arrays = [(tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy() for tensor in tensors]
@@ -85,7 +84,7 @@ def detect(
     return detections
 
 
-def _batches_by_shape(inputs: Sequence[Pixels], batch_size: int) -> Iterator[list[int]]:
+def batches_by_shape(inputs: Sequence[Pixels], batch_size: int) -> Iterator[list[int]]:
     """Yield the indices of at most `batch_size` inputs at a time, all of one shape."""
     indices_by_shape = defaultdict(list)
     for index, rgb in enumerate(inputs):
@@ -93,3 +92,11 @@ def _batches_by_shape(inputs: Sequence[Pixels], batch_size: int) -> Iterator[lis
     for indices in indices_by_shape.values():
         for start in range(0, len(indices), batch_size):
             yield indices[start : start + batch_size]
+
+
+def batch_bucket(image_count: int) -> int:
+    """Return the size to which a batch is padded on a GPU: the next power of two.
+
+    cuDNN plans each new size of batch, which takes far longer than running a few images twice.
+    """
+    return 1 << (image_count - 1).bit_length()
