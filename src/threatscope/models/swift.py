@@ -135,7 +135,7 @@ class SwiftModel(Model):
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
-        return Traits(network.interface, half_precision=True, cuda_graphs=True, soft_labels=True)
+        return Traits(network.interface, half_precision=True, cuda_graphs=True, inference_graphs=True, soft_labels=True)
 
     def forward(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return what `LevelHead` gives for each level in use, from fine to coarse."""
