@@ -1,11 +1,14 @@
 """The accuracy check that chooses a variant: the first that scores as well as the reference on validation data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from threatscope.core.detections import SCORE_FLOOR
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.matches import Matches, Referrals
@@ -18,6 +21,11 @@ from threatscope.runtime.detector import Detector
 from threatscope.runtime.variant import Target
 
 MAX_LOSS = 0.005  # Of mAP50, and of Pd at either threshold.
+# With a few hundred threats, rounding alone moves those figures by a point either way. So a variant whose scores
+# are all but the reference's may lose more. Noise of this size in a logit costs under 0.2 points on average.
+MAX_SCORE_NOISE = 0.1
+MAX_LOSS_BY_CHANCE = 0.025
+MIN_COMPARED_IMAGES = 100  # Fewer do not show that scores are close.
 
 
 @dataclass(frozen=True)
@@ -33,9 +41,24 @@ class ScoredVariant:
     pd_review: float  # At the review threshold. A threat that is not caught there goes through.
 
     def scores_as_well_as(self, reference: "ScoredVariant") -> bool:
-        """Return whether none of the three figures is more than `MAX_LOSS` under the reference's."""
+        """Return whether none of the three figures is further under the reference's than is allowed."""
         losses = reference.map50 - self.map50, reference.pd - self.pd, reference.pd_review - self.pd_review
-        return round(max(losses), 9) <= MAX_LOSS  # Rounded, so that a loss of exactly the limit passes.
+        allowed = MAX_LOSS_BY_CHANCE if self.score_noise(reference) <= MAX_SCORE_NOISE else MAX_LOSS
+        return round(max(losses), 9) <= allowed  # Rounded, so that a loss of exactly the limit passes.
+
+    def score_noise(self, reference: "ScoredVariant") -> float:
+        """Return the standard deviation of the difference between two variants in an image's best score, as a logit.
+
+        It is taken over the images that either would refer. If those are too few to tell, it is infinite.
+        """
+        best_scores = [variant.predictions.group_by("image").agg(pl.max("score")) for variant in (self, reference)]
+        both = best_scores[0].join(best_scores[1], on="image", how="full", coalesce=True).sort("image")
+        scores = both.drop("image").fill_null(SCORE_FLOOR).to_numpy().astype(float)
+        review_thresholds = [min(variant.detector.bundle.rule.review.values()) for variant in (self, reference)]
+        referred = scores[(scores >= review_thresholds).any(1)].clip(SCORE_FLOOR, 1 - SCORE_FLOOR)
+        if len(referred) < MIN_COMPARED_IMAGES:
+            return math.inf
+        return float(np.diff(np.log(referred / (1 - referred))).std())
 
     def as_json(self) -> dict[str, Any]:
         """Return the variant's entry in `variants.json`."""
