@@ -2,9 +2,11 @@
 
 import logging
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from threatscope.config.params import dump_yaml, keep_only_models, read_editable_yaml
 from threatscope.config.paths import ProjectPaths
@@ -97,26 +99,38 @@ def _copy_teacher(record: Record, version: Version, draft: ProjectPaths) -> None
 
 def _fetch_outputs(source: ProjectPaths, draft: ProjectPaths, version: Version) -> None:
     """Check out all that the draft's dvc.lock and .dvc files name, from the cache and the remotes of `source`."""
-    from dvc.exceptions import CheckoutError, DvcException
-
     with repository(source) as repo:
         source_remotes = dict(repo.config["remote"])
         # A DVC cache has the layout of a remote, so the source's is tried as the first.
         remotes = {"source-cache": {"url": repo.cache.local_cache_dir}, **source_remotes}
     verified_remotes = {name: config | {"verify": True} for name, config in remotes.items()}  # Each file by its hash.
-    targets = [str(draft.root / path) for path in recorded_outputs(draft)]
+    outputs = [draft.root / path for path in recorded_outputs(draft)]
+    # A report holds a timing, so a rerun of `evaluate` before a push replaces it, though nothing else has changed.
+    reports = [path for path in outputs if path.parent == draft.model(version.name).report and path.suffix == ".html"]
     with repository(draft, config={"remote": verified_remotes}) as repo:
         for stage in repo.index.stages:
             ignore_stage_outputs(stage)
-        for name in remotes:
-            with suppress(DvcException):  # The next remote may have what this one lacks.
-                repo.fetch(targets, remote=name)
-            try:
-                repo.checkout(targets, force=True)
-            except CheckoutError:
-                continue
-            return
-    raise ThreatscopeError(
-        f"The data of {version} is not all in this project's cache or its remotes ({format_list(source_remotes)}). "
-        "Check the credentials, and run `dvc push` where it was trained."
-    )
+        if not _check_out(repo, [path for path in outputs if path not in reports], remotes):
+            raise ThreatscopeError(
+                f"The data of {version} is not all in this project's cache or its remotes "
+                f"({format_list(source_remotes)}). Check the credentials, and run `dvc push` where it was trained."
+            )
+        if reports and not _check_out(repo, reports, remotes):
+            logger.warning(
+                f"The HTML report of {version} is not in this project's cache or its remotes. "
+                "Its figures are in metrics.json, and the `evaluate` stage writes it again."
+            )
+
+
+def _check_out(repo: Any, outputs: list[Path], remotes: Iterable[str]) -> bool:
+    """Fetch `outputs` from one remote after another, and return whether all of them could be checked out."""
+    from dvc.exceptions import CheckoutError, DvcException
+
+    targets = [str(path) for path in outputs]
+    for name in remotes:
+        with suppress(DvcException):  # The next remote may have what this one lacks.
+            repo.fetch(targets, remote=name)
+        with suppress(CheckoutError):
+            repo.checkout(targets, force=True)
+            return True
+    return False
