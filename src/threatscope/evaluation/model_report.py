@@ -14,6 +14,7 @@ from threatscope.evaluation.matches import CATCH_IOU
 from threatscope.evaluation.metrics import Metrics
 from threatscope.evaluation.mistakes import MATCH_IOU, Case, find_mistakes, missed_threats
 from threatscope.evaluation.result import EvaluationResult
+from threatscope.evaluation.throughput import format_rate
 from threatscope.io.drawing import LABELLED, PREDICTED, data_uri, draw_boxes
 
 MAX_PICTURES = 8  # Of each kind of case. Every miss and every referral is named all the same.
@@ -42,7 +43,7 @@ def model_report(
 
     `figures` is `compute_metrics` of `evaluation`, and `facts` has the rows of the table "What was scored". Without
     `pixels_of`, the page names its cases and holds no pixels. Without a `verdict`, it says that the model has not been
-    judged.
+    judged. If `figures` also has a `throughput`, the page states it.
     """
     mistakes = find_mistakes(evaluation)
     decisions = {entry["decision"]: entry for entry in figures["decisions"]}
@@ -62,6 +63,7 @@ def model_report(
         units=evaluation.unit_noun == "units",
         verdict=verdict,
         facts=facts,
+        format_rate=format_rate,
         catch_iou=CATCH_IOU,
         match_iou=MATCH_IOU,
         charts=build_charts(evaluation, decisions),

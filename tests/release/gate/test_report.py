@@ -46,6 +46,13 @@ def words_of(page):
     return " ".join(html.unescape(re.sub(r"<[^>]+>", " ", page.partition("<body>")[2] or page)).split())
 
 
+def test_it_states_a_throughput_with_its_variant_and_hardware_only_if_it_has_one():
+    throughput = {"images_per_second": 1234.4, "variant": "int8", "hardware": "8 cores of <b>Xeon"}
+    words = words_of(page_of(model(), throughput=throughput))
+    assert "It scans 1,234 images a second, from file bytes to decisions, as int8 on 8 cores of <b>Xeon." in words
+    assert "images a second" not in words_of(page_of(model()))
+
+
 @pytest.mark.parametrize(
     ("missed", "verdict", "answer"),
     [(0, "pass", "Yes: it passed"), (3, "inconclusive", "Not on this evidence"), (30, "fail", "No: it failed")],

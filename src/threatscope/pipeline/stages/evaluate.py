@@ -15,6 +15,7 @@ from threatscope.datasets.storage import Shards
 from threatscope.evaluation import curves
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.scoring import evaluate_model
+from threatscope.evaluation.throughput import Throughput, measure_throughput
 from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.release.gate.report import bundle_report
 from threatscope.runtime.detector import Detector
@@ -30,8 +31,11 @@ def run(project: ProjectPaths, params: Params, name: str) -> None:
     write_evaluation(project, project.model(name), model.train.dataset, model.evaluate)
 
 
-def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> None:
-    """Score the bundle in `folders` on the test split of `dataset`, and write its metrics, curves and reports."""
+def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str, settings: Evaluate) -> Throughput:
+    """Score the bundle in `folders` on the test split of `dataset`, and write its metrics, curves and reports.
+
+    Returns the throughput that the reports state.
+    """
     detector = Detector.load(folders.bundle)
     original = Shards(project.derived(dataset, "original"))
     test = Dataset.load(project.derived(dataset, "split")).in_split("test")
@@ -46,12 +50,16 @@ def write_evaluation(project: ProjectPaths, folders: ModelFolders, dataset: str,
     write_json(folders.report / "roc.json", curves.roc(evaluation))
     write_json(folders.report / "training.json", read_json(folders.run / "history.json"))
 
+    # Only the pages get the timing, because metrics.json must be the same on every run.
+    (throughput,) = measure_throughput([detector], test, original)
+    page_figures = figures | {"throughput": throughput}
     for name, pixels_of in (("report.html", original.pixels), ("report-without-pixels.html", None)):
         page = bundle_report(
-            folders.name, detector.bundle, dataset, evaluation, figures, pixels_of=pixels_of, blur=settings.blur
+            folders.name, detector.bundle, dataset, evaluation, page_figures, pixels_of=pixels_of, blur=settings.blur
         )
         write_atomically(folders.report / name, page.encode())
     logger.info(f"{folders.name}: {_describe_figures(figures)}")
+    return throughput
 
 
 def _describe_figures(figures: Mapping[str, Any]) -> str:
