@@ -50,6 +50,7 @@ def test_compare_names_the_better_model(project):
     assert comparison.better == f"gema/{GOOD}"
     overall = comparison.differences.filter(metric="map50").row(0, named=True)
     assert overall["difference"] == pytest.approx(overall["second"] - overall["first"])
+    assert comparison.throughput["model"].to_list() == [f"gema/{GOOD}", f"gema/{NO_SCISSORS}"]
 
 
 def test_a_promoted_model_is_in_the_history_and_scans(project, registered, cli, monkeypatch):

@@ -21,6 +21,7 @@ from threatscope.evaluation.external_dataset import evaluate_folder
 from threatscope.evaluation.metrics import compute_metrics
 from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model
+from threatscope.evaluation.throughput import format_rate
 from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.release.lineage.training_data import load_seen_images
 from threatscope.runtime.detector import Detector
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 Model = str | os.PathLike[str] | Detector  # NAME (its champion), NAME@ALIAS, NAME/VERSION, or a bundle's folder.
 
 EXAMPLES_OF_A_CATCH = 10
+_SIDES = ("first", "second")
+_PLOTTED_METRICS = {"map50": "Test mAP50", "pd": "Pd at alarm"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,9 +132,7 @@ class Evaluation(Displayable):
         }
 
     def _picture_uri(self) -> str:
-        png = io.BytesIO()
-        self.plot().savefig(png, format="png")
-        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        return _png_uri(self.plot())
 
 
 def evaluate(
@@ -196,25 +197,78 @@ class ModelComparison(Displayable):
         """One row for each figure: both models' values, the second less the first, and that change's 95% interval."""
         return pl.DataFrame(self.figures["differences"], strict=False)
 
+    @property
+    def throughput(self) -> pl.DataFrame:
+        """One row for each `model`: its `images_per_second`, and the `variant` and `hardware` that this holds for."""
+        return pl.DataFrame([{"model": self.figures[side], **self.figures["throughput"][side]} for side in _SIDES])
+
+    def plot(self) -> "Figure":
+        """Draw both models' mAP50, and their Pd at `alarm`, against images a second, as a Matplotlib figure."""
+        from matplotlib.figure import Figure
+
+        from threatscope.evaluation.throughput_plot import Accuracy, ModelPoint, plot_accuracy_against_throughput
+
+        figures = self.figures
+        overall = {change["metric"]: change for change in figures["differences"] if change["scope"] == "overall"}
+        points = []
+        hardware = []
+        for side in _SIDES:
+            speed = figures["throughput"][side]
+            accuracies = {label: Accuracy(overall[metric][side]) for metric, label in _PLOTTED_METRICS.items()}
+            points.append(ModelPoint(f"{figures[side]} ({speed['variant']})", speed["images_per_second"], accuracies))
+            hardware.append(f"{speed['variant']} on {speed['hardware']}")
+
+        figure = Figure(figsize=(10, 4), layout="constrained")
+        title = "\n".join([self._describe_test_set(), *dict.fromkeys(hardware)])
+        plot_accuracy_against_throughput(figure, title, points)
+        # Each model's own error bar would hide a difference that the paired interval shows.
+        for axes, metric in zip(figure.axes, _PLOTTED_METRICS, strict=True):
+            low, high = overall[metric]["interval"]
+            change = f"Change {overall[metric]['difference']:+.3f} (95%: {low:+.3f} to {high:+.3f})"
+            axes.set_title(change, fontsize="small")
+            axes.set_ylim(-0.02, 1.02)
+        return figure
+
     def as_json(self) -> dict[str, Any]:
         return self.figures
 
     def blocks(self) -> list[Block]:
         figures = self.figures
         verdict = f"{self.better} has the higher mAP50" if self.better else "Neither has a significantly higher mAP50"
-        images = "synthetic test images" if figures["synthetic"] else "test images"
         columns = ("first", "second", "difference", "interval", "threats")
         rows = [
             [f"{METRIC_TITLES[change['metric']]} {change['name']}", *(change[column] for column in columns)]
             for change in figures["differences"]
         ]
         blocks: list[Block] = [
-            f"{verdict}, on {figures['images']:,} {images} of {figures['dataset']}.",
+            f"{verdict}, on {self._describe_test_set()}.",
             "",
             Table(["", figures["first"], figures["second"], "Change", "95% interval", "Threats"], rows),
+            "",
+            self._throughput_table(),
         ]
-        for side in ("first", "second"):
+        for side in _SIDES:
             threats = figures[f"only_{side}_catches"]
             blocks += ["", f"Threats that only {figures[side]} catches: {len(threats):,}"]
             blocks += [f"  {threat['class']} in {threat['image']}" for threat in threats[:EXAMPLES_OF_A_CATCH]]
         return blocks + figures["notes"]
+
+    def _describe_test_set(self) -> str:
+        images = "synthetic test images" if self.figures["synthetic"] else "test images"
+        return f"{self.figures['images']:,} {images} of {self.figures['dataset']}"
+
+    def _throughput_table(self) -> Table:
+        rows = [
+            [speed["model"], format_rate(speed["images_per_second"]), speed["variant"], speed["hardware"]]
+            for speed in self.throughput.rows(named=True)
+        ]
+        return Table(["", "Images a second", "Variant", "Timed on"], rows)
+
+    def _picture_uri(self) -> str:
+        return _png_uri(self.plot())
+
+
+def _png_uri(figure: "Figure") -> str:
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

@@ -148,10 +148,11 @@ class Project:
     def compare(
         self, first: "Model", second: "Model", *, dataset: str | None = None, resamples: int = 1000
     ) -> "ModelComparison":
-        """Compare two models on the same test images, and list the threats that only one of them catches."""
+        """Compare two models' accuracy and speed on one test set, and list the threats that only one catches."""
         from threatscope.api.evaluation import ModelComparison, evaluation_settings, name_of_model
         from threatscope.evaluation.comparison import Comparison
         from threatscope.evaluation.scoring import evaluate_model
+        from threatscope.evaluation.throughput import measure_throughput
 
         settings = evaluation_settings(resamples=resamples)
         params = self.params
@@ -159,12 +160,12 @@ class Project:
         classes = [name for detector in detectors for name in detector.manifest.classes]
         dataset = choose_dataset(params, dataset, classes)
         split, shards = self._load_split(dataset)
-        first_result, second_result = (
-            evaluate_model(detector, split.in_split("test"), shards) for detector in detectors
-        )
+        test = split.in_split("test")
+        first_result, second_result = (evaluate_model(detector, test, shards) for detector in detectors)
+        first_speed, second_speed = measure_throughput(detectors, test, shards)
         figures = Comparison.from_results(first_result, second_result, settings.resamples).as_json()
         names = {"first": name_of_model(first), "second": name_of_model(second), "dataset": dataset}
-        return ModelComparison(figures | names)
+        return ModelComparison(figures | names | {"throughput": {"first": first_speed, "second": second_speed}})
 
     def promote(
         self, model: str, *, reason: str | None = None, override: bool = False, dry_run: bool = False

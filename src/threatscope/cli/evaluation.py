@@ -1,5 +1,6 @@
 """Commands that score and compare models."""
 
+import io
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,10 @@ import threatscope
 from threatscope.cli import common
 from threatscope.cli.common import Json, Model, current_project, print_json, print_lines, print_result, print_table
 from threatscope.cli.read_options import parse_read_options, with_read_options
+from threatscope.core.errors import UsageError
+from threatscope.core.files import write_atomically
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @with_read_options
@@ -78,7 +83,18 @@ def compare(
     second: Model,
     dataset: common.Dataset = None,
     resamples: common.Resamples = 1000,
+    plot: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Plot accuracy against images a second in this PNG, SVG or PDF file."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two models on the same test images, and list the threats that only one catches."""
-    print_result(current_project().compare(first, second, dataset=dataset, resamples=resamples), as_json)
+    """Compare two models' accuracy and speed on one test set, and list the threats that only one catches."""
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise UsageError(f"--plot takes a file that ends in .png, .svg or .pdf, but got {plot}.")
+    comparison = current_project().compare(first, second, dataset=dataset, resamples=resamples)
+    print_result(comparison, as_json)
+    if plot:
+        picture = io.BytesIO()
+        comparison.plot().savefig(picture, format=plot.suffix.removeprefix("."), dpi=120)
+        write_atomically(plot, picture.getvalue())
