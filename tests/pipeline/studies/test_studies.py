@@ -4,6 +4,8 @@ import shutil
 import pytest
 from mlflow import MlflowClient
 
+from threatscope.core.files import read_json
+from threatscope.evaluation.throughput import format_rate
 from threatscope.pipeline.dvc import dvc_command
 from threatscope.pipeline.studies.tables import TABLES
 
@@ -32,12 +34,39 @@ def test_a_grid_is_cached_grouped_and_summed_up(project, cli, monkeypatch):
     rows = json.loads(cli(*study, "--json").out)
     assert [(row["name"], row["steps"]) for row in rows] == [("0", 2), ("1", 2)]
     assert rows[1]["parameters"] - rows[0]["parameters"] == 6 * (64 * 64 * 9 + 128)
+    assert [entry["variant"] for row in rows for entry in row["throughput"]] == ["torch", "torch"]
     assert (project.study("heads") / "results.png").stat().st_size > 5000
     again = command(project.root, "threatscope", *study)
     assert "Running stage" not in again.said
     assert "The images are synthetic" in again.stdout
     assert len(children(project, "study heads")) == 2
     assert "train.lerning is not a setting" in cli("study", "odd", "--model", "gema", "--vary", "lerning=1,2").err
+
+
+@pytest.mark.long
+def test_a_study_times_the_served_variant_and_its_timings_stay_out_of_the_metrics(project, cli, monkeypatch, request):
+    monkeypatch.chdir(project.root)
+    original = project.params.read_bytes()
+    request.addfinalizer(lambda: project.params.write_bytes(original))
+    with editing(project) as params:
+        params["models"]["gema"]["package"]["runtime"] = "int8"
+    (row,) = json.loads(
+        cli("study", "served", "--model", "gema", "--vary", "network=yolov8", "--seeds", 1, "--json").out
+    )
+    (entry,) = row["throughput"]
+    trial = project.trial("served/yolov8-seed0")
+    tried = [variant["variant"].partition(",")[0] for variant in read_json(trial.bundle / "variants.json")]
+    assert tried[:2] == ["torch", "int8"]
+    assert entry["variant"] == tried[-1]
+    rate = format_rate(entry["images_per_second"])
+    assert f"| {rate} ({entry['variant']}) |" in (project.study("served") / "results.md").read_text()
+    assert f"<b>{rate}</b> images a second" in (trial.report / "report.html").read_text()
+    assert "throughput" not in read_json(trial.report / "metrics.json")
+
+    plot = project.root / "served.png"
+    compared = json.loads(cli("compare", trial.bundle, trial.bundle, "--resamples", 200, "--plot", plot, "--json").out)
+    assert [speed["hardware"] for speed in compared["throughput"].values()] == [entry["hardware"]] * 2
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_rows_that_would_share_one_run_are_refused(project, cli, monkeypatch):

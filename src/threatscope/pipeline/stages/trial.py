@@ -10,6 +10,7 @@ from threatscope.core.files import read_json, write_json
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.scoring import measure_latency
+from threatscope.evaluation.throughput import Throughput
 from threatscope.models.build import build_model
 from threatscope.models.cost import count_gflops, count_parameters
 from threatscope.pipeline.stages import evaluate, package, train
@@ -34,12 +35,15 @@ def run(project: ProjectPaths, params: Params, target: str) -> None:
     # A study compares networks, so all rows run in one way. INT8 might pass for one row and not for the next.
     runtime = "torch" if settings.package.runtime == "auto" else settings.package.runtime
     package.package_model(project, folders, settings.train, settings.package.model_copy(update={"runtime": runtime}))
-    evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
-    _write_cost(project, folders, settings.train)
+    throughput = evaluate.write_evaluation(project, folders, dataset, settings.evaluate)
+    _write_cost(project, folders, settings.train, throughput)
 
 
-def _write_cost(project: ProjectPaths, folders: ModelFolders, training: Train) -> None:
-    """Write the network's size before its layers are fused, as papers give it, and its latency on validation data."""
+def _write_cost(project: ProjectPaths, folders: ModelFolders, training: Train, throughput: Throughput) -> None:
+    """Write the network's size, its latency on validation data, and the `throughput` that its report states.
+
+    The size is counted before the layers are fused, as papers give it.
+    """
     bundle = Bundle.load(folders.bundle)
     dataset = training.dataset
     unfused = build_model(training.architecture, len(bundle.manifest.classes))
@@ -48,5 +52,6 @@ def _write_cost(project: ProjectPaths, folders: ModelFolders, training: Train) -
         "parameters": count_parameters(unfused),
         "gflops": count_gflops(unfused, bundle.manifest.preprocessing.image_size),
         "latency_ms": measure_latency(Detector(bundle), validation, Shards(project.derived(dataset, "original"))),
+        "throughput": {**throughput, "dataset": dataset},
     }
     write_json(folders.report / "cost.json", cost)

@@ -4,10 +4,17 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from threatscope.config.paths import ModelFolders
 from threatscope.core.files import read_json, write_json
+from threatscope.evaluation.throughput_plot import plot_accuracy_against_throughput
+from threatscope.pipeline.studies.speeds import (
+    points_by_setup,
+    summarise_throughput,
+    throughput_cells,
+    throughput_notes,
+)
 
 Row = dict[str, Any]  # One row of a study's results, as results.json holds it.
 
@@ -32,6 +39,7 @@ def summarise(name: str, seeds: list[ModelFolders]) -> Row:
         "parameters": costs[0]["parameters"],
         "gflops": costs[0]["gflops"],
         "latency_ms": statistics.median(cost["latency_ms"] for cost in costs),
+        "throughput": summarise_throughput(costs),
     }
 
 
@@ -45,11 +53,12 @@ def results_table(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
             f"{row['parameters']:,}",
             f"{row['gflops']:.2f}",
             f"{row['latency_ms']:.1f}",
+            throughput,
             f"{row['steps']:,}",
         ]
-        for row in rows
+        for row, throughput in zip(rows, throughput_cells(rows), strict=True)
     ]
-    return ["", *map(_heading, keys), "Parameters", "GFLOPs", "ms", "Steps"], cells
+    return ["", *map(_heading, keys), "Parameters", "GFLOPs", "ms", "Images a second", "Steps"], cells
 
 
 def caption(rows: list[Row]) -> str:
@@ -62,7 +71,7 @@ def caption(rows: list[Row]) -> str:
     else:
         sentences.append("One seed, so the spread is unknown.")
     sentences.append("Choose by validation mAP50; test figures only report.")
-    return " ".join(sentences)
+    return " ".join(sentences + throughput_notes(rows))
 
 
 def write_results(folder: Path, name: str, rows: list[Row]) -> list[Path]:
@@ -71,9 +80,24 @@ def write_results(folder: Path, name: str, rows: list[Row]) -> list[Path]:
     write_json(json_file, rows)
     headings, cells = results_table(rows)
     lines = [_markdown_row(row) for row in (headings, ["---"] * len(headings), *cells)]
-    markdown_file.write_text("\n".join([f"# {name}", "", *lines, "", caption(rows), ""]), encoding="utf-8")
-    _plot(name, rows).savefig(plot_file, dpi=120)
+    markdown = "\n".join([f"# {name}", "", *lines, "", _without_tags(caption(rows)), ""])
+    markdown_file.write_text(markdown, encoding="utf-8")
+    plot_results(name, rows).savefig(plot_file, dpi=120)
     return [json_file, markdown_file, plot_file]
+
+
+def plot_results(name: str, rows: list[Row]) -> Figure:
+    """Draw each row's accuracy and costs, and under those, accuracy against throughput for each setup."""
+    setups = points_by_setup(rows)
+    heights = [1.6 + 0.4 * len(rows)]  # In inches.
+    heights += [max(3.5, 1 + 0.25 * len(points)) for points in setups.values()]  # The legend has a line for each point.
+    figure = Figure((11, sum(heights)), layout="constrained")
+    figure.suptitle(f"{name} (synthetic images)" if rows[0]["synthetic"] else name)
+    top, *below = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
+    _plot_accuracy_and_costs(top, rows)
+    for subfigure, (setup, points) in zip(below, setups.items(), strict=True):
+        plot_accuracy_against_throughput(subfigure, str(setup), points)
+    return figure
 
 
 def _test_accuracies(metrics: list[dict[str, Any]]) -> dict[str, list[float]]:
@@ -105,13 +129,15 @@ def _heading(key: str) -> str:
 
 def _markdown_row(cells: list[str]) -> str:
     """Join cells into a row of a Markdown table. A user's text can neither end a cell nor open a tag."""
-    return "| " + " | ".join(cell.replace("|", "/").replace("<", "&lt;") for cell in cells) + " |"
+    return "| " + " | ".join(_without_tags(cell.replace("|", "/")) for cell in cells) + " |"
 
 
-def _plot(name: str, rows: list[Row]) -> Figure:
+def _without_tags(text: str) -> str:
+    return text.replace("<", "&lt;")
+
+
+def _plot_accuracy_and_costs(figure: SubFigure, rows: list[Row]) -> None:
     """Draw each row's validation and test mAP50, and beside those a bar for each of its costs."""
-    figure = Figure((11, 1.6 + 0.4 * len(rows)), layout="constrained")  # In inches.
-    figure.suptitle(f"{name} (synthetic images)" if rows[0]["synthetic"] else name)
     accuracy_axes, *cost_axes = figure.subplots(1, 4, sharey=True, width_ratios=[3, 1, 1, 1])
     positions = range(len(rows))
     for key, label, offset in (("val_map50", "validation", -0.12), ("test_map50", "test", 0.12)):
@@ -127,4 +153,3 @@ def _plot(name: str, rows: list[Row]) -> Figure:
     for axes, (key, label, unit) in zip(cost_axes, _COST_PLOTS, strict=True):
         axes.barh(positions, [row[key] / unit for row in rows], 0.5, color="#94a3b8")
         axes.set_xlabel(label)
-    return figure
