@@ -64,7 +64,7 @@ def whole(batch):
 def decide(candidates):
     detections = postprocess(candidates, Tile(0, 0, RGB, (64, 64)), np.ones(2), MIN_SCORE, True, GROUPS)
     image = PreparedImage(RGB, (64, 64), CheckResult())
-    return BUILDER.build("bag", image, detections, [candidates], faint=False), detections
+    return BUILDER.make_result("bag", image, detections, [candidates], faint=False), detections
 
 
 def same_results(batch):

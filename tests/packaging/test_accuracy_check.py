@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+import polars as pl
 import pytest
 
 from threatscope.evaluation import validation_subset
@@ -36,9 +38,35 @@ def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(
     assert (b"FakeQuantize" in scored.detector.bundle.files.get("model.xml", b"")) == (name != "cuda")
 
 
-def test_a_variant_that_clears_more_threats_does_not_score_as_well(reference):
-    assert replace(reference, pd_review=reference.pd_review - 0.005).scores_as_well_as(reference)
-    assert not replace(reference, pd_review=reference.pd_review - 0.02).scores_as_well_as(reference)
+def with_logits(variant, logits, pd_loss=0.0):
+    """Return the variant with one box in each image. An image whose logit is NaN has no box."""
+    scores = pl.DataFrame({"image": np.arange(len(logits)).astype(str), "score": 1 / (1 + np.exp(-logits))})
+    return replace(variant, predictions=scores.drop_nans(), pd_review=variant.pd_review - pd_loss)
+
+
+@pytest.mark.parametrize(
+    ("images", "noise", "pd_loss", "is_accepted"),
+    [
+        (400, 0.3, 0.005, True),
+        (400, 0.3, 0.02, False),
+        (400, 0.05, 0.02, True),
+        (400, 0.05, 0.03, False),
+        (50, 0.05, 0.02, False),
+    ],
+)
+def test_a_loss_counts_as_chance_only_if_many_scores_are_close(reference, images, noise, pd_loss, is_accepted):
+    rng = np.random.default_rng(0)
+    logits = rng.uniform(3, 5, images)
+    variant = with_logits(reference, logits + 0.5 + rng.normal(0, noise, images), pd_loss)
+    assert variant.scores_as_well_as(with_logits(reference, logits)) == is_accepted
+    if images >= 100:
+        assert variant.score_noise(with_logits(reference, logits)) == pytest.approx(noise, rel=0.1)
+
+
+def test_one_confident_threat_that_vanishes_is_no_noise(reference):
+    logits = np.full(1000, 3.0)
+    variant = with_logits(reference, np.append(np.nan, logits[1:]), pd_loss=0.01)
+    assert not variant.scores_as_well_as(with_logits(reference, logits))
 
 
 def test_the_validation_subset_is_bounded_and_keeps_a_rare_class():

@@ -74,3 +74,15 @@ def test_few_shapes_are_chosen_and_the_last_holds_anything(cells):
     shapes = choose_shapes([(32 * rows, 32 * columns) for rows, columns in cells], 320)
     assert (len(shapes) <= MAX_SHAPES, shapes[-1]) == (True, [320, 320])
     assert choose_shapes([(64, 32), (96, 96)] * len(cells), 320) == [[64, 32], [96, 96], [320, 320]]
+
+
+@given(st.integers(1, 200), st.integers(1, 200), st.sampled_from([0, 5, 8, 24, 64]), st.integers(0, 99))
+def test_a_crop_is_the_least_on_the_grid_that_holds_the_content_and_its_margin(height, width, margin, seed):
+    rng = np.random.default_rng(seed)
+    rgb = np.full((height + 2, width + 2, 3), (200, 220, 255), np.uint8)
+    points_yx = 1 + rng.integers((height, width), size=(3, 2))
+    rgb[*points_yx.T, rng.integers(3, size=3)] = 210
+    start = np.maximum(points_yx.min(0) - margin, 0) // 32 * 32
+    end = np.minimum(-(-(points_yx.max(0) + 1 + margin) // 32) * 32, rgb.shape[:2])
+    (tile,) = split_into_tiles(rgb, 256, margin, stride=32)
+    assert tile.box_xyxy == (*start[::-1], *end[::-1])

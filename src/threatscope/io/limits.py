@@ -51,7 +51,8 @@ def read_image_file(path: Path) -> bytes:
     """Return the file's bytes. Raises `ImageError` if it is too large or cannot be read."""
     try:
         check_file_size(path.stat().st_size)
-        return path.read_bytes()
+        with path.open("rb", buffering=0) as file:  # A buffer would only cost more system calls.
+            return file.read()
     except OSError as error:
         raise ImageError(f"the file cannot be read ({error.strerror})") from None
     except ValueError as error:  # No file can have this name.

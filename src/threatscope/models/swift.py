@@ -213,5 +213,6 @@ def _boxes_of_cells(distances: Tensor, stride: int) -> Tensor:
     """Turn one level's (B, 4, H, W) distances into (B, cells, 4) corners, in the input's pixels."""
     rows, columns = (torch.arange(length, device=distances.device) + 0.5 for length in distances.shape[2:])
     y, x = torch.meshgrid(rows, columns, indexing="ij")
-    left, top, right, bottom = distances.unbind(1)
-    return torch.stack([x - left, y - top, x + right, y + bottom], -1).flatten(1, 2) * stride
+    centres_xyxy = torch.stack([x, y, x, y], -1).flatten(0, 1)
+    directions = (torch.arange(4, device=distances.device) >= 2) * 2.0 - 1  # Left and up are negative.
+    return (centres_xyxy + _by_cell(distances) * directions) * stride

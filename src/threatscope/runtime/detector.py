@@ -3,6 +3,7 @@
 import logging
 import os
 import statistics
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
@@ -28,6 +29,7 @@ from threatscope.runtime.inputs import (
     ChannelOrder,
     Image,
     PreparedImage,
+    ScaledImage,
     as_stream,
     bytes_in_memory,
     copy_if_mutable,
@@ -47,6 +49,10 @@ from threatscope.runtime.tiling import Tile
 logger = logging.getLogger(__name__)
 
 MOST_KEPT_BYTES = 512 * 2**20  # The results of a scan of more than this in memory do not hold their images.
+
+# Checking and tiling are many short calls that each release the GIL. Two threads that do so at once hand it to and
+# fro at every call, so they take turns. The others decode or run the network meanwhile.
+_SHORT_CALLS = threading.Lock()
 
 
 class Detector:
@@ -174,8 +180,8 @@ class Detector:
         result also has the threats that are too faint to list, which mAP needs. Arrays are RGB here, whatever
         `channel_order` is, as they are for `predict` and `prepare`.
         """
-        prepared = ((source, self._prepare_or_error(image)) for source, image in images)
-        return self._scan_prepared(prepared, alone, faint)
+        scaled = ((source, self._scale_or_error(image)) for source, image in images)
+        return self._scan_scaled(scaled, alone, faint)
 
     def predict(self, images: Iterable[Image]) -> Iterator[Detections]:
         """Yield each image's detections down to a score of 0.001, before any threshold, for calibration and scoring.
@@ -225,9 +231,7 @@ class Detector:
 
     def prepare(self, image: Image, strict: bool = True) -> PreparedImage:
         """Decode, scale and check an image. Raises `ImageError` if it cannot be read. `strict` is as in `decode`."""
-        rgb, original_wh = preprocess(image, self.manifest.preprocessing, self.manifest.variant.reduced_jpeg, strict)
-        check_result = self.checks.check(rgb) if self.checks else CheckResult()
-        return PreparedImage(rgb, original_wh, check_result)
+        return self._check(self._scale(image, strict))
 
     def split_into_tiles(self, image: PreparedImage) -> list[Tile]:
         """Return the tiles in which the network sees an image."""
@@ -263,7 +267,7 @@ class Detector:
         """Scan a user's (name, image) pairs, and give each result the means to draw itself."""
         plotters: dict[int, ResultPlotter] = {}
 
-        def prepare_each() -> Iterator[tuple[str, PreparedImage | str]]:
+        def scale_each() -> Iterator[tuple[str, ScaledImage | str]]:
             for index, (source, image) in enumerate(images):
                 try:
                     if is_decoded(image):
@@ -272,29 +276,29 @@ class Detector:
                     yield source, str(error)
                     continue
                 plotters[index] = self._plotter.with_image(image, keep_pixels)
-                yield source, self._prepare_or_error(image)
+                yield source, self._scale_or_error(image)
 
-        results = self._scan_prepared(prepare_each(), alone)
+        results = self._scan_scaled(scale_each(), alone)
         for index, plotter in plotters.items():
             if not results[index].error:
                 results[index].attach_plotter(plotter)
         return results
 
-    def _scan_prepared(
-        self, prepared: Iterable[tuple[str, PreparedImage | str]], alone: bool, faint: bool = False
+    def _scan_scaled(
+        self, scaled: Iterable[tuple[str, ScaledImage | str]], alone: bool, faint: bool = False
     ) -> list[Result]:
-        """Return a result for each name, which comes with its prepared image or with an error's message."""
+        """Return a result for each name, which comes with its scaled image or with an error's message."""
         builder = self._result_builder
         min_score = builder.min_score(faint)
         results = []
         # Each step is done for a whole chunk before the next, which keeps its code and weights in the CPU's cache.
-        for chunk in split_into_chunks(prepared, lambda pair: _bytes_prepared(pair[1])):
-            readable = [image for _, image in chunk if isinstance(image, PreparedImage)]
-            detected = iter(self._detect(readable, min_score, alone))
+        for chunk in split_into_chunks(scaled, lambda pair: _bytes_scaled(pair[1])):
+            prepared = self._check_readable(image for _, image in chunk)
+            detected = zip(prepared, self._detect(prepared, min_score, alone), strict=True)
             for source, image in chunk:
-                if isinstance(image, PreparedImage):
-                    detections, candidates = next(detected)
-                    results.append(builder.build(source, image, detections, candidates, faint))
+                if isinstance(image, ScaledImage):
+                    checked, (detections, candidates) = next(detected)
+                    results.append(builder.make_result(source, checked, detections, candidates, faint))
                 else:
                     results.append(Result(source, "error", [], error=image))
         return results
@@ -304,29 +308,40 @@ class Detector:
             images = map(copy_if_mutable, images)
         return split_into_chunks(images, bytes_in_memory, self.runner.worker_threads)
 
-    def _prepare_or_error(self, image: Image, tolerated: type[ImageError] = ImageError) -> PreparedImage | str:
-        """Return the prepared image or, for an error of the `tolerated` kind, the error's message."""
+    def _scale_or_error(self, image: Image, tolerated: type[ImageError] = ImageError) -> ScaledImage | str:
+        """Return the scaled image or, for an error of the `tolerated` kind, the error's message."""
         try:
-            return self.prepare(image)
+            return self._scale(image)
         except tolerated as error:
             return str(error)
 
+    def _scale(self, image: Image, strict: bool = True) -> ScaledImage:
+        return preprocess(image, self.manifest.preprocessing, self.manifest.variant.reduced_jpeg, strict)
+
+    def _check(self, image: ScaledImage) -> PreparedImage:
+        return PreparedImage(*image, self.checks.check(image.rgb) if self.checks else CheckResult())
+
+    def _check_readable(self, images: Iterable[ScaledImage | str]) -> list[PreparedImage]:
+        """Check the images, and leave out the errors' messages."""
+        with _SHORT_CALLS:
+            return [self._check(image) for image in images if isinstance(image, ScaledImage)]
+
     def _predict_chunk(self, images: list[Image]) -> list[Detections | None]:
         """Return each image's detections, or None for one that the window refuses."""
-        prepared = (self._prepare_or_error(image, WindowError) for image in images)
+        scaled = (self._scale_or_error(image, WindowError) for image in images)
         predictions: list[Detections | None] = []
-        for chunk in split_into_chunks(prepared, _bytes_prepared):
-            readable = [image for image in chunk if isinstance(image, PreparedImage)]
-            detected = (detections for detections, _ in self._detect(readable, SCORE_FLOOR))
-            predictions += [next(detected) if isinstance(image, PreparedImage) else None for image in chunk]
+        for chunk in split_into_chunks(scaled, _bytes_scaled):
+            detected = (detections for detections, _ in self._detect(self._check_readable(chunk), SCORE_FLOOR))
+            predictions += [next(detected) if isinstance(image, ScaledImage) else None for image in chunk]
         return predictions
 
     def _detect(
         self, images: Sequence[PreparedImage], min_score: float, alone: bool = False
     ) -> list[tuple[Detections, list[Candidates]]]:
         """Run the network. Returns each image's detections down to `min_score`, and its tiles' raw candidates."""
-        tiles_by_image = [self.split_into_tiles(image) for image in images]
-        inputs = [tile.network_input() for tiles in tiles_by_image for tile in tiles]
+        with _SHORT_CALLS:
+            tiles_by_image = [self.split_into_tiles(image) for image in images]
+            inputs = [tile.network_input() for tiles in tiles_by_image for tile in tiles]
         outputs = iter(self.runner(inputs, min_score, alone))
         detected = []
         for image, tiles in zip(images, tiles_by_image, strict=True):
@@ -353,8 +368,8 @@ def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
         raise UsageError(f"{name} is {value!r}, but must be one of: {format_list(choices)}.")
 
 
-def _bytes_prepared(image: PreparedImage | str) -> int:
-    return image.rgb.size if isinstance(image, PreparedImage) else 0
+def _bytes_scaled(image: ScaledImage | str) -> int:
+    return image.rgb.size if isinstance(image, ScaledImage) else 0
 
 
 @cache

@@ -26,6 +26,13 @@ ChannelOrder = Literal["rgb", "bgr"]  # Of arrays and tensors. Files and Pillow 
 PILLOW_BYTES_PER_PIXEL = 4
 
 
+class ScaledImage(NamedTuple):
+    """An image that is decoded and scaled, but not checked yet."""
+
+    rgb: Pixels  # (H, W, 3), at the network's scale.
+    original_wh: tuple[int, int]
+
+
 class PreparedImage(NamedTuple):
     """An image that is decoded, scaled and checked, and ready to be cut into the network's inputs."""
 
@@ -60,8 +67,8 @@ def decode_image(
 
 def preprocess(
     image: Image, preprocessing: Preprocessing, reduced_jpeg: bool = False, strict: bool = True
-) -> tuple[Pixels, tuple[int, int]]:
-    """Decode, filter and scale an image. Returns (H, W, 3) at the network's scale, and the original width and height.
+) -> ScaledImage:
+    """Decode, filter and scale an image.
 
     With `reduced_jpeg`, a large JPEG is decoded at a fraction of its size, and the rest of the way is interpolated.
     """
@@ -74,7 +81,7 @@ def preprocess(
     if preprocessing.wiener:
         pixels = wiener(pixels, preprocessing.wiener)
     averaged_below = 0.5 if reduced_jpeg else 1
-    return resize_longer_side(pixels, preprocessing.longer_side(*original_wh), averaged_below), original_wh
+    return ScaledImage(resize_longer_side(pixels, preprocessing.longer_side(*original_wh), averaged_below), original_wh)
 
 
 def is_decoded(image: object) -> bool:

@@ -32,7 +32,7 @@ class ResultBuilder:
         min_score = FLOAT32_MARGIN * self._lowest_threshold
         return min(min_score, SCORE_FLOOR) if faint else min_score
 
-    def build(
+    def make_result(
         self, source: str, image: PreparedImage, detections: Detections, candidates: Sequence[Candidates], faint: bool
     ) -> Result:
         """Return the result for an image, from its `detections` down to `min_score` and its tiles' `candidates`.

@@ -11,6 +11,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from threatscope.core.arrays import Pixels
 from threatscope.core.letterbox import letterbox_pad, round_up_to_stride
@@ -110,23 +111,32 @@ def _find_content(rgb: Pixels, margin: int, stride: int) -> tuple[int, int, int,
     The box lies on the stride's grid, so the network's cells fall where they would in the whole tile.
     """
     height, width = rgb.shape[:2]
-    lowest, span = _blank_range(background(rgb), width)
-    # One comparison tests both ends of the range, because a byte below `lowest` wraps round to a high one.
-    is_content = rgb.reshape(height, -1) - lowest > span
-    rows = np.flatnonzero(is_content.any(1))
-    if not len(rows):
+    # The result is the same wherever content lies within a band of this many rows, so one pass can merge each band.
+    band_rows = math.gcd(margin, stride)
+    is_content = _content_by_band(rgb.reshape(height, -1), band_rows, *_blank_range(background(rgb), width))
+    bands = np.flatnonzero(is_content.any(1))
+    if not len(bands):
         return None
     columns = np.flatnonzero(is_content.any(0)) // 3  # The three channels lie side by side.
-    top = max(0, int(rows[0]) - margin) // stride * stride
+    top = max(0, int(bands[0]) * band_rows - margin) // stride * stride
     left = max(0, int(columns[0]) - margin) // stride * stride
-    bottom = min(rows[-1] + 1 + margin, height)
+    bottom = min((bands[-1] + 1) * band_rows + margin, height)
     right = min(columns[-1] + 1 + margin, width)
     return top, left, round_up_to_stride(bottom - top, stride), round_up_to_stride(right - left, stride)
 
 
+def _content_by_band(rows: Pixels, band_rows: int, lowest: Pixels, highest: Pixels) -> NDArray[np.bool_]:
+    """Return (bands, values): whether any of a band's `rows` leaves the blank range there. The last may be short."""
+    whole_rows = len(rows) // band_rows * band_rows
+    parts = [rows[:whole_rows].reshape(-1, band_rows, rows.shape[1])]
+    if whole_rows < len(rows):
+        parts.append(rows[None, whole_rows:])
+    return np.concatenate([(bands.min(1) < lowest) | (bands.max(1) > highest) for bands in parts])
+
+
 @lru_cache(maxsize=64)
 def _blank_range(colour: tuple[int, ...], width: int) -> tuple[Pixels, Pixels]:
-    """Return, for a row of `width` RGB pixels, the lowest blank values and how far above them the highest lie."""
+    """Return the lowest and the highest values that are blank, for a row of `width` RGB pixels."""
     lowest = np.subtract(colour, BLANK_LEVELS).clip(0, 255).astype(np.uint8)
     highest = np.add(colour, BLANK_LEVELS).clip(0, 255).astype(np.uint8)
-    return np.tile(lowest, width), np.tile(highest - lowest, width)
+    return np.tile(lowest, width), np.tile(highest, width)

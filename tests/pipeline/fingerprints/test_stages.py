@@ -353,7 +353,7 @@ SCORING = {"package", "evaluate", "trial"}
         ("torchvision", {"train", *SCORING}),
         ("timm", {"train", *SCORING}),
         ("openvino", {"train", *SCORING}),  # It may run a teacher.
-        ("nncf", SCORING),  # `evaluate` times a scan, and `ResultBuilder.build` has the name of a backend's method.
+        ("nncf", {"package", "trial"}),
         ("pillow", {"ingest", "denoise", "report", "train", *SCORING}),
         ("imagecodecs", {"ingest", "denoise", "report", "train", *SCORING}),
         ("great_expectations", {"validate", "split", "balance", "bootstrap"}),

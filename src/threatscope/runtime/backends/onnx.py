@@ -22,7 +22,7 @@ class OnnxBackend:
         """Return the graph in OpenVINO, which reads ONNX."""
         from threatscope.runtime.backends.openvino_runner import OpenVinoRunner
 
-        return OpenVinoRunner(bundle.files)
+        return OpenVinoRunner(bundle.files, keep_shapes=bool(bundle.sha256))
 
 
 def box_graph_files(exported: OnnxModel) -> dict[str, bytes]:

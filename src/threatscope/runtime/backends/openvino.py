@@ -43,4 +43,4 @@ class OpenVinoBackend:
         """Return the bundle's graph, ready to be compiled for each input shape."""
         from threatscope.runtime.backends.openvino_runner import OpenVinoRunner
 
-        return OpenVinoRunner(bundle.files)
+        return OpenVinoRunner(bundle.files, keep_shapes=bool(bundle.sha256))

@@ -1,14 +1,15 @@
 """Runs a bundle's graph in OpenVINO, without torch.
 
 Each input shape is compiled when it is first needed. One graph for all shapes takes half as long again for each
-image, and in INT8 it crashes on CPUs with AMX.
+image, and in INT8 it crashes on CPUs with AMX. A saved bundle's compiled shapes are kept between runs.
 
 A model may leave its boxes to small box graphs, one for each level of its head. Its main graph then gives each level's
 features in place of boxes, and boxes are computed only for the few cells that score.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from queue import LifoQueue
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.environment import cores
+from threatscope.runtime.backends.compiled_graphs import MAX_GRAPH_BYTES, cache_key, keep_compiled, read_compiled
 from threatscope.runtime.bundle import GRAPH, GRAPH_WEIGHTS, ONNX, box_graphs_by_stride
 from threatscope.runtime.postprocessing import Candidates
 
@@ -40,15 +42,20 @@ CORE = openvino.Core()
 class OpenVinoRunner:
     """A `Runner` for the graph among a bundle's files, which is ONNX or in OpenVINO's own form."""
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], keep_shapes: bool = False) -> None:
+        """With `keep_shapes`, the compiled shapes of a small graph are kept on the disk."""
         box_graphs = {stride: CORE.read_model(graph) for stride, graph in box_graphs_by_stride(files).items()}
-        graph = CORE.read_model(files[ONNX]) if ONNX in files else CORE.read_model(files[GRAPH], files[GRAPH_WEIGHTS])
+        graph_files = [files[ONNX]] if ONNX in files else [files[GRAPH], files[GRAPH_WEIGHTS]]
+        graph = CORE.read_model(*graph_files)
         self.worker_threads = cores()
+        is_kept = keep_shapes and sum(map(len, graph_files)) <= MAX_GRAPH_BYTES
+        graph_sha256 = hashlib.sha256(b"".join(graph_files)).hexdigest() if is_kept else None
+        make_requests = partial(_InferRequests, graph, box_graphs, graph_sha256)
 
         # One set of infer requests uses all cores, for a caller that is alone. The others divide the cores.
         parallel_count = min(cores(), MAX_PARALLEL_REQUESTS)
-        for_lone_caller = _InferRequests(graph, box_graphs, cores())
-        for_threads = [_InferRequests(graph, box_graphs, cores() // parallel_count) for _ in range(parallel_count)]
+        for_lone_caller = make_requests(cores())
+        for_threads = [make_requests(cores() // parallel_count) for _ in range(parallel_count)]
         self._all_requests = [for_lone_caller, *for_threads]
         self._idle_for_lone_caller = _pool_of([for_lone_caller])
         self._idle_for_threads = _pool_of(for_threads)
@@ -74,19 +81,20 @@ class OpenVinoRunner:
 class _InferRequests:
     """An infer request for each input shape and each box graph, for one calling thread at a time."""
 
-    def __init__(self, graph: Any, box_graphs: Mapping[int, Any], threads: int) -> None:
+    def __init__(self, graph: Any, box_graphs: Mapping[int, Any], graph_sha256: str | None, threads: int) -> None:
+        """Without `graph_sha256`, no compiled shape is read from the disk or kept there."""
         self._graph = graph
         self._box_graphs = box_graphs
-        self._threads = threads
+        self._graph_sha256 = graph_sha256
+        self._settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
         self._by_shape: dict[tuple[int, ...], Any] = {}
         self._by_stride: dict[int, Any] = {}
 
     def request_for_shape(self, shape: tuple[int, ...]) -> Any:
         """Return the main graph's request for (H, W, 3). Any thread may ask: at worst, two compile the same shape."""
         if shape not in self._by_shape:
-            graph = self._graph.clone()
-            graph.reshape([1, *shape])
-            self._by_shape[shape] = self._compile(graph, self._threads)
+            compiled = self._read_or_compile(shape) if self._graph_sha256 else self._compile(shape)
+            self._by_shape[shape] = compiled.create_infer_request()
         return self._by_shape[shape]
 
     def infer(self, rgb: Pixels, min_score: float) -> Candidates:
@@ -112,7 +120,8 @@ class _InferRequests:
     def _boxes_of_cells(self, stride: int, features: Floats, cells: NDArray[np.intp]) -> Floats:
         """Return the (N, 4) boxes, in the input's pixels, of N cells of one level. Cells are counted row by row."""
         if stride not in self._by_stride:
-            self._by_stride[stride] = self._compile(self._box_graphs[stride], threads=1)
+            compiled = CORE.compile_model(self._box_graphs[stride], "CPU", _SETTINGS | {"INFERENCE_NUM_THREADS": 1})
+            self._by_stride[stride] = compiled.create_infer_request()
         request = self._by_stride[stride]
         batch_size = request.get_input_tensor(0).shape[0]
         rows, columns, channels = features.shape
@@ -126,9 +135,25 @@ class _InferRequests:
             boxes.append((patches.centres_xyxy[batch] + offsets) * stride)
         return np.concatenate(boxes)[: len(cells)]
 
-    def _compile(self, graph: Any, threads: int) -> Any:
-        settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
-        return CORE.compile_model(graph, "CPU", settings).create_infer_request()
+    def _compile(self, shape: tuple[int, ...]) -> Any:
+        graph = self._graph.clone()
+        graph.reshape([1, *shape])
+        return CORE.compile_model(graph, "CPU", self._settings)
+
+    def _read_or_compile(self, shape: tuple[int, ...]) -> Any:
+        key = cache_key([self._graph_sha256, shape, self._settings, *_describe_compiler()])
+        if stored := read_compiled(key):
+            return CORE.import_model(stored, "CPU", self._settings)
+        compiled = self._compile(shape)
+        keep_compiled(key, compiled.export_model().getvalue())
+        return compiled
+
+
+@cache
+def _describe_compiler() -> list[object]:
+    """Return all that decides a compiled graph besides the graph itself. Several machines may share one cache."""
+    cpu = [CORE.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
+    return [openvino.get_version(), *cpu, np.show_config("dicts")["SIMD Extensions"]]
 
 
 class _Patches(NamedTuple):
