@@ -24,25 +24,27 @@ from threatscope.models.onnx_export import ExportedModel
 from threatscope.models.protocol import Model, NumberedLayer, Traits
 
 STRIDES = (8, 16, 32)
+STEM_KERNEL = 6
 STEM_STRIDE = 4
+STEM_WIDTH = 32
 FIRST_SCORE = 0.002  # What each cell scores for each class before training.
 FIRST_DISTANCE = 1.5  # From a cell's centre to each side of its box before training, in cells.
 MAX_LOG_DISTANCE = 6.0  # This is about 400 cells. The limit keeps a stray value from overflowing.
+# So small a network bears twice the usual rate. The product of the two, by which weights shrink, is the usual one.
+TUNED_CHANGES = {"lr": 0.008, "weight_decay": 0.025}
 
 
 class Layout(NamedTuple):
-    """The size of a network. The two tuples have an entry for each of `STRIDES`."""
+    """The size of a network, with an entry for each of `STRIDES`."""
 
-    stem_kernel: int
-    stem_width: int
     widths: tuple[int, int, int]
     depths: tuple[int, int, int]  # In residual blocks.
 
 
 LAYOUTS = {
-    "n": Layout(6, 16, (32, 64, 128), (1, 2, 1)),
-    "s": Layout(6, 32, (48, 96, 128), (1, 2, 1)),
-    "m": Layout(6, 32, (64, 128, 192), (2, 3, 2)),
+    "n": Layout((32, 64, 128), (1, 2, 1)),
+    "s": Layout((48, 96, 128), (1, 2, 1)),
+    "m": Layout((64, 128, 192), (2, 3, 2)),
 }
 
 
@@ -125,17 +127,24 @@ class SwiftModel(Model):
         layout = LAYOUTS[network.size]
         self.class_count = class_count
         self.level_count = len(STRIDES)
-        self.stem = ConvRelu(3, layout.stem_width, layout.stem_kernel, STEM_STRIDE)
+        self.stem = ConvRelu(3, STEM_WIDTH, STEM_KERNEL, STEM_STRIDE)
         self.stages = nn.ModuleList(
             nn.Sequential(ConvRelu(inputs, width, stride=2), *(Residual(width) for _ in range(depth)))
-            for (inputs, width), depth in zip(pairwise((layout.stem_width, *layout.widths)), layout.depths, strict=True)
+            for (inputs, width), depth in zip(pairwise((STEM_WIDTH, *layout.widths)), layout.depths, strict=True)
         )
         self.top_down = TopDown(layout.widths)
         self.heads = nn.ModuleList(LevelHead(width, class_count) for width in layout.widths)
 
     @classmethod
     def describe(cls, network: Network) -> Traits:
-        return Traits(network.interface, half_precision=True, cuda_graphs=True, inference_graphs=True, soft_labels=True)
+        return Traits(
+            network.interface,
+            half_precision=True,
+            cuda_graphs=True,
+            inference_graphs=True,
+            soft_labels=True,
+            recipe_changes={"tuned": TUNED_CHANGES},
+        )
 
     def forward(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return what `LevelHead` gives for each level in use, from fine to coarse."""
