@@ -11,7 +11,7 @@ from threatscope.config.training import Kind, Train
 BEST_START: dict[Kind, dict[str, Any]] = {
     "xray": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k"},
     "body": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k"},
-    "photos": {"network": "yolov8", "size": "n", "backbone": "convnext_atto.d2_in1k", "image_size": 320},
+    "photos": {"network": "yolov8", "size": "n", "backbone": "convnext_pico.d1_in1k", "image_size": 320},
 }
 
 # What a new entry takes from the dataset's first model. The other `train` settings belong to that model's network.
