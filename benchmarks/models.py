@@ -24,7 +24,7 @@ MODELS = {
     "gema": {"dataset": "xray", "network": "gema", "steps": 1000, "image_size": 416},
     "fer": {"dataset": "body", "network": "fer", "steps": 1200, "data": "bootstrap", "pixels": "denoised"},
     "eod": {"dataset": "photos", "network": "eod", "steps": 600, "image_size": 256},
-    "full-size": {"dataset": "xray-full-size", "network": "yolov8"},  # With the weights of yolov8.
+    "full-size": {"dataset": "xray-full-size", "network": "yolov8", "steps": 1500, "image_size": 416},
 }
 _OPTIONS = {"body": ["--group", "person", "--context", "HUMAN", "--rename", "*=object"]}
 
@@ -49,10 +49,10 @@ def make_job(settings):
     return job_for(Store(project, Tracking()), settings.dataset, settings)
 
 
-def package_model(name, settings=None, weights_of=None):
+def package_model(name, settings=None):
     """Return the project with the model `name` packaged afresh. Its `train` settings are by default those in `MODELS`.
 
-    If it has no weights yet, it takes those of the model `weights_of`, or else is trained.
+    It is trained first if it has no weights.
     """
     settings = settings or MODELS[name]
     project = prepare_project(settings["dataset"])
@@ -63,10 +63,7 @@ def package_model(name, settings=None, weights_of=None):
     params["models"][name] = {"train": train, "package": {}, "evaluate": {}, "gate": {}}
     yaml.dump(params, project.params)
     if not (folders.run / "seen.parquet").exists():
-        if weights_of:
-            shutil.copytree(project.model(weights_of).run, folders.run)
-        else:
-            run_stage(project, "train", name)
+        run_stage(project, "train", name)
     shutil.rmtree(folders.bundle, ignore_errors=True)
     run_stage(project, "package", name)
     return project
@@ -83,16 +80,16 @@ def trim_to_whole_batches(part, batch):
 
 
 def _write_enlarged_set(project):
-    """Write the validation and test scans, and 256 training scans, at their scanner's size. Return the folder.
+    """Write the X-ray scans at their scanner's size. Return the folder.
 
     They are enlarged, so they are softer than the scanner's own images.
     """
     source = real_data() / "xray"
     folder = project.local / "enlarged"
-    for split, most in (("train", 256), ("valid", None), ("test", None)):
+    for split in ("train", "valid", "test"):
         for kind in ("images", "labels"):
             (folder / split / kind).mkdir(parents=True, exist_ok=True)
-        for image in sorted((source / split / "images").iterdir())[:most]:
+        for image in sorted((source / split / "images").iterdir()):
             pixels = cv2.resize(cv2.imread(str(image)), FULL_SIZE_WH, interpolation=cv2.INTER_CUBIC)
             cv2.imwrite(str(folder / split / "images" / image.name), pixels, [cv2.IMWRITE_JPEG_QUALITY, 90])
             label_file = Path(split, "labels", f"{image.stem}.txt")

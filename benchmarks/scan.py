@@ -26,8 +26,7 @@ def run(everything=False, seeds=(0,)):
 def compare(name, seed):
     """Return the race of the model `name`, trained with `seed`."""
     ending = f"-seed{seed}" if seed else ""
-    weights_of = f"yolov8{ending}" if name == "full-size" else None
-    project = package_model(name + ending, MODELS[name] | {"seed": seed}, weights_of)
+    project = package_model(name + ending, MODELS[name] | {"seed": seed})
     row = race(project, MODELS[name]["dataset"], name + ending, name + ending)
     is_as_accurate = row["ours"]["map50"] >= row["ultralytics"]["map50"] - MOST_LOSS
     return {"seed": seed, "target": TARGETS[name], "met": row["ratio"] >= TARGETS[name] and is_as_accurate, **row}

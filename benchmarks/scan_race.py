@@ -3,10 +3,12 @@
 When timed, each side looks only at the boxes that reach its review threshold. When scored, both go down to 0.001.
 """
 
+import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.models import image_files, trim_to_whole_batches
 from benchmarks.peer import BATCH, make_peers
@@ -35,11 +37,15 @@ def race(project, dataset, ours, theirs):
     detector = Detector.load(project.model(ours).bundle)
     rival = Detector.load(project.model(theirs).bundle)
     threshold = min(rival.bundle.operating_points["review"].thresholds.values())
-    with tempfile.TemporaryDirectory() as scratch:
+    shards = Shards(project.derived(dataset, "original"))
+    # The cache starts empty, so our first pass compiles every shape.
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, XDG_CACHE_HOME=scratch):
         peers = make_peers(rival, files, image_files(project, dataset, split.in_split("train")), Path(scratch))
         tasks = {route: lambda peer=peer: peer.detect(files, threshold) for route, peer in peers.items()}
         tasks["ours"] = lambda: detector.scan(files)
         first = time_in_turns(tasks, 1)
+        restarted = Detector.load(project.model(ours).bundle)
+        first |= time_in_turns({"ours, with kept shapes": lambda: restarted.scan(files)}, 1)
         seconds = time_in_turns(tasks, ROUNDS)
         fastest = min(peers, key=seconds.get)
 
@@ -58,21 +64,24 @@ def race(project, dataset, ours, theirs):
             "fastest_peer": fastest,
             "images": len(files),
             "images_a_second": {route: round(len(files) / taken, 1) for route, taken in seconds.items()},
-            "first_pass_images_a_second": {route: round(len(files) / first[route], 1) for route in (fastest, "ours")},
+            "first_pass_images_a_second": {route: round(len(files) / taken, 1) for route, taken in first.items()},
             "latency_ms": {
                 "ours": _milliseconds(detector.scan, files),
                 "ultralytics": min(peer_latency(peer) for peer in peers.values() if peer.batch == 1),
             },
-            "ours": _accuracy(evaluate_model(detector, test, Shards(project.derived(dataset, "original")))),
+            "ours": _accuracy(evaluate_model(detector, test, shards)),
+            "their_weights_in_ours": _accuracy(evaluate_model(rival, test, shards)),
             "ultralytics": _accuracy(EvaluationResult(test, detect_as_peer(test), peer_rule)),
         }
 
 
 def _accuracy(evaluation):
     """Return mAP50, and Pd at an alarm threshold that was chosen on validation data for the default budget."""
+    false_boxes = evaluation.matches.count_false_boxes(evaluation.alarm)
     return {
         "map50": round(evaluation.observed[MetricKey("map50")], 4),
         "pd": round(float(evaluation.alarm.threats.mean()), 4),
+        "false_boxes_per_image": round(false_boxes / len(evaluation.alarm.images), 3),
     }
 
 

@@ -20,12 +20,11 @@ MOST_LOSS = 0.01  # Of mAP50 and of Pd, against the reference.
 class Row(NamedTuple):
     settings: dict  # Of `train`, for both networks.
     target: float  # Times as fast as the reference.
-    weights_of: str | None = None  # The row whose weights it takes.
 
 
 ROWS = {
     "xray": Row({"dataset": "xray"}, 5),
-    "full-size": Row({"dataset": "xray-full-size"}, 3, weights_of="xray"),
+    "full-size": Row({"dataset": "xray-full-size", "image_size": 416}, 3),
     "body": Row({"dataset": "body"}, 4),
     "photos": Row({"dataset": "photos", "image_size": 320}, 2.5),
 }
@@ -52,13 +51,13 @@ def compare(name, minutes):
     project, reference = _package(name, "yolov8", minutes)
     project, swift = _package(name, "swift", SWIFT_BUDGET * minutes)
     row = race(project, ROWS[name].settings["dataset"], swift, reference)
-    is_as_accurate = all(row["ours"][key] >= row["ultralytics"][key] - MOST_LOSS for key in ("map50", "pd"))
+    # The reference was trained on our shortcuts, which Ultralytics does not take. So its better score counts.
+    to_meet = {key: max(row["ultralytics"][key], row["their_weights_in_ours"][key]) for key in ("map50", "pd")}
+    is_as_accurate = all(row["ours"][key] >= score - MOST_LOSS for key, score in to_meet.items())
     return {"target": ROWS[name].target, "met": row["ratio"] >= ROWS[name].target and is_as_accurate, **row}
 
 
 def _package(name, network, minutes):
     """Return the project, and the name in it of this network's packaged model for the row `name`."""
-    row = ROWS[name]
-    weights_of = _package(row.weights_of, network, minutes)[1] if row.weights_of else None
     model = f"{network}-{name}-{round(60 * minutes)}s"
-    return package_model(model, row.settings | {"network": network, "minutes": minutes}, weights_of), model
+    return package_model(model, ROWS[name].settings | {"network": network, "minutes": minutes}), model

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-import polars as pl
 import pytest
 
 from threatscope.evaluation import validation_subset
 from threatscope.packaging.accuracy_check import score_variant
+from threatscope.packaging.score_agreement import Scores
 from threatscope.packaging.variant_candidates import VariantCandidates
 from threatscope.runtime.variant import NAMED_TARGETS
 
@@ -38,35 +38,38 @@ def test_int8_and_half_precision_stay_close_and_have_thresholds_of_their_own(
     assert (b"FakeQuantize" in scored.detector.bundle.files.get("model.xml", b"")) == (name != "cuda")
 
 
-def with_logits(variant, logits, pd_loss=0.0):
-    """Return the variant with one box in each image. An image whose logit is NaN has no box."""
-    scores = pl.DataFrame({"image": np.arange(len(logits)).astype(str), "score": 1 / (1 + np.exp(-logits))})
-    return replace(variant, predictions=scores.drop_nans(), pd_review=variant.pd_review - pd_loss)
+def with_logits(variant, images, threats, pd_loss=0.0):
+    scores = Scores(*(1 / (1 + np.exp(-logits)) for logits in (images, threats)), review_threshold=0.1)
+    return replace(variant, scores=scores, pd_review=variant.pd_review - pd_loss)
 
 
 @pytest.mark.parametrize(
-    ("images", "noise", "pd_loss", "is_accepted"),
+    ("count", "noise", "pd_loss", "is_accepted"),
     [
         (400, 0.3, 0.005, True),
         (400, 0.3, 0.02, False),
         (400, 0.05, 0.02, True),
         (400, 0.05, 0.03, False),
+        (1000, 0.05, 0.02, False),
         (50, 0.05, 0.02, False),
     ],
 )
-def test_a_loss_counts_as_chance_only_if_many_scores_are_close(reference, images, noise, pd_loss, is_accepted):
+def test_a_loss_counts_as_chance_only_if_it_is_small_and_many_scores_are_close(
+    reference, count, noise, pd_loss, is_accepted
+):
     rng = np.random.default_rng(0)
-    logits = rng.uniform(3, 5, images)
-    variant = with_logits(reference, logits + 0.5 + rng.normal(0, noise, images), pd_loss)
-    assert variant.scores_as_well_as(with_logits(reference, logits)) == is_accepted
-    if images >= 100:
-        assert variant.score_noise(with_logits(reference, logits)) == pytest.approx(noise, rel=0.1)
+    logits = rng.uniform(-1, 3, count)
+    moved = logits - 0.7 + rng.normal(0, noise, count)
+    variant = with_logits(reference, moved, moved, pd_loss)
+    reference = with_logits(reference, logits, logits)
+    assert variant.scores_as_well_as(reference) == is_accepted
+    assert variant.as_json(reference)["score_noise"] == (pytest.approx(noise, rel=0.1) if count >= 100 else None)
 
 
-def test_one_confident_threat_that_vanishes_is_no_noise(reference):
-    logits = np.full(1000, 3.0)
-    variant = with_logits(reference, np.append(np.nan, logits[1:]), pd_loss=0.01)
-    assert not variant.scores_as_well_as(with_logits(reference, logits))
+def test_threats_that_vanish_beside_a_stronger_one_are_no_chance(reference):
+    logits = np.full(400, 3.0)
+    variant = with_logits(reference, logits, np.append(np.full(4, -20.0), logits[4:]), pd_loss=0.01)
+    assert not variant.scores_as_well_as(with_logits(reference, logits, logits))
 
 
 def test_the_validation_subset_is_bounded_and_keeps_a_rare_class():

@@ -55,6 +55,7 @@ def job(tmp_path):
     [
         ({}, 0, True),
         ({"network": "gema"}, 0, True),
+        ({"image_size": SIDE}, 0, False),
         ({"kind": "photos"}, None, True),
         ({"network": "rtdetr"}, None, True),
         ({"recipe": "paper"}, None, False),

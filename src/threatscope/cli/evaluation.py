@@ -93,8 +93,8 @@ def compare(
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"--plot takes a file that ends in .png, .svg or .pdf, but got {plot}.")
     comparison = current_project().compare(first, second, dataset=dataset, resamples=resamples)
-    print_result(comparison, as_json)
     if plot:
         picture = io.BytesIO()
         comparison.plot().savefig(picture, format=plot.suffix.removeprefix("."), dpi=120)
         write_atomically(plot, picture.getvalue())
+    print_result(comparison, as_json)

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from threatscope.core.detections import SCORE_FLOOR
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
 from threatscope.evaluation.matches import Matches, Referrals
@@ -16,16 +14,16 @@ from threatscope.evaluation.result import EvaluationResult, MetricKey
 from threatscope.evaluation.scoring import predict_dataset
 from threatscope.evaluation.validation_subset import validation_subset
 from threatscope.packaging.calibration import calibrate
+from threatscope.packaging.score_agreement import Scores, measure_agreement
 from threatscope.packaging.variant_candidates import VariantCandidates
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.variant import Target
 
 MAX_LOSS = 0.005  # Of mAP50, and of Pd at either threshold.
-# With a few hundred threats, rounding alone moves those figures by a point either way. So a variant whose scores
-# are all but the reference's may lose more. Noise of this size in a logit costs under 0.2 points on average.
-MAX_SCORE_NOISE = 0.1
-MAX_LOSS_BY_CHANCE = 0.025
-MIN_COMPARED_IMAGES = 100  # Fewer do not show that scores are close.
+# Rounding moves the threshold and the threats beside it, and so Pd, by about 0.2 / sqrt(threats). A variant whose
+# scores are all but the reference's may lose twice that besides, up to a limit.
+CHANCE_LOSS_FOR_ONE_THREAT = 0.4
+MAX_CHANCE_LOSS = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class ScoredVariant:
     image_count: int
     predictions: pl.DataFrame
     referrals: Referrals | None
+    scores: Scores
     map50: float
     pd: float  # At the alarm threshold.
     pd_review: float  # At the review threshold. A threat that is not caught there goes through.
@@ -43,27 +42,29 @@ class ScoredVariant:
     def scores_as_well_as(self, reference: "ScoredVariant") -> bool:
         """Return whether none of the three figures is further under the reference's than is allowed."""
         losses = reference.map50 - self.map50, reference.pd - self.pd, reference.pd_review - self.pd_review
-        allowed = MAX_LOSS_BY_CHANCE if self.score_noise(reference) <= MAX_SCORE_NOISE else MAX_LOSS
-        return round(max(losses), 9) <= allowed  # Rounded, so that a loss of exactly the limit passes.
+        return round(max(losses), 9) <= self.allowed_loss(reference)  # Rounded, so that exactly the limit passes.
 
-    def score_noise(self, reference: "ScoredVariant") -> float:
-        """Return the standard deviation of the difference between two variants in an image's best score, as a logit.
+    def allowed_loss(self, reference: "ScoredVariant") -> float:
+        """Return how far each figure may lie under the reference's."""
+        if not measure_agreement(self.scores, reference.scores).is_close:
+            return MAX_LOSS
+        return MAX_LOSS + min(CHANCE_LOSS_FOR_ONE_THREAT / math.sqrt(len(self.scores.threats)), MAX_CHANCE_LOSS)
 
-        It is taken over the images that either would refer. If those are too few to tell, it is infinite.
-        """
-        best_scores = [variant.predictions.group_by("image").agg(pl.max("score")) for variant in (self, reference)]
-        both = best_scores[0].join(best_scores[1], on="image", how="full", coalesce=True).sort("image")
-        scores = both.drop("image").fill_null(SCORE_FLOOR).to_numpy().astype(float)
-        review_thresholds = [min(variant.detector.bundle.rule.review.values()) for variant in (self, reference)]
-        referred = scores[(scores >= review_thresholds).any(1)].clip(SCORE_FLOOR, 1 - SCORE_FLOOR)
-        if len(referred) < MIN_COMPARED_IMAGES:
-            return math.inf
-        return float(np.diff(np.log(referred / (1 - referred))).std())
-
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, reference: "ScoredVariant") -> dict[str, Any]:
         """Return the variant's entry in `variants.json`."""
-        variant = str(self.detector.manifest.variant)
-        return {"variant": variant, "val_map50": self.map50, "val_pd": self.pd, "val_pd_review": self.pd_review}
+        entry = {
+            "variant": str(self.detector.manifest.variant),
+            "val_map50": self.map50,
+            "val_pd": self.pd,
+            "val_pd_review": self.pd_review,
+        }
+        if self is reference:
+            return entry
+        noise = measure_agreement(self.scores, reference.scores).noise
+        return entry | {
+            "score_noise": noise if math.isfinite(noise) else None,
+            "allowed_loss": self.allowed_loss(reference),
+        }
 
     def __str__(self) -> str:
         return (
@@ -90,7 +91,7 @@ class VariantComparison:
 
     def as_json(self) -> list[dict[str, Any]]:
         """Return the content of `variants.json`."""
-        return [variant.as_json() for variant in self.all_scored]
+        return [variant.as_json(self.reference) for variant in self.all_scored]
 
 
 def compare_variants(
@@ -114,13 +115,15 @@ def score_variant(detector: Detector, validation: Dataset, images: Shards) -> Sc
     Each variant gets thresholds of its own because quantisation shifts scores, which alone loses no threat.
     """
     predictions, referrals = predict_dataset(detector, validation, images)
-    bundle = calibrate(detector.bundle, Matches(validation, predictions, referrals))
+    matches = Matches(validation, predictions, referrals)
+    bundle = calibrate(detector.bundle, matches)
     evaluation = EvaluationResult(validation, predictions, bundle.rule, referrals)
     return ScoredVariant(
         detector=Detector(bundle, detector.runner),
         image_count=len(validation.images),
         predictions=predictions,
         referrals=referrals,
+        scores=Scores.from_matches(matches, min(bundle.rule.review.values())),
         map50=evaluation.observed[MetricKey("map50")],
         pd=float(evaluation.alarm.threats.mean()),
         pd_review=float(evaluation.review.threats.mean()),

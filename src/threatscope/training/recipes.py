@@ -134,8 +134,10 @@ def _recipe(settings: Train, traits: Traits, training: Dataset, shards: Shards) 
     if settings.recipe == "quick":
         return QUICK
     if settings.recipe == "tuned":
-        # The Wiener filter is defined on the image at its full size.
-        return _tuned_recipe(settings, traits, training, shards) | {"reduced_jpeg": not shards.wiener}
+        values = _tuned_recipe(settings, traits, training, shards)
+        # A shortcut that training has hardly taken must not be served. The Wiener filter needs the whole image.
+        most_are_shrunk = _median_side(training) > values["image_size"]
+        return values | {"reduced_jpeg": most_are_shrunk and not shards.wiener}
     paper = settings.paper or PAPER_OF_NETWORK.get(settings.network_name)
     return PAPERS[paper] if paper else PAPER_DEFAULTS
 
@@ -169,8 +171,13 @@ def _tuned_recipe(settings: Train, traits: Traits, training: Dataset, shards: Sh
 
 def _usual_image_size(training: Dataset, stride: int, enlargement: float = 1) -> int:
     """Return the median of the images' longer sides times `enlargement`, within the limits for a default."""
-    median_side = training.images.select(pl.max_horizontal("width", "height").median()).item()
-    return max(MIN_IMAGE_SIZE, min(MAX_DEFAULT_IMAGE_SIZE, round_up_to_stride(enlargement * median_side, stride)))
+    side = round_up_to_stride(enlargement * _median_side(training), stride)
+    return max(MIN_IMAGE_SIZE, min(MAX_DEFAULT_IMAGE_SIZE, side))
+
+
+def _median_side(training: Dataset) -> float:
+    """Return the median of the images' longer sides, in pixels."""
+    return training.images.select(pl.max_horizontal("width", "height").median()).item()
 
 
 def _longest_threat(training: Dataset, image_size: int) -> float:

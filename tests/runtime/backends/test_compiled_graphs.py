@@ -63,6 +63,24 @@ def test_a_damaged_file_is_compiled_again(graphs, folder, damage):
     assert read_compiled(first.name)
 
 
+def test_a_whole_file_that_openvino_refuses_is_compiled_again(graphs, folder):
+    wanted = outputs(graphs[0])
+    for path in list(folder.iterdir()):
+        keep_compiled(path.name, bytes(1000))
+    assert outputs(graphs[0]) == wanted
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o750, 0])
+def test_a_folder_that_is_not_private_is_left_alone(folder, mode):
+    keep_compiled("a", b"graph")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    folder.chmod(mode)
+    keep_compiled("b", b"graph")
+    assert read_compiled("a") is None
+    folder.chmod(0o700)
+    assert [path.name for path in folder.iterdir()] == ["a"]
+
+
 def test_a_cache_that_cannot_be_written_stops_no_scan(graphs, folder):
     folder.parent.write_text("A file stands where the folder should be.")
     assert outputs(graphs[0]) == outputs(graphs[0], keep_shapes=False)

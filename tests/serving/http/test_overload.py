@@ -30,15 +30,15 @@ QUEUE = 3  # As `serve` sets it.
 def gate(monkeypatch):
     """Holds the images in `held` just before they are decoded, until it is opened. `entered` lists them."""
     gate = SimpleNamespace(held=[LARGE], entered=[], opened=threading.Event())
-    prepare = Detector.prepare
+    scale = Detector._scale
 
-    def held_prepare(detector, image):
+    def held_scale(detector, image):
         if isinstance(image, bytes) and image in gate.held:
             gate.entered.append(image)
             assert gate.opened.wait(120)
-        return prepare(detector, image)
+        return scale(detector, image)
 
-    monkeypatch.setattr(Detector, "prepare", held_prepare)
+    monkeypatch.setattr(Detector, "_scale", held_scale)
     yield gate
     gate.opened.set()
 

@@ -6,6 +6,8 @@ because damaged weights would give wrong scores without any error.
 
 import hashlib
 import logging
+import os
+import stat
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,8 +32,8 @@ def cache_key(parts: Iterable[object]) -> str:
 
 def read_compiled(key: str) -> bytes | None:
     """Return the compiled graph that is kept under `key`, or None if there is none that is whole."""
-    path = _folder() / key
     try:
+        path = _private_folder() / key
         stored = path.read_bytes()
     except OSError:
         return None
@@ -47,14 +49,20 @@ def keep_compiled(key: str, graph: bytes) -> None:
     """Keep a compiled graph under `key`. A cache that cannot be written only makes the next start slower."""
     try:
         with _WRITING:
-            write_atomically(_folder() / key, _checksum(key, graph) + graph)
+            write_atomically(_private_folder() / key, _checksum(key, graph) + graph)
             _delete_oldest()
     except OSError as error:
         logger.debug("A compiled graph could not be kept: %s", error)
 
 
-def _folder() -> Path:
-    return cache_folder() / "compiled"
+def _private_folder() -> Path:
+    """Return the cache's folder, or raise `PermissionError`. Whoever can write to it decides what a model says."""
+    folder = cache_folder() / "compiled"
+    folder.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+    status = folder.stat()
+    if stat.S_IMODE(status.st_mode) != stat.S_IRWXU or status.st_uid != os.getuid():
+        raise PermissionError(f"{folder} is not this user's alone.")
+    return folder
 
 
 def _checksum(key: str, graph: bytes) -> bytes:
@@ -63,7 +71,7 @@ def _checksum(key: str, graph: bytes) -> bytes:
 
 
 def _delete_oldest() -> None:
-    statuses = {path: path.stat() for path in _folder().iterdir()}
+    statuses = {path: path.stat() for path in _private_folder().iterdir()}
     kept_bytes = 0
     for path in sorted(statuses, key=lambda path: statuses[path].st_mtime_ns, reverse=True):
         kept_bytes += statuses[path].st_size

@@ -9,6 +9,7 @@ features in place of boxes, and boxes are computed only for the few cells that s
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from queue import LifoQueue
 from typing import Any, NamedTuple
@@ -143,7 +144,8 @@ class _InferRequests:
     def _read_or_compile(self, shape: tuple[int, ...]) -> Any:
         key = cache_key([self._graph_sha256, shape, self._settings, *_describe_compiler()])
         if stored := read_compiled(key):
-            return CORE.import_model(stored, "CPU", self._settings)
+            with suppress(RuntimeError):  # What OpenVINO will not take back is compiled again.
+                return CORE.import_model(stored, "CPU", self._settings)
         compiled = self._compile(shape)
         keep_compiled(key, compiled.export_model().getvalue())
         return compiled
