@@ -138,6 +138,6 @@ def export(
 
     reference, written = export_model(project, params, model, out, export_format, dataset)
     if as_json:
-        print_json({"reference": reference.as_json(), "written": written.as_json()})
+        print_json({"reference": reference.as_json(reference), "written": written.as_json(reference)})
     else:
         print_lines([str(reference), str(written), f"Wrote {out}. Its DECISIONS.md says how to call it."])
