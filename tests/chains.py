@@ -1,6 +1,6 @@
 """Builds small records for tests, without a store."""
 
-from threatscope.release.audit_log.entries import Entry
+from threatscope.runtime.record.entries import Entry
 
 
 def chain(*steps, start=()):

@@ -19,9 +19,9 @@ from threatscope.config.tracking import Tracking
 from threatscope.pipeline.dvc import repository, stage_environment
 from threatscope.pipeline.project.create import create
 from threatscope.pipeline.stages.dispatch import run_stage
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.names import Reference
+from threatscope.runtime.record.entries import Entry
 
 DATA_STAGES = ("ingest", "validate", "split", "balance", "bootstrap", "denoise")
 

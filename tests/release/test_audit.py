@@ -11,9 +11,9 @@ import pytest
 from bs4 import BeautifulSoup
 
 from threatscope.release.audit import verify_audit
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_page import audit_page
 from threatscope.release.version_files import file_hashes
+from threatscope.runtime.record.entries import Entry
 
 from projects import put_in_service
 from registries import GOOD, NO_FLOORS, ODD, SCISSORS_ONLY, STRICT, audit_words, promote, set_gate

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from threatscope.api.upgrades import Upgrade
     from threatscope.datasets.dataset import Dataset
     from threatscope.datasets.storage import Shards
-    from threatscope.release.audit_log.entries import Entry
     from threatscope.release.audit_log.record import Record
     from threatscope.runtime.detector import Detector
     from threatscope.runtime.inputs import ChannelOrder
+    from threatscope.runtime.record.entries import Entry
 
 SAMPLE_IMAGES = 800
 MAX_REASON_CHARACTERS = 2000

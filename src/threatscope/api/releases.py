@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.verdicts import describe_checks
 from threatscope.core.errors import UsageError
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_log.status import notices
 from threatscope.release.gate.result import Check, Verdict
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 if TYPE_CHECKING:
     from threatscope.pipeline.promotion.promote import Promotion

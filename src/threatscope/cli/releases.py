@@ -78,9 +78,9 @@ def sync(
     from threatscope.api.project import reason_for_the_record
     from threatscope.api.releases import HOW_TO_SHARE
     from threatscope.pipeline.promotion.publishing import publish
-    from threatscope.release.audit_log.history import champion
     from threatscope.release.audit_log.status import models_with_records, notices
     from threatscope.release.promotion import merge_copies
+    from threatscope.runtime.record.history import champion
 
     reason = reason_for_the_record(reason)
     for model in [name] if name else models_with_records(*open_project()):

@@ -9,10 +9,10 @@ from prefect.variables import Variable
 from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.files import sha256_of
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.promotion import requested_version
 from threatscope.release.registry.names import CHALLENGER, Reference
+from threatscope.runtime.record import history
 
 
 @dataclass(frozen=True)

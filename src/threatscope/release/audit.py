@@ -18,11 +18,11 @@ from threatscope.core.draft_folder import move_into_place, scratch_beside
 from threatscope.core.errors import ThreatscopeError, UsageError, refuse_newer
 from threatscope.core.files import read_json, require_empty_folder, write_atomically, write_json
 from threatscope.core.settings import Section
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folder_copy import RecordFolder
 from threatscope.release.audit_page import audit_page
 from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, file_hashes
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.record.entries import Entry
 
 FORMAT = 1
 # What an audit's folder holds, besides the version's BUNDLE and PROVENANCE.

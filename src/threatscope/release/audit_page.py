@@ -8,8 +8,6 @@ from threatscope.config.params import read_yaml
 from threatscope.core.files import read_json
 from threatscope.core.pages import render
 from threatscope.datasets.splitting.seen_images import count_seen, read_seen, unlisted_models
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.gate.report import verdict_sections
 from threatscope.release.gate.result import GateResult
 from threatscope.release.lineage.parent_models import PARENT_TAG
@@ -23,6 +21,8 @@ from threatscope.release.lineage.teachers import (
 from threatscope.release.lineage.training_data import describe_training_data
 from threatscope.release.version_files import BUNDLE, PROVENANCE, SEEN_FILE, TEACHING_FILE
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 _ACTIONS = {
     "promote": "Passed, and put into service",

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Action, Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.gate.result import GateResult
 from threatscope.release.lineage.git_state import commit_matches, current_user, project_state
 from threatscope.release.registry.names import CHALLENGER, Reference, Version
 from threatscope.release.version_files import PROVENANCE, file_hashes
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Action, Entry
 
 logger = logging.getLogger(__name__)
 

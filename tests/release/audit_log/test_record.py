@@ -18,12 +18,12 @@ from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import sqlite_uri
 from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.dvc import dvc
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.mlflow_copy import EXPERIMENT, MlflowCopy
 from threatscope.release.audit_log.transfer import transfer_record
 from threatscope.release.lineage.parent_models import find_parent, parent_tags
 from threatscope.release.registry.mlflow_versions import list_versions
 from threatscope.runtime.bundle import WEIGHTS
+from threatscope.runtime.record.entries import Entry
 
 from projects import command, put_in_service, record_of
 from registries import (

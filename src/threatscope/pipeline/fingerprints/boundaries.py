@@ -33,7 +33,7 @@ REGISTRY: Boundaries = {
         "release.registry.runs.log_in_background",
         "release.registry.store.Store",
         "release.audit_log.record.Record",
-        "release.audit_log.history.champion",
+        "runtime.record.history.champion",
     ),
     # A stage loads a bundle by its folder, and never by a model's name.
     "runtime.model_lookup": ("runtime.full_install.MODEL_RESOLVER",),

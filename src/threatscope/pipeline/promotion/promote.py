@@ -10,11 +10,11 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.pipeline.promotion.publishing import publish
 from threatscope.pipeline.promotion.smoke_test import load_and_smoke_test
 from threatscope.release import promotion as rules
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.gate.result import GateResult
 from threatscope.release.registry.names import Reference, Version
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 
 @dataclass(frozen=True)

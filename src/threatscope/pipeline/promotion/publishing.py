@@ -2,9 +2,9 @@
 
 from threatscope.core.files import write_atomically
 from threatscope.pipeline.dvc import repository, track
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import MissingVersion, all_champions
+from threatscope.runtime.record import history
 
 # DVC would otherwise list each version in a .gitignore, over which two clones' commits could conflict.
 # The pattern is not `*/`, which DVC takes to match versions/ itself, and then it finds no .dvc file there.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from threatscope.core.files import write_atomically
 from threatscope.pipeline.promotion.assessment import Assessment
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
+from threatscope.runtime.record.entries import Entry
 
 _GITIGNORE = b"# Reports show pictures, so they stay on this machine.\n*\n"
 _HASH_DIGITS = 8  # In a report's name.

@@ -20,7 +20,6 @@ from threatscope.pipeline.dvc import stale_stages
 from threatscope.pipeline.pretrained_links import link_pretrained_weights
 from threatscope.pipeline.teaching_inputs import TEACHER, source_models, watch_all_inputs
 from threatscope.pipeline.user_parts import project_files_of
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.git_state import commit_matches
 from threatscope.release.lineage.parent_models import PARENT_TAGS, PARENT_WEIGHTS_TAG
@@ -41,6 +40,7 @@ from threatscope.release.registry.store import Store
 from threatscope.release.registry.store_identity import write_store_identity
 from threatscope.release.version_files import BUNDLE, PROVENANCE, TEACHING_FILE, USER_CODE
 from threatscope.runtime.bundle import WEIGHTS, Bundle
+from threatscope.runtime.record.entries import Entry
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,6 @@ from threatscope.pipeline.pretrained_links import backbone_file, weights_file
 from threatscope.pipeline.teaching_checks import check_seen_images, check_teacher, load_unlabelled
 from threatscope.pipeline.teaching_inputs import check_teacher_folder, teacher_folder
 from threatscope.pipeline.user_parts import parts_fingerprint
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import PARENT_TAG, parent_folder_tags, parent_tags, save_parent_weights
 from threatscope.release.lineage.seen_lists import seen_by_bundle
@@ -48,6 +47,7 @@ from threatscope.release.registry.runs import MOST_TAG_CHARACTERS, RunRecord, lo
 from threatscope.release.registry.store import Store
 from threatscope.release.version_files import SEEN_FILE
 from threatscope.runtime.bundle import MANIFEST, WEIGHTS, Bundle
+from threatscope.runtime.record import history
 from threatscope.training.job import Epoch, Job
 from threatscope.training.run import train
 from threatscope.training.starting_point import find_starting_point

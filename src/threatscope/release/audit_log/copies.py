@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.release.audit_log.entries import DamagedRecord, Entry, common_length, covers, most_complete
 from threatscope.release.registry.model_versions import ModelVersions
+from threatscope.runtime.record.entries import DamagedRecord, Entry, common_length, covers, most_complete
 
 if TYPE_CHECKING:
     from threatscope.release.audit_log.mlflow_copy import MlflowCopy

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
-from threatscope.release.audit_log.entries import DamagedRecord, Entry, check_chain, common_length
 from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, short_hash
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.record.entries import DamagedRecord, Entry, check_chain, common_length
 
 _ENTRY_FILES = "[0-9][0-9][0-9][0-9][0-9][0-9].json"
 

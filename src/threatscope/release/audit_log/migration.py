@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import FORMAT, DamagedRecord, Entry, refuse_newer_entry
 from threatscope.release.registry.mlflow_versions import aliases, list_mlflow_versions, to_version
 from threatscope.release.registry.names import CHAMPION, Version
 from threatscope.release.registry.store import Store
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import FORMAT, DamagedRecord, Entry, refuse_newer_entry
 
 # Read as a format 1 entry, this makes an older threatscope ask to be upgraded before it moves the alias.
 _END_MARK = json.dumps({"format": FORMAT})

@@ -16,11 +16,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from threatscope.release.audit_log import migration
-from threatscope.release.audit_log.entries import FORMAT, DamagedRecord, Entry, check_chain, refuse_newer_entry
 from threatscope.release.registry import write_once
 from threatscope.release.registry.mlflow_versions import model_names
 from threatscope.release.registry.store import Store
 from threatscope.release.version_files import short_hash
+from threatscope.runtime.record.entries import FORMAT, DamagedRecord, Entry, check_chain, refuse_newer_entry
 
 EXPERIMENT = "threatscope-promotions"
 _FORMAT_KEY = "format"  # Once this parameter is set, no alias puts a version into service.

@@ -13,11 +13,11 @@ from contextlib import AbstractContextManager, nullcontext
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.copies import Copies, read_copies
-from threatscope.release.audit_log.entries import Entry, covers, most_complete
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Reference, Version
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry, covers, most_complete
 
 logger = logging.getLogger(__name__)
 

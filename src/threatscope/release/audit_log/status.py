@@ -4,9 +4,9 @@ from typing import Any
 
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.names import CHALLENGER, CHAMPION, REFERENCE
+from threatscope.runtime.record import history
 
 
 def models_with_records(project: ProjectPaths, params: Params) -> list[str]:

@@ -1,7 +1,5 @@
 """Copies a record and its champions from a project's own store to the team's server."""
 
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.mlflow_copy import MlflowCopy
 from threatscope.release.audit_log.record import Record
 from threatscope.release.lineage.parent_models import LocatedVersion, find_parent
@@ -10,6 +8,8 @@ from threatscope.release.registry.mlflow_versions import create_version, find_by
 from threatscope.release.registry.model_versions import ModelVersions, all_champions
 from threatscope.release.registry.names import Version
 from threatscope.release.registry.runs import placeholder_run
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 
 def transfer_record(local: Record, server: Record) -> Version | None:

@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 from mlflow.entities.model_registry import ModelVersion
 
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.registry.mlflow_versions import (
     UNJUDGED,
     VERDICT_TAGS,
@@ -25,6 +23,8 @@ from threatscope.release.registry.names import CHAMPION, Version
 from threatscope.release.registry.runs import MOST_TAG_CHARACTERS
 from threatscope.release.registry.store import Store
 from threatscope.release.version_files import short_hash
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 MIRRORED_TAG = "threatscope.mirrored"
 

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking, database_of, tracking_uri
 from threatscope.core.errors import ThreatscopeError, UsageError, format_list
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.folder_copy import RecordFolder
 from threatscope.release.registry.names import Reference, Version
 from threatscope.release.version_files import BUNDLE, PROVENANCE, short_hash
 from threatscope.runtime.bundle import Bundle
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 if TYPE_CHECKING:
     from threatscope.release.registry.store import Store

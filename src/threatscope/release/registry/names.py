@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from threatscope.core.errors import UsageError
-from threatscope.release.audit_log.entries import Entry
+from threatscope.runtime.record.entries import Entry
 
 CHAMPION = "champion"  # The alias of the version in service.
 CHALLENGER = "challenger"  # The alias of the best version on validation data.

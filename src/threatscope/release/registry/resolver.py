@@ -7,12 +7,12 @@ from threatscope.config.params import load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import REFERENCE, Reference, Version
 from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.model_lookup import ResolvedModel
+from threatscope.runtime.record import history
 
 
 class RegistryResolver:

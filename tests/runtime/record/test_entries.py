@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from threatscope.core.errors import ThreatscopeError
-from threatscope.release.audit_log.entries import DamagedRecord, Entry, covers, most_complete
 from threatscope.release.audit_log.folder_copy import RecordFolder
+from threatscope.runtime.record.entries import DamagedRecord, Entry, covers, most_complete
 
 from chains import chain
 

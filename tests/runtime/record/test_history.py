@@ -2,8 +2,8 @@
 
 import pytest
 
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 from chains import chain
 

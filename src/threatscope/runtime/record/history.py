@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Literal
 
-from threatscope.release.audit_log.entries import Entry
+from threatscope.runtime.record.entries import Entry
 
 CHANGES = ("promote", "override", "rollback", "moved")  # The actions that change what is in service.
 GATED = ("promote", "override")  # The actions that put a version into service after the gate has judged it.
