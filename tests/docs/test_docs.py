@@ -11,7 +11,7 @@ import typer
 from ruamel.yaml import YAML
 
 from threatscope import Detector
-from threatscope.cli.main import app
+from threatscope.cli.commands import create_app
 from threatscope.config.params import ModelSettings
 from threatscope.config.paths import ProjectPaths
 from threatscope.datasets.sample.folders import write_sample
@@ -30,7 +30,8 @@ SOURCE_PATH = re.compile(r"[` ]((?:[a-z_]+/)+(?:\w+\.py)?)`")  # A module or a f
 def test_commands_have_the_options_shown_and_links_lead_somewhere(page):
     for line in (line for kind, text in BLOCK.findall(page.read_text()) if kind == "sh" for line in text.splitlines()):
         if line.startswith("threatscope "):
-            words, chosen = shlex.split(line.partition(" &")[0], comments=True)[1:], typer.main.get_command(app)
+            words = shlex.split(line.partition(" &")[0], comments=True)[1:]
+            chosen = typer.main.get_command(create_app(words[0]))
             while hasattr(chosen, "commands"):
                 chosen = chosen.commands[words.pop(0)]
             chosen.make_context(line, words)

@@ -8,9 +8,9 @@ from typing import Any, Literal, Unpack
 
 import polars as pl
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.options import ReadOptions, Source, ingest_settings
 from threatscope.config.paths import ProjectPaths
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.core.errors import UsageError, format_list
 from threatscope.core.files import require_empty_folder, write_atomically
 from threatscope.datasets.dataset import Dataset

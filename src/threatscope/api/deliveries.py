@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from threatscope.api.display import Block, Displayable
 from threatscope.config.params import Params
 from threatscope.config.training import Kind
+from threatscope.core.display import Block, Displayable
 from threatscope.datasets.ingestion.model_labels import is_from_model
 from threatscope.datasets.kinds import KIND_NAMES
 from threatscope.pipeline.project.adding import Added

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.options import ReadOptions, Source, Split, ingest_settings
 from threatscope.config.evaluation import Evaluate
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards

@@ -5,8 +5,8 @@ from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.verdicts import describe_checks
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.core.errors import UsageError
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_log.status import notices

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.summary import describe_dataset, summarise
 from threatscope.pipeline.dvc import stale_stages

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from threatscope.api.display import Block, Displayable
 from threatscope.config.params import Params
 from threatscope.config.paths import ProjectPaths
+from threatscope.core.display import Block, Displayable
 from threatscope.pipeline.project.configuring import set_params
 from threatscope.pipeline.promotion.publishing import publish
 from threatscope.pipeline.upgrade.project_files import FileUpgrade, needs_upgrade, upgrade_project_files

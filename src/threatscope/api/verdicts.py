@@ -1,6 +1,6 @@
 """Describes the gate's judgement for a reader."""
 
-from threatscope.api.display import Block, Table
+from threatscope.core.display import Block, Table
 from threatscope.release.gate.result import GateResult
 
 

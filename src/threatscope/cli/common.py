@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import orjson
 import typer
 
-from threatscope.api.display import Displayable, Table, escape_control_characters
+from threatscope.core.display import Displayable, Table, escape_control_characters
 from threatscope.core.errors import UsageError
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from threatscope.api.display import as_text
 from threatscope.cli import common
 from threatscope.cli.common import FirstCategory, Json, Split, Truth, print_json
+from threatscope.core.display import as_text
 from threatscope.core.errors import UsageError
 
 

@@ -5,36 +5,10 @@ import errno
 import gc
 import os
 import sys
-from collections.abc import Callable
 
-import typer
-
-from threatscope.cli import datasets, evaluation, gate, models, projects, releases, scanning, studies, team
+from threatscope.cli.commands import create_app
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.logs import logging_to_stderr
-
-app = typer.Typer(
-    help="From labelled screening images to a threat detector that you can defend putting into service.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-
-def _add_commands(heading: str, *commands: Callable[..., None]) -> None:
-    for command in commands:
-        app.command(rich_help_panel=heading)(command)
-
-
-_add_commands("Projects", projects.init, projects.sample, projects.add, projects.status, projects.upgrade)
-_add_commands("Projects", projects.ui, projects.stage)
-_add_commands("Datasets", datasets.check, datasets.convert, datasets.diff)
-_add_commands("Models", models.model, models.explain, studies.study, studies.search)
-_add_commands("Judging", evaluation.evaluate, evaluation.score, evaluation.compare, gate.gate)
-_add_commands("Releases", releases.promote, releases.rollback, releases.history, releases.sync)
-_add_commands("Releases", releases.audit, releases.restore)
-_add_commands("In service", scanning.scan, scanning.serve, scanning.drift, scanning.export)
-app.add_typer(team.app, name="team", rich_help_panel="Projects")
 
 
 def main() -> None:
@@ -45,6 +19,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         with logging_to_stderr():
+            app = create_app(sys.argv[1] if len(sys.argv) > 1 else "")
             app()
     except ThreatscopeError as error:
         print(error, file=sys.stderr)
