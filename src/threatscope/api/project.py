@@ -11,11 +11,13 @@ from threatscope.config.params import Params, load_params
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError, format_list
 from threatscope.pipeline.project.opening import prepare_for_work
+from threatscope.runtime.record.reasons import reason_for_the_record
 
 if TYPE_CHECKING:
     from threatscope.api.deliveries import Delivery
     from threatscope.api.evaluation import Evaluation, Model, ModelComparison
     from threatscope.api.releases import History, PromotionResult
+    from threatscope.api.shipments import Shipment
     from threatscope.api.status import Status
     from threatscope.api.upgrades import Upgrade
     from threatscope.datasets.dataset import Dataset
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from threatscope.runtime.record.entries import Entry
 
 SAMPLE_IMAGES = 800
-MAX_REASON_CHARACTERS = 2000
 
 
 class Project:
@@ -209,6 +210,17 @@ class Project:
 
         return History.read(self._record(model), at, reason)
 
+    def ship(self, name: str, file: Source) -> "Shipment":
+        """Write the champion of the model `name`, with its record, as one file for `threatscope lane install`.
+
+        An earlier shipment at `file` is replaced, and any other file is refused.
+        """
+        from threatscope.api.shipments import Shipment
+        from threatscope.release.shipping import ship_champion
+
+        contents, sha256 = ship_champion(self._record(name), Path(file))
+        return Shipment(Path(file), sha256, contents.release, contents.bundle.manifest.variant.backend)
+
     def upgrade(self) -> "Upgrade":
         """Bring a project that an earlier version made up to this one: its flows, its YAML files and its records.
 
@@ -232,15 +244,6 @@ class Project:
         from threatscope.datasets.storage import Shards
 
         return Dataset.load(self._paths.derived(dataset, "split")), Shards(self._paths.derived(dataset, "original"))
-
-
-def reason_for_the_record(reason: str | None) -> str | None:
-    """Return a reason as the record can hold it. Raise UsageError if it is too long."""
-    if not reason:
-        return reason
-    if len(reason) > MAX_REASON_CHARACTERS:
-        raise UsageError(f"The reason is too long for the record. Shorten it to {MAX_REASON_CHARACTERS:,} characters.")
-    return reason.encode(errors="replace").decode()  # A terminal may send bytes that are not UTF-8.
 
 
 def choose_dataset(params: Params, name: str | None, classes: Iterable[str]) -> str:

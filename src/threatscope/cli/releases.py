@@ -75,12 +75,12 @@ def sync(
     if keep and not (name and (reason or "").strip()):
         raise UsageError("--keep needs a model's name, and a reason. Give that with --reason.")
 
-    from threatscope.api.project import reason_for_the_record
     from threatscope.api.releases import HOW_TO_SHARE
     from threatscope.pipeline.promotion.publishing import publish
     from threatscope.release.audit_log.status import models_with_records, notices
     from threatscope.release.promotion import merge_copies
     from threatscope.runtime.record.history import champion
+    from threatscope.runtime.record.reasons import reason_for_the_record
 
     reason = reason_for_the_record(reason)
     for model in [name] if name else models_with_records(*open_project()):

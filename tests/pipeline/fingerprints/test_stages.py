@@ -288,7 +288,7 @@ def test_edits_to_releasing_and_serving_and_to_a_message_rerun_only_register(def
         ("config/gate.py", "map50: Score = 0.5", "map50: Score = 0.6"),
         ("core/settings.py", "is missing. Add it.", "is absent."),
     ]
-    folders = ("release/gate", "release/audit_log", "serving", "cli")
+    folders = ("release/gate", "release/audit_log", "runtime/record", "runtime/lane", "serving", "cli")
     files = [path for folder in folders for path in (package / folder).rglob("*.py")]
     for path in [*files, package / "release/registry/model_card.py", package / "release/registry/resolver.py"]:
         tree = ast.parse(path.read_text())

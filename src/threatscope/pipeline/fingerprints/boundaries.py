@@ -35,8 +35,8 @@ REGISTRY: Boundaries = {
         "release.audit_log.record.Record",
         "runtime.record.history.champion",
     ),
-    # A stage loads a bundle by its folder, and never by a model's name.
-    "runtime.model_lookup": ("runtime.full_install.MODEL_RESOLVER",),
+    # A stage loads a bundle by its folder, and never by a model's name or from a lane.
+    "runtime.model_lookup": ("runtime.full_install.MODEL_RESOLVER", "runtime.lane"),
     # A stage's report has no verdict.
     "release.gate.report.bundle_report": ("release.gate.report.verdict_sections",),
 }

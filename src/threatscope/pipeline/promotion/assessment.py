@@ -15,7 +15,7 @@ from threatscope.evaluation.result import EvaluationResult
 from threatscope.evaluation.scoring import evaluate_model, measure_latency
 from threatscope.evaluation.user_metrics import measure_user_metrics, user_metric_figures
 from threatscope.pipeline.dvc import stale_stages
-from threatscope.pipeline.promotion.smoke_test import DoesNotRun, load_and_smoke_test
+from threatscope.pipeline.promotion.smoke_test import load_and_smoke_test
 from threatscope.release.gate import preconditions
 from threatscope.release.gate.gate import Champion, overall_verdict, run_gate
 from threatscope.release.gate.report import bundle_report
@@ -30,6 +30,7 @@ from threatscope.runtime.bundle import Bundle
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.record import history
 from threatscope.runtime.record.entries import Entry
+from threatscope.runtime.smoke_test import DoesNotRun
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from threatscope.core.errors import ThreatscopeError
 from threatscope.core.files import write_atomically
 from threatscope.release.version_files import BUNDLE, PROVENANCE, copy_version, short_hash
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.record.entries import DamagedRecord, Entry, check_chain, common_length
+from threatscope.runtime.record.entries import DamagedRecord, Entry, check_chain, common_length, entry_file_name
 
 _ENTRY_FILES = "[0-9][0-9][0-9][0-9][0-9][0-9].json"
 
@@ -75,7 +75,7 @@ class RecordFolder:
             draft.rename(target)
 
     def _entry_file(self, number: int) -> Path:
-        return self.path / f"{number:06}.json"
+        return self.path / entry_file_name(number)
 
     def _entry_files(self) -> list[Path]:
         return sorted(self.path.glob(_ENTRY_FILES))

@@ -140,11 +140,16 @@ class Record:
             self.versions.folders["releases"].write(entries)
             return entries
 
-    def require_its_shared_store(self, entries: list[Entry]) -> None:
-        """Raise ThreatscopeError if the record is kept in a shared store, and nothing names a store here."""
+    def require_its_shared_store(
+        self, entries: list[Entry], risk: str = "whose servers would not see this change"
+    ) -> None:
+        """Raise ThreatscopeError if the record is kept in a shared store, and nothing names a store here.
+
+        `risk` is the clause of the error that says why that store is needed.
+        """
         if self._lacks_its_shared_store(entries):
             raise ThreatscopeError(
-                f"The record of {self.name} is kept in a shared store, whose servers would not see this change. "
+                f"The record of {self.name} is kept in a shared store, {risk}. "
                 "Set MLFLOW_TRACKING_URI to it; or, to go on without it, set tracking.uri to sqlite:///mlflow.db."
             )
 

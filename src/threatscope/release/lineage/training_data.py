@@ -31,9 +31,10 @@ def load_seen_images(version: str, bundle: Bundle, project: ProjectPaths | None)
     """Return the table of the images that a loaded model was trained and tuned on, as `read_seen` gives it.
 
     `version` is the detector's: NAME/VERSION, or a folder's name. `project` is the one in which a name was looked up,
-    if any. For a folder outside a project's `models/`, the images are not known, and the result is None.
+    if any. For a lane, or a folder outside a project's `models/`, the images are not known, and the result is None.
     """
-    if "/" in version:
+    is_from_registry = "/" in version and bundle.folder == Path(version)  # A lane's bundle keeps its real folder.
+    if is_from_registry:
         return _load_from_registry(version, bundle.sha256, project)
     folder = bundle.folder.resolve()
     folders_project = ProjectPaths.containing(folder)

@@ -11,8 +11,8 @@ from threatscope.release.audit_log.record import Record
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import REFERENCE, Reference, Version
 from threatscope.runtime.bundle import Bundle
-from threatscope.runtime.model_lookup import ResolvedModel
 from threatscope.runtime.record import history
+from threatscope.runtime.resolved_model import ResolvedModel
 
 
 class RegistryResolver:

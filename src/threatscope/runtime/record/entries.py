@@ -86,6 +86,11 @@ class Entry(Section):
             raise type(error)(f"{source}: {error}") from None
 
 
+def entry_file_name(number: int) -> str:
+    """Return the name of the file of the entry with this number."""
+    return f"{number:06}.json"
+
+
 @lru_cache(maxsize=4096)  # Most entries are read from two folders, and a server reads them every few seconds.
 def _parse_and_verify(content: bytes) -> Entry:
     """Return the entry in a file's bytes. Raises DamagedRecord if it is malformed or does not match its hash."""
@@ -134,14 +139,17 @@ def common_length(first: Sequence[Entry], second: Sequence[Entry]) -> int:
 
 def covers(chain: Sequence[Entry], other: Sequence[Entry]) -> bool:
     """Return whether `chain` has every entry of `other`, in its own line or set aside by a merge."""
-    if not other:
-        return True
+    # An entry's hash depends on all the entries before it, so the last one stands for the whole chain.
+    return not other or has_entry(chain, other[-1].sha256)
+
+
+def has_entry(chain: Sequence[Entry], sha256: str) -> bool:
+    """Return whether `chain` has the entry with this hash, in its own line or set aside by a merge."""
     hashes = set()
     for entry in chain:
         hashes.add(entry.sha256)
         hashes.update(_set_aside_hashes(entry.set_aside))
-    # An entry's hash depends on all the entries before it, so the last one stands for the whole chain.
-    return other[-1].sha256 in hashes
+    return sha256 in hashes
 
 
 def _set_aside_hashes(set_aside: Sequence[Mapping[str, Any]]) -> Iterator[str]:
