@@ -17,7 +17,9 @@ def stored(tmp_path_factory):
     """The project's folder. Its record is: 1 refused, 1 overridden, 2 refused, 2 overridden, and a rollback to 1."""
     folder = tmp_path_factory.mktemp("stored")
     with tarfile.open(Path(__file__).parents[2] / "stored" / "0.2.0.tar.xz") as archive:
-        members = [member for member in archive if not member.name.startswith(("mlruns", "mlflow.db"))]
+        # Without its store and its fingerprints, opening the project takes neither MLflow nor an analysis of the code.
+        left_out = ("mlruns", "mlflow.db", ".threatscope")
+        members = [member for member in archive if not member.name.startswith(left_out)]
         archive.extractall(folder, members, filter="data")
     return folder
 
