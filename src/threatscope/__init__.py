@@ -1,13 +1,12 @@
 """Threat detectors, from labelled images to a model in service. docs/python.md is the guide to these names."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from threatscope.core.environment import limit_threads, stay_offline
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
 from threatscope.core.logs import logging_to_stderr
-from threatscope.runtime.full_install import MissingNamesFinder, is_full_install, needs_full_install
+from threatscope.runtime.full_install import is_full_install, refuse_name
 
 if TYPE_CHECKING:
     from threatscope.api.datasets import DatasetCheck, DatasetDiff, check, convert, diff
@@ -27,40 +26,41 @@ if TYPE_CHECKING:
     from threatscope.runtime.detector import Detector
     from threatscope.runtime.explanations import Explanation
 
-__all__ = [
-    "Batch",
-    "CandidateBatch",
-    "DatasetCheck",
-    "DatasetDiff",
-    "Delivery",
-    "Detection",
-    "Detector",
-    "Evaluation",
-    "Explanation",
-    "History",
-    "ImageError",
-    "Loss",
-    "Model",
-    "ModelComparison",
-    "ModelInterface",
-    "Network",
-    "Project",
-    "PromotionResult",
-    "Result",
-    "Status",
-    "Targets",
-    "ThreatscopeError",
-    "Traits",
-    "UnitResult",
-    "Upgrade",
-    "UsageError",
-    "best_classes",
-    "check",
-    "convert",
-    "diff",
-    "evaluate",
-    "logging_to_stderr",
-]
+    # At run time `__getattr__` gives this list, without the names that threatscope-runtime lacks.
+    __all__ = [
+        "Batch",
+        "CandidateBatch",
+        "DatasetCheck",
+        "DatasetDiff",
+        "Delivery",
+        "Detection",
+        "Detector",
+        "Evaluation",
+        "Explanation",
+        "History",
+        "ImageError",
+        "Loss",
+        "Model",
+        "ModelComparison",
+        "ModelInterface",
+        "Network",
+        "Project",
+        "PromotionResult",
+        "Result",
+        "Status",
+        "Targets",
+        "ThreatscopeError",
+        "Traits",
+        "UnitResult",
+        "Upgrade",
+        "UsageError",
+        "best_classes",
+        "check",
+        "convert",
+        "diff",
+        "evaluate",
+        "logging_to_stderr",
+    ]
 
 # Each module is imported on the first use of one of its names. A lane that only scans never loads the pipeline.
 _NAMES_BY_MODULE = {
@@ -83,12 +83,6 @@ _FULL_INSTALL_NAMES_BY_MODULE = {
     "threatscope.models.candidates": ("CandidateBatch", "best_classes"),
     "threatscope.models.protocol": ("Model", "Traits"),
 }
-_MISSING_NAMES: list[str] = []
-
-if not is_full_install():
-    _MISSING_NAMES = [name for names in _FULL_INSTALL_NAMES_BY_MODULE.values() for name in names]
-    __all__ = [name for name in __all__ if name not in _MISSING_NAMES]
-    sys.meta_path.append(MissingNamesFinder(_MISSING_NAMES))
 
 # The libraries read these switches when they are imported, and any of our modules may be the first to do so.
 stay_offline()
@@ -96,13 +90,20 @@ limit_threads()
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MISSING_NAMES:
-        raise AttributeError(needs_full_install(f"threatscope.{name}"))
-    for module, names in (_NAMES_BY_MODULE | _FULL_INSTALL_NAMES_BY_MODULE).items():
+    if name == "__all__":
+        return __dir__()
+    for module, names in _installed_names_by_module().items():
         if name in names:
             return getattr(import_module(module), name)
+    if any(name in names for names in _FULL_INSTALL_NAMES_BY_MODULE.values()):
+        refuse_name(f"threatscope.{name}")
     raise AttributeError(f"module 'threatscope' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    lazy_names = [name for names in _installed_names_by_module().values() for name in names]
+    return sorted(["ImageError", "ThreatscopeError", "UsageError", "logging_to_stderr", *lazy_names])
+
+
+def _installed_names_by_module() -> dict[str, tuple[str, ...]]:
+    return _NAMES_BY_MODULE | _FULL_INSTALL_NAMES_BY_MODULE if is_full_install() else _NAMES_BY_MODULE

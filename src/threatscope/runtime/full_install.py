@@ -6,10 +6,10 @@ by its module's name, when it is first used.
 """
 
 import importlib
-from collections.abc import Collection
+import sys
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from threatscope.core.errors import ThreatscopeError
 
@@ -46,18 +46,24 @@ class OptionalPart(NamedTuple):
             ) from None
 
 
-class MissingNamesFinder:
-    """An entry for `sys.meta_path` that says why `from threatscope import Project` fails in `threatscope-runtime`.
+def refuse_name(dotted_name: str) -> NoReturn:
+    """Raise `AttributeError` for a public name that `threatscope-runtime` lacks, such as `threatscope.Project`.
 
-    Python drops the message of the `AttributeError` there, and then looks for a module of that name.
+    `from threatscope import Project` drops that error and looks for a module of the name, so a finder says it again.
     """
+    finder = _RefusingFinder(dotted_name)
+    if finder not in sys.meta_path:
+        sys.meta_path.append(finder)
+    raise AttributeError(needs_full_install(dotted_name))
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._dotted_names = {f"threatscope.{name}" for name in names}
+
+class _RefusingFinder(NamedTuple):
+    """An entry for `sys.meta_path` that finds no module, and explains the absence of one name."""
+
+    dotted_name: str
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
-        """Raise `ImportError` for one of the missing names. No module is ever found."""
-        if fullname in self._dotted_names:
+        if fullname == self.dotted_name:
             raise ImportError(needs_full_install(fullname), name=fullname)
 
 

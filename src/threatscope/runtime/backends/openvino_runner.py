@@ -15,14 +15,17 @@ from queue import LifoQueue
 from typing import Any, NamedTuple
 
 import numpy as np
-import openvino
 from numpy.typing import NDArray
 
 from threatscope.core.arrays import Floats, Pixels
 from threatscope.core.environment import cores
 from threatscope.runtime.backends.compiled_graphs import MAX_GRAPH_BYTES, cache_key, keep_compiled, read_compiled
+from threatscope.runtime.backends.openvino_converter import converter_deferred
 from threatscope.runtime.bundle import GRAPH, GRAPH_WEIGHTS, ONNX, box_graphs_by_stride
 from threatscope.runtime.postprocessing import Candidates
+
+with converter_deferred():
+    import openvino
 
 MAX_PARALLEL_REQUESTS = 4  # Each holds its own weights and activations for each shape.
 _PATCH_OFFSETS = np.arange(-2, 3)  # A box comes from two 3x3 convolutions, so from the 5x5 cells about its own.
