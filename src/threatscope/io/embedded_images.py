@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
 from threatscope.io.formats.signatures import SIGNATURES, open_picture
-from threatscope.io.limits import translate_errors
+from threatscope.io.limits import MissingLibraryError, translate_errors
 from threatscope.io.picture import Picture, apply_orientation, to_grey
 
 MOST_PICTURES = 32
 COMPARED_SIDE = 512  # Pictures are compared with a longer side of at most this many pixels.
 TOLERANCE = 24  # In levels of 255: what compression and sharpening may change in a preview.
-# HEIC, JPEG 2000, JPEG XL and DICOM.
+# HEIC, JPEG 2000, JPEG XL and DICOM, which cannot be read or are never a preview.
 _UNREADABLE_SIGNATURES = (b"ftypheic", b"ftypheix", b"ftypmif1", b"jP  \r\n\x87\n", b"JXL \r\n\x87\n", b"DICM\x02\0")
 _SEARCHES = [re.compile(signature, re.DOTALL) for signature in SIGNATURES.values()]
 _LEAST_EDGE_CORRELATION = 0.3
@@ -53,6 +53,8 @@ def find_embedded_pictures(encoded: bytes, first: Picture) -> Iterator[Picture]:
         try:
             with translate_errors():
                 picture = open_picture(encoded[start:])
+        except MissingLibraryError:
+            raise
         except ImageError:
             # Further on, a few bytes of a trailer can look like a signature by chance.
             follows_other_data = bool(encoded[position:start].strip(b"\0\xff \r\n"))

@@ -3,6 +3,7 @@
 import re
 from typing import Literal
 
+from threatscope.io.dicos import storage_classes
 from threatscope.io.formats.signatures import SIGNATURES
 
 Kind = Literal["image", "video", "other"]
@@ -16,7 +17,7 @@ _IMAGES = (
     rb"P[1-6fF]\s*#|PF\s+\d+\s+\d|P7\nWIDTH",  # Netpbm with a long comment, colour PFM, and PAM
     rb".{4}ftyp(?:hei[cmsx]|hev[cmsx]|mif[12]|msf1|crx )",  # HEIF, and Canon's raw files
     rb"\x00{3}\x0c(?:jP  |JXL )\r\n|\xff\x4f\xff\x51|\xff\x0a",  # JPEG 2000 and JPEG XL, boxed and bare
-    rb".{128}DICM",  # DICOM and DICOS
+    storage_classes.SIGNATURE,  # DICOS, and any other DICOM
     rb"8BPS\x00[\x01\x02]",  # Photoshop
     rb"\x76\x2f\x31\x01",  # OpenEXR
     rb"#\?(?:RADIANCE|RGBE)",
@@ -55,4 +56,6 @@ _PATTERNS: dict[Kind, re.Pattern[bytes]] = {
 def sniff(content: bytes) -> Kind | None:
     """Return the kind of file that `content` begins, or None if the content is unknown and the name must decide."""
     head = content[:HEAD_BYTES]
+    if storage_classes.is_report(head):
+        return "other"
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(head)), None)

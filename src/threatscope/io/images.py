@@ -18,6 +18,7 @@ from threatscope.core.arrays import Pixels
 from threatscope.core.errors import ImageError
 from threatscope.io.alpha import remove_alpha
 from threatscope.io.bit_depth import estimate_white, to_eight_bits
+from threatscope.io.dicos.storage_classes import DICOS_SUFFIXES
 from threatscope.io.embedded_images import (
     COMPARED_SIDE,
     find_embedded_pictures,
@@ -44,10 +45,11 @@ __all__ = [
     "decode_reduced", "from_array", "from_pillow", "inspect", "memory_needed", "read_image_file",
 ]  # fmt: skip
 
-# The formats of the second line cannot be decoded. They count as images so that they are reported, not passed over.
+# The formats of the last line cannot be decoded. They count as images so that they are reported, not passed over.
 SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".avif", ".pgm", ".ppm",
-    ".pbm", ".pfm", ".pnm", ".heic", ".heif", ".jp2", ".jxl", ".dng", ".dcm", ".dcs",
+    ".pbm", ".pfm", ".pnm", *DICOS_SUFFIXES,
+    ".heic", ".heif", ".jp2", ".jxl", ".dng",
 }  # fmt: skip
 THUMBNAIL = 48  # The side, in pixels, of the square grey thumbnails that the duplicate search compares.
 
@@ -262,4 +264,6 @@ def _decode_for_comparison(picture: Picture) -> Pixels:
 
 def _to_opaque_uint8(samples: Samples, window: Sequence[float] | None, strict: bool) -> Pixels:
     pixels = to_eight_bits(samples, window, strict)
+    if samples.inverted:
+        pixels = 255 - pixels
     return pixels if samples.alpha is None else remove_alpha(pixels, samples.alpha, samples.premultiplied)

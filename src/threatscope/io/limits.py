@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image, UnidentifiedImageError
 
 from threatscope.core.errors import ImageError
+from threatscope.core.extras import describe_missing_library
 
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -14,6 +15,10 @@ MAX_DECODING_BYTES = 1280 << 20
 
 NOT_AN_IMAGE = "the file is not an image in a format that can be read"
 SEVERAL_FRAMES = "the file holds several frames or pages; save each as an image of its own"
+
+
+class MissingLibraryError(ImageError):
+    """An image needs a library that is not installed, so nothing is known of it."""
 
 
 def damage_error(detail: object) -> ImageError:
@@ -72,6 +77,8 @@ def translate_errors() -> Iterator[None]:
         raise ImageError("there is not enough memory to decode the image") from None
     except UnidentifiedImageError:
         raise ImageError(NOT_AN_IMAGE) from None
+    except ImportError as error:
+        raise MissingLibraryError(f"decoding the image needs {describe_missing_library(error)}") from None
     except NotImplementedError as error:
         raise unsupported_error(error) from None
     except Exception as error:  # Decoders raise many kinds of error on damaged files.

@@ -16,12 +16,13 @@ _FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 class Samples(NamedTuple):
-    """A picture's values in their stored depth and orientation. Zero is black."""
+    """A picture's values in their stored depth and orientation. Zero is black, unless they are `inverted`."""
 
     colour: NDArray[Any]  # Grey (H, W) or RGB (H, W, 3).
     alpha: NDArray[Any] | None = None  # (H, W). Zero is transparent.
     stated_white: int | None = None  # The value of white, if the header gives one between 8 and 16 bits.
     premultiplied: bool = False  # Whether the colours have been multiplied by the alpha.
+    inverted: bool = False  # Whether to swap black and white once the window has been applied.
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from functools import cache
 from typing import IO, Any, NamedTuple
 
 from threatscope.core.errors import ThreatscopeError
+from threatscope.core.extras import describe_missing_library
 
 CONNECTIONS = 16  # The most requests that run at one time.
 _GONE_CODES = ("NoSuchKey", "PreconditionFailed")
@@ -82,7 +83,11 @@ def _bucket_and_key(address: str) -> tuple[str, str]:
 @contextmanager
 def _client_for(address: str) -> Iterator[Any]:
     """Yield the S3 client, and turn its errors into a `ThreatscopeError` that names `address`."""
-    from botocore.exceptions import BotoCoreError, ClientError
+    try:
+        import boto3  # noqa: F401
+        from botocore.exceptions import BotoCoreError, ClientError
+    except ImportError as error:
+        raise ThreatscopeError(f"Reading {address} needs {describe_missing_library(error)}.") from None
 
     try:
         yield _client(os.environ.get("AWS_ENDPOINT_URL"))

@@ -13,9 +13,8 @@ REPORT = f"{DICOS_ROOT}3"
 X_RAY_CLASSES = (X_RAY_FOR_PRESENTATION, X_RAY_FOR_PROCESSING, *(f"{X_RAY_FOR_PROCESSING}.{end}" for end in "123"))
 
 DICOS_SUFFIXES = (".dcs", ".dicos", ".dcm")
-SIGNATURE = rb".{128}DICM\x02\x00"  # A preamble of any content, the magic word, and the first element's group.
+SIGNATURE = rb".{128}DICM"  # A preamble of any content, and the magic word.
 META_START = 132  # The offset of the file meta elements.
-CLASS_BYTES = 256  # The class is named within this many bytes of a file's start.
 
 _DESCRIPTIONS = {
     "1": "a DICOS CT scan",

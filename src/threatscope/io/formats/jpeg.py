@@ -39,7 +39,7 @@ def open_picture(encoded: bytes) -> Picture:
     is_progressive = False
     metadata = b""
     coefficients: dict[int, int] = {}  # For each component, a bit for each coefficient that is complete.
-    for marker, body, segment_end in _segments(encoded):
+    for marker, body, segment_end in read_segments(encoded):
         if marker in _START_OF_FRAME:
             if coefficients:
                 raise damage_error("a second picture starts before the first has ended")
@@ -75,7 +75,7 @@ def open_picture(encoded: bytes) -> Picture:
     return picture
 
 
-def _segments(encoded: bytes) -> Iterator[tuple[int, bytes, int]]:
+def read_segments(encoded: bytes) -> Iterator[tuple[int, bytes, int]]:
     """Yield each segment's marker, body and end offset, up to the end of the first picture."""
     position = 2
     while match := _MARKER.search(encoded, position):

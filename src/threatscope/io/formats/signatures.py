@@ -3,7 +3,8 @@
 import re
 
 from threatscope.core.errors import ImageError
-from threatscope.io.formats import avif, bmp, gif, jpeg, netpbm, png, tiff, webp
+from threatscope.io.dicos import storage_classes
+from threatscope.io.formats import avif, bmp, dicos, gif, jpeg, netpbm, png, tiff, webp
 from threatscope.io.limits import NOT_AN_IMAGE, check_size, damage_error
 from threatscope.io.picture import Picture
 
@@ -18,7 +19,12 @@ SIGNATURES = {
     avif: rb"\0\0\0.ftyp(?:....){0,8}?avi[fs]",
     netpbm: rb"P[1-6f](?:\s|#[^\r\n]{0,999}[\r\n])++\d+\s",
 }
-_READERS = [(re.compile(signature, re.DOTALL), module.open_picture) for module, signature in SIGNATURES.items()]
+# DICOS comes first, because its preamble may look like another format. It is never a preview, so no trailer is
+# searched for this signature.
+_READERS = [
+    (re.compile(signature, re.DOTALL), module.open_picture)
+    for module, signature in {dicos: storage_classes.SIGNATURE, **SIGNATURES}.items()
+]
 
 
 def open_picture(encoded: bytes) -> Picture:
