@@ -9,7 +9,7 @@ from pathlib import Path
 
 NAMES = (
     "sample wiener check copies pull scale metrics train accuracy ablation unlabelled loader scan swift referrals serve"
-    " overload commands orchestration gate heat_maps busy"
+    " overload commands orchestration gate heat_maps busy runtime lane"
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -23,6 +23,7 @@ commands["swift"].add_argument("--sets", nargs="+", choices=("xray", "full-size"
 commands["swift"].add_argument("--minutes", type=float, help="of the reference's training; 20 by default")
 commands["overload"].add_argument("--bundle", type=Path, help="its folder; by default the benchmarks' YOLOv8n")
 commands["overload"].add_argument("--seconds", type=float, help="the least that each load lasts; 5 by default")
+commands["lane"].add_argument("--seconds", type=float, help="of load; 300 by default")
 commands["commands"].add_argument("--sizes", nargs="+", choices=("small", "large"))
 commands["ablation"].add_argument("--minutes", type=float, help="of each row; 1 by default")
 commands["busy"].add_argument("--loads", nargs="+", choices=("quiet", "busy"))

@@ -5,6 +5,7 @@ import selectors
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager
 
@@ -21,10 +22,15 @@ def server_port(folder, model):
 
 
 @contextmanager
-def server_process(folder, model):
+def server_process(folder, model, *options):
     """Serve `model` from `folder` during a `with` block, and yield the process and its port on loopback."""
-    command = ["threatscope", "serve", model, "--port", "0"]
-    with subprocess.Popen(command, cwd=folder, env=stage_environment(), stderr=subprocess.PIPE, text=True) as server:
+    command = ["threatscope", "serve", model, "--port", "0", *options]
+    with (
+        tempfile.TemporaryDirectory() as log,  # A benchmark's decisions do not belong in the user's own log.
+        subprocess.Popen(
+            command, cwd=folder, env=stage_environment() | {"THREATSCOPE_LOG": log}, stderr=subprocess.PIPE, text=True
+        ) as server,
+    ):
         try:
             output = ""
             for line in server.stderr:

@@ -31,6 +31,12 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_decision_log(tmp_path_factory):
+    """No server of a test writes into the user's own log."""
+    os.environ["THREATSCOPE_LOG"] = str(tmp_path_factory.mktemp("decisions"))
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs the command in this process, which saves its imports."""

@@ -15,7 +15,7 @@ WORDS_IN_CODE = set(re.findall(r"\w+", CODE))
 # The package's own parts call these. Users do not.
 INTERNAL = {"blocks", "read", "run", "from_added", "attach_plotter"}
 INTERNAL_TO_DETECTOR = {"scan_named", "predict", "prepare", "split_into_tiles", "median_latency_ms", "project"}
-INTERNAL_TO_DETECTOR |= {"predict_prepared"}
+INTERNAL_TO_DETECTOR |= {"predict_prepared", "expected_views"}
 # The guide only names these, for the author of a network. Their docstrings describe their members.
 FOR_NETWORKS = {"Batch", "CandidateBatch", "Loss", "Model", "ModelInterface", "Network", "Targets", "Traits"}
 

@@ -65,6 +65,11 @@ class Evaluation(Displayable):
         return self._result.predictions
 
     @property
+    def decisions(self) -> pl.DataFrame:
+        """One row for each `image`: whether it `has_threat`, its `decision`, its `unit`, and that `unit_decision`."""
+        return self._result.decisions
+
+    @property
     def roc(self) -> pl.DataFrame:
         """`pd`, `pfa` and `false_boxes_per_image` for each `threshold`, from the highest threshold to the lowest."""
         return pl.DataFrame(curves.roc(self._result))

@@ -7,12 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from threatscope.cli.common import Dataset, Json, Model, open_project, print_json, print_lines, print_table
+from threatscope.cli.decision_log import LogFolder, NoLog, choose_log_folder
+from threatscope.cli.result_lines import result_lines
+from threatscope.core.errors import UsageError
 from threatscope.core.files import require_empty_folder
 
 if TYPE_CHECKING:
     from threatscope.core.results import Result
+    from threatscope.core.units import UnitResult
 
 Sources = Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, videos, folders or s3:// prefixes.")]
+Views = Annotated[int | None, typer.Option(min=1, help="How many views a unit has. By default the bundle says.")]
+
+FAILING = {"error": {"error"}, "alarm": {"error", "alarm"}, "review": {"error", "alarm", "review"}}  # By --fail-on.
 
 
 def _output_option(metavar: str, about: str) -> Any:
@@ -23,6 +30,22 @@ def scan(
     model: Model,
     sources: Sources,
     watch: Annotated[bool, typer.Option("--watch", help="Keep scanning new files, until Ctrl-C.")] = False,
+    unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX",
+            help="Decide on each bag or person, named by the first group of this pattern on the file's name. "
+            "`dicos` or `dicos-bag` takes the name from each file's header.",
+        ),
+    ] = None,
+    views: Views = None,
+    unit_wait: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long --watch waits for a unit's next view.")
+    ] = 5,
+    fail_on: Annotated[
+        Literal["alarm", "review", "error"],
+        typer.Option(case_sensitive=False, help="Exit with 1 on this decision or a worse one. An error always does."),
+    ] = "error",
     csv: Annotated[Path | None, _output_option("FILE", "A row for each detection.")] = None,
     coco: Annotated[Path | None, _output_option("FILE", "The detections, as `score` reads them.")] = None,
     annotate: Annotated[Path | None, _output_option("DIR", "Copies with their boxes drawn.")] = None,
@@ -32,45 +55,42 @@ def scan(
     review_size: Annotated[
         int, typer.Option(min=1, help="The most images that --review keeps.", rich_help_panel="Also write")
     ] = 100,
+    tdr: Annotated[Path | None, _output_option("DIR", "A DICOS report for each unit. Implies --unit dicos.")] = None,
+    log: LogFolder = None,
+    no_log: NoLog = False,
     as_json: Json = False,
 ) -> None:
-    """Decide on each image or video: clear, review, alarm, or error if it cannot be read."""
+    """Decide on each image, video or bag: clear, review, alarm, or error if it cannot be read."""
     from threatscope.serving.scanning.outputs import Outputs
-    from threatscope.serving.scanning.run import scan_sources
+    from threatscope.serving.scanning.run import scan_sources, watch_sources
+    from threatscope.serving.scanning.units import DICOS, UnitNames, UnitOptions
 
+    # A report speaks for a whole bag, so it is never written for one view alone.
+    pattern = DICOS if tdr and unit is None else unit
+    if views and pattern is None:
+        raise UsageError("--views counts the views of a unit. Give --unit too.")
+    units = None if pattern is None else UnitOptions(UnitNames(pattern), views, unit_wait)
     decisions = set()
 
-    def report(result: "Result") -> None:
-        decisions.add(result.decision)
+    def report(result: "Result | UnitResult") -> None:
+        answer = result.as_json()
+        decisions.update(part["decision"] for part in [answer, *answer.get("images", [])])
         if as_json:
-            print_json(result.as_json())
+            print_json(answer)
         else:
-            print_lines(_result_lines(result))
+            print_lines(result_lines(answer))
 
-    outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size, resume=watch)
+    log_folder = choose_log_folder(log, no_log, by_default=watch)
+    outputs = Outputs(csv, coco, annotate, redact, explain, review, review_size, tdr, log_folder, resume=watch)
     _stop_gently_on_signals()
-    scan_sources(model, sources, outputs, report, watch)
-    raise typer.Exit(1 if "error" in decisions else 0)
+    (watch_sources if watch else scan_sources)(model, sources, outputs, report, units)
+    raise typer.Exit(1 if decisions & FAILING[fail_on] else 0)
 
 
 def _stop_gently_on_signals() -> None:
     """Make SIGINT and SIGTERM both raise KeyboardInterrupt, so that the scan's files are completed."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-
-
-def _result_lines(result: "Result") -> list[str]:
-    """Return a result as text: one line, and for a video one more for each event."""
-    lines = [f"{result.decision:6}  {result.source}  {_findings(result)}".rstrip()]
-    for event in getattr(result, "events", []):
-        lines.append(f"  {event.worst.decision:6}  {event.start:.2f} to {event.end:.2f} s  {_findings(event.summary)}")
-    return lines
-
-
-def _findings(result: "Result") -> str:
-    """Return the result's error, or else its reasons and its detections with their scores."""
-    detections = [f"{detection.name} {detection.score:.2f}" for detection in result.detections]
-    return result.error or ", ".join([*result.reasons, *detections])
 
 
 def serve(
@@ -87,12 +107,17 @@ def serve(
     upload_mib: Annotated[int, typer.Option(min=1, max=1024, help="The largest upload, in MiB.")] = 64,
     memory_mib: Annotated[int, typer.Option(min=64, help="The memory for all decoded images together, in MiB.")] = 2048,
     poll_seconds: Annotated[float, typer.Option(min=0.1, help="How often to look for a new version of MODEL.")] = 5,
+    views: Views = None,
+    log: LogFolder = None,
+    no_log: NoLog = False,
 ) -> None:
     """Serve a model over HTTP, with a page to try it. It follows promotions and rollbacks without a restart."""
     from threatscope.serving.http.limits import Limits
     from threatscope.serving.http.server import serve
 
-    serve(model, shadow, host, port, Limits(queue, upload_mib, memory_mib), poll_seconds)
+    limits = Limits(queue, upload_mib, memory_mib)
+    folder = choose_log_folder(log, no_log)
+    serve(model, host, port, limits=limits, poll_seconds=poll_seconds, shadow=shadow, views=views, log_folder=folder)
 
 
 def drift(model: Model, sources: Sources, as_json: Json = False) -> None:
@@ -138,6 +163,6 @@ def export(
 
     reference, written = export_model(project, params, model, out, export_format, dataset)
     if as_json:
-        print_json({"reference": reference.as_json(), "written": written.as_json()})
+        print_json({"reference": reference.as_json(reference), "written": written.as_json(reference)})
     else:
         print_lines([str(reference), str(written), f"Wrote {out}. Its DECISIONS.md says how to call it."])

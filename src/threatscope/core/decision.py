@@ -50,6 +50,6 @@ def image_levels(highest_box_levels: ArrayLike, referred: ArrayLike) -> Levels:
     return np.maximum(highest_box_levels, np.where(referred, REVIEW, CLEAR)).astype(np.int64)
 
 
-def decide(box_levels: Levels, reasons: Sequence[Reason]) -> Decision:
-    """Return the decision on one image, from the levels of its boxes and the reasons that the checks gave."""
+def decide(box_levels: Levels, reasons: Sequence[str]) -> Decision:
+    """Return the decision on one image or unit, from the levels of its boxes and the reasons to refer it."""
     return DECISIONS[int(image_levels(box_levels.max(initial=CLEAR), bool(reasons)))]

@@ -105,8 +105,7 @@ def missed_threats(evaluation: EvaluationResult, mistakes: Mistakes) -> list[Mis
     matches = evaluation.matches
     # A level is 0 for `clear`, 1 for `review` and 2 for `alarm`, because every alarm is also raised at review.
     threat_levels = evaluation.review.threats.astype(int) + evaluation.alarm.threats
-    image_levels = evaluation.review.images.astype(int) + evaluation.alarm.images
-    unit_levels = matches.max_per_unit(image_levels).astype(int)[matches.units[matches.threat_rows]]  # (threats,)
+    unit_levels = evaluation.unit_levels[matches.threat_rows]  # (threats,)
     best_scores = matches.max_per_threat(matches.scores)
     images = matches.threats["image"].to_list()
     names = matches.threats["class"].to_list()

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from threatscope.core.arrays import Floats
-from threatscope.core.decision import ALARM, REVIEW, DecisionRule
+from threatscope.core.decision import ALARM, DECISIONS, REVIEW, DecisionRule, Levels
 from threatscope.core.errors import ThreatscopeError
 from threatscope.core.parallel import map_in_threads
 from threatscope.datasets.dataset import SLICE, Dataset
@@ -54,6 +54,27 @@ class EvaluationResult:
     def unit_noun(self) -> str:
         """The word for what gets one decision: `units`, or `images` in a dataset that has no units."""
         return "units" if self.truth.images["unit"].count() else "images"
+
+    @property
+    def image_levels(self) -> Levels:
+        """(images,): CLEAR, REVIEW or ALARM. They are a sum, because every alarm is also raised at review."""
+        return self.review.images.astype(np.int64) + self.alarm.images
+
+    @property
+    def unit_levels(self) -> Levels:
+        """(images,): the level of each image's unit, which is the highest among that unit's images."""
+        return self.matches.max_per_unit(self.image_levels).astype(np.int64)[self.matches.units]
+
+    @cached_property
+    def decisions(self) -> pl.DataFrame:
+        """A row for each `image`: whether it `has_threat`, its `decision`, its `unit`, and that `unit_decision`."""
+        return self.truth.images.select(
+            image="name",
+            has_threat=pl.Series(self.matches.has_threat),
+            decision=pl.Series(np.take(DECISIONS, self.image_levels)),
+            unit="unit",
+            unit_decision=pl.Series(np.take(DECISIONS, self.unit_levels)),
+        )
 
     @cached_property
     def slices(self) -> dict[str, Flags]:

@@ -16,15 +16,32 @@ from threatscope.core.arrays import Floats
 from threatscope.core.decision import ALARM, CLEAR, REVIEW, image_levels
 from threatscope.core.detections import SCORE_FLOOR
 from threatscope.core.thresholds import OperatingPoint
+from threatscope.core.units import ViewCount
+from threatscope.datasets.dataset import Dataset
 from threatscope.evaluation.intervals import LEAST_GROUPS
 from threatscope.evaluation.matches import Matches
 from threatscope.runtime.bundle import Bundle
+
+FIXED_VIEWS_SHARE = 0.75  # If this share of the units have the same number of views, all should.
 
 
 def calibrate(bundle: Bundle, validation: Matches) -> Bundle:
     """Return the bundle with thresholds for its budgets, chosen on its own predictions for the validation images."""
     alarm, review = choose_thresholds(validation, bundle.manifest.package)
-    return bundle.with_changes(bundle.files, alarm=alarm, review=review)
+    return bundle.with_changes(bundle.files, alarm=alarm, review=review, views=count_views(validation.truth))
+
+
+def count_views(validation: Dataset) -> ViewCount | None:
+    """Return how many views a whole unit has, judging by the dataset's units. Return None if it has none.
+
+    If nearly all units have the same number, those with fewer have lost a view, and do not lower it.
+    """
+    counts = validation.images["unit"].drop_nulls().unique_counts().to_numpy()
+    if not len(counts):
+        return None
+    usual = int(np.bincount(counts).argmax())
+    is_fixed = np.mean(counts == usual) >= FIXED_VIEWS_SHARE
+    return ViewCount(least=usual if is_fixed else int(counts.min()), most=int(counts.max()))
 
 
 def choose_thresholds(validation: Matches, settings: Package) -> tuple[OperatingPoint, OperatingPoint]:

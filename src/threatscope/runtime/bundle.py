@@ -24,6 +24,7 @@ from threatscope.core.preprocessing import Preprocessing
 from threatscope.core.pretrained_source import PretrainedSource
 from threatscope.core.settings import Section
 from threatscope.core.thresholds import OperatingPoint
+from threatscope.core.units import ViewCount
 from threatscope.runtime.tiling import Tile, split_into_tiles
 from threatscope.runtime.variant import Variant
 
@@ -53,6 +54,7 @@ class Manifest(Section):
     package: Package = Package()  # What the thresholds were chosen for.
     alarm: OperatingPoint | None = None
     review: OperatingPoint | None = None
+    views: ViewCount | None = None  # Of the units that the thresholds were chosen on. None for single images.
 
     @model_validator(mode="before")
     @classmethod

@@ -19,6 +19,7 @@ from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError, WindowError, format_list
 from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
+from threatscope.core.units import UnitResult, ViewCount, decide_unit
 from threatscope.runtime.backends.known import backend_named
 from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.bundle import Bundle
@@ -32,6 +33,7 @@ from threatscope.runtime.inputs import (
     ScaledImage,
     as_stream,
     bytes_in_memory,
+    content_digest,
     copy_if_mutable,
     decode_image,
     is_decoded,
@@ -102,7 +104,7 @@ class Detector:
         project: str | os.PathLike[str] | None = None,
         channel_order: ChannelOrder = "rgb",
     ) -> Self:
-        """Load a model from a bundle's folder, or by NAME (its champion), NAME@ALIAS or NAME/VERSION.
+        """Load a model from a bundle's or a lane's folder, or by NAME (its champion), NAME@ALIAS or NAME/VERSION.
 
         A name is looked up in the folder `project`, by default the project around the current folder, or else at
         MLFLOW_TRACKING_URI. The champion is the one that the record names, wherever MLflow's alias points.
@@ -147,6 +149,30 @@ class Detector:
             return self._scan_for_plotting([(source_name(batch[0], 0), batch[0])], keep_pixels=True, alone=True)
         keep_pixels = isinstance(batch, list | tuple) and sum(map(bytes_in_memory, batch)) <= MOST_KEPT_BYTES
         return list(self._scan_in_threads(batch, keep_pixels))
+
+    def scan_unit(self, images: Image | Iterable[Image], name: str = "", *, views: int | None = None) -> UnitResult:
+        """Return one decision for the views of a bag or a person, which is called `name`.
+
+        The unit is not `clear` if a view cannot be read, or if their number is not the one that the thresholds were
+        chosen for. `views` states another number. The same image twice is one view.
+        """
+        expected = self.expected_views(views)
+        listed = [cast(Image, images)] if is_single_image(images) else list(map(copy_if_mutable, as_stream(images)))
+        results = self.scan(listed)
+        # An image that cannot be read has its own reason, and is not missing too.
+        digests = {
+            index if result.error else content_digest(image)
+            for index, (image, result) in enumerate(zip(listed, results, strict=True))
+        }
+        return decide_unit(name, results, len(digests), expected)
+
+    def expected_views(self, views: int | None = None) -> ViewCount | None:
+        """Return how many views a unit must have: `views` if that is given, and otherwise what the bundle says."""
+        if views is not None:
+            return ViewCount.exactly(views)
+        if self.manifest.views is None:
+            _warn_once_of_no_views(self.version)
+        return self.manifest.views
 
     def stream(self, images: Iterable[Image]) -> Iterator[Result]:
         """Yield a result for each image, in order, with a bounded number of images in memory.
@@ -378,4 +404,13 @@ def _warn_once_of_no_checks(folder: Path) -> None:
         "%s has no checks for unfamiliar, opaque or blank images, so it may clear an image that it cannot judge. "
         "To get them, package the model again with `dvc repro`, and promote the new version.",
         folder,
+    )
+
+
+@cache
+def _warn_once_of_no_views(version: str) -> None:
+    logger.warning(
+        "%s does not say how many views a unit has, so a missing one goes unnoticed unless you state their number. "
+        "Thresholds that were chosen on single images raise more false alarms on units than their budget allows.",
+        version,
     )

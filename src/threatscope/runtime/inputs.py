@@ -1,5 +1,6 @@
 """Input handling: the forms in which a detector takes images, and the decoding and preprocessing of each."""
 
+import hashlib
 import io
 import os
 from collections.abc import Iterable
@@ -118,6 +119,14 @@ def copy_if_mutable(image: Image) -> Image:
     if isinstance(image, bytearray | memoryview):
         return bytes(image)
     return image
+
+
+def content_digest(image: Image) -> bytes:
+    """Return a hash of a readable image's file or values, by which the same image is known when it comes twice."""
+    if is_tensor(image):
+        image = image.detach().cpu().float()
+    content = np.asarray(image).tobytes() if is_decoded(image) else _file_content(image)
+    return hashlib.sha256(content).digest()
 
 
 def bytes_in_memory(image: Image) -> int:

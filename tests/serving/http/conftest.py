@@ -11,8 +11,8 @@ import uvicorn
 from threatscope import Detector
 from threatscope.serving.http.app import create_app
 from threatscope.serving.http.limits import Limits
-from threatscope.serving.http.model_reloading import ModelReloader
 from threatscope.serving.http.service import Service
+from threatscope.serving.model_reloading import ModelReloader
 
 
 @pytest.fixture(scope="session")
@@ -28,10 +28,11 @@ def serve(trained, shared_reloader, monkeypatch):
     bundle = str(trained.model("gema").bundle)
 
     @contextmanager
-    def running(shadow=False, token=None):
-        service = Service(bundle, bundle if shadow else None, Limits(queue=3, upload_mib=8, memory_mib=2048))
+    def running(shadow=False, token=None, log=None, views=None):
+        limits = Limits(queue=3, upload_mib=8, memory_mib=2048)
+        service = Service(bundle, bundle if shadow else None, limits, views)
         service.served.is_warm = True
-        server = uvicorn.Server(uvicorn.Config(create_app(service, token), log_level="critical", ws="none"))
+        server = uvicorn.Server(uvicorn.Config(create_app(service, token, log=log), log_level="critical", ws="none"))
         with socket.create_server(("127.0.0.1", 0)) as listener:
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
-from threatscope.serving.http.forms import read_form_file
+from threatscope.serving.http.forms import read_form_files
 
 TYPE = "multipart/form-data; boundary=edge"
 END = b"--edge--\r\n"
@@ -18,7 +18,7 @@ def part(disposition='name="file"; filename="bag.png"', content=b"pixels"):
 
 def refusal(body, content_type=TYPE):
     with pytest.raises(HTTPException) as caught:
-        read_form_file(body, content_type)
+        read_form_files(body, content_type)
     assert caught.value.status_code == 400
     return caught.value.detail
 
@@ -29,7 +29,14 @@ NEAR_BOUNDARIES = st.lists(st.binary(max_size=9) | st.sampled_from([b"\r\n", b"-
 @given(NEAR_BOUNDARIES.map(b"".join), st.text("ab é包;=.", min_size=1))
 def test_what_a_client_library_encodes_comes_back_whole(content, name):
     request = httpx.Request("POST", "http://localhost", headers={"Content-Type": TYPE}, files={"any": (name, content)})
-    assert read_form_file(request.read(), TYPE) == (name, content)
+    assert read_form_files(request.read(), TYPE) == [(name, content)]
+
+
+@given(st.lists(st.tuples(st.text("ab é包;=.", min_size=1), NEAR_BOUNDARIES.map(b"".join)), min_size=1, max_size=3))
+def test_the_views_of_a_unit_come_back_whole_and_in_order(files):
+    parts = [("file", file) for file in files]
+    request = httpx.Request("POST", "http://localhost", headers={"Content-Type": TYPE}, files=parts)
+    assert read_form_files(request.read(), TYPE, most=3) == files
 
 
 @pytest.mark.parametrize(
@@ -42,7 +49,7 @@ def test_what_a_client_library_encodes_comes_back_whole(content, name):
     ],
 )
 def test_the_ways_of_other_clients_are_read(body, content_type):
-    assert read_form_file(body, content_type) == ("bag.png", b"pixels")
+    assert read_form_files(body, content_type) == [("bag.png", b"pixels")]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import pytest
 from pycocotools.coco import COCO
 
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError
+from threatscope.serving.decision_log.files import default_folder
+from threatscope.serving.decision_log.search import Query, find_entries
 from threatscope.serving.scanning import watching
 from threatscope.serving.scanning.change_tracking import ChangeTracker, close_held_file
 from threatscope.serving.scanning.sources import list_source
@@ -237,16 +239,18 @@ def test_a_source_that_hangs_is_an_error_and_a_fault_in_looking_ends_the_watch(i
     monkeypatch.setattr(watching, "list_source", hanging)
     monkeypatch.setattr(watching, "SILENT_SECONDS", 0)
     with Watch([str(inbox)]) as watch:
-        batches = watch.batches()
-        (item,) = next(batches)
+        wait_for(watch.next_batch)
+        (item,) = watch.next_batch()
         assert "stopped answering" in item.problem
         watch.finish_oldest()
         answer.set()
         with pytest.raises(MemoryError):
-            next(batches)
+            wait_for(watch.next_batch)
 
 
-def test_a_kill_loses_nothing_and_a_restart_erases_nothing(bundle, bags, inbox, tmp_path):
+def test_a_kill_loses_nothing_and_a_restart_erases_nothing(bundle, bags, inbox, tmp_path, monkeypatch):
+    monkeypatch.setenv("THREATSCOPE_LOG", str(tmp_path / "log"))
+
     def decisions():
         lines = (tmp_path / "process.log").read_text().splitlines(keepends=True)
         return [json.loads(line)["decision"] for line in lines if line.startswith("{") and line.endswith("\n")]
@@ -278,3 +282,5 @@ def test_a_kill_loses_nothing_and_a_restart_erases_nothing(bundle, bags, inbox, 
     assert decisions() == ["alarm", "alarm", "alarm", "clear"]
     assert stored() == (set(names), names, 2 * len(armed.detections))
     assert len(list((tmp_path / "review" / "images" / "default").iterdir())) == 2
+    logged = [(entry["source"], entry["decision"]) for entry in find_entries(default_folder(), Query())]
+    assert logged == list(zip([names[0], names[1], *names[1:]], decisions(), strict=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 
 MIB = 1 << 20
+MOST_VIEWS = 64  # In one request for a unit.
 
 
 @dataclass(frozen=True)

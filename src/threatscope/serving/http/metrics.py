@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from threatscope.serving.http.model_reloading import ModelReloader
+from threatscope.serving.model_reloading import ModelReloader
 
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
 
@@ -18,6 +18,10 @@ class Metrics(Collector):
         self.served = served
         self.registry = registry = CollectorRegistry()
         self.decisions = Counter("threatscope_decisions", "Images decided.", ["model", "decision"], registry=registry)
+        self.unit_decisions = Counter(
+            "threatscope_unit_decisions", "Units decided.", ["model", "decision"], registry=registry
+        )
+        self.log_up = Gauge("threatscope_log_up", "Whether the decision log can be written.", registry=registry)
         self.reasons = Counter(
             "threatscope_reasons", "Images that the model could not judge.", ["model", "reason"], registry=registry
         )

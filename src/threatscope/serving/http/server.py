@@ -4,10 +4,13 @@ import ipaddress
 import logging
 import os
 import socket
+from contextlib import nullcontext
+from pathlib import Path
 
 import uvicorn
 
 from threatscope.core.errors import UsageError
+from threatscope.serving.decision_log.writer import DecisionLog
 from threatscope.serving.http.app import create_app
 from threatscope.serving.http.limits import Limits
 from threatscope.serving.http.service import Service
@@ -20,10 +23,21 @@ SHORTEST_TOKEN = 16  # In characters.
 KEEP_ALIVE_SECONDS = 75
 
 
-def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits, poll_seconds: float) -> None:
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    *,
+    limits: Limits,
+    poll_seconds: float,
+    shadow: str | None,
+    views: int | None,
+    log_folder: Path | None,
+) -> None:
     """Serve `model` until the process is stopped, and look its name up again every `poll_seconds`.
 
-    `shadow` is a second model, whose decisions are only counted. Port 0 takes any free port.
+    Port 0 takes any free port. `shadow` is a second model, whose decisions are only counted. `views` is how many views
+    a unit has, if not as many as the bundle says. Without a `log_folder`, no decision log is kept.
     """
     token = os.environ.get(TOKEN_VARIABLE, "").strip() or None  # No header can carry the line end of a secret's file.
     family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
@@ -36,9 +50,12 @@ def serve(model: str, shadow: str | None, host: str, port: int, limits: Limits, 
             f"{host} can be reached from other machines. Set {TOKEN_VARIABLE}, which callers must then send."
         )
     url_host = f"[{host}]" if ":" in host else host
-    with socket.create_server(address, family=family, backlog=2048) as listener:
-        service = Service(model, shadow, limits)
-        app = create_app(service, token, host)
+    with (
+        socket.create_server(address, family=family, backlog=2048) as listener,
+        DecisionLog(log_folder) if log_folder else nullcontext() as log,
+    ):
+        service = Service(model, shadow, limits, views)
+        app = create_app(service, token, host, log)
         logger.info(
             f"Serving {service.served.current.detector.version} at http://{url_host}:{listener.getsockname()[1]}"
         )

@@ -5,34 +5,36 @@ Before a thread decodes an image, it reserves the memory that the image's header
 """
 
 import asyncio
+import hashlib
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
 from threatscope.core.parallel import split_into_chunks
 from threatscope.core.results import Result
+from threatscope.core.units import UnitReason, decide_unit
+from threatscope.io.dicos.identity import Identity
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.explanations import HeatMapMethod
+from threatscope.serving.http.answers import ImageAnswer, UnitAnswer
 from threatscope.serving.http.explanations import Illustrator
 from threatscope.serving.http.limits import MIB, Limits
 from threatscope.serving.http.memory_estimates import ORDINARY_FILE_BYTES, Cost, Header, estimate_cost
 from threatscope.serving.http.metrics import Metrics
-from threatscope.serving.http.model_reloading import LoadedModel, ModelReloader
 from threatscope.serving.http.queues import Queue, share_network
 from threatscope.serving.http.shadow import Shadow
 from threatscope.serving.http.uploads import Upload, Uploads
 from threatscope.serving.memory_budget import AbandonedError, MemoryBudget
+from threatscope.serving.model_reloading import LoadedModel, ModelReloader
+from threatscope.serving.threat_reports import unit_name
 
 EXPLANATION_PLACES = 2
-
-Answer = dict[str, Any]
 
 
 class _Decided(NamedTuple):
@@ -41,6 +43,7 @@ class _Decided(NamedTuple):
     loaded: LoadedModel
     header: Header
     result: Result
+    sha256: str  # Of the upload.
 
 
 _FutureDecision = Future[_Decided | None]  # None for an image that turns out to belong in the queue of large ones.
@@ -52,13 +55,16 @@ class _Job(NamedTuple):
     upload: Upload
     header: Header
     cost: Cost
+    sha256: str
     future: _FutureDecision
 
 
 class Service:
     """Everything behind the routes: the served model, any shadow model, the queues and the memory budgets."""
 
-    def __init__(self, model: str, shadow: str | None, limits: Limits) -> None:
+    def __init__(self, model: str, shadow: str | None, limits: Limits, views: int | None = None) -> None:
+        """`views` is how many views a unit has. By default the bundle says."""
+        self.views = views
         self.served = ModelReloader(model)
         self.limits = limits
         threads = self.served.current.detector.runner.worker_threads
@@ -84,16 +90,9 @@ class Service:
     @contextmanager
     def reload_models(self, poll_seconds: float) -> Iterator[None]:
         """During the block, keep the served model and the shadow at the versions that their names mean."""
-        stopped = threading.Event()
-        reloaders = [self.served]
-        if self.shadow:
-            reloaders.append(self.shadow.reloader)
-        for reloader in reloaders:
-            threading.Thread(target=reloader.keep_current, args=(poll_seconds, stopped), daemon=True).start()
-        try:
+        shadow = self.shadow.reloader.kept_current(poll_seconds) if self.shadow else nullcontext()
+        with self.served.kept_current(poll_seconds), shadow:
             yield
-        finally:
-            stopped.set()
 
     def why_not_ready(self) -> str | None:
         """Return why an ordinary image would be refused or slow at this moment, or None if it would not."""
@@ -105,17 +104,45 @@ class Service:
             return "there is no room for uploads"
         return None
 
-    def answer(self, result: Result, detector: Detector | None = None) -> Answer:
-        """Return a result as the JSON of an answer, which names the model: `detector`, or else the served one."""
-        detector = detector or self.served.current.detector
-        named = {"model": detector.version, "bundle": detector.bundle.sha256, "synthetic": detector.manifest.synthetic}
-        return result.as_json() | named
-
-    async def scan(self, upload: Upload, source: str) -> Answer:
-        """Decide on an upload, and return the answer. `source` names the lane or camera, for drift.
+    async def scan(self, upload: Upload, source: str) -> ImageAnswer:
+        """Decide on an upload. `source` names the lane or camera, for drift.
 
         Raises a 429 if the image's queue is full, and a 413 if it needs more memory than there is.
         """
+        decided = await self._decide(upload)
+        self._monitor(decided, upload, source)
+        return ImageAnswer(decided.result, decided.loaded.detector, decided.sha256)
+
+    async def scan_unit(
+        self, uploads: list[Upload], name: str, source: str, identities: list[Identity | None]
+    ) -> UnitAnswer:
+        """Decide on the views of the unit `name`, all with one model. It raises what `scan` does.
+
+        `identities` are the uploads' DICOS headers. Views of two different bags are not one unit.
+        """
+        views = [await self._decide(upload) for upload in uploads]
+        while any(view.loaded is not views[0].loaded for view in views):  # A new model came in between.
+            views = [await self._decide(upload) for upload in uploads]
+        for view, upload in zip(views, uploads, strict=True):
+            self._monitor(view, upload, source)
+        detector = views[0].loaded.detector
+        hashes = [view.sha256 for view in views]
+        results = [view.result for view in views]
+        is_mixed = len({unit_name(identity) for identity in identities if identity}) > 1
+        doubts: list[UnitReason] = ["no-unit"] if is_mixed else []
+        result = decide_unit(name, results, len(set(hashes)), detector.expected_views(self.views), doubts)
+        self.metrics.unit_decisions.labels(detector.version, result.decision).inc()
+        return UnitAnswer(result, detector, hashes)
+
+    async def explain(self, upload: Upload, method: HeatMapMethod) -> ImageAnswer:
+        """Return the answer that `scan` would, with pictures. It counts in no decision metric, nor in drift."""
+        with self.explanations.hold_place(upload):
+            answer = await asyncio.wrap_future(self.explanations.threads.submit(self._explain, upload, method))
+        assert answer is not None  # Only a request that has ended is abandoned.
+        return answer
+
+    async def _decide(self, upload: Upload) -> _Decided:
+        """Give an upload to the queue in which it belongs, and wait for its result."""
         started = time.perf_counter()
         decided = None
         # Headers are read by the threads, because a long one would hold up the event loop.
@@ -131,15 +158,7 @@ class Service:
             assert decided is not None  # Only a request that has ended is abandoned.
 
         self.metrics.seconds.observe(time.perf_counter() - started)
-        self._monitor(decided, upload, source)
-        return self.answer(decided.result, decided.loaded.detector)
-
-    async def explain(self, upload: Upload, method: HeatMapMethod) -> Answer:
-        """Return the answer that `scan` would, with pictures. It counts in no decision metric, nor in drift."""
-        with self.explanations.hold_place(upload):
-            answer = await asyncio.wrap_future(self.explanations.threads.submit(self._explain, upload, method))
-        assert answer is not None  # Only a request that has ended is abandoned.
-        return answer
+        return decided
 
     def _monitor(self, decided: _Decided, upload: Upload, source: str) -> None:
         """Count a decision in the metrics and the drift statistics, and offer its image to the shadow."""
@@ -183,7 +202,7 @@ class Service:
             header = Header.read(upload.content)
             cost = estimate_cost(header, detector.manifest)
             if cost.is_ordinary and cost.peak_bytes <= self.ordinary_memory.capacity:
-                jobs.append(_Job(upload, header, cost, future))
+                jobs.append(_Job(upload, header, cost, _hash(upload), future))
             elif cost.peak_bytes <= self.large_memory.capacity:
                 future.set_result(None)
             else:
@@ -206,7 +225,7 @@ class Service:
             # A generator, so that an upload which is closed meanwhile is neither kept nor decoded.
             results = loaded.detector.scan_named(((job.upload.name, job.upload.content) for job in wanted), alone)
             for job, result in zip(wanted, results, strict=True):
-                job.future.set_result(_Decided(loaded, job.header, result))
+                job.future.set_result(_Decided(loaded, job.header, result, job.sha256))
 
     def _decide_on_large(self, upload: Upload) -> _Decided | None:
         """Scan one large image, taking turns at the network. Return None if its request ended first."""
@@ -222,10 +241,10 @@ class Service:
             suppress(AbandonedError),
         ):
             (result,) = share_network(loaded.detector, upload).scan_named([(upload.name, upload.content)])
-            return _Decided(loaded, header, result)
+            return _Decided(loaded, header, result, _hash(upload))
         return None
 
-    def _explain(self, upload: Upload, method: HeatMapMethod) -> Answer | None:
+    def _explain(self, upload: Upload, method: HeatMapMethod) -> ImageAnswer | None:
         """Scan one image and draw its pictures. Return None if its request ended first."""
         detector = self.served.current.detector
         header = Header.read(upload.content)
@@ -241,10 +260,10 @@ class Service:
         ):
             content = upload.content
             result = share_network(detector, upload).scan_named([(upload.name, content)])[0]
-            answer = self.answer(result, detector)
+            answer = ImageAnswer(result, detector, _hash(upload))
             if result.error or upload.is_closed:
                 return answer
-            return answer | self._illustrator.draw(detector, detector.decode(content), result, method)
+            return answer._replace(pictures=self._illustrator.draw(detector, detector.decode(content), result, method))
         return None
 
     def _too_large_error(self, header: Header, needed: int) -> HTTPException:
@@ -254,3 +273,7 @@ class Service:
             f"the image is {width}x{height} and needs {math.ceil(needed / MIB):,} MiB, but one image may take "
             f"{self.large_memory.capacity // MIB:,}; send a smaller one, or serve with more --memory-mib",
         )
+
+
+def _hash(upload: Upload) -> str:
+    return hashlib.sha256(upload.content).hexdigest()

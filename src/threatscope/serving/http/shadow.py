@@ -10,8 +10,8 @@ from threatscope.core.results import Result
 from threatscope.runtime.detector import Detector
 from threatscope.serving.http.memory_estimates import Header, estimate_cost
 from threatscope.serving.http.metrics import Metrics
-from threatscope.serving.http.model_reloading import ModelReloader
 from threatscope.serving.memory_budget import MemoryBudget
+from threatscope.serving.model_reloading import ModelReloader
 
 logger = logging.getLogger(__name__)
 

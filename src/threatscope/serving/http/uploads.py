@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from threatscope.serving.http.forms import read_form_file
+from threatscope.serving.http.forms import read_form_files
 from threatscope.serving.http.limits import MIB, busy_error
 
 UPLOAD_SECONDS = 60.0
@@ -26,7 +26,7 @@ CLIENT_GONE = 499  # nginx's status for it. Only the metrics see it.
 
 @dataclass(eq=False)
 class Upload:
-    """One request's image. Worker threads read it, and only the event loop changes it."""
+    """One image of a request. Worker threads read it, and only the event loop changes it."""
 
     name: str
     content: bytes = b""
@@ -56,21 +56,25 @@ class Uploads:
         self.arriving: dict[Upload, _Progress] = {}
 
     @asynccontextmanager
-    async def receive(self, request: Request, default_name: str) -> AsyncIterator[Upload]:
-        """Read the request's image, and yield it. Raises a 400, 408, 413 or 429 if it is refused.
+    async def receive(self, request: Request, default_name: str, most: int = 1) -> AsyncIterator[list[Upload]]:
+        """Read the request's images, from one to `most`, and yield them. Raises a 400, 408, 413 or 429 to refuse.
 
-        The content is freed at the end of the block, even if a queue still refers to the upload.
+        Their content is freed at the end of the block, even if a queue still refers to one.
         """
-        upload = Upload(default_name)
+        body = Upload(default_name)
+        uploads = [body]
         try:
-            upload.content = await self._read_body(request, upload)
+            body.content = await self._read_body(request, body)
             content_type = request.headers.get("content-type", "")
             if content_type.lower().startswith("multipart/"):
-                upload.name, upload.content = read_form_file(upload.content, content_type)
-            self._charge(upload, len(upload.content))
-            yield upload
+                uploads = [Upload(*file) for file in read_form_files(body.content, content_type, most)]
+                self._close(body)
+            for upload in uploads:
+                self._charge(upload, len(upload.content))
+            yield uploads
         finally:
-            self._close(upload)
+            for upload in uploads:
+                self._close(upload)
 
     def has_room(self) -> bool:
         """Return whether an upload of one mebibyte would be taken."""

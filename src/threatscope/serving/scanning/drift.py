@@ -10,7 +10,7 @@ from threatscope.runtime.detector import Detector
 from threatscope.runtime.drift import WINDOW, Drift
 from threatscope.serving.scanning.items import printable_path
 from threatscope.serving.scanning.outputs import Outputs, Writers
-from threatscope.serving.scanning.run import Scan
+from threatscope.serving.scanning.scanner import Scanner
 from threatscope.serving.scanning.sources import list_items
 from threatscope.serving.scanning.video_events import VideoResult
 
@@ -24,7 +24,7 @@ def measure_drift(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
     Videos are passed over. A source that has nothing else raises `UsageError`.
     """
     drift = Drift(detector.bundle)
-    scan = Scan(Writers(detector, Outputs()))
+    scanner = Scanner(Writers(detector, Outputs()))
     reasons: dict[str, Counter[str]] = {}
     unreadable = []
     for source in dict.fromkeys(sources):
@@ -36,7 +36,8 @@ def measure_drift(detector: Detector, sources: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"{source} holds no images, and drift is not judged on videos.")
         name = printable_path(source)
         reasons[name] = Counter()
-        for _, result, _ in scan.scan_items(images[-WINDOW:]):
+        for view, _ in scanner.scan(images[-WINDOW:]):
+            result = view.result
             if isinstance(result, VideoResult):
                 video_count += 1
             elif result.error:

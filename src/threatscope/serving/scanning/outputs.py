@@ -35,6 +35,8 @@ class Outputs:
     explain: Path | None = None
     review: Path | None = None
     review_size: int = 100
+    tdr: Path | None = None
+    log: Path | None = None
     resume: bool = False  # Whether to keep what an earlier scan wrote to the same places.
 
     @property
@@ -44,7 +46,8 @@ class Outputs:
 
     def check_paths(self, sources: Sequence[str]) -> None:
         """Raise `UsageError` if an output lies inside a source, or would be mixed with another output."""
-        for out in filter(None, (self.csv, self.coco, self.annotate, self.redact, self.explain, self.review)):
+        folders = self.annotate, self.redact, self.explain, self.review, self.tdr, self.log
+        for out in filter(None, (self.csv, self.coco, *folders)):
             for source in sources:
                 if Path(os.path.realpath(out)).is_relative_to(os.path.realpath(source)):
                     raise UsageError(f"{out} is inside {source}, which is never written to. Give a place elsewhere.")

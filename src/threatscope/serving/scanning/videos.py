@@ -1,8 +1,10 @@
 """Scans a video frame by frame, and writes its copies on the way."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path
 from typing import IO, BinaryIO, cast
@@ -23,17 +25,22 @@ HOLD_SECONDS = 0.5  # A redaction outlasts its box, so that a threat does not sh
 FRAMES_PER_THREAD = 6  # Frames in memory: those that wait in `map_in_threads`, and a thread's working copies.
 
 
-def scan_video(item: Item, writers: Writers, memory_bytes: int) -> VideoResult:
-    """Scan every frame, and return the video's result. Its copies and its events' worst frames go to `writers`.
+def scan_video(item: Item, writers: Writers, memory_bytes: int, with_hash: bool) -> tuple[VideoResult, str | None]:
+    """Scan every frame. Return the video's result and, if it is asked for and the file is no pipe, its SHA-256.
 
-    The frames that are in memory at one time take up to `memory_bytes`, unless a single one needs more.
+    Its copies and its events' worst frames go to `writers`. The frames that are in memory at one time take up to
+    `memory_bytes`, unless a single one needs more.
     """
     timeline = Timeline()
     worst: tuple[Frame, Result] | None = None  # The latest event's worst frame, which is written when the event ends.
     error = None
+    sha256 = None
     try:
         with ExitStack() as files:
             file = files.enter_context(item.open())
+            if with_hash and file.seekable():
+                sha256 = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
+                file.seek(0)
             copies = _VideoCopies(files, writers, item)
             for frame, result in _scan_frames(writers.detector, item, file, memory_bytes):
                 events_before = len(timeline.events)
@@ -48,7 +55,7 @@ def scan_video(item: Item, writers: Writers, memory_bytes: int) -> VideoResult:
         error = str(problem)
     if worst:
         _write_event_frame(writers, item, *worst)
-    return timeline.result(item.shown, error)
+    return timeline.result(item.shown, error), sha256
 
 
 class _VideoCopies:

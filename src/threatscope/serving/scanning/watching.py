@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -32,7 +32,7 @@ NOT_SCANNED = "the watch ended before the file was scanned"
 class Watch:
     """A queue of the files that are in the sources or arrive there. As a context manager, it starts on entry.
 
-    Take items from `batches`, scan them in order, and call `finish_oldest` after each.
+    Take items from `next_batch`, scan them in order, and call `finish_oldest` after each.
     """
 
     def __init__(self, sources: Sequence[str]) -> None:
@@ -67,16 +67,17 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
 
-    def batches(self) -> Iterator[list[Item]]:
-        """Yield, without end, the items that wait: first what was there, then whatever is added or replaced."""
-        while True:
-            self._has_news.clear()
-            if self._failure:
-                raise self._failure
-            if self._ready:
-                yield list(self._ready.copy())
-            else:
-                self._has_news.wait(1)
+    def next_batch(self) -> list[Item]:
+        """Return the items that wait: first what was there, then whatever is added or replaced.
+
+        If none does, wait a moment for one, and return an empty list if none comes.
+        """
+        self._has_news.clear()
+        if not self._ready and not self._failure:
+            self._has_news.wait(FOLDER_PAUSE_SECONDS)
+        if self._failure:
+            raise self._failure
+        return list(self._ready.copy())
 
     def finish_oldest(self) -> None:
         """Take the oldest item out of the queue, because it has its result, and close its file."""

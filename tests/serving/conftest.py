@@ -1,4 +1,9 @@
+import errno
+import io
 import json
+import math
+import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,3 +42,20 @@ def scan(cli, bundle, detector, monkeypatch):
         return done
 
     return run
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """The decision log's disk, with `free` bytes. As a real one does, it takes a part of a write before it refuses."""
+    disk = SimpleNamespace(free=math.inf)
+
+    class LimitedFile(io.FileIO):
+        def write(self, content):
+            if not disk.free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            written = super().write(content[: min(disk.free, len(content))])
+            disk.free -= written
+            return written
+
+    monkeypatch.setattr("threatscope.serving.decision_log.writer.FileIO", LimitedFile)
+    return disk

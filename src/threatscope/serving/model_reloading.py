@@ -2,12 +2,16 @@
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.drift import Drift
 
 logger = logging.getLogger(__name__)
+
+STOP_SECONDS = 5.0
 
 
 class LoadedModel(NamedTuple):
@@ -32,8 +36,19 @@ class ModelReloader:
         self.is_warm = False  # Whether the first model's input shapes have been compiled.
         self.is_registry_up = True  # Whether the last look-up worked.
 
-    def keep_current(self, poll_seconds: float, stopped: threading.Event) -> None:
-        """Warm the model up, then look its name up every `poll_seconds` until `stopped` is set."""
+    @contextmanager
+    def kept_current(self, poll_seconds: float) -> Iterator[None]:
+        """During the block, have a thread warm the model up, and then look its name up every `poll_seconds`."""
+        stopped = threading.Event()
+        thread = threading.Thread(target=self._keep_current, args=(poll_seconds, stopped), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join(STOP_SECONDS)  # A process that exits while OpenVINO compiles may crash.
+
+    def _keep_current(self, poll_seconds: float, stopped: threading.Event) -> None:
         self.current.detector.warm_up()
         self.is_warm = True
         while not stopped.wait(poll_seconds):
