@@ -70,7 +70,7 @@ def scan(
     if views and pattern is None:
         raise UsageError("--views counts the views of a unit. Give --unit too.")
     units = None if pattern is None else UnitOptions(UnitNames(pattern), views, unit_wait)
-    decisions = set()
+    decisions: set[str] = set()
 
     def report(result: "Result | UnitResult") -> None:
         answer = result.as_json()

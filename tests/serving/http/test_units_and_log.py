@@ -1,6 +1,7 @@
 """Units over HTTP, and the log of the server's answers."""
 
 import hashlib
+import random
 import shutil
 from pathlib import Path
 
@@ -88,6 +89,7 @@ def test_the_views_to_expect_are_those_of_whole_validation_units(counts, expecte
 def test_served_units_are_decided_as_in_the_report(serve, trained, bundle, tmp_path):
     pairs = shutil.copytree(trained.raw("xray"), tmp_path / "pairs")
     paths = sorted((pairs / "images").iterdir())
+    random.Random(0).shuffle(paths)
     table = pl.DataFrame({"image": [path.name for path in paths], "bag": [index // 2 for index in range(len(paths))]})
     table.write_csv(pairs / "bags.csv")
     report = evaluate(bundle, pairs, table="bags.csv", unit="bag", resamples=200).decisions

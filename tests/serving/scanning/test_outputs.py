@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
-from threatscope.cli.scanning import _result_lines
+from threatscope.cli.result_lines import result_lines
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Detection, Result
 from threatscope.io.annotation import REFERRED, annotate_image
@@ -72,7 +72,7 @@ def test_a_referred_image_passes_for_clean_nowhere(detector, tmp_path):
         ("alarm.png", both.reasons),
     ]
     assert names(coco["unjudged"]) == ["opaque.png", "error.png"]
-    assert _result_lines(both) == ["alarm   alarm.png  opaque, unfamiliar, gun 0.90"]
+    assert result_lines(both.as_json()) == ["alarm   alarm.png  opaque, unfamiliar, gun 0.90"]
 
 
 def test_copies_show_reasons_and_hide_what_could_not_be_judged(detector):

@@ -176,8 +176,8 @@ def test_huge_pictures_in_small_files_are_decoded_one_at_a_time(scan, detector, 
     for number in range(8):
         Image.new("RGB", (600, 600), "white").save(tmp_path / f"{number}.png")
     monkeypatch.setattr(detector.runner, "worker_threads", 4)
-    monkeypatch.setattr("threatscope.serving.scanning.run.LEAST_MEMORY_BYTES", 600 * 600 * 3)
-    monkeypatch.setattr("threatscope.serving.scanning.run.MEMORY_BYTES_PER_THREAD", 0)
+    monkeypatch.setattr("threatscope.serving.scanning.scanner.LEAST_MEMORY_BYTES", 600 * 600 * 3)
+    monkeypatch.setattr("threatscope.serving.scanning.scanner.MEMORY_BYTES_PER_THREAD", 0)
     decoding, at_once = [], []
 
     def scan_named(images, **_):
