@@ -4,7 +4,7 @@ SERVERS := $(CURDIR)/.venv/servers
 RUN := PATH="$(BIN):$$PATH"
 RUN_TEAM := PATH="$(BIN):$$PATH:$(SERVERS)/bin"
 
-.PHONY: install run lint test test-team test-long test-cuda pins
+.PHONY: install run lint test test-runtime test-team test-long test-cuda pins
 
 install: .venv/installed
 
@@ -35,6 +35,10 @@ lint: install
 
 test: install
 	$(RUN) pytest --numprocesses 2 --dist loadscope
+
+# Builds threatscope-runtime, installs it in a new environment, and compares it with the full install.
+test-runtime: install
+	$(RUN) pytest -m runtime tests/distribution
 
 # PostgreSQL, SeaweedFS, and the validators of the compose file and the proxy's.
 .venv/servers/installed: | .venv/installed

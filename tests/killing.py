@@ -22,6 +22,7 @@ PRELOADED = [
     "scmrepo.git.backend.dulwich",
     "dulwich.porcelain",
     "threatscope.cli.main",
+    "threatscope.cli.projects",
     "threatscope.pipeline.project.adding",
 ]
 CHANGES = {"open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"}
