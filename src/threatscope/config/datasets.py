@@ -26,6 +26,7 @@ class Ingest(Batch):
     classes: list[str] | None = None
     context: list[str] = []
     rename: dict[str, str] = {}
+    # Without these two, DICOS images get their group and their unit from their headers.
     group: str | None = None
     unit: str | None = None
     slices: list[str] = []

@@ -62,6 +62,8 @@ def attribute_columns(raw: RawDataset, settings: Ingest) -> list[pl.Series]:
                 raw.findings.append(Finding(rule, "error", raw.show(name), f"{problem}. Give it one.", name))
             values.append(fold(value) if value and value != CONFLICT else None)
         columns.append(pl.Series(column, values, pl.String))
+    for column, by_image in raw.header_ties.items():
+        columns.append(pl.Series(column, [by_image.get(name) or None for name in raw.entries], pl.String))
     return columns
 
 

@@ -18,6 +18,7 @@ from threatscope.datasets.dataset import Finding
 from threatscope.datasets.formats.file_tree import FileTree, list_files
 from threatscope.datasets.formats.labels import MAX_RELATIVE_COORDINATE, ImageLabels, Labels, MissingImage
 from threatscope.datasets.formats.readers import read_labels
+from threatscope.datasets.ingestion import dicos_headers
 from threatscope.datasets.ingestion.clean_images import apply_doubts, assume_clean, set_aside_unlabelled
 from threatscope.io.review_tags import remove_tag
 
@@ -49,6 +50,7 @@ class RawDataset:
     findings: list[Finding] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     missing_images: list[MissingImage] = field(default_factory=list)
+    header_ties: dicos_headers.Ties = field(default_factory=dict)  # Only those that the settings do not name.
 
     def show(self, name: str) -> str:
         """Return a file's path as messages name it."""
@@ -71,7 +73,7 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
         raise ThreatscopeError(f"{shown_as} does not exist. Run `dvc pull`, or `threatscope add`.")
     raw = RawDataset(root, shown_as, files=list_files(root))
     files_by_delivery: dict[str, list[str]] = {}
-    for name in raw.files:
+    for name in _without_reports(raw):
         folder = delivery_folder(name)
         files_by_delivery.setdefault(folder, []).append(name.removeprefix(_prefix(folder)))
     labels_by_delivery = {}
@@ -80,12 +82,36 @@ def read_folder(root: Path, settings: Ingest, shown_as: str, whole: bool = True)
         labels_by_delivery[folder] = _add_delivery(raw, tree, folder, settings)
     if settings.pattern:
         add_attributes_from_names(raw.entries, settings.pattern)
+    _add_dicos_headers(raw, settings)
     _normalise_classes(raw, settings, whole)
     # This needs the classes' final names, which tell threats from context.
     for folder, labels in labels_by_delivery.items():
         _set_aside_doubtful_images(raw, labels, folder, settings)
     raw.findings = list(dict.fromkeys(raw.findings))
     return raw
+
+
+def _without_reports(raw: RawDataset) -> list[str]:
+    """Return the files without the DICOS reports, which a scanner may write beside its images. Each gets a finding."""
+    reports = dicos_headers.find_reports(raw.root, raw.files)
+    message = "it is a Threat Detection Report, and is read neither as an image nor as labels."
+    raw.findings += [Finding("dicos-report", "info", raw.show(name), message) for name in reports]
+    return sorted(set(raw.files).difference(reports)) if reports else raw.files
+
+
+def _add_dicos_headers(raw: RawDataset, settings: Ingest) -> None:
+    """Give DICOS images their columns, and the unit and the group that `settings` does not name."""
+    identities = dicos_headers.read_identities(raw.root, raw.entries)
+    if not identities:
+        return
+    dicos_headers.add_attributes(raw.entries, identities)
+    if any(dicos_headers.SCANNER in raw.entries[name].attributes for name in identities):
+        raw.slices.append(dicos_headers.SCANNER)
+    ties, findings = dicos_headers.trusted_ties(identities, raw.shown_as)
+    for column, own_column in (("group", settings.group), ("unit", settings.unit)):
+        if not own_column:
+            raw.header_ties[column] = ties[column]
+            raw.findings += findings[column]
 
 
 def _prefix(folder: str) -> str:

@@ -19,6 +19,7 @@ from threatscope.datasets.formats import sheets
 from threatscope.datasets.formats.file_tree import FileTree, list_files
 from threatscope.datasets.formats.labels import CONFLICT, Labels
 from threatscope.datasets.formats.masks import find_masks
+from threatscope.datasets.ingestion import dicos_headers
 from threatscope.datasets.ingestion.raw_dataset import add_attributes_from_names
 from threatscope.datasets.splitting.duplicates.fingerprint import fingerprints
 from threatscope.datasets.splitting.unlabelled_leaks import Thumbnails, find_leaks, thumbnails_of
@@ -111,14 +112,19 @@ def _list_with_groups(tree: FileTree, settings: Ingest) -> pl.DataFrame:
     labels = Labels(tree.without(find_masks(tree)))
     ties = {"group": settings.group, "unit": settings.unit}
     wanted = {column: attribute_name(name) for column, name in ties.items() if name}
+    identities = dicos_headers.read_identities(tree.root, labels.entries)
     if wanted:
         _add_attributes(labels, settings, set(wanted.values()))
+        dicos_headers.add_attributes(labels.entries, identities)
 
     files = pl.DataFrame({"name": tree.files}).with_columns(
         pl.lit(None, pl.String).alias(column) for column in ("group", "unit", "rule", "why")
     )
     is_image = pl.col("name").is_in(list(labels.entries))
     files = _leave_out(files, ~is_image, NOT_AN_IMAGE, "it is no image, or it is a mask. Labels are ignored here")
+    # An id that is common in this folder may still be that of a test bag, so here every id is believed.
+    for column, by_image in dicos_headers.stated_ties(identities).items():
+        files = files.with_columns(pl.Series(column, map(by_image.get, tree.files), pl.String))
     for column, attribute in wanted.items():
         given = {name: entry.attributes.get(attribute) for name, entry in labels.entries.items()}
         values = {name: fold(value) for name, value in given.items() if value and value != CONFLICT}

@@ -49,6 +49,7 @@ ADVICE = {
         "delivery that it came in."
     ),
     # Splits.
+    "dicos-ids": "Name each image's bag as its unit or its group, with a side table or a pattern on the file name.",
     "empty-split": "Add images of more groups. Images that a model chose or labelled go to training only.",
     "joins-splits": "Check each image's group. If it is right, the image must stay out of use.",
     "leak": "The image nearer to training is set aside. Train again any model that was trained on it.",
@@ -61,6 +62,7 @@ ADVICE = {
     "over-window": "If the bright parts of these images matter, set ingest.window to a range that holds them.",
     # What was mended.
     "class-spelling": "If the spellings mean different classes, give them different names in the labels.",
+    "dicos-report": "Nothing needs doing, unless the report holds your labels. Then export them in another format.",
     "empty-object": _NOTHING,
     "mask-not-crowd": "If a mask does cover several objects, give each a mask of its own.",
     "repeated-box": _NOTHING,
