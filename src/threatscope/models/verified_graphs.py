@@ -1,5 +1,6 @@
 """Replays a model's inference pass as CUDA graphs, each of which must first reproduce the eager pass."""
 
+import copy
 import logging
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -28,7 +29,7 @@ class VerifiedGraphs(Generic[Output]):
         self._max_graphs = max_graphs
         self._recordings: dict[torch.Size, Recording] = {}
         self._verified_shapes: set[torch.Size] = set()
-        self._tensors_read_by_graphs: list[Tensor] = []
+        self._layers_as_recorded: list[nn.Module] = []
 
     def __call__(self, images: Tensor) -> Output:
         if images.shape in self._verified_shapes:
@@ -62,16 +63,11 @@ class VerifiedGraphs(Generic[Output]):
         first_recording = next(iter(self._recordings.values()), None)
         self._recordings[example.shape] = record(self._function, example, share_pool_with=first_recording)
         # A YOLO's head caches the anchors of its last shape only. The graph reads them by their address, so they must
-        # outlive the next shape.
-        self._tensors_read_by_graphs += _cached_tensors(self._model)
+        # outlive the next shape. A shallow copy of each layer keeps them.
+        self._layers_as_recorded += map(copy.copy, self._model.modules())
 
     def _drop_graphs(self) -> None:
         self._max_graphs = 0
         self._recordings.clear()
         self._verified_shapes.clear()
-        self._tensors_read_by_graphs.clear()
-
-
-def _cached_tensors(model: nn.Module) -> list[Tensor]:
-    """Return the tensors that a model's layers hold as plain attributes, rather than as parameters or buffers."""
-    return [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+        self._layers_as_recorded.clear()

@@ -21,7 +21,8 @@ def converter_deferred() -> Iterator[None]:
         yield
     finally:
         del modules[_CONVERTER]
-    vars(modules["openvino"]).setdefault("__getattr__", _load_converter)
+    if not hasattr(modules["openvino"], "__getattr__"):
+        modules["openvino"].__getattr__ = _load_converter
 
 
 def _load_converter(name: str) -> Any:
