@@ -127,14 +127,10 @@ class Evaluation(Displayable):
         ]
 
     def _rate_titles(self) -> dict[str, str]:
-        if not self._unit:
+        if self._result.unit_noun == "images":
             return {"pd": "Pd", "pfa": "Pfa"}
-        return {
-            "pd": "Pd",
-            "pd_units": f"Pd by {self._unit}",
-            "pfa": f"Pfa by {self._unit}",
-            "pfa_images": "Pfa by image",
-        }
+        unit = self._unit or "bag"  # DICOS images are in units without any setting.
+        return {"pd": "Pd", "pd_units": f"Pd by {unit}", "pfa": f"Pfa by {unit}", "pfa_images": "Pfa by image"}
 
     def _picture_uri(self) -> str:
         return _png_uri(self.plot())

@@ -1,12 +1,16 @@
 """Units over HTTP, and the log of the server's answers."""
 
 import hashlib
+import io
 import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+import pydicom
 import pytest
+from PIL import Image
 
 from threatscope import Detector, evaluate
 from threatscope.core.units import ViewCount
@@ -17,6 +21,7 @@ from threatscope.serving.http import schemas
 from threatscope.serving.model_reloading import LoadedModel
 
 from builders import in_memory
+from dicos_files import by_pydicom
 
 
 @pytest.fixture
@@ -132,3 +137,14 @@ def test_with_a_full_disk_nothing_is_clear_until_there_is_room(serve, files, log
     disk.free = 10_000
     assert client.get("/ready").status_code == 200
     assert client.post("/scan", content=files[1]).json()["decision"] == "clear"
+
+
+def test_dicos_views_name_their_bag_and_can_be_answered_with_a_report(serve, files, log):
+    _, client = serve(log=log)
+    pixels = [np.asarray(Image.open(io.BytesIO(content))) for content in files[1:]]
+    for bags, decision in ((["7", "7"], "CLEAR"), (["7", "8"], "ALARM")):
+        parts = [("file", ("view", by_pydicom(each, PatientID=bag))) for each, bag in zip(pixels, bags, strict=True)]
+        response = client.post("/scan/unit", files=parts, headers={"Accept": "application/dicom"})
+        (entry,) = find_entries(log.folder, Query(response.headers["X-Decision-Id"]))
+        assert (entry["unit"], pydicom.dcmread(io.BytesIO(response.content)).AlarmDecision) == ("7", decision)
+    assert entry["reasons"] == ["no-unit"]

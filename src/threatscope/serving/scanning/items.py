@@ -11,6 +11,7 @@ from typing import IO, NamedTuple, Self
 
 from threatscope.core.errors import ImageError, ThreatscopeError
 from threatscope.io import s3
+from threatscope.io.dicos.storage_classes import DICOS_SUFFIXES
 from threatscope.io.file_names import suffix
 from threatscope.io.file_types import HEAD_BYTES, Kind, sniff
 from threatscope.io.images import SUFFIXES
@@ -118,7 +119,8 @@ class Item:
         if self.kind or self.problem:
             return self
         may_be_metadata = posixpath.basename(self.name).startswith("._")  # As macOS writes beside a file.
-        if self.kind_by_name == "image" and self.size < LARGE_BYTES and not may_be_metadata:
+        may_be_report = suffix(self.name) in DICOS_SUFFIXES
+        if self.kind_by_name == "image" and self.size < LARGE_BYTES and not (may_be_metadata or may_be_report):
             return replace(self, kind="image")
         try:
             return replace(self, kind=sniff(self._read_head()) or self.kind_by_name)
