@@ -11,6 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+import logging
 import sys
 from types import SimpleNamespace
 
@@ -19,6 +20,11 @@ import pytest
 from hypothesis import Phase, settings
 
 from threatscope.cli.main import main
+
+# On its import, Prefect drops the root logger's handlers, with caplog's, unless it finds one that has a formatter.
+_handler = logging.NullHandler()
+_handler.setFormatter(logging.Formatter())
+logging.getLogger().addHandler(_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.explicit, Phase.generate]

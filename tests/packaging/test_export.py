@@ -1,8 +1,11 @@
 """Exports, and the document that says how to call them."""
 
+import json
+
 import cv2
 import numpy as np
 import onnxruntime
+import pytest
 import safetensors.numpy
 from PIL import Image
 from scipy import ndimage
@@ -100,7 +103,8 @@ def decided_as_documented(folder, path):
 
 def test_an_export_can_be_called_from_its_document_alone(trained, bundle, bags, cli, monkeypatch, tmp_path):
     monkeypatch.chdir(trained.root)
-    assert cli("export", bundle.folder, tmp_path / "out", "--format", "onnx").status == 0
+    scores = json.loads(cli("export", bundle.folder, tmp_path / "out", "--format", "onnx", "--json").out)
+    assert scores["written"]["val_map50"] == pytest.approx(scores["reference"]["val_map50"], abs=0.005)
     assert "Decide" in (tmp_path / "out" / "DECISIONS.md").read_text()
     exported = Bundle.load(tmp_path / "out")
     # The sample's bags fill their frames, so cropping is switched on here, and they are put on a wide belt.
