@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from threatscope.api.evaluation import Evaluation, ModelComparison, evaluate
     from threatscope.api.project import Project
     from threatscope.api.releases import History, PromotionResult
+    from threatscope.api.shipments import Shipment
     from threatscope.api.status import Status
     from threatscope.api.upgrades import Upgrade
     from threatscope.config.networks import Network
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         "Project",
         "PromotionResult",
         "Result",
+        "Shipment",
         "Status",
         "Targets",
         "ThreatscopeError",
@@ -77,6 +79,7 @@ _FULL_INSTALL_NAMES_BY_MODULE = {
     "threatscope.api.evaluation": ("Evaluation", "ModelComparison", "evaluate"),
     "threatscope.api.project": ("Project",),
     "threatscope.api.releases": ("History", "PromotionResult"),
+    "threatscope.api.shipments": ("Shipment",),
     "threatscope.api.status": ("Status",),
     "threatscope.api.upgrades": ("Upgrade",),
     "threatscope.models.batch": ("Batch", "Loss", "Targets"),

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from threatscope.config.paths import ProjectPaths
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Model = Annotated[str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION or a bundle's folder.")]
+Model = Annotated[
+    str, typer.Argument(help="NAME (its champion), NAME@ALIAS, NAME/VERSION, a bundle or a lane's folder.")
+]
 Source = Annotated[str, typer.Argument(metavar="PATH", help="A folder, a zip or an s3:// prefix.")]
 Dataset = Annotated[str | None, typer.Option(help="The dataset to score on. By default, the one with its classes.")]
 Split = Annotated[Literal["train", "val", "test"] | None, typer.Option(help="Score only this supplied split.")]

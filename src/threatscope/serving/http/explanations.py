@@ -8,6 +8,7 @@ from threatscope.io.annotation import annotate_resized
 from threatscope.io.drawing import data_uri
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.explanations import HeatMapMethod
+from threatscope.runtime.full_install import NotInstalledError
 from threatscope.serving.scanning.pictures import HeatMaps
 
 MOST_HEAT_MAPS = 6
@@ -24,7 +25,10 @@ class Illustrator:
     def draw(self, detector: Detector, pixels: Pixels, result: Result, method: HeatMapMethod) -> dict[str, Any]:
         """Return the answer's keys `picture` and `heat_maps`. `pixels` is the decoded image that gave `result`."""
         picture = annotate_resized(detector.bundle.rule.alarm, pixels, result, PICTURE_SIDE)
-        return {"picture": data_uri(picture), "heat_maps": self._draw_heat_maps(detector, pixels, result, method)}
+        try:
+            return {"picture": data_uri(picture), "heat_maps": self._draw_heat_maps(detector, pixels, result, method)}
+        except NotInstalledError as error:
+            return {"picture": data_uri(picture), "heat_maps": [], "heat_maps_error": str(error)}
 
     def _draw_heat_maps(
         self, detector: Detector, pixels: Pixels, result: Result, method: HeatMapMethod

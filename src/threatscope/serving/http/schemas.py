@@ -62,6 +62,7 @@ class Explained(Answer):
 
     picture: str = Field(description="The image with its boxes and opaque regions, as a data URI.")
     heat_maps: list[HeatMap]
+    heat_maps_error: str | None = Field(None, description="Why this install cannot draw them.")
 
 
 class Refusal(BaseModel):

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from threatscope.core.errors import ImageError
+from threatscope.core.extras import describe_missing_library
 from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
 from threatscope.io import s3
@@ -49,8 +50,11 @@ class Scanner:
                 yield from self._scan_images(list(group))
 
     def _scan_video(self, item: Item) -> ScannedItem:
-        from threatscope.serving.scanning.videos import scan_video  # A scan of images need not load FFmpeg.
-
+        try:
+            from threatscope.serving.scanning.videos import scan_video  # A scan of images need not load FFmpeg.
+        except ImportError as error:
+            message = f"reading a video needs {describe_missing_library(error)}"
+            return ScannedItem(self._view(item, None, Result(item.shown, "error", [], message)))
         with self._memory.reserve(self._memory.capacity):
             result, sha256 = scan_video(item, self._writers, self._memory.capacity, self._with_hashes)
         return ScannedItem(View(item.name, result, Origin.of(sha256, self._detector)))
