@@ -177,7 +177,7 @@ for path in list(pathlib.Path(sys.argv[1]).iterdir()):
 
 def test_a_dicos_image_is_decided_and_gets_its_report(lane, project):
     write_settled(project / "bag.dcs", by_toolkit(grey(decode((project / IMAGES / "bag_0001.jpg").read_bytes()))))
-    scan = ["scan", "./bundle", "bag.dcs", "--json", "--tdr"]
+    scan = ["scan", "./bundle", "bag.dcs", "--views", "1", "--json", "--tdr"]
     (unit,) = json_lines(lane("threatscope", *scan, "reports"))
     assert unit["decision"] != "error"
     assert [unit] == json_lines(in_full_install(project, *scan, "reports-of-full"))

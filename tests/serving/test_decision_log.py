@@ -63,19 +63,22 @@ def test_a_kill_loses_no_entry_whose_answer_was_given(tmp_path):
     assert whole <= {entry["id"] for entry in find_entries(tmp_path, Query())}
 
 
-def test_a_full_disk_is_refused_loudly_and_harms_no_other_entry(tmp_path, disk, caplog):
+@pytest.mark.parametrize("short_by", [1, 50])
+def test_a_full_disk_is_refused_loudly_and_harms_no_other_entry(tmp_path, disk, caplog, short_by):
     with DecisionLog(tmp_path) as log:
         log.append(answer("before"))
-        disk.free = 30
+        disk.free = len(next(tmp_path.iterdir()).read_bytes().lstrip()) - short_by
         for _ in range(20):
             with pytest.raises(LogError, match="No space left"):
-                log.append(answer("lost"))
+                log.append(answer("absent"))
         assert not log.is_writable()
         assert (len(list(tmp_path.iterdir())), caplog.text.count("cannot be written")) == (1, 1)
         disk.free = 10_000
         assert log.is_writable()
         log.append(answer("after"))
-    assert sources(tmp_path) == ["before", "after"]
+    assert sources(tmp_path) == ["before", "", "after"]
+    assert not list(find_entries(tmp_path, Query("absent")))
+    assert "The log has a gap: 20 answers" in caplog.text
     assert "damaged" not in caplog.text
 
 
@@ -110,6 +113,8 @@ def test_a_damaged_line_is_named_and_the_others_are_found(tmp_path, caplog):
         (["BAG-É7"], "tuesday"),
         (["side.png"], "tuesday"),
         (["lane-3"], "late"),
+        (["bag"], ""),
+        (["day"], ""),
         (["--day", "2027-03-02"], "tuesday late"),
         (["--since", "2027-03-02T13:30+01:00"], "late wednesday"),
         (["--until", "2027-03-02"], "monday tuesday late"),
@@ -133,6 +138,13 @@ def test_the_command_finds_a_bag_an_image_or_a_day(cli, tmp_path, set_time, monk
     done = cli("log", *arguments, "--log", "log", "--json")
     assert [json.loads(line)["source"] for line in done.out.splitlines()] == found.split()
     assert done.status == (0 if found else 1)
+
+
+def test_an_image_that_was_decided_alone_is_found_by_a_word_of_its_name(tmp_path):
+    with DecisionLog(tmp_path) as log:
+        for name in ("in/7_top.png", "in/17_top.png", "in/70_top.png", "7/8_top.png", "bag 7.png"):
+            log.append(answer(name))
+    assert [entry["source"] for entry in find_entries(tmp_path, Query("7"))] == ["in/7_top.png", "bag 7.png"]
 
 
 def test_a_name_cannot_forge_a_line_of_the_log_or_of_its_listing(cli, tmp_path):

@@ -35,9 +35,7 @@ def choose_log_folder(folder: Path | None, no_log: bool, by_default: bool = True
 
 
 def log(
-    name: Annotated[
-        str, typer.Argument(help="A part of a bag's, a file's or a source's name; or an answer's id.")
-    ] = "",
+    name: Annotated[str, typer.Argument(help="A bag's, a file's or a source's name; or an answer's id.")] = "",
     day: Annotated[str | None, typer.Option(metavar="DATE", help="Only this day, in UTC: 2027-03-01.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="A day, or 2027-03-01T14:30+01:00.")] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="A day, which is included, or a moment.")] = None,

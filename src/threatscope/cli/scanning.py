@@ -40,8 +40,9 @@ def scan(
     ] = None,
     views: Views = None,
     unit_wait: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="How long --watch waits for a unit's next view.")
-    ] = 5,
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="How long --watch waits for a unit's next view; 5 by default."),
+    ] = None,
     fail_on: Annotated[
         Literal["alarm", "review", "error"],
         typer.Option(case_sensitive=False, help="Exit with 1 on this decision or a worse one. An error always does."),
@@ -63,13 +64,14 @@ def scan(
     """Decide on each image, video or bag: clear, review, alarm, or error if it cannot be read."""
     from threatscope.serving.scanning.outputs import Outputs
     from threatscope.serving.scanning.run import scan_sources, watch_sources
-    from threatscope.serving.scanning.units import DICOS, UnitNames, UnitOptions
+    from threatscope.serving.scanning.units import DICOS, WAIT_SECONDS, UnitNames, UnitOptions
 
     # A report speaks for a whole bag, so it is never written for one view alone.
     pattern = DICOS if tdr and unit is None else unit
-    if views and pattern is None:
-        raise UsageError("--views counts the views of a unit. Give --unit too.")
-    units = None if pattern is None else UnitOptions(UnitNames(pattern), views, unit_wait)
+    if pattern is None and (views or unit_wait is not None):
+        raise UsageError("--views and --unit-wait are about the views of a unit. Give --unit too.")
+    wait_seconds = WAIT_SECONDS if unit_wait is None else unit_wait
+    units = None if pattern is None else UnitOptions(UnitNames(pattern), views, wait_seconds)
     decisions: set[str] = set()
 
     def report(result: "Result | UnitResult") -> None:

@@ -6,7 +6,7 @@ A unit has the highest level among its images, which is how calibration and eval
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
@@ -16,14 +16,15 @@ from threatscope.core.errors import UsageError
 from threatscope.core.results import Result
 from threatscope.core.settings import Section
 
-UnitReason = Literal["missing-view", "unreadable-view", "extra-view", "late-view", "no-unit"]
+UnitReason = Literal["missing-view", "unreadable-view", "extra-view", "late-view", "mixed-views", "no-unit"]
 
 UNIT_REASONS: dict[UnitReason, str] = {
     "missing-view": "Fewer different views came than are expected.",
     "unreadable-view": "A view cannot be read.",
     "extra-view": "More views came than are expected, so two units may share a name.",
     "late-view": "The unit has been decided before, without one of these views.",
-    "no-unit": "A file names no unit, or the files name different ones.",
+    "mixed-views": "The views' headers name different bags.",
+    "no-unit": "It is not known which unit this file belongs to.",
 }
 
 
@@ -42,6 +43,16 @@ class ViewCount(Section):
 
     def __str__(self) -> str:
         return str(self.least) if self.least == self.most else f"{self.least} to {self.most}"
+
+
+class ViewMarks(NamedTuple):
+    """What is known of an image besides its result. Images that share any of the first four are the same view."""
+
+    sha256: str | None = None  # Of its file, or of its values.
+    instance: str | None = None  # Its UID in DICOS.
+    file: str | None = None  # Its path, without an image's suffix.
+    position: str | None = None  # Such as `top`.
+    bag: str | None = None  # The bag's id in its header.
 
 
 @dataclass(frozen=True)
@@ -77,19 +88,37 @@ class UnitResult:
         return content
 
 
-def decide_unit(
-    name: str, images: Sequence[Result], view_count: int, expected: ViewCount | None, doubts: Sequence[UnitReason] = ()
-) -> UnitResult:
-    """Return the decision on a unit from its images' results.
+def count_different_views(marks: Sequence[ViewMarks]) -> int:
+    """Return how many different views the images with these marks are."""
+    seen: set[tuple[int, str]] = set()
+    count = 0
+    for image in marks:
+        telling = image.sha256, image.instance, image.file, image.position
+        known = {(kind, mark) for kind, mark in enumerate(telling) if mark}
+        count += seen.isdisjoint(known)
+        seen |= known
+    return count
 
-    `view_count` says how many different views those are: the same picture twice is one view. Without `expected`, any
-    number will do. `doubts` are further reasons, which only the caller can know.
+
+def decide_unit(
+    name: str,
+    images: Sequence[Result],
+    marks: Sequence[ViewMarks],
+    expected: ViewCount | None,
+    doubts: Sequence[UnitReason] = (),
+) -> UnitResult:
+    """Return the decision on a unit, from its images' results and marks.
+
+    Without `expected`, any number of views will do. `doubts` are further reasons, which only the caller can know.
     """
     judged = [image for image in images if image.decision != "error"]
     reasons: set[Reason | UnitReason] = {*doubts, *(reason for image in images for reason in image.reasons)}
     if len(judged) < len(images):
         reasons.add("unreadable-view")
-    if not images or (expected and view_count < expected.least):
+    if len({image.bag for image in marks if image.bag}) > 1:
+        reasons.add("mixed-views")
+    view_count = count_different_views(marks)
+    if view_count < (expected.least if expected else 1):
         reasons.add("missing-view")
     if expected and view_count > expected.most:
         reasons.add("extra-view")

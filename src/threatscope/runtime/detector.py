@@ -19,7 +19,7 @@ from threatscope.core.detections import NO_DETECTIONS, SCORE_FLOOR, Detections
 from threatscope.core.errors import ImageError, ThreatscopeError, UsageError, WindowError, format_list
 from threatscope.core.parallel import map_in_threads, split_into_chunks
 from threatscope.core.results import Result
-from threatscope.core.units import UnitResult, ViewCount, decide_unit
+from threatscope.core.units import UnitResult, ViewCount, ViewMarks, decide_unit
 from threatscope.runtime.backends.known import backend_named
 from threatscope.runtime.backends.protocol import Runner
 from threatscope.runtime.bundle import Bundle
@@ -33,7 +33,6 @@ from threatscope.runtime.inputs import (
     ScaledImage,
     as_stream,
     bytes_in_memory,
-    content_digest,
     copy_if_mutable,
     decode_image,
     is_decoded,
@@ -47,6 +46,7 @@ from threatscope.runtime.postprocessing import Candidates, merge_tiles, postproc
 from threatscope.runtime.results import ResultBuilder
 from threatscope.runtime.tensors import is_tensor
 from threatscope.runtime.tiling import Tile
+from threatscope.runtime.view_marks import marks_of_image
 
 logger = logging.getLogger(__name__)
 
@@ -154,17 +154,14 @@ class Detector:
         """Return one decision for the views of a bag or a person, which is called `name`.
 
         The unit is not `clear` if a view cannot be read, or if their number is not the one that the thresholds were
-        chosen for. `views` states another number. The same image twice is one view.
+        chosen for. `views` states another number. The same file or values twice are one view.
         """
         expected = self.expected_views(views)
         listed = [cast(Image, images)] if is_single_image(images) else list(map(copy_if_mutable, as_stream(images)))
         results = self.scan(listed)
-        # An image that cannot be read has its own reason, and is not missing too.
-        digests = {
-            index if result.error else content_digest(image)
-            for index, (image, result) in enumerate(zip(listed, results, strict=True))
-        }
-        return decide_unit(name, results, len(digests), expected)
+        pairs = zip(listed, results, strict=True)
+        marks = [ViewMarks() if result.error else marks_of_image(image) for image, result in pairs]
+        return decide_unit(name, results, marks, expected)
 
     def expected_views(self, views: int | None = None) -> ViewCount | None:
         """Return how many views a unit must have: `views` if that is given, and otherwise what the bundle says."""

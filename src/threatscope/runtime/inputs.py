@@ -1,6 +1,5 @@
 """Input handling: the forms in which a detector takes images, and the decoding and preprocessing of each."""
 
-import hashlib
 import io
 import os
 from collections.abc import Iterable
@@ -63,7 +62,7 @@ def decode_image(
         return _to_rgb(from_tensor(image, preprocessing.window), channel_order)
     if isinstance(image, Pillow.Image):
         return from_pillow(image, preprocessing.window)
-    return decode(_file_content(image), preprocessing.window, strict)
+    return decode(file_content(image), preprocessing.window, strict)
 
 
 def preprocess(
@@ -74,7 +73,7 @@ def preprocess(
     With `reduced_jpeg`, a large JPEG is decoded at a fraction of its size, and the rest of the way is interpolated.
     """
     if reduced_jpeg and not is_decoded(image):
-        content = _file_content(image)
+        content = file_content(image)
         pixels, original_wh = decode_reduced(content, preprocessing.window, preprocessing.longer_side, strict)
     else:
         pixels = decode_image(image, preprocessing, strict)
@@ -121,14 +120,6 @@ def copy_if_mutable(image: Image) -> Image:
     return image
 
 
-def content_digest(image: Image) -> bytes:
-    """Return a hash of a readable image's file or values, by which the same image is known when it comes twice."""
-    if is_tensor(image):
-        image = image.detach().cpu().float()
-    content = np.asarray(image).tobytes() if is_decoded(image) else _file_content(image)
-    return hashlib.sha256(content).digest()
-
-
 def bytes_in_memory(image: Image) -> int:
     """Return about how much memory an image holds before it is decoded. A path holds none."""
     if isinstance(image, Pillow.Image):
@@ -154,7 +145,8 @@ def _to_rgb(pixels: Pixels, channel_order: ChannelOrder) -> Pixels:
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if channel_order == "bgr" and pixels.ndim == 3 else pixels
 
 
-def _file_content(image: object) -> bytes:
+def file_content(image: object) -> bytes:
+    """Return the bytes of an image that is a file, or is given as a file's bytes. Raises `ImageError` otherwise."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, str | os.PathLike):

@@ -7,7 +7,7 @@ from typing import Protocol
 from threatscope.config.paths import ProjectPaths
 from threatscope.core.errors import UsageError
 from threatscope.runtime.bundle import MANIFEST, Bundle
-from threatscope.runtime.full_install import MODEL_RESOLVER, NotInstalledError
+from threatscope.runtime.full_install import MODEL_RESOLVER, NotInstalledError, is_full_install, needs_full_install
 from threatscope.runtime.lane.resolver import LaneResolver
 from threatscope.runtime.lane.state import is_lane
 from threatscope.runtime.resolved_model import ResolvedModel
@@ -39,10 +39,10 @@ def find_model(
             _refuse_ambiguous_folder(model, project)
         return _load_folder(Path(model))
     if not has_registry:
-        raise UsageError(
-            f"{model} is no bundle's folder, and no lane's. "
-            "To load a model by name, go to its project or set MLFLOW_TRACKING_URI."
-        )
+        remedy = "To load a model by name, go to its project or set MLFLOW_TRACKING_URI."
+        if not is_full_install():
+            remedy = needs_full_install(MODEL_RESOLVER.purpose)
+        raise UsageError(f"{model} is no bundle's folder, and no lane's. {remedy}")
     resolver: ModelResolver = MODEL_RESOLVER.load().RegistryResolver(model, project)
     return resolver.resolve(), resolver
 

@@ -6,21 +6,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from threatscope.core.errors import ImageError
 from threatscope.core.files import write_atomically
 from threatscope.core.units import UnitResult
-from threatscope.io.dicos.identity import Identity, is_dicos, read_identity
+from threatscope.io.dicos.identity import Identity
 from threatscope.runtime.detector import Detector
 
 LONGEST_NAME = 100  # In characters, of a unit's name in a file's name.
-
-
-def identify(content: bytes) -> Identity | None:
-    """Return what a DICOS file says of its bag and its scanner, or None for any other file or a damaged one."""
-    try:
-        return read_identity(content) if is_dicos(content) else None
-    except ImageError:
-        return None
 
 
 def unit_name(identity: Identity) -> str:

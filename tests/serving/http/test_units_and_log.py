@@ -58,6 +58,7 @@ def test_a_unit_gets_one_decision(serve, files):
         response = post_unit(client, *views)
         assert response.status_code == status
         assert schemas.UnitRefusal.model_validate(response.json(), extra="forbid").unit == "bag-7"
+    assert client.post("/scan?unit=7", content=clean).status_code == 400
     assert service.uploads.held_bytes == 0
     assert 'unit_decisions_total{decision="review",model="gema"} 3.0' in client.get("/metrics").text
 
@@ -147,4 +148,5 @@ def test_dicos_views_name_their_bag_and_can_be_answered_with_a_report(serve, fil
         response = client.post("/scan/unit", files=parts, headers={"Accept": "application/dicom"})
         (entry,) = find_entries(log.folder, Query(response.headers["X-Decision-Id"]))
         assert (entry["unit"], pydicom.dcmread(io.BytesIO(response.content)).AlarmDecision) == ("7", decision)
-    assert entry["reasons"] == ["no-unit"]
+    assert entry["reasons"] == ["mixed-views"]
+    assert [image["bag"] for image in entry["images"]] == bags

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from threatscope.serving.decision_log.search import Query, find_entries
+
 from builders import write
-from dicos_files import by_pydicom, read_by_toolkit
+from dicos_files import by_pydicom, edited, read_by_toolkit
 
 pydicos = pytest.importorskip("pydicos")
 
@@ -40,7 +42,26 @@ def test_each_pass_of_a_bag_gets_a_line_and_a_report(scan, view, tmp_path):
     assert len(scan(inbox).results) == len(views)
 
 
-@pytest.mark.parametrize("options", [["dicos"], ["dicos-bag", "--views", 2]])
-def test_views_with_scans_of_their_own_can_be_one_bag(scan, view, tmp_path, options):
+def test_views_with_scans_of_their_own_can_be_one_bag(scan, view, tmp_path):
     inbox = write(tmp_path, {"a.dcs": view("clear", 0, "7", 1), "b.dcs": view("alarm", 0, "7", 2)})
-    assert [(line["decision"], line["reasons"]) for line in scan(inbox, "--unit", *options).results] == [("alarm", [])]
+    (line,) = scan(inbox, "--unit", "dicos-bag", "--views", 2).results
+    assert (line["decision"], line["reasons"]) == ("alarm", [])
+
+
+def test_neither_another_bags_view_nor_one_that_is_sent_again_completes_a_bag(scan, detector, view, tmp_path):
+    first = view("clear", 0, "7", 1)
+    for second, reason in ((view("clear", 1, "8", 2), "mixed-views"), (edited(first, StudyID="2"), "missing-view")):
+        inbox = write(tmp_path, {"7_a.dcs": first, "7_b.dcs": second})
+        assert scan(inbox, "--unit", "(.)_", "--views", 2).results[0]["reasons"] == [reason]
+        assert detector.scan_unit([first, second], views=2).reasons == [reason]
+
+
+def test_a_report_that_cannot_be_written_makes_an_error_in_the_log_too(scan, view, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("threatscope.serving.threat_reports.write_atomically", full)
+    inbox = write(tmp_path / "inbox", {"a.dcs": view("clear", 0, "7", 1), "b.dcs": view("alarm", 0, "8", 2)})
+    done = scan(inbox, "--tdr", tmp_path / "reports", "--views", 1, "--log", tmp_path / "log")
+    assert (done.status, [line["decision"] for line in done.results]) == (1, ["error", "error"])
+    assert [entry["decision"] for entry in find_entries(tmp_path / "log", Query("7"))] == ["clear", "error"]

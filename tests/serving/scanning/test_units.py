@@ -13,7 +13,7 @@ from threatscope.serving.scanning.units import UnitGatherer, UnitNames, UnitOpti
 
 from projects import started, wait_for
 
-PATTERN = r"(.+)_(top|side)"
+PATTERN = r"(.+)_(?P<view>top|side)"
 
 
 def view(name, decision="clear", content=None):
@@ -28,10 +28,33 @@ def watching(views=2):
     return UnitGatherer(UnitOptions(UnitNames(PATTERN), wait_seconds=5), views and ViewCount.exactly(views))
 
 
+def test_a_unit_is_not_cleared_while_a_further_file_of_it_may_be_in_the_queue():
+    gatherer = UnitGatherer(UnitOptions(UnitNames("(.)_")), ViewCount.exactly(2))
+    for name in ("a_1", "a_2", "b_1", "b_2"):
+        assert gatherer.add(view(name), 0) + gatherer.take_overdue(1) == []
+    gatherer.add(view("a_3", "alarm"), 1)
+    assert said(gatherer.take_overdue(3)) == [("a", "alarm", "extra-view"), ("b", "clear")]
+
+
+def test_a_late_view_does_not_complete_the_next_bag_of_its_name():
+    gatherer = watching()
+    gatherer.add(view("a_top"), 0)
+    gatherer.take_overdue(5)
+    gatherer.add(view("a_side"), 6)
+    gatherer.add(view("a_top", content="the next bag"), 7)
+    assert said(gatherer.take_overdue(7, is_idle=True)) == [("a", "review", "late-view")]
+
+
+@pytest.mark.parametrize(("pattern", "second"), [(PATTERN, "a_top (1).jpg"), ("(.)_", "a_top.png")])
+def test_a_view_that_is_saved_twice_is_one(pattern, second):
+    gatherer = UnitGatherer(UnitOptions(UnitNames(pattern)), ViewCount.exactly(2), ["a_top.jpg", second])
+    assert said(gatherer.add(view("a_top.jpg"), 0) + gatherer.add(view(second), 0)) == [("a", "review", "missing-view")]
+
+
 def test_a_watch_decides_a_whole_unit_at_once_and_another_after_its_wait():
     gatherer = watching()
     assert gatherer.add(view("a_top"), 0) == gatherer.add(view("b_top"), 1) == []
-    assert said(gatherer.add(view("b_side"), 2)) == [("b", "clear")]
+    assert said(gatherer.add(view("b_side"), 2) + gatherer.take_overdue(2, is_idle=True)) == [("b", "clear")]
     assert gatherer.take_overdue(4.9) == []
     assert said(gatherer.take_overdue(5)) == [("a", "review", "missing-view")]
 
@@ -48,9 +71,10 @@ def test_a_late_view_never_clears_its_unit(views, first, then):
 def test_a_name_that_is_used_again_needs_all_its_views_again():
     gatherer = watching()
     decided = []
-    for now, name, decision in [(0, "a_top", "alarm"), (0, "a_side", "clear"), (9, "a_top", "clear")]:
-        decided += gatherer.add(view(name, decision), now)
-    decided += gatherer.add(view("a_side"), 9) + gatherer.add(view("a_top"), 20) + gatherer.take_overdue(25)
+    for now, views in [(0, ["a_top alarm", "a_side"]), (9, ["a_top", "a_side"]), (20, ["a_top"])]:
+        for each in views:
+            gatherer.add(view(*each.split()), now)
+        decided += gatherer.take_overdue(now + 5)
     assert said(decided) == [("a", "alarm"), ("a", "clear"), ("a", "review", "late-view")]
 
 
@@ -136,7 +160,9 @@ def test_python_takes_any_form_of_view_and_knows_one_that_comes_twice(detector, 
     assert detector.scan_unit([]).decision == "error"
 
 
-@pytest.mark.parametrize("options", [["--unit", "("], ["--unit", "bag"], ["--views", 2]])
+@pytest.mark.parametrize(
+    "options", [["--unit", "("], ["--unit", "bag"], ["--views", 2], ["--unit-wait", 0], ["--unit", "dicos"]]
+)
 def test_options_that_cannot_form_units_are_refused(scan, inbox, options):
     assert scan(inbox, *options).status == 2
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from threatscope.core.results import Result
 from threatscope.core.units import UnitResult
+from threatscope.io.dicos.identity import Identity
 from threatscope.runtime.detector import Detector
 
 
@@ -16,16 +17,20 @@ class Origin:
     sha256: str | None  # Of the file's bytes. None if they could not be read.
     model: str
     bundle: str
+    bag: str = ""  # The bag's id in the file's header, if that was read.
 
     @classmethod
-    def of(cls, sha256: str | None, detector: Detector) -> "Origin":
+    def of(cls, sha256: str | None, detector: Detector, identity: Identity | None = None) -> "Origin":
         """Return the origin of a result that `detector` gave on the file with this hash."""
-        return cls(sha256, detector.version, detector.bundle.sha256)
+        return cls(sha256, detector.version, detector.bundle.sha256, identity.bag if identity else "")
 
 
 def image_entry(result: Result, origin: Origin) -> dict[str, Any]:
     """Return the entry for one image or video."""
-    return result.as_json() | {"sha256": origin.sha256, "model": origin.model, "bundle": origin.bundle}
+    entry = result.as_json() | {"sha256": origin.sha256, "model": origin.model, "bundle": origin.bundle}
+    if origin.bag:
+        entry["bag"] = origin.bag
+    return entry
 
 
 def unit_entry(result: UnitResult, origins: Sequence[Origin], detector: Detector) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import heapq
 import logging
+import posixpath
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -16,6 +18,8 @@ from threatscope.serving.decision_log.writer import FORMAT
 
 logger = logging.getLogger(__name__)
 
+READ_BYTES = 64 << 10
+
 Entry = dict[str, Any]
 
 
@@ -23,7 +27,7 @@ Entry = dict[str, Any]
 class Query:
     """What to look for. An entry must meet every part that is given."""
 
-    text: str = ""  # A part of a unit's, a file's or a source's name, in any letter case. Or a whole id.
+    text: str = ""  # A unit's, a file's or a sender's name, in any letter case, or an entry's id.
     sha256: str | None = None  # Of one of its images.
     decisions: Collection[str] = ()
     start: datetime | None = None
@@ -49,19 +53,25 @@ class Query:
         return (self.start is None or when >= self.start) and (self.end is None or when < self.end)
 
     def _is_named(self, parts: list[Entry]) -> bool:
+        """Return whether an entry, which comes with its images, has the name. Bag 7 is neither bag 17 nor bag 70."""
         text = self.text.casefold()
-        return any(text in part.get(key, "").casefold() for part in parts for key in ("unit", "source", "sender"))
+        names = {part.get(key, "").casefold() for part in parts for key in ("unit", "bag", "source", "sender")}
+        file_names = [posixpath.basename(part.get("source", "")).casefold() for part in parts]
+        if text in names or text in file_names:
+            return True
+        # An image that was decided alone has its bag's name, if anywhere, as a word of its file's name.
+        return "unit" not in parts[0] and bool(re.search(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", file_names[0]))
 
 
 def parse_period(text: str) -> tuple[datetime, datetime]:
     """Return the start and the end of a day, such as 2027-03-01, or twice a moment. Both are in UTC by default."""
+    is_whole_day = len(text) <= len("2027-03-01")
     try:
         start = datetime.fromisoformat(text)
-    except ValueError:
+        start = start if start.tzinfo else start.replace(tzinfo=UTC)
+        return start, start + timedelta(days=is_whole_day)
+    except (ValueError, OverflowError):
         raise UsageError(f"{text!r} is no date. Write it as 2027-03-01, or as 2027-03-01T14:30+01:00.") from None
-    start = start if start.tzinfo else start.replace(tzinfo=UTC)
-    is_whole_day = len(text) <= len("2027-03-01")
-    return start, start + timedelta(days=is_whole_day)
 
 
 def find_entries(folder: Path, query: Query) -> Iterator[Entry]:
@@ -75,17 +85,31 @@ def find_entries(folder: Path, query: Query) -> Iterator[Entry]:
 
 
 def _find_in_file(path: Path, query: Query) -> Iterator[Entry]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.isspace():
-                continue
-            try:
-                entry = orjson.loads(line)
-                refuse_newer(path, entry["format"], FORMAT)
-                if query.matches(entry):
-                    yield entry
-            except (ValueError, KeyError, TypeError, AttributeError):
-                if line.endswith(b"\n"):
-                    logger.warning(f"{path}, line {number}, is damaged. An entry may be lost.")
-                else:
-                    logger.info(f"{path} ends in a line that was cut short. Its answer was never given.")
+    for number, line in enumerate(_read_lines(path), 1):
+        if line.isspace():
+            continue
+        if not line.endswith(b"\n"):
+            logger.info(f"{path} ends in a line that was cut short. Its answer was not given.")
+            return
+        try:
+            entry = orjson.loads(line)
+            refuse_newer(path, entry["format"], FORMAT)
+            if query.matches(entry):
+                yield entry
+            elif "withheld" in entry:  # What is looked for may be among those.
+                logger.warning(f"The log has a gap: {entry['error']}.")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            logger.warning(f"{path}, line {number}, is damaged. An entry may be lost.")
+
+
+def _read_lines(path: Path) -> Iterator[bytes]:
+    """Yield a file's lines. It is not kept open in between, because a day may have thousands of files."""
+    offset = 0
+    while True:
+        with path.open("rb") as file:
+            file.seek(offset)
+            lines = file.readlines(READ_BYTES)
+            offset = file.tell()
+        if not lines:
+            return
+        yield from lines

@@ -17,6 +17,7 @@ from typing import Any, Self
 import orjson
 
 from threatscope.core.errors import ThreatscopeError
+from threatscope.core.results import Result
 from threatscope.serving.decision_log.files import new_file_name
 
 logger = logging.getLogger(__name__)
@@ -39,12 +40,15 @@ class DecisionLog:
         self._file: FileIO | None = None
         self._day: date | None = None
         self._size = 0
+        self._has_entry = False
         self._unsynced: list[FileIO] = []  # The files that have been written to, of which all but `_file` are done.
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
         self._run = secrets.token_hex(6)
         self._count = 0
+        self._failed_at = ""
+        self._withheld = 0  # The answers that could not be logged since then.
 
     def __enter__(self) -> Self:
         try:
@@ -68,32 +72,45 @@ class DecisionLog:
     def append(self, answer: dict[str, Any]) -> str:
         """Write an entry, which is `answer` with the time and an id, and return that id. Raises `LogError`."""
         with self._lock:
-            now = datetime.now(UTC)
-            self._count += 1
-            entry_id = f"{self._run}-{self._count}"
-            entry = {"format": FORMAT, "time": now.isoformat(timespec="microseconds"), "id": entry_id, **answer}
-            self._write_or_raise(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE), now)
-        return entry_id
+            try:
+                self._end_gap()
+                return self._write_entry(answer)
+            except OSError as error:
+                self._withheld += 1
+                raise LogError(self._fail(error)) from None
 
     def is_writable(self) -> bool:
-        """Return whether the last write worked. If it did not, try again with an empty line."""
-        with self._lock, suppress(LogError):
-            if self.problem:
-                self._write_or_raise(b"\n", datetime.now(UTC))
-        return self.problem is None
+        """Return whether the last write worked. If it did not, try again."""
+        with self._lock:
+            try:
+                self._end_gap()
+            except OSError as error:
+                self._fail(error)
+            return self.problem is None
 
-    def _write_or_raise(self, line: bytes, now: datetime) -> None:
-        try:
-            self._write(line, now)
-        except OSError as error:
-            raise LogError(self._fail(error)) from None
+    def _write_entry(self, answer: dict[str, Any]) -> str:
+        now = datetime.now(UTC)
+        self._count += 1
+        entry_id = f"{self._run}-{self._count}"
+        entry = {"format": FORMAT, "time": now.isoformat(timespec="microseconds"), "id": entry_id, **answer}
+        self._write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE), now)
+        self._has_entry = True
+        return entry_id
+
+    def _end_gap(self) -> None:
+        """If the log has failed, write an entry that says how many answers it lacks."""
         if self.problem:
-            logger.warning(f"The decision log in {self.folder} is being written again.")
+            message = f"{self._withheld:,} answers were `error` from {self._failed_at}, because {self.problem}"
+            gap = Result("", "error", [], message).as_json()
+            self._write_entry(gap | {"model": "", "withheld": self._withheld})
+            logger.warning(f"The decision log in {self.folder} is being written again. {message}.")
             self.problem = None
+            self._withheld = 0
 
     def _fail(self, error: OSError) -> str:
         """Note that the log has failed, and return the problem. The next write goes to a new file."""
         if not self.problem:
+            self._failed_at = datetime.now(UTC).isoformat(timespec="seconds")
             logger.error(f"The decision log in {self.folder} cannot be written ({error.strerror}). All is `error`.")
         self.problem = f"the decision log cannot be written ({error.strerror})"
         self._leave_file()
@@ -116,6 +133,7 @@ class DecisionLog:
         self.folder.mkdir(mode=0o750, parents=True, exist_ok=True)
         self._file = FileIO(self.folder / new_file_name(now), "x")
         self._day = now.date()
+        self._has_entry = False
         self._size = 0
         return self._file
 
@@ -125,7 +143,7 @@ class DecisionLog:
         self._file = None
         if file is None:
             return
-        if self._size <= len(b"\n"):
+        if not self._has_entry:
             with suppress(OSError):
                 Path(str(file.name)).unlink()
         if file not in self._unsynced:

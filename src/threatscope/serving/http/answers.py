@@ -26,11 +26,11 @@ class ImageAnswer(NamedTuple):
 
 
 class UnitAnswer(NamedTuple):
-    """The result that `detector` gave on a unit, whose uploads have these `hashes`."""
+    """The result that `detector` gave on a unit, whose uploads have these `origins`."""
 
     result: UnitResult
     detector: Detector
-    hashes: list[str]
+    origins: list[Origin]
 
     def as_json(self) -> dict[str, Any]:
         """Return what the caller gets."""
@@ -38,7 +38,7 @@ class UnitAnswer(NamedTuple):
 
     def as_entry(self) -> dict[str, Any]:
         """Return what the log keeps."""
-        return unit_entry(self.result, [Origin.of(sha256, self.detector) for sha256 in self.hashes], self.detector)
+        return unit_entry(self.result, self.origins, self.detector)
 
 
 def _model_names(detector: Detector) -> dict[str, Any]:

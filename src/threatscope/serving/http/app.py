@@ -23,6 +23,7 @@ from threatscope.core.results import Result
 from threatscope.core.units import UnitResult
 from threatscope.io.dicos.identity import Identity, is_dicos
 from threatscope.runtime.explanations import DEFAULT_METHOD, HeatMapMethod
+from threatscope.runtime.view_marks import identify
 from threatscope.serving.decision_log.entries import withheld_message
 from threatscope.serving.decision_log.writer import DecisionLog, LogError
 from threatscope.serving.http import schemas
@@ -30,7 +31,7 @@ from threatscope.serving.http.answers import ImageAnswer, UnitAnswer
 from threatscope.serving.http.limits import MOST_VIEWS
 from threatscope.serving.http.service import Service
 from threatscope.serving.http.uploads import CLIENT_GONE, Upload
-from threatscope.serving.threat_reports import encode_threat_report, identify, unit_name
+from threatscope.serving.threat_reports import encode_threat_report, unit_name
 
 DEFAULT_SOURCE = "default"
 LONGEST_NAME = 100
@@ -79,7 +80,7 @@ def create_app(
         """Log an answer, and return its JSON with the id of its entry. Raises a 507 if it cannot be logged."""
         if log is None:
             return answer.as_json()
-        asked = {"path": request.scope["path"], "sender": _name_in_query(request, "source") or DEFAULT_SOURCE}
+        asked = {"path": request.scope["path"], "sender": _name_in_query(request, "source")}
         try:
             entry_id = log.append(answer.as_entry() | asked)
         except LogError as error:
@@ -89,6 +90,8 @@ def create_app(
     @guarded.post("/scan", response_model=schemas.Answer, responses=schemas.SCAN, openapi_extra=schemas.UPLOAD)
     async def scan(request: Request, source: Source = DEFAULT_SOURCE) -> Response:
         """Decide on one image."""
+        if "unit" in request.query_params:
+            raise HTTPException(400, f"this route decides on one image; send all the views of a unit to {UNIT_PATH}")
         async with service.uploads.receive(request, source) as (upload,):
             return _json_response(record(request, await _while_connected(request, service.scan(upload, source))))
 

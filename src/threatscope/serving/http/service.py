@@ -18,10 +18,12 @@ from starlette.exceptions import HTTPException
 
 from threatscope.core.parallel import split_into_chunks
 from threatscope.core.results import Result
-from threatscope.core.units import UnitReason, decide_unit
+from threatscope.core.units import decide_unit
 from threatscope.io.dicos.identity import Identity
 from threatscope.runtime.detector import Detector
 from threatscope.runtime.explanations import HeatMapMethod
+from threatscope.runtime.view_marks import marks_of_file
+from threatscope.serving.decision_log.entries import Origin
 from threatscope.serving.http.answers import ImageAnswer, UnitAnswer
 from threatscope.serving.http.explanations import Illustrator
 from threatscope.serving.http.limits import MIB, Limits
@@ -32,7 +34,6 @@ from threatscope.serving.http.shadow import Shadow
 from threatscope.serving.http.uploads import Upload, Uploads
 from threatscope.serving.memory_budget import AbandonedError, MemoryBudget
 from threatscope.serving.model_reloading import LoadedModel, ModelReloader
-from threatscope.serving.threat_reports import unit_name
 
 EXPLANATION_PLACES = 2
 
@@ -118,7 +119,7 @@ class Service:
     ) -> UnitAnswer:
         """Decide on the views of the unit `name`, all with one model. It raises what `scan` does.
 
-        `identities` are the uploads' DICOS headers. Views of two different bags are not one unit.
+        `identities` are the uploads' DICOS headers.
         """
         views = [await self._decide(upload) for upload in uploads]
         while any(view.loaded is not views[0].loaded for view in views):  # A new model came in between.
@@ -126,13 +127,11 @@ class Service:
         for view, upload in zip(views, uploads, strict=True):
             self._monitor(view, upload, source)
         detector = views[0].loaded.detector
-        hashes = [view.sha256 for view in views]
-        results = [view.result for view in views]
-        is_mixed = len({unit_name(identity) for identity in identities if identity}) > 1
-        doubts: list[UnitReason] = ["no-unit"] if is_mixed else []
-        result = decide_unit(name, results, len(set(hashes)), detector.expected_views(self.views), doubts)
+        files = [(view.sha256, identity) for view, identity in zip(views, identities, strict=True)]
+        marks = [marks_of_file(*file) for file in files]
+        result = decide_unit(name, [view.result for view in views], marks, detector.expected_views(self.views))
         self.metrics.unit_decisions.labels(detector.version, result.decision).inc()
-        return UnitAnswer(result, detector, hashes)
+        return UnitAnswer(result, detector, [Origin.of(sha256, detector, identity) for sha256, identity in files])
 
     async def explain(self, upload: Upload, method: HeatMapMethod) -> ImageAnswer:
         """Return the answer that `scan` would, with pictures. It counts in no decision metric, nor in drift."""

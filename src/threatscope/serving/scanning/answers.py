@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from threatscope.core.errors import ThreatscopeError
 from threatscope.core.results import Result
 from threatscope.core.units import UnitResult
 from threatscope.runtime.detector import Detector
@@ -21,7 +20,7 @@ Report = Callable[[Result | UnitResult], None]
 class Answers:
     """Calls `report` with each image's result or, with a `gatherer`, with each unit's.
 
-    An answer that the `log` cannot take is reported as `error`. Each unit's DICOS report goes to `report_folder`.
+    Each unit's DICOS report goes to `report_folder`. An answer that it or the `log` cannot take becomes `error`.
     """
 
     def __init__(
@@ -52,10 +51,10 @@ class Answers:
         writers.record(view.name, content, result)
         self._report(result)
 
-    def give_overdue(self, now: float, detector: Detector) -> None:
-        """Answer for the units whose wait was over at `now`, which is a time of `time.monotonic`."""
+    def give_overdue(self, now: float, is_idle: bool, detector: Detector) -> None:
+        """Answer for the units that `UnitGatherer.take_overdue` gives. `now` is a time of `time.monotonic`."""
         if self.gatherer:
-            self._answer_units(self.gatherer.take_overdue(now), detector)
+            self._answer_units(self.gatherer.take_overdue(now, is_idle), detector)
 
     def give_rest(self, detector: Detector) -> None:
         """Answer for all units that are still open, because no more files will come."""
@@ -63,18 +62,26 @@ class Answers:
             self._answer_units(self.gatherer.take_rest(), detector)
 
     def _answer_units(self, units: Iterable[DecidedUnit], detector: Detector) -> None:
-        for result, views, started in units:
-            try:
-                if self._log:
-                    self._log.append(unit_entry(result, [view.origin for view in views], detector))
-            except LogError as error:
-                result = replace(result, decision="error", error=withheld_message(error, result.decision))
+        for unit in units:
+            result = self._logged(unit.result, unit.views, detector)
             if self._report_folder:
-                content = encode_threat_report(result, [view.identity for view in views], detector, started)
+                content = encode_threat_report(result, [view.identity for view in unit.views], detector, unit.started)
                 try:
                     save_threat_report(self._report_folder, result.unit, content)
-                except OSError as error:  # Whatever acts on the reports would otherwise wait for ever.
-                    raise ThreatscopeError(
-                        f"The report on {result.unit!r} cannot be written in {self._report_folder} ({error.strerror})."
-                    ) from None
+                except OSError as error:  # A second entry corrects the first.
+                    problem = f"its report cannot be written in {self._report_folder} ({error.strerror})"
+                    result = self._logged(_withheld(result, problem), unit.views, detector)
             self._report(result)
+
+    def _logged(self, result: UnitResult, views: list[View], detector: Detector) -> UnitResult:
+        """Log a unit's result, and return it. If that fails, return an `error` in its place."""
+        try:
+            if self._log:
+                self._log.append(unit_entry(result, [view.origin for view in views], detector))
+        except LogError as error:
+            return _withheld(result, error)
+        return result
+
+
+def _withheld(result: UnitResult, problem: object) -> UnitResult:
+    return replace(result, decision="error", error=result.error or withheld_message(problem, result.decision))

@@ -1,10 +1,12 @@
 """Runs a scan: gives each image and video to the detector, and its result to the outputs and the caller."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
+from threatscope.core.errors import UsageError
 from threatscope.core.files import defer_ctrl_c
 from threatscope.runtime.detector import Detector
 from threatscope.serving.decision_log.writer import DecisionLog
@@ -62,14 +64,17 @@ def watch_sources(
                         open_writers.close()
                         writers = open_writers.enter_context(Writers(detector, outputs))
                         if units and answers.gatherer:
-                            answers.gatherer.expected = detector.expected_views(units.views)
+                            answers.gatherer.expected = (
+                                detector.expected_views(units.views) or answers.gatherer.expected
+                            )
                 # A unit's wait must not run out while its next view stands in the queue.
                 now = time.monotonic()
                 _scan(watch.next_batch(), writers, answers, watch)
                 with defer_ctrl_c():
-                    answers.give_overdue(now, detector)
+                    answers.give_overdue(now, watch.is_idle(), detector)
         except KeyboardInterrupt:
             _scan(watch.stop(), writers, answers)
+        finally:
             answers.give_rest(writers.detector)
 
 
@@ -86,8 +91,16 @@ def _open_answers(
         logger.warning(f"{detector.version} was trained on synthetic images. Its decisions on real ones mean nothing.")
     gatherer = None
     if units:
+        if (outputs.tdr or units.names.is_dicos) and not (units.views or detector.manifest.views):
+            raise UsageError(
+                f"{detector.version} does not say how many views a bag has, so a part of a bag could pass for all of "
+                "it. Give the number of files for each bag with --views."
+            )
         paths = None if items is None else [item.name for item in items]
         gatherer = UnitGatherer(units, detector.expected_views(units.views), paths)
+    if outputs.tdr:
+        outputs.tdr.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=outputs.tdr).close()  # A folder that cannot be written is refused now.
     log = stack.enter_context(DecisionLog(outputs.log)) if outputs.log else None
     return Answers(report, log, gatherer, outputs.tdr)
 

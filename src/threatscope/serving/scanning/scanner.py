@@ -12,12 +12,12 @@ from threatscope.core.results import Result
 from threatscope.io import s3
 from threatscope.io.file_types import sniff
 from threatscope.io.images import memory_needed
+from threatscope.runtime.view_marks import identify
 from threatscope.serving.decision_log.entries import Origin
 from threatscope.serving.memory_budget import MemoryBudget
 from threatscope.serving.scanning.items import Item
 from threatscope.serving.scanning.outputs import Writers
 from threatscope.serving.scanning.units import View
-from threatscope.serving.threat_reports import identify
 
 LEAST_MEMORY_BYTES = 1 << 30  # For the images that are being decoded at one time.
 MEMORY_BYTES_PER_THREAD = 256 << 20  # A photo of 16 megapixels need not wait.
@@ -94,4 +94,4 @@ class Scanner:
     def _view(self, item: Item, content: bytes | None, result: Result) -> View:
         sha256 = hashlib.sha256(content).hexdigest() if content is not None and self._with_hashes else None
         identity = identify(content) if content and self._with_identities else None
-        return View(item.name, result, Origin.of(sha256, self._detector), identity)
+        return View(item.name, result, Origin.of(sha256, self._detector, identity), identity)

@@ -10,14 +10,21 @@ from typing import NamedTuple
 
 from threatscope.core.errors import UsageError
 from threatscope.core.results import Result
-from threatscope.core.units import UnitReason, UnitResult, ViewCount, decide_unit
+from threatscope.core.units import UnitReason, UnitResult, ViewCount, ViewMarks, count_different_views, decide_unit
 from threatscope.io.dicos.identity import Identity
+from threatscope.io.file_names import suffix
+from threatscope.io.images import SUFFIXES
+from threatscope.runtime.view_marks import marks_of_file
 from threatscope.serving.decision_log.entries import Origin
+from threatscope.serving.scanning.sources import SETTLE_SECONDS
 from threatscope.serving.threat_reports import unit_name
 
 # In place of a pattern, these let each file's header name its unit: one pass of a bag, or all images with its id.
 DICOS = "dicos"
 DICOS_BAG = "dicos-bag"
+WAIT_SECONDS = 5.0
+# A whole unit waits this long for the files that a watch has seen, and that may be further views of it.
+SETTLING_SECONDS = 1.5 * SETTLE_SECONDS
 REMEMBERED_SECONDS = 600.0  # For this long, a view that comes late is still joined to its unit.
 
 
@@ -42,11 +49,14 @@ class UnitNames:
         if self._pattern and not self._pattern.groups:
             raise UsageError(f"--unit {pattern!r} needs a group that names the unit, as in '(.+)_(top|side)'.")
 
+    @property
+    def is_dicos(self) -> bool:
+        """Whether the files' headers name the units."""
+        return self._pattern is None
+
     def of_path(self, path: str) -> str | None:
-        """Return the unit that a path below the source names, or None. A pattern without `/` sees the file's name."""
-        if self._pattern is None:
-            return None
-        match = self._pattern.search(path if "/" in self._pattern.pattern else posixpath.basename(path))
+        """Return the unit that a path below the source names, or None."""
+        match = self._search(path)
         return (match[1] or None) if match else None
 
     def of_view(self, view: View) -> str | None:
@@ -55,6 +65,21 @@ class UnitNames:
             return self.of_path(view.name)
         return (unit_name(view.identity) or None) if view.identity else None
 
+    def marks(self, view: View) -> ViewMarks:
+        """Return what tells a view from the others of its unit. A group that is named `view` gives its position."""
+        match = self._search(view.name)
+        source = view.result.source
+        return marks_of_file(view.origin.sha256, view.identity)._replace(
+            file=source[: -len(suffix(source))] if suffix(source) in SUFFIXES else source,
+            position=match.groupdict().get("view") if match else None,
+        )
+
+    def _search(self, path: str) -> re.Match[str] | None:
+        """Search a path below the source. A pattern without `/` sees only the file's name."""
+        if self._pattern is None:
+            return None
+        return self._pattern.search(path if "/" in self._pattern.pattern else posixpath.basename(path))
+
 
 @dataclass(frozen=True)
 class UnitOptions:
@@ -62,7 +87,7 @@ class UnitOptions:
 
     names: UnitNames
     views: int | None = None  # How many views a unit has. By default the bundle says.
-    wait_seconds: float = 5.0  # How long a watch waits for a unit's next view.
+    wait_seconds: float = WAIT_SECONDS  # How long a watch waits for a unit's next view.
 
 
 class DecidedUnit(NamedTuple):
@@ -92,45 +117,42 @@ class _OpenUnit:
 class UnitGatherer:
     """Takes views one by one, and gives each unit back once it is decided.
 
-    A scan that knows all its `paths` decides a unit at its last file. A watch, which has none, decides it when the most
-    views that are expected have come, or else after a wait. Times are in seconds, on a clock that never goes back.
+    A scan that knows all its `paths` decides a unit at its last file. A watch, which has none, decides it after a wait,
+    which is short once the most views that are expected have come. Times are seconds on a monotonic clock.
     """
 
     def __init__(self, options: UnitOptions, expected: ViewCount | None, paths: Iterable[str] | None = None) -> None:
         self.expected = expected
         self._options = options
         self._files_left = None if paths is None else Counter(map(options.names.of_path, paths))
-        # Both are in the order of their units' last views.
-        self._open: OrderedDict[_Key, _OpenUnit] = OrderedDict()
-        self._decided: OrderedDict[_Key, _OpenUnit] = OrderedDict()
+        self._open: dict[_Key, _OpenUnit] = {}
+        self._decided: OrderedDict[_Key, _OpenUnit] = OrderedDict()  # Oldest first.
 
     def add(self, view: View, now: float) -> list[DecidedUnit]:
-        """Take a view, and return its unit if that is now whole. A view that has no unit is referred by itself."""
+        """Take a view, and return its unit if `paths` has no other for it. A view of no unit is referred alone."""
         name = self._options.names.of_view(view)
         if name is None:
-            result = decide_unit(view.result.source, [view.result], 1, None, ["no-unit"])
+            result = decide_unit(view.result.source, [view.result], [ViewMarks()], None, ["no-unit"])
             return [DecidedUnit(result, [view], datetime.now(UTC))]
-        # Unless the number of views is known, one view with a scan of its own would pass for a whole bag.
-        by_scan = self._options.names.separates_scans and self.expected is not None
-        key = _Key(name, view.identity.scan if view.identity and by_scan else "")
+        key = _Key(name, view.identity.scan if view.identity and self._options.names.separates_scans else "")
         unit = self._open.setdefault(key, _OpenUnit())
-        self._open.move_to_end(key)
         # An earlier version of the same file stays, because it may have shown a threat.
         unit.views.append(view)
         unit.last_view_at = now
-        if self._files_left is None:
-            is_whole = self.expected is not None and _count_views(unit.views) >= self.expected.most
-        else:
-            is_whole = self._files_left[name] == len(unit.views)
-        return [self._decide(key)] if is_whole else []
+        is_last = self._files_left is not None and self._files_left[name] == len(unit.views)
+        return [self._decide(key)] if is_last else []
 
-    def take_overdue(self, now: float) -> list[DecidedUnit]:
-        """Return the units that have waited long enough. Every file that was ready at `now` must have been added."""
+    def take_overdue(self, now: float, is_idle: bool = False) -> list[DecidedUnit]:
+        """Return the units that have waited long enough. Every file that was ready at `now` must have been added.
+
+        If the watch `is_idle`, it knows of no other file, and so a whole unit need not wait.
+        """
         overdue = []
-        for key in list(self._open):
-            if now - self._open[key].last_view_at < self._options.wait_seconds:
-                break
-            overdue.append(self._decide(key))
+        for key, unit in list(self._open.items()):
+            is_whole = self.expected and count_different_views(self._marks(unit)) >= self.expected.most
+            waited = now - unit.last_view_at
+            if waited >= self._options.wait_seconds or (is_whole and (is_idle or waited >= SETTLING_SECONDS)):
+                overdue.append(self._decide(key))
         while self._decided and now - next(iter(self._decided.values())).last_view_at > REMEMBERED_SECONDS:
             self._decided.popitem(last=False)
         return overdue
@@ -143,19 +165,16 @@ class UnitGatherer:
     def _decide(self, key: _Key, doubts: Sequence[UnitReason] = ()) -> DecidedUnit:
         unit = self._open.pop(key)
         if self._files_left is None:
-            # If all its files have been replaced, the name has been given to a new scan.
             sources = {view.result.source for view in unit.views}
             earlier = self._decided.pop(key, _OpenUnit()).views
-            if kept := [view for view in earlier if view.result.source not in sources]:
-                unit.views[:0] = kept
+            # Only if the very same files have been replaced has the name been given to a new scan.
+            if earlier and sources != {view.result.source for view in earlier}:
+                unit.views[:0] = [view for view in earlier if view.result.source not in sources]
                 doubts = [*doubts, "late-view"]
             self._decided[key] = unit
         images = [view.result for view in unit.views]
-        result = decide_unit(key.name, images, _count_views(unit.views), self.expected, doubts)
+        result = decide_unit(key.name, images, self._marks(unit), self.expected, doubts)
         return DecidedUnit(result, unit.views, unit.started)
 
-
-def _count_views(views: Sequence[View]) -> int:
-    """Count different views. Two versions of one file are one view, and so are two files with the same bytes."""
-    last_by_source = {view.result.source: view.origin.sha256 for view in views}
-    return len({sha256 or source for source, sha256 in last_by_source.items()})
+    def _marks(self, unit: _OpenUnit) -> list[ViewMarks]:
+        return [self._options.names.marks(view) for view in unit.views]

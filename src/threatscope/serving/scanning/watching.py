@@ -79,6 +79,10 @@ class Watch:
             raise self._failure
         return list(self._ready.copy())
 
+    def is_idle(self) -> bool:
+        """Return whether every file that has been seen has its result."""
+        return not any(tracker.unsettled() for tracker in self._trackers) and not self._ready
+
     def finish_oldest(self) -> None:
         """Take the oldest item out of the queue, because it has its result, and close its file."""
         close_held_file(self._ready.popleft(), self._open_file_slots)
