@@ -11,6 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+import logging
 import sys
 from types import SimpleNamespace
 
@@ -19,6 +20,11 @@ import pytest
 from hypothesis import Phase, settings
 
 from threatscope.cli.main import main
+
+# On its import, Prefect drops the root logger's handlers, with caplog's, unless it finds one that has a formatter.
+_handler = logging.NullHandler()
+_handler.setFormatter(logging.Formatter())
+logging.getLogger().addHandler(_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.explicit, Phase.generate]
@@ -29,6 +35,12 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if config.option.markexpr != "cuda":  # The other tests are of a machine without a GPU, wherever they run.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_decision_log(tmp_path_factory):
+    """No server of a test writes into the user's own log."""
+    os.environ["THREATSCOPE_LOG"] = str(tmp_path_factory.mktemp("decisions"))
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.options import ReadOptions, Source, Split, ingest_settings
 from threatscope.config.evaluation import Evaluate
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.core.errors import ThreatscopeError, UsageError
 from threatscope.datasets.dataset import Dataset
 from threatscope.datasets.storage import Shards
@@ -63,6 +63,11 @@ class Evaluation(Displayable):
     def predictions(self) -> pl.DataFrame:
         """One row for each box down to a score of 0.001: its `image`, `class`, `score` and corners in pixels."""
         return self._result.predictions
+
+    @property
+    def decisions(self) -> pl.DataFrame:
+        """One row for each `image`: whether it `has_threat`, its `decision`, its `unit`, and that `unit_decision`."""
+        return self._result.decisions
 
     @property
     def roc(self) -> pl.DataFrame:
@@ -122,14 +127,10 @@ class Evaluation(Displayable):
         ]
 
     def _rate_titles(self) -> dict[str, str]:
-        if not self._unit:
+        if self._result.unit_noun == "images":
             return {"pd": "Pd", "pfa": "Pfa"}
-        return {
-            "pd": "Pd",
-            "pd_units": f"Pd by {self._unit}",
-            "pfa": f"Pfa by {self._unit}",
-            "pfa_images": "Pfa by image",
-        }
+        unit = self._unit or "bag"  # DICOS images are in units without any setting.
+        return {"pd": "Pd", "pd_units": f"Pd by {unit}", "pfa": f"Pfa by {unit}", "pfa_images": "Pfa by image"}
 
     def _picture_uri(self) -> str:
         return _png_uri(self.plot())

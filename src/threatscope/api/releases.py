@@ -5,14 +5,14 @@ from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from threatscope.api.display import Block, Displayable, Table
 from threatscope.api.verdicts import describe_checks
+from threatscope.core.display import Block, Displayable, Table
 from threatscope.core.errors import UsageError
-from threatscope.release.audit_log import history
-from threatscope.release.audit_log.entries import Entry
 from threatscope.release.audit_log.record import Record
 from threatscope.release.audit_log.status import notices
 from threatscope.release.gate.result import Check, Verdict
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry
 
 if TYPE_CHECKING:
     from threatscope.pipeline.promotion.promote import Promotion

@@ -62,7 +62,7 @@ def decode_image(
         return _to_rgb(from_tensor(image, preprocessing.window), channel_order)
     if isinstance(image, Pillow.Image):
         return from_pillow(image, preprocessing.window)
-    return decode(_file_content(image), preprocessing.window, strict)
+    return decode(file_content(image), preprocessing.window, strict)
 
 
 def preprocess(
@@ -73,7 +73,7 @@ def preprocess(
     With `reduced_jpeg`, a large JPEG is decoded at a fraction of its size, and the rest of the way is interpolated.
     """
     if reduced_jpeg and not is_decoded(image):
-        content = _file_content(image)
+        content = file_content(image)
         pixels, original_wh = decode_reduced(content, preprocessing.window, preprocessing.longer_side, strict)
     else:
         pixels = decode_image(image, preprocessing, strict)
@@ -145,7 +145,8 @@ def _to_rgb(pixels: Pixels, channel_order: ChannelOrder) -> Pixels:
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if channel_order == "bgr" and pixels.ndim == 3 else pixels
 
 
-def _file_content(image: object) -> bytes:
+def file_content(image: object) -> bytes:
+    """Return the bytes of an image that is a file, or is given as a file's bytes. Raises `ImageError` otherwise."""
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, str | os.PathLike):

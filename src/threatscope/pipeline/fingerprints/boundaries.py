@@ -33,10 +33,10 @@ REGISTRY: Boundaries = {
         "release.registry.runs.log_in_background",
         "release.registry.store.Store",
         "release.audit_log.record.Record",
-        "release.audit_log.history.champion",
+        "runtime.record.history.champion",
     ),
-    # A stage loads a bundle by its folder, and never by a model's name.
-    "runtime.model_lookup": ("runtime.full_install.MODEL_RESOLVER",),
+    # A stage loads a bundle by its folder, and never by a model's name or from a lane.
+    "runtime.model_lookup": ("runtime.full_install.MODEL_RESOLVER", "runtime.lane"),
     # A stage's report has no verdict.
     "release.gate.report.bundle_report": ("release.gate.report.verdict_sections",),
 }

@@ -13,11 +13,11 @@ from contextlib import AbstractContextManager, nullcontext
 from threatscope.config.paths import ProjectPaths
 from threatscope.config.tracking import Tracking
 from threatscope.core.errors import ThreatscopeError, UsageError
-from threatscope.release.audit_log import history
 from threatscope.release.audit_log.copies import Copies, read_copies
-from threatscope.release.audit_log.entries import Entry, covers, most_complete
 from threatscope.release.registry.model_versions import ModelVersions
 from threatscope.release.registry.names import Reference, Version
+from threatscope.runtime.record import history
+from threatscope.runtime.record.entries import Entry, covers, most_complete
 
 logger = logging.getLogger(__name__)
 
@@ -140,11 +140,16 @@ class Record:
             self.versions.folders["releases"].write(entries)
             return entries
 
-    def require_its_shared_store(self, entries: list[Entry]) -> None:
-        """Raise ThreatscopeError if the record is kept in a shared store, and nothing names a store here."""
+    def require_its_shared_store(
+        self, entries: list[Entry], risk: str = "whose servers would not see this change"
+    ) -> None:
+        """Raise ThreatscopeError if the record is kept in a shared store, and nothing names a store here.
+
+        `risk` is the clause of the error that says why that store is needed.
+        """
         if self._lacks_its_shared_store(entries):
             raise ThreatscopeError(
-                f"The record of {self.name} is kept in a shared store, whose servers would not see this change. "
+                f"The record of {self.name} is kept in a shared store, {risk}. "
                 "Set MLFLOW_TRACKING_URI to it; or, to go on without it, set tracking.uri to sqlite:///mlflow.db."
             )
 
