@@ -1,7 +1,6 @@
 """An alias that is moved by hand is a request: nothing of ours serves it until the gate has passed it."""
 
 import json
-import logging
 import re
 import sys
 from datetime import UTC, datetime
@@ -128,9 +127,6 @@ def test_an_account_that_may_only_read_serves_the_record_and_says_once_what_it_c
         monkeypatch.setattr(MlflowClient, name, refuse)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project.database}")
-    # A library's own set-up of logging may take pytest's handler off the root logger, so it is put on ours.
-    monkeypatch.setattr(logging.getLogger("threatscope"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("threatscope"), "propagate", False)
     detector = Detector.load("gema")
     assert (detector.version, detector.latest() is detector, alias(project)) == ("gema/1", True, SCISSORS_ONLY)
     assert caplog.text.count("cannot be corrected from here") == 1

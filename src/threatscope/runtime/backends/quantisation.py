@@ -28,7 +28,8 @@ def quantise_to_int8(graph: Any, calibration_inputs: Sequence[Pixels], float_sco
     min_max_ranges = nncf.AdvancedQuantizationParameters(
         activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX, disable_bias_correction=True
     )
-    nncf.set_log_level(logging.ERROR)
+    # `nncf.set_log_level` would also silence any handler that the program shares with NNCF's logger.
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     with redirect_stdout(io.StringIO()):  # NNCF prints progress bars.
         return nncf.quantize(
             graph,
