@@ -13,7 +13,8 @@ import pytest
 from threatscope.core.environment import OFFLINE
 
 from projects import command, free_port, small_project, started, wait_for
-from teams import PrefectApi, listener, offline_environment
+from team_apis import PrefectApi
+from teams import listener, offline_environment
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tried to parse AWS")
 
